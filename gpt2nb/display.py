@@ -1,0 +1,79 @@
+"""How sizes, durations and small summaries read, as plain text and as HTML."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from html import escape
+
+KiB, MiB, GiB = 2**10, 2**20, 2**30
+
+
+def size(count: float) -> str:
+    """A number of bytes in binary units, such as "1.85 GiB"."""
+    if abs(count) >= GiB:
+        return f"{count / GiB:.2f} GiB"
+    if abs(count) >= MiB:
+        return f"{count / MiB:.0f} MiB"
+    return f"{count / KiB:.0f} KiB" if abs(count) >= KiB else f"{count:.0f} B"
+
+
+def duration(seconds: float) -> str:
+    """A span of time, such as "3 min 20 s"."""
+    minutes, rest = divmod(round(seconds), 60)
+    if minutes >= 60:
+        return f"{minutes // 60} h {minutes % 60} min"
+    return f"{minutes} min {rest} s" if minutes else f"{rest} s"
+
+
+def counted(count: int, noun: str) -> str:
+    """A number with its noun, such as "1 row" or "1,200 rows"."""
+    return f"{count:,} {noun}{'' if count == 1 else 's'}"
+
+
+def html_text(text: str) -> str:
+    """Text that shows as typed. MathJax pairs dollar signs and backslashes only within one element."""
+    return escape(text).replace("$", "<span>$</span>").replace("\\", "<span>\\</span>")
+
+
+@dataclass(frozen=True)
+class Card:
+    """A title, labelled values and notes. It takes its colours from the page, so it suits any theme."""
+
+    title: str
+    rows: Sequence[tuple[str, str]] = ()
+    notes: Sequence[str] = ()
+
+    def text(self) -> str:
+        width = max((len(label) for label, _ in self.rows), default=0)
+        indent = "\n" + " " * (width + 4)
+        rows = [f"  {label:<{width}}  {indent.join(value.splitlines())}" for label, value in self.rows]
+        return "\n".join([self.title, *rows, *(f"  {note}" for note in self.notes)])
+
+    def html(self, picture: str = "") -> str:
+        """`picture` is trusted HTML that goes under the title."""
+        rows = "".join(
+            f'<div style="opacity:.7">{html_text(label)}</div>'
+            f'<div style="white-space:pre-wrap;overflow-wrap:anywhere">{html_text(value)}</div>'
+            for label, value in self.rows
+        )
+        notes = "".join(
+            f'<div style="margin-top:6px;white-space:pre-wrap">{html_text(note)}</div>' for note in self.notes
+        )
+        return (
+            '<div style="display:inline-block;box-sizing:border-box;max-width:760px;padding:10px 14px;'
+            'line-height:1.5;border:1px solid #8886;border-radius:8px">'
+            f'<div style="font-weight:600;margin-bottom:4px">{html_text(self.title)}</div>{picture}'
+            f'<div style="display:grid;grid-template-columns:max-content auto;gap:0 16px">{rows}</div>{notes}</div>'
+        )
+
+
+class Shown:
+    """Gives a class that has `_card` its `repr` and its look in a notebook."""
+
+    def _card(self) -> Card:
+        raise NotImplementedError
+
+    def __repr__(self) -> str:
+        return self._card().text()
+
+    def _repr_html_(self) -> str:
+        return self._card().html()

@@ -1,0 +1,1 @@
+"""Turning a model into text: the cache, sampling, and scoring."""

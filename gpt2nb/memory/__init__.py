@@ -1,0 +1,1 @@
+"""Forecasts, plans and measurements of the memory that training takes."""

@@ -1,0 +1,1 @@
+"""GPT-2, its loss, its adapters, and Hugging Face folders."""

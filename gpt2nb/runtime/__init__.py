@@ -1,0 +1,1 @@
+"""Finding the hardware, and running functions on it in worker processes."""
