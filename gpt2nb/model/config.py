@@ -1,0 +1,111 @@
+"""A model's sizes and options, and their form in a Hugging Face `config.json`."""
+
+import json
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from ..errors import Error
+
+FORMAT = 1
+"""The version of what gpt2nb keeps under its own key in `config.json`."""
+
+_TANH_GELUS = ("gelu_new", "gelu_pytorch_tanh", "gelu_fast")
+_SIZES = ("n_layer", "n_embd", "n_head", "n_positions", "vocab_size")
+_OPTIONS = ("n_inner", "layer_norm_epsilon", "activation_function", "scale_attn_weights",
+            "scale_attn_by_inverse_layer_idx")  # fmt: skip
+
+
+@dataclass(frozen=True)
+class Config:
+    """Fields have transformers' names and defaults, apart from the last three."""
+
+    n_layer: int = 12
+    n_embd: int = 768
+    n_head: int = 12
+    n_positions: int = 1024
+    vocab_size: int = 50257
+    n_inner: int | None = None
+    layer_norm_epsilon: float = 1e-5
+    activation_function: str = "gelu_new"
+    scale_attn_weights: bool = True
+    scale_attn_by_inverse_layer_idx: bool = False
+    head: str = "lm"
+    """"lm", or "double" with the reply-ranking head."""
+    speakers: tuple[str, ...] = ()
+    """What the user's and the bot's turns start with. Empty in DialoGPT's format."""
+    segments: tuple[int, ...] = ()
+    """The ids whose embeddings mark the persona, the user and the bot, if the model was trained with them."""
+
+    @property
+    def inner(self) -> int:
+        return self.n_inner or 4 * self.n_embd
+
+    @property
+    def projections(self) -> list[tuple[int, int]]:
+        """The (inputs, outputs) of each matrix in one block."""
+        width = self.n_embd
+        return [(width, 3 * width), (width, width), (width, self.inner), (self.inner, width)]
+
+    @property
+    def shapes(self) -> list[tuple[int, ...]]:
+        """The shape of every parameter."""
+        width = self.n_embd
+        norm: list[tuple[int, ...]] = [(width,), (width,)]
+        block = [*norm, *norm, *self.projections, *((outputs,) for _, outputs in self.projections)]
+        head: list[tuple[int, ...]] = [(1, width), (1,)] if self.head == "double" else []
+        return [(self.vocab_size, width), (self.n_positions, width), *block * self.n_layer, *norm, *head]
+
+    @classmethod
+    def read(cls, path: Path) -> "Config":
+        try:
+            stored = json.loads(path.read_text("utf-8-sig"))
+            # DialoGPT's first configs name no model_type.
+            kind = stored.get("model_type", "gpt2" if "n_embd" in stored else "unnamed")
+            ours = stored.get("gpt2nb", {})
+            config = cls(
+                **{key: stored[key] for key in _SIZES + _OPTIONS if key in stored and kind == "gpt2"},
+                speakers=tuple(ours.get("speakers", ())),
+                segments=tuple(ours.get("segments", ())),
+            )
+        except (OSError, ValueError, AttributeError, TypeError) as error:
+            raise Error(f"{path} is missing or damaged: {error}. Copy or download it again.") from error
+        remedy = "gpt2nb loads the GPT-2 family: distilgpt2, gpt2 to gpt2-xl, DialoGPT and their fine-tunes."
+        if kind != "gpt2":
+            raise Error(f"{path} describes a {kind!r} model. {remedy} For any other module, use gpt2nb.train.")
+        if stored.get("add_cross_attention") or config.activation_function not in (*_TANH_GELUS, "gelu"):
+            raise Error(f"{path} asks for cross-attention or an activation other than GELU. {remedy}")
+        if ours.get("format", FORMAT) > FORMAT:
+            raise Error(f"{path} was written by a newer gpt2nb. Upgrade gpt2nb to open it.")
+        for key in _SIZES:
+            if type(getattr(config, key)) is not int or getattr(config, key) < 1:
+                raise Error(f"{path} is damaged: {key} must be a positive whole number, not {stored[key]!r}.")
+        if config.n_embd % config.n_head:
+            raise Error(f"{path} is damaged: n_embd must be a multiple of n_head.")
+        return config
+
+    def to_json(self, eos_id: int) -> dict[str, Any]:
+        return {
+            "model_type": "gpt2",
+            "architectures": ["GPT2DoubleHeadsModel" if self.head == "double" else "GPT2LMHeadModel"],
+            **{key: getattr(self, key) for key in _SIZES + _OPTIONS},
+            "bos_token_id": eos_id,
+            "eos_token_id": eos_id,
+            "tie_word_embeddings": True,
+            "gpt2nb": {"format": FORMAT, "speakers": self.speakers, "segments": self.segments},
+        }
+
+
+_MEDIUM, _LARGE = Config(24, 1024, 16), Config(36, 1280, 20)
+
+PUBLISHED = {
+    "distilgpt2": Config(n_layer=6),
+    "gpt2": Config(),
+    "gpt2-medium": _MEDIUM,
+    "gpt2-large": _LARGE,
+    "gpt2-xl": Config(48, 1600, 25),
+    "microsoft/DialoGPT-small": Config(),
+    "microsoft/DialoGPT-medium": _MEDIUM,
+    "microsoft/DialoGPT-large": _LARGE,
+}
+"""The sizes of the published models, so that planning for them needs no network."""

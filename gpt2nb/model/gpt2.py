@@ -1,0 +1,212 @@
+"""GPT-2. Parameters have transformers' names and shapes; B is the batch, T the tokens and C the width.
+
+The output layer has no weight of its own: it multiplies by the token embedding, so nothing can untie the two.
+"""
+
+import math
+from collections.abc import Callable, Sequence
+from typing import NamedTuple, Protocol
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from ..errors import Error
+from .config import Config
+
+IGNORED = -100
+"""The label of a position that adds nothing to the loss."""
+
+
+class LayerCache(Protocol):
+    def extend(self, keys: Tensor, values: Tensor) -> tuple[Tensor, Tensor]:
+        """Store the new keys and values, and return all that the new tokens may attend to."""
+
+
+class Projection(nn.Module):
+    """A linear layer whose weight is (inputs, outputs), as in GPT-2's files."""
+
+    def __init__(self, inputs: int, outputs: int) -> None:
+        super().__init__()
+        self.weight = nn.Parameter(torch.empty(inputs, outputs))
+        self.bias = nn.Parameter(torch.zeros(outputs))
+
+    def forward(self, x: Tensor) -> Tensor:
+        return F.linear(x, self.weight.t(), self.bias)
+
+    def extra_repr(self) -> str:
+        return "{} -> {}".format(*self.weight.shape)
+
+
+class Attention(nn.Module):
+    def __init__(self, config: Config, layer: int) -> None:
+        super().__init__()
+        self.heads = config.n_head
+        self.scale = (config.n_embd // config.n_head) ** -0.5 if config.scale_attn_weights else 1.0
+        if config.scale_attn_by_inverse_layer_idx:
+            self.scale /= layer + 1
+        self.c_attn = Projection(config.n_embd, 3 * config.n_embd)
+        self.c_proj = Projection(config.n_embd, config.n_embd)
+        self.dropout = nn.Dropout(0.0)
+
+    def forward(self, x: Tensor, mask: Tensor | None, cache: LayerCache | None) -> Tensor:
+        # each (B, heads, T, C / heads)
+        q, k, v = (part.unflatten(-1, (self.heads, -1)).transpose(1, 2) for part in self.c_attn(x).chunk(3, dim=-1))
+        if cache is not None:
+            k, v = cache.extend(k, v)
+        dropout = self.dropout.p if self.training else 0.0
+        causal = mask is None and x.shape[1] > 1
+        y = F.scaled_dot_product_attention(q, k, v, mask, dropout, is_causal=causal, scale=self.scale)
+        return self.dropout(self.c_proj(y.transpose(1, 2).flatten(2)))
+
+
+class MLP(nn.Module):
+    def __init__(self, config: Config) -> None:
+        super().__init__()
+        self.c_fc = Projection(config.n_embd, config.inner)
+        self.act = nn.GELU("none" if config.activation_function == "gelu" else "tanh")
+        self.c_proj = Projection(config.inner, config.n_embd)
+        self.dropout = nn.Dropout(0.0)
+
+    def forward(self, x: Tensor) -> Tensor:
+        return self.dropout(self.c_proj(self.act(self.c_fc(x))))
+
+
+class Block(nn.Module):
+    def __init__(self, config: Config, layer: int) -> None:
+        super().__init__()
+        self.ln_1 = nn.LayerNorm(config.n_embd, config.layer_norm_epsilon)
+        self.attn = Attention(config, layer)
+        self.ln_2 = nn.LayerNorm(config.n_embd, config.layer_norm_epsilon)
+        self.mlp = MLP(config)
+
+    def forward(self, x: Tensor, mask: Tensor | None = None, cache: LayerCache | None = None) -> Tensor:
+        x = x + self.attn(self.ln_1(x), mask, cache)
+        return x + self.mlp(self.ln_2(x))
+
+
+class Transformer(nn.Module):
+    """Everything before the heads."""
+
+    def __init__(self, config: Config) -> None:
+        super().__init__()
+        self.wte = nn.Embedding.from_pretrained(torch.empty(config.vocab_size, config.n_embd), freeze=False)
+        self.wpe = nn.Embedding.from_pretrained(torch.empty(config.n_positions, config.n_embd), freeze=False)
+        self.dropout = nn.Dropout(0.0)
+        self.h = nn.ModuleList(Block(config, layer) for layer in range(config.n_layer))
+        self.ln_f = nn.LayerNorm(config.n_embd, config.layer_norm_epsilon)
+
+    def forward(
+        self,
+        ids: Tensor,
+        positions: Tensor | None = None,
+        segments: Tensor | None = None,
+        mask: Tensor | None = None,
+        *,
+        caches: Sequence[LayerCache] | None = None,
+        embed: Callable[[Tensor], Tensor] | None = None,
+        blocks: Sequence[Callable[..., Tensor]] | None = None,
+    ) -> Tensor:
+        """Hidden states (B, T, C) for ids (B, T).
+
+        `mask` (B, 1, T, keys) replaces the causal one. `embed` and `blocks` stand in for this module's own, which is
+        how training saves memory without changing the model.
+        """
+        embed = embed or self.wte
+        if positions is None:
+            positions = torch.arange(ids.shape[1], device=ids.device)
+        x = embed(ids) + self.wpe(positions)
+        if segments is not None:
+            x = x + embed(segments)
+        x = self.dropout(x)
+        for layer, block in enumerate(blocks or self.h):
+            x = block(x, mask, caches[layer] if caches else None)
+        return self.ln_f(x)
+
+
+class ChoiceHead(nn.Module):
+    """Scores a reply from the hidden state of its last token."""
+
+    def __init__(self, config: Config) -> None:
+        super().__init__()
+        self.summary = nn.Linear(config.n_embd, 1)
+
+    def forward(self, hidden: Tensor) -> Tensor:
+        return self.summary(hidden).squeeze(-1)
+
+
+class Output(NamedTuple):
+    loss: Tensor | None
+    logits: Tensor
+    mc_loss: Tensor | None = None
+    mc_logits: Tensor | None = None
+
+
+class GPT2(nn.Module):
+    """A new model's matrices are uninitialised: load weights into it, or call `randomise`."""
+
+    def __init__(self, config: Config) -> None:
+        super().__init__()
+        self.config = config
+        self.transformer = Transformer(config)
+        self.multiple_choice_head = ChoiceHead(config) if config.head == "double" else None
+
+    def forward(
+        self,
+        input_ids: Tensor,
+        labels: Tensor | None = None,
+        attention_mask: Tensor | None = None,
+        *,
+        position_ids: Tensor | None = None,
+        token_type_ids: Tensor | None = None,
+        mc_token_ids: Tensor | None = None,
+        mc_labels: Tensor | None = None,
+    ) -> Output:
+        """The plain computation, with transformers' arguments. Inputs are (B, T), or (B, candidates, T) to rank."""
+        length = input_ids.shape[-1]
+        if length > self.config.n_positions:
+            raise Error(f"The model reads {self.config.n_positions:,} tokens at most, not {length:,}. Cut the input.")
+        ids = input_ids.reshape(-1, length)
+        positions, segments, keep = (
+            None if each is None else each.reshape(-1, length) for each in (position_ids, token_type_ids, attention_mask)
+        )
+        mask = None if keep is None else padding_mask(keep.bool(), torch.arange(length, device=ids.device))
+        hidden = self.transformer(ids, positions, segments, mask).reshape(*input_ids.shape, -1)
+        logits = self.logits(hidden)
+        loss = mc_loss = mc_logits = None
+        if labels is not None:
+            targets = F.pad(labels[..., 1:], (0, 1), value=IGNORED)
+            loss = F.cross_entropy(logits.flatten(0, -2).float(), targets.flatten(), ignore_index=IGNORED)
+        if self.multiple_choice_head is not None:
+            scores = self.multiple_choice_head(hidden)
+            mc_logits = scores[..., -1] if mc_token_ids is None else scores.gather(-1, mc_token_ids[..., None])[..., 0]
+            if mc_labels is not None:
+                mc_loss = F.cross_entropy(mc_logits.reshape(-1, mc_logits.shape[-1]).float(), mc_labels.flatten())
+        return Output(loss, logits, mc_loss, mc_logits)
+
+    def logits(self, hidden: Tensor) -> Tensor:
+        return F.linear(hidden, self.transformer.wte.weight)
+
+    def set_dropout(self, probability: float) -> None:
+        for module in self.modules():
+            if isinstance(module, nn.Dropout):
+                module.p = probability
+
+    @torch.no_grad()
+    def randomise(self, seed: int = 0) -> "GPT2":
+        """Draw the matrices as the GPT-2 paper does."""
+        generator = torch.Generator().manual_seed(seed)
+        for name, parameter in self.named_parameters():
+            if parameter.dim() == 2:
+                depth = math.sqrt(2 * self.config.n_layer) if name.endswith("c_proj.weight") else 1
+                parameter.normal_(0, 0.02 / depth, generator=generator)
+        return self
+
+
+def padding_mask(keep: Tensor, queries: Tensor) -> Tensor:
+    """The causal mask (B, 1, T, keys) that hides the keys where `keep` (B, keys) is false.
+
+    `queries` (T) gives each query's place among the keys. Padding sees itself, since an empty row would give NaN.
+    """
+    keys, queries = torch.arange(keep.shape[1], device=keep.device), queries[:, None]
+    return (keep[:, None, None, :] & (keys <= queries)) | (keys == queries)
