@@ -1,36 +1,124 @@
-"""A corpus as token ids, in a memory-mapped cache that workers share."""
+"""A corpus as token ids, in a memory-mapped cache entry that workers share."""
 
 import hashlib
-import os
-from collections.abc import Callable
-from pathlib import Path
+import re
+from array import array
+from collections.abc import Callable, Iterable, Iterator
+from itertools import chain, islice
+from typing import Any
 
 import numpy as np
 
-from ..files import replace_file
 from ..tokenizer import Tokenizer
-from .corpus import Corpus
+from . import cache
+from .cache import cache_folder
+from .corpus import BLOCK, Corpus
 
+__all__ = ["Tokens", "cache_folder", "tokenize"]
 
-def cache_folder() -> Path:
-    return Path(os.environ.get("GPT2NB_CACHE") or Path.home() / ".cache" / "gpt2nb")
+CHUNK = 2**15
+"""Characters that one core tokenizes at a time."""
+
+LONGEST_WORD = 2**20
+"""A run of more characters than this, with no space or punctuation, is cut wherever it can be."""
+
+# GPT-2 never merges across these places, whatever surrounds them: the end of a word, before a space or punctuation.
+_BREAK = re.compile(r"(?<=\S)[ \n\t]|(?<=[^\W_])[!-/:-@\[-`{-~、。，！？]")
 
 
 class Tokens:
-    def __init__(self, path: Path) -> None:
-        self._path, self.fingerprint = path, path.stem
-        self.ids = np.memmap(path, np.uint16, "r")
-        self.starts = np.flatnonzero(self.ids == self.ids[0])
+    """The ids of a corpus: EOS, a document, EOS, a document, ..., EOS. It pickles as a reference to its file.
 
-    def __reduce__(self) -> tuple[type, tuple[Path]]:
-        return Tokens, (self._path,)
+    `starts` has the index of the EOS that opens each document, and then that of the last EOS.
+    `fingerprint` is a digest of the ids.
+    """
+
+    def __init__(self, entry: cache.Entry) -> None:
+        self._entry, facts = entry, entry.facts
+        self.fingerprint: str = facts["fingerprint"]
+        offset = entry.size - 8 * facts["starts"]
+        with entry.present():
+            self.ids = np.memmap(entry.path, facts["dtype"], "r", shape=(facts["ids"],))
+            self.starts = np.asarray(np.memmap(entry.path, "<i8", "r", offset, shape=(facts["starts"],)))
+
+    def __reduce__(self) -> tuple[type, tuple[cache.Entry]]:
+        return Tokens, (self._entry,)
 
 
 def tokenize(corpus: Corpus, tokenizer: Tokenizer, progress: Callable[[int, int], None] | None = None) -> Tokens:
-    ids = [tokenizer.eos_id]
-    for document in tokenizer.encode_batch(list(corpus)):
-        ids += [*document, tokenizer.eos_id]
-    data = np.array(ids, np.uint16).tobytes()
-    path = cache_folder() / f"{hashlib.sha256(data).hexdigest()}.ids"
-    replace_file(path, [data])
-    return Tokens(path)
+    """Tokenize on all cores, or find it done. `progress(done, total)` counts bytes, and only if there is work."""
+    name = cache.entry_name("tokens", corpus._digest, tokenizer.fingerprint)
+    if entry := cache.fetch(name):
+        return Tokens(entry)
+    dtype = np.dtype("<u2" if len(tokenizer) <= 2**16 else "<u4")
+    digest, starts = hashlib.sha256(), array("q")
+    report = progress or (lambda done, total: None)
+
+    def payload() -> Iterator[bytes]:
+        count = 0
+        for done, (ids, ends) in enumerate(_batches(corpus, tokenizer)):
+            digest.update(ids.tobytes())
+            starts.extend(count + end for end in ends)
+            count += len(ids)
+            yield ids.astype(dtype).tobytes()
+            report(min(done * BLOCK, corpus._bytes), corpus._bytes)
+        yield bytes(-count * dtype.itemsize % 8)
+        yield np.asarray(starts, "<i8").tobytes()
+
+    def describe() -> tuple[str, dict[str, Any]]:
+        sizes = {"ids": starts[-1] + 1, "starts": len(starts)}
+        return name, {"dtype": dtype.str, "fingerprint": digest.hexdigest(), **sizes}
+
+    return Tokens(cache.store(payload(), describe))
+
+
+def _batches(corpus: Corpus, tokenizer: Tokenizer) -> Iterator[tuple[np.ndarray, list[int]]]:
+    """The first EOS, then the ids of each block; each with the places of the EOS that close documents."""
+    yield np.array([tokenizer.eos_id], "<u4"), [0]
+    held = ""
+    for parts in corpus._parts():
+        parts[0] = held + parts[0]
+        chunks: list[str] = []
+        closing = set()
+        for part in parts:
+            chunks += _chunks(part, tokenizer) if len(part) > CHUNK else [part]
+            closing.add(len(chunks) - 1)
+        held = chunks.pop()  # its document goes on in the next block
+        ids: list[int] = []
+        ends = []
+        for index, encoded in enumerate(_encoded(chunks, tokenizer)):
+            ids += encoded
+            if index in closing:
+                ends.append(len(ids))
+                ids.append(tokenizer.eos_id)
+        yield np.array(ids, "<u4"), ends
+
+
+def _encoded(chunks: list[str], tokenizer: Tokenizer) -> Iterable[list[int]]:
+    """In groups, since the tokenizer spends several hundred bytes on even the shortest text."""
+    groups = (chunks[start : start + 20_000] for start in range(0, len(chunks), 20_000))
+    return chain.from_iterable(map(tokenizer.encode_batch, groups))
+
+
+def _chunks(text: str, tokenizer: Tokenizer) -> Iterator[str]:
+    """Pieces whose ids join to those of the whole, even if the text goes on."""
+    margin = 32 + max(map(len, tokenizer.added_tokens), default=0)
+
+    def is_clean(cut: int) -> bool:
+        """Added tokens hold breaks of their own, and some tokenizers put a space before every text: so try it."""
+        before, after = text[max(cut - margin, 0) : cut], text[cut : cut + margin]
+        first, second, both = tokenizer.encode_batch([before, after, before + after])
+        return first + second == both
+
+    start, last = 0, len(text) - margin
+    while True:
+        limit = start + LONGEST_WORD
+        breaks = (found.start() for found in _BREAK.finditer(text, start + CHUNK, max(min(limit, last), 0)))
+        cut = next(filter(is_clean, islice(breaks, 100)), None)
+        if cut is None and limit + margin <= last:
+            cut = next(filter(is_clean, range(limit, limit + margin)), limit)
+        if cut is None:
+            yield text[start:]
+            return
+        yield text[start:cut]
+        start = cut

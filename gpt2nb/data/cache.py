@@ -1,0 +1,120 @@
+"""The cache: one checksummed file an entry, which appears whole or not at all.
+
+An entry is its payload, then its facts as JSON, then the length of that JSON and the CRC-32 of all before it.
+"""
+
+import contextlib
+import hashlib
+import json
+import os
+import struct
+import sys
+import tempfile
+import time
+import uuid
+import zlib
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from ..display import MiB
+from ..errors import Error
+
+FORMAT = 1
+"""Goes up whenever the layout changes, or the same file would read as other documents."""
+
+_FOOTER = struct.Struct("<QI")
+_ABANDONED = 24 * 3600  # seconds after which a partial file has no writer any more
+
+
+def cache_folder() -> Path:
+    """`$GPT2NB_CACHE`, or else gpt2nb's place in the user's cache folder."""
+    if chosen := os.environ.get("GPT2NB_CACHE"):
+        return Path(os.path.abspath(os.path.expanduser(chosen)))
+    variable = "LOCALAPPDATA" if sys.platform == "win32" else "XDG_CACHE_HOME"
+    default = "~/Library/Caches" if sys.platform == "darwin" else "~/.cache"
+    base = os.path.expanduser(os.environ.get(variable) or default)
+    return Path(base if os.path.isabs(base) else tempfile.gettempdir(), "gpt2nb")
+
+
+@dataclass(frozen=True)
+class Entry:
+    path: Path
+    size: int  # of the payload
+    facts: dict[str, Any]
+
+    def blocks(self, size: int = MiB) -> Iterator[bytes]:
+        with self.present(), self.path.open("rb") as file:
+            for start in range(0, self.size, size):
+                if len(block := file.read(wanted := min(size, self.size - start))) < wanted:
+                    raise OSError("it is cut short")
+                yield block
+
+    @contextlib.contextmanager
+    def present(self) -> Iterator[None]:
+        try:
+            yield
+        except (OSError, ValueError) as error:
+            raise Error(f"The cache file {self.path} went away while in use. Read the data again.") from error
+
+
+def entry_name(kind: str, *key: object) -> str:
+    return f"{hashlib.sha256(json.dumps(key).encode()).hexdigest()[:40]}.{kind}"
+
+
+def fetch(name: str) -> Entry | None:
+    """The entry, or None if it is missing or damaged."""
+    path = cache_folder() / f"v{FORMAT}" / name
+    try:
+        with path.open("rb") as file:
+            end = file.seek(-_FOOTER.size, os.SEEK_END)
+            length, expected = _FOOTER.unpack(file.read())
+            crc = file.seek(0)
+            for start in range(0, end, MiB):
+                crc = zlib.crc32(file.read(min(MiB, end - start)), crc)
+            if crc != expected:
+                return None
+            file.seek(end - length)
+            return Entry(path, end - length, json.loads(file.read(length)))
+    except (OSError, ValueError):
+        return None
+
+
+def store(payload: Iterable[bytes], describe: Callable[[], tuple[str, dict[str, Any]]]) -> Entry:
+    """Write an entry. `describe` gives its name and facts, which may be known only once the payload is through."""
+    folder = cache_folder() / f"v{FORMAT}"
+    aside = folder / f"{uuid.uuid4().hex}.partial"
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        _sweep(folder)
+        with aside.open("wb") as file:
+            crc = 0
+            for block in payload:
+                file.write(block)
+                crc = zlib.crc32(block, crc)
+            name, facts = describe()
+            trailer = json.dumps(facts).encode()
+            file.write(trailer + _FOOTER.pack(len(trailer), zlib.crc32(trailer, crc)))
+        # Windows refuses to replace a file that is open: then another writer came first, with the same content.
+        with contextlib.suppress(PermissionError):
+            aside.replace(folder / name)
+        if entry := fetch(name):
+            return entry
+        raise OSError("it did not keep what was written")
+    except OSError as error:
+        raise Error(
+            f"Cannot write to the cache in {folder.parent}: {error.strerror or error}. "
+            "Free some space there, or set the environment variable GPT2NB_CACHE to another folder."
+        ) from error
+    finally:
+        with contextlib.suppress(OSError):
+            aside.unlink()
+
+
+def _sweep(folder: Path) -> None:
+    """Delete what writers that were killed left behind."""
+    for path in folder.glob("*.partial"):
+        with contextlib.suppress(OSError):
+            if time.time() - path.stat().st_mtime > _ABANDONED:
+                path.unlink()

@@ -1,0 +1,217 @@
+"""A file's bytes as clean text, piece by piece: unpacked, decoded, with Unix line ends and composed accents."""
+
+import bz2
+import codecs
+import gzip
+import lzma
+import re
+import unicodedata
+import zlib
+from collections.abc import Callable, Iterable, Iterator
+from itertools import chain
+from pathlib import Path
+from typing import Any
+
+from ..display import MiB
+from ..errors import Error
+from .notes import Notes
+
+PIECE = MiB
+"""Bytes read at a time."""
+
+RECORD_LIMIT = 16 * MiB
+"""The most characters in one record of a file. A continuous text has no limit."""
+
+_PACKED: dict[bytes, Callable[..., Any]] = {rb"\x1f\x8b": gzip.open, rb"BZh\d1AY": bz2.open, rb"\xfd7zXZ": lzma.open}
+_MARKS = {
+    codecs.BOM_UTF32_LE: "utf-32-le",  # starts like the UTF-16 mark, so it comes first
+    codecs.BOM_UTF32_BE: "utf-32-be",
+    codecs.BOM_UTF16_LE: "utf-16-le",
+    codecs.BOM_UTF16_BE: "utf-16-be",
+    codecs.BOM_UTF8: "utf-8",
+}
+_EXPORT, _UNPACK = "Save or export it as plain text (.txt) or CSV.", "Unpack it and pass the folder."
+_OFFICE = {".docx": "a Word file", ".doc": "a Word file", ".xlsx": "an Excel file", ".xls": "an Excel file"}
+_OFFICE |= {".odt": "an OpenDocument file", ".ods": "an OpenDocument file", ".epub": "an EPUB book"}
+_SIGNATURES = {
+    rb"%PDF-": ("a PDF", _EXPORT),
+    rb"\{\\rtf": ("a Rich Text (RTF) file", _EXPORT),
+    rb"\xd0\xcf\x11\xe0": ("a Microsoft Office file", _EXPORT),
+    rb"PK\x03\x04|PK\x05\x06": ("a zip archive", _UNPACK),
+    rb"7z\xbc\xaf|Rar!\x1a|\x28\xb5\x2f\xfd|(?s:.{257})ustar[\0 ]": ("an archive", _UNPACK),
+    rb"PAR1[\0-\x1f]": ("a Parquet file", "Load it with pandas.read_parquet and pass the DataFrame."),
+    rb"SQLite format 3\0": ("an SQLite database", _EXPORT),
+    rb"\x89PNG|\xff\xd8\xff|GIF8[79]a": ("an image", "Pass a text file."),
+}
+_CONTROL = re.compile("[\x01-\x08\x0e-\x19\x1c-\x1f]")
+_ESCAPED = re.compile("[\udc80-\udcff]")  # how surrogateescape shows a byte that is not UTF-8
+_SURROGATE = re.compile("[\ud800-\udfff]")
+
+
+class NotText(Error):
+    """A file is binary. In a folder it is skipped; alone it is refused."""
+
+
+def text_pieces(path: Path, encoding: str | None, notes: Notes) -> Iterator[str]:
+    """The text of a file, in pieces that are not empty. The first is long enough to tell its format by."""
+    blocks = _blocks(path, notes.place)
+    head = next(blocks, b"")
+    for signature, (kind, remedy) in _SIGNATURES.items():
+        if re.match(signature, head):
+            if path.suffix.lower() in _OFFICE:
+                kind, remedy = _OFFICE[path.suffix.lower()], _EXPORT
+            raise NotText(f"{notes.place} is {kind}, not text. {remedy}")
+    encoding = _encoding(head, encoding, notes)
+    sample = head[:8192].decode(encoding or "latin-1", "replace")
+    if len(_CONTROL.findall(sample)) > 1 + len(sample) / 50 or sample.count("\0") > len(sample) * 0.4:
+        raise NotText(f"{notes.place} is a binary file, not text. {_EXPORT} If it is text, check encoding=.")
+    held = ""
+    for number, text in enumerate(_decoded(chain([head], blocks), encoding, notes)):
+        text = held + (text if number else text.removeprefix("\ufeff"))
+        cut = _last_letter(text)
+        held = text[cut:]
+        if piece := cleaned(text[:cut], notes):
+            yield piece
+    if piece := cleaned(held, notes):
+        yield piece
+
+
+def lines(pieces: Iterable[str], place: str) -> Iterator[str]:
+    """Lines without their ends. Unlike `splitlines`, it leaves form feeds and the like inside a line."""
+    held, number = "", 1
+    for piece in pieces:
+        parts = (held + piece).split("\n")
+        if len(parts[0]) > RECORD_LIMIT:
+            raise too_long(f"Line {number:,} of {place}")
+        held = parts.pop()
+        number += len(parts)
+        yield from parts
+    if held:
+        yield held
+
+
+def too_long(what: str, limit: int | None = None) -> Error:
+    return Error(
+        f"{what} is longer than the limit of {limit or RECORD_LIMIT:,} characters for one record. Check its quotes "
+        "and separators, or split it up. A plain text file, read without separator=, can be of any length."
+    )
+
+
+def cleaned(text: str, notes: Notes) -> str:
+    """Text without the traces of the program that saved it."""
+    if "\r" in text:
+        text = text.replace("\r\n", "\n").replace("\r", "\n")
+    for character, noun in ("\0", "NUL character"), ("\ufeff", "stray byte-order mark"):
+        if character in text:
+            notes.add("removed {}", noun, text.count(character))
+            text = text.replace(character, "")
+    if not text.isascii() and (composed := unicodedata.normalize("NFC", text)) != text:
+        notes.add("joined letters with their accents (Unicode NFC)")
+        return composed
+    return text
+
+
+def utf8(text: str, notes: Notes) -> bytes:
+    """The bytes of `text`. Half a surrogate pair, as left by cutting an emoji in two, has none."""
+    try:
+        return text.encode()
+    except UnicodeEncodeError:
+        text, count = _SURROGATE.subn("\ufffd", text)
+        notes.add("put U+FFFD in place of {} (half a surrogate pair)", "broken character", count)
+        return text.encode()
+
+
+def _blocks(path: Path, place: str) -> Iterator[bytes]:
+    try:
+        with path.open("rb") as file:
+            start = file.read(8)
+        opener = next((opener for magic, opener in _PACKED.items() if re.match(magic, start)), open)
+        with opener(path, "rb") as file:
+            while block := file.read(PIECE):
+                yield block
+    except (EOFError, zlib.error, lzma.LZMAError, gzip.BadGzipFile) as error:
+        raise Error(f"{place} is damaged or cut short ({error}). Copy or download it again.") from error
+    except OSError as error:
+        raise unreadable(place, error) from error
+
+
+def unreadable(place: str, error: OSError) -> Error:
+    return Error(f"Cannot read {place}: {error.strerror or error}. Check that it is whole and that you may read it.")
+
+
+def _encoding(head: bytes, given: str | None, notes: Notes) -> str | None:
+    """The encoding that a mark, the user or a pattern of zero bytes names; None leaves UTF-8 or cp1252 open."""
+    try:
+        if given is not None:
+            "a".encode(given)
+            given = codecs.lookup(given).name
+    except (LookupError, TypeError, ValueError):
+        raise Error(f'{given!r} is not a text encoding. Try "utf-8" or "cp1252", or leave it out.') from None
+    for mark, name in _MARKS.items():
+        if head.startswith(mark):
+            if given and given[:5] != name[:5]:
+                notes.add(f"read as {name}, as its byte-order mark says, and not as {given}")
+            return name
+    even, odd = head[:8192:2].count(0), head[1:8192:2].count(0)
+    wide = "utf-16-le" if odd >= even else "utf-16-be"
+    if given:
+        return {"utf-16": wide, "utf-32": "utf-32-le"}.get(given, given)
+    if max(even, odd) > 1 + 8 * min(even, odd) + len(head[:8192]) / 30:
+        notes.add(f"read as {wide}, though it has no byte-order mark")
+        return wide
+    return None
+
+
+def _decoded(blocks: Iterable[bytes], encoding: str | None, notes: Notes) -> Iterator[str]:
+    """Without an encoding, the first block that is not ASCII decides between UTF-8 and cp1252."""
+    decoder = codecs.getincrementaldecoder(encoding or "utf-8")()
+    line, undecided = 1, encoding is None
+    for block in chain(blocks, [b""]):
+        if undecided and not block.isascii():
+            block = decoder.getstate()[0] + block
+            decoder.reset()
+            text = codecs.utf_8_decode(block, "surrogateescape", False)[0]
+            undecided = text.isascii()  # the only other bytes are at the very end, and may be half a character
+            if _is_western(text):
+                decoder, encoding = codecs.getincrementaldecoder("cp1252")(), "cp1252"
+                _report_western(block, notes)
+        elif undecided and (pending := decoder.getstate()[0]):  # those bytes were no UTF-8 after all
+            block, undecided = pending + block, False
+            decoder, encoding = codecs.getincrementaldecoder("cp1252")(), "cp1252"
+            _report_western(block, notes)
+        try:
+            text = decoder.decode(block, final=not block)
+        except UnicodeDecodeError as error:
+            line += error.object[: error.start].decode(encoding or "utf-8", "replace").count("\n")
+            raise Error(
+                f"Line {line:,} of {notes.place} is not valid {encoding or 'utf-8'} "
+                f'(byte 0x{error.object[error.start]:02x}). Pass its encoding, as in encoding="cp1251" or '
+                '"shift_jis". If it mixes encodings or is cut short, mend that line and save it as UTF-8.'
+            ) from None
+        line += text.count("\n")
+        yield text
+
+
+def _is_western(text: str) -> bool:
+    """Whether bytes that failed as UTF-8 outnumber those that passed, and stand among ASCII letters as accents do."""
+    failed = len(_ESCAPED.findall(text))
+    passed = len(text) - len(text.encode("ascii", "ignore")) - failed
+    in_runs = sum(map(len, re.findall("[^\0-\x7f]{3,}", text))) if failed else 0
+    return failed > passed and in_runs < failed / 2
+
+
+def _report_western(block: bytes, notes: Notes) -> None:
+    sample = re.search(r"\w{0,12}[^\0-\x7f]\w{0,12}", block.decode("cp1252", "replace"))
+    detail = f". If {sample[0]!r} looks wrong, pass encoding=" if sample else ""
+    notes.add("not UTF-8, so read as cp1252 (Western Windows)", detail=detail)
+
+
+def _last_letter(text: str) -> int:
+    """Where the last character starts that the next piece may yet add to: with an accent, or a CR with its LF."""
+    for index in range(len(text) - 1, max(len(text) - 64, -1), -1):
+        character = text[index]
+        if character == "\n":
+            return index + 1
+        if unicodedata.category(character)[0] != "M" and not "\u1160" <= character <= "\u11ff":  # Hangul vowels, finals
+            return index
+    return len(text) if len(text) >= 64 else 0
