@@ -18,7 +18,7 @@ from .copying import MIN_WORDS, Copying, find_copies
 from .decoding import unreadable
 from .documents import END, Reader
 from .notes import Notes, announce, excerpt, listed
-from .sources import Files, find_files, in_memory
+from .sources import Files, find_files, in_memory, settled
 
 BLOCK = MiB
 IN_MEMORY = 16 * MiB
@@ -90,7 +90,7 @@ def read(
         raise Error(f'The separator must be the text between records, such as "\\n" or "\\n---\\n", not {separator!r}.')
     if isinstance(column, bool) or not isinstance(column, str | int | None):
         raise Error(f"column takes the name or number of one column, not {column!r}. Join several in a DataFrame.")
-    notes, reader = Notes(), Reader(column, separator)
+    source, notes, reader = settled(source), Notes(), Reader(column, separator)
     if files := find_files(source, notes):
         key = _key(files, column, separator, str(encoding), notes.lines())
         if entry := cache.fetch(key):

@@ -43,6 +43,7 @@ _SIGNATURES = {
     rb"SQLite format 3\0": ("an SQLite database", _EXPORT),
     rb"\x89PNG|\xff\xd8\xff|GIF8[79]a": ("an image", "Pass a text file."),
 }
+_ODDITIES = {"\xa0": "no-break space", "\x1b": "terminal escape code", "\ufffd": "replacement character"}
 _CONTROL = re.compile("[\x01-\x08\x0e-\x19\x1c-\x1f]")
 _ESCAPED = re.compile("[\udc80-\udcff]")  # how surrogateescape shows a byte that is not UTF-8
 _SURROGATE = re.compile("[\ud800-\udfff]")
@@ -105,6 +106,9 @@ def cleaned(text: str, notes: Notes) -> str:
         if character in text:
             notes.add("removed {}", noun, text.count(character))
             text = text.replace(character, "")
+    for oddity, noun in _ODDITIES.items():
+        if oddity in text:
+            notes.add("kept {}, which the model will learn to write", noun, text.count(oddity))
     if not text.isascii() and (composed := unicodedata.normalize("NFC", text)) != text:
         notes.add("joined letters with their accents (Unicode NFC)")
         return composed
@@ -193,11 +197,11 @@ def _decoded(blocks: Iterable[bytes], encoding: str | None, notes: Notes) -> Ite
 
 
 def _is_western(text: str) -> bool:
-    """Whether bytes that failed as UTF-8 outnumber those that passed, and stand among ASCII letters as accents do."""
+    """Whether bytes that failed as UTF-8 far outnumber the rest, and stand among ASCII letters as accents do."""
     failed = len(_ESCAPED.findall(text))
     passed = len(text) - len(text.encode("ascii", "ignore")) - failed
     in_runs = sum(map(len, re.findall("[^\0-\x7f]{3,}", text))) if failed else 0
-    return failed > passed and in_runs < failed / 2
+    return failed > 10 * passed and in_runs < failed / 2
 
 
 def _report_western(block: bytes, notes: Notes) -> None:

@@ -15,7 +15,7 @@ from .decoding import cleaned, lines
 from .documents import END
 from .jsonfiles import json_values, unwrapped
 from .notes import Notes, announce, excerpt
-from .sources import Opened, find_files, in_memory
+from .sources import Opened, find_files, in_memory, settled
 from .tables import table_rows
 from .transcripts import from_transcript, is_chat, starts_turn
 from .turns import BOTS, HEADER_NAMES, SYSTEMS, USERS, Dialogue, from_records, shape, speaker_of
@@ -78,7 +78,7 @@ def read_dialogues(source: Any, encoding: str | None = None) -> Dialogues:
     """
     if isinstance(source, Dialogues):
         return source
-    notes = Notes()
+    source, notes = settled(source), Notes()
     formats: dict[str, None] = {}
     found: list[Dialogue] = []
     if files := find_files(source, notes):

@@ -42,7 +42,7 @@ class Reader:
             yield from self._records(self._texts(table_rows(file.pieces, names, notes), notes, False), notes)
         elif self.separator is not None:
             self.records = True
-            yield from (record.encode() + END for record in _split(file.pieces, self.separator, notes))
+            yield from (utf8(record, notes) + END for record in _split(file.pieces, self.separator, notes))
         else:
             yield from (utf8(piece, notes) for piece in file.pieces)
             yield END

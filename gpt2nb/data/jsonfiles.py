@@ -17,7 +17,7 @@ WRAPPER_LIMIT = 256 * MiB
 
 # Numbers stay as they were typed, so that a title such as 1984 or 3.10 is text.
 _DECODER = json.JSONDecoder(parse_int=str, parse_float=str, parse_constant=lambda _: None)
-_FILLER = re.compile(r"(?:[\s,]+|(?://|```)[^\n]*)*")  # what people leave between records
+_FILLER = re.compile(r"(?:[\s,]+|(?://|```)[^\n]*)+")  # what people leave between records
 
 
 class _Scanner:
@@ -43,10 +43,14 @@ class _Scanner:
         number = self.lines_gone + self.text.count("\n", 0, at) + 1
         return f"line {number:,} of {self.place}"
 
+    def past_filler(self, at: int) -> int:
+        filler = _FILLER.match(self.text, at)
+        return filler.end() if filler else at
+
     def peek(self) -> str:
         """The first character of what comes next, or "" at the end."""
         more = True
-        while (end := _FILLER.match(self.text, self.at).end()) > len(self.text) - 3 and more:  # type: ignore[union-attr]
+        while (end := self.past_filler(self.at)) > len(self.text) - 3 and more:
             self.at = max(self.at, self.text.rfind("\n", self.at, end))
             more = self.grow()
         self.at = end
@@ -92,7 +96,7 @@ class _Scanner:
             _DECODER.raw_decode(self.text[self.at : max(end, 0)])
         except (ValueError, RecursionError):
             return False
-        return not _FILLER.fullmatch(self.text, end)
+        return self.past_filler(end) < len(self.text)
 
 
 def json_values(pieces: Iterable[str], notes: Notes) -> Iterator[Any]:
@@ -102,7 +106,7 @@ def json_values(pieces: Iterable[str], notes: Notes) -> Iterator[Any]:
     if not first or scanner.has_lines():
         pass
     elif first != "[":
-        yield scanner.value(WRAPPER_LIMIT)
+        yield scanner.value(WRAPPER_LIMIT if first == "{" else decoding.RECORD_LIMIT)
     else:
         scanner.at += 1
         while (following := scanner.peek()) != "]":

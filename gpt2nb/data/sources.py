@@ -6,7 +6,7 @@ import os
 import re
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
-from itertools import chain
+from itertools import chain, islice
 from pathlib import Path
 from typing import Any, Literal
 
@@ -58,14 +58,24 @@ class Files:
                 notes.at(place).add("skipped, being empty")
 
 
+def settled(source: Any) -> Any:
+    """The source, with an iterator of paths, such as `Path.glob` gives, made into a sorted list."""
+    if not isinstance(source, Iterator):
+        return source
+    start = list(islice(source, 1))
+    if start and isinstance(start[0], os.PathLike):
+        return sorted([*start, *source], key=_natural)
+    return chain(start, source)
+
+
 def find_files(source: Any, notes: Notes) -> Files | None:
     """The files that a path, a glob or a list of `Path`s names. None if the source is data in memory."""
     if isinstance(source, str | os.PathLike):
         return _named(os.fsdecode(source), notes)
-    if isinstance(source, Iterator) or not isinstance(source, list | tuple | set | frozenset) or not source:
+    if not isinstance(source, list | tuple | set | frozenset) or not source:
         return None
     if all(isinstance(item, os.PathLike) for item in source):
-        names = source if isinstance(source, list | tuple) else sorted(source)
+        names = source if isinstance(source, list | tuple) else sorted(source, key=_natural)
         paths = [path for name in names for path in _named(os.fsdecode(name), notes).paths.values()]
         return Files(_stem(paths[0]), "the list of files", {str(path): path for path in paths})
     if all(isinstance(item, str) and _suffix(Path(item[-20:])) and os.path.isfile(item) for item in source):
@@ -131,10 +141,13 @@ def _walk(folder: Path, notes: Notes) -> Iterator[Path]:
 
 
 def _by_place(paths: list[Path], root: Path) -> dict[str, Path]:
-    """In the same order on every system, with chapter 2 before chapter 10."""
-    places = {path.relative_to(root).as_posix(): path for path in paths}
-    order = sorted(places, key=lambda place: (re.sub(r"\d+", lambda digits: digits[0].zfill(20), place), place))
-    return {place: places[place] for place in order}
+    return {path.relative_to(root).as_posix(): path for path in sorted(paths, key=_natural)}
+
+
+def _natural(path: object) -> tuple[str, str]:
+    """An order that is the same on every system, with chapter 2 before chapter 10."""
+    name = str(path).replace(os.sep, "/")
+    return re.sub(r"\d+", lambda digits: digits[0].zfill(20), name), name
 
 
 def _missing(name: str, path: Path) -> Error:

@@ -5,7 +5,7 @@ import re
 from collections import Counter
 from collections.abc import Collection, Iterable, Iterator
 from dataclasses import dataclass
-from itertools import chain, islice
+from itertools import chain, islice, repeat
 
 from ..errors import Error
 from . import decoding
@@ -14,7 +14,7 @@ from .notes import Notes, excerpt
 
 _DELIMITERS = "\t;,|"
 _WHOLE_LINE = "\udfff"  # the delimiter of a table with one column: decoded text cannot hold it
-_SAMPLE_LINES, _MOST_TITLE_ROWS = 300, 20
+_SAMPLE_LINES, _MOST_TITLE_ROWS = 1000, 20
 _NUMBER = re.compile(r"[-+$€£]?\d[\d\s.,:/%TZ+-]*")
 
 
@@ -29,7 +29,7 @@ def table_rows(pieces: Iterable[str], names: Collection[str], notes: Notes) -> I
     """Each row by column name. `names`, in `plain` form, are those by which a header can be recognised."""
     csv.field_size_limit(max(csv.field_size_limit(), decoding.RECORD_LIMIT))
     lines = decoding.lines(pieces, notes.place)
-    sample, delimiters, first_line = list(islice(lines, _SAMPLE_LINES)), _DELIMITERS, 1
+    sample, delimiters, first_line = _first_lines(lines), _DELIMITERS, 1
     lines = chain(sample, lines)
     if sample[0].startswith("```"):  # copied from a chat or a README
         lines = (line for line in lines if not line.startswith("```"))
@@ -59,7 +59,16 @@ def table_rows(pieces: Iterable[str], names: Collection[str], notes: Notes) -> I
         if cells == header and layout.header is not None and len(keys) > 1:
             notes.add("skipped {}", "repeated header")
         else:
-            yield dict(zip(keys, cells))
+            yield dict(zip(keys, chain(cells, repeat(""))))
+
+
+def _first_lines(lines: Iterator[str]) -> list[str]:
+    sample, size = [], 0
+    for line in islice(lines, _SAMPLE_LINES):
+        sample.append(line)
+        if (size := size + len(line)) > decoding.RECORD_LIMIT // 8:
+            break
+    return sample
 
 
 def _keys(header: list[str], notes: Notes) -> list[str]:
@@ -121,7 +130,7 @@ def _reader(lines: Iterable[str], delimiter: str, strict: bool = False) -> Itera
 
 def _layout(sample: list[str], delimiters: str, names: Collection[str]) -> _Layout:
     """The best reading of the first lines: a header with a known name, any header, bare columns, or whole lines."""
-    best, best_score = _Layout(_WHOLE_LINE, None, 1), (False, False, 0.0, 0)
+    best, best_score = _Layout(_WHOLE_LINE, None, 1), (0, 0.0, 0)
     for delimiter in delimiters:
         rows = _sample_rows(sample, delimiter)
         for index, row in enumerate(rows[:_MOST_TITLE_ROWS]):
@@ -133,15 +142,16 @@ def _layout(sample: list[str], delimiters: str, names: Collection[str]) -> _Layo
             fit = sum(len(cells) == width for cells in below) / len(below) if below else float(index == 0)
             if len(row) == 1:
                 layout, fit = _Layout(_WHOLE_LINE, index, 1), 0.5
-                plausible = named or filled == ["0"]
+                plausible, rank = named or filled == ["0"], 2 if plain(row[0]) == "text" else 1
             else:
-                layout = _Layout(delimiter, index, width)
-                plausible = (index == 0 or fit > 0.5) and (named or not _is_prose(sample, delimiter, below))
-            if plausible and (score := (named and len(row) > 1, True, fit, len(filled))) > best_score:
+                layout, rank = _Layout(delimiter, index, width), 3 if named else 1
+                likely = (named or index == 0 or fit > 0.5) and not _is_prose(sample, delimiter, below)
+                plausible = likely or (named and index == 0)
+            if plausible and (score := (rank, fit, len(filled))) > best_score:
                 best, best_score = layout, score
         widths = Counter(map(len, rows)).most_common(1)
         if widths and widths[0][0] > 1 and not _is_prose(sample, delimiter, rows):
-            (width, count), score = widths[0], (False, False, widths[0][1] / len(rows), widths[0][0])
+            (width, count), score = widths[0], (0, widths[0][1] / len(rows), widths[0][0])
             if count >= 0.8 * len(rows) and score > best_score:
                 best, best_score = _Layout(delimiter, None, width), score
     return best

@@ -5,12 +5,13 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 
 from ..errors import Error
-from .columns import plain
+from .columns import HEADER_NAMES, plain
 from .notes import Notes, excerpt
 from .turns import BOTS, SYSTEMS, USERS, Dialogue, from_speakers
 
 # "Ana: hi", "Dr. No : hi", "**User:** hi", "### Human: hi", "Ana:hi"; but neither "https://..." nor "at 10:30".
-_LABEL = re.compile(r"\s*(?:#+ |[-*] )?(?:\*\*)?([^\W\d_][\w .'’#-]{0,29}?)(?:\*\*)?\s?[:：](?!//)(?:\*\*(?=\s|$))?")
+_NAME, _COLON = r"([^\W\d_][\w .'’#-]{0,29}?)", r"\s?[:：](?!//|(?<=\d:)\d)"
+_LABEL = re.compile(rf"\s*(?:#+ |[-*] )?(?:\*\*)?{_NAME}(?:\*\*)?{_COLON}(?:\*\*(?=\s|$))?")
 _RULE = re.compile(r"\s*(?:[-=*_#~]{3,}|<\|endoftext\|>|```\w*)\s*")
 
 
@@ -48,7 +49,8 @@ def is_chat(lines: Sequence[str]) -> bool:
     speakers = Counter(plain(label[1]) for label in labels.values() if label.string[label.end() :].strip())
     if USERS & speakers.keys() and BOTS & speakers.keys():
         return speakers.keys() <= USERS | BOTS | SYSTEMS and speakers.total() >= filled / 2
-    return len(speakers) == 2 and min(speakers.values()) >= 2 and speakers.total() == filled
+    fields = HEADER_NAMES & speakers.keys()  # "Title: ..." is nobody's turn
+    return len(speakers) == 2 and min(speakers.values()) >= 2 and speakers.total() == filled and not fields
 
 
 def starts_turn(line: str) -> bool:

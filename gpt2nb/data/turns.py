@@ -127,7 +127,7 @@ def _from_record(record: Any, kind: str | None, where: str, notes: Notes) -> Ite
         yield from from_speakers([("user", prompt), ("bot", reply)], persona, notes)
     elif record is None or (isinstance(record, Mapping) and not any(map(_has_content, row.values()))):
         notes.add("skipped {} without text", "record")
-    elif row.keys() & {*_LISTS, "response", "context"} and not any(_has_content(row.get(key)) for key in _LISTS):
+    elif row.keys() & set(_LISTS) and not any(_has_content(row.get(key)) for key in _LISTS):
         notes.add("skipped {} that lacked turns", "record")
     else:
         found = f"has {listed(record)}" if row else f"is of type {type(record).__name__}"
