@@ -109,10 +109,16 @@ def cleaned(text: str, notes: Notes) -> str:
     for oddity, noun in _ODDITIES.items():
         if oddity in text:
             notes.add("kept {}, which the model will learn to write", noun, text.count(oddity))
-    if not text.isascii() and (composed := unicodedata.normalize("NFC", text)) != text:
-        notes.add("joined letters with their accents (Unicode NFC)")
-        return composed
-    return text
+    if unicodedata.is_normalized("NFC", text):
+        return text
+    notes.add("joined letters with their accents (Unicode NFC)")
+    parts, start = [], 0
+    while start < len(text):  # in short parts, since the time is quadratic in a pile of accents
+        part = text[start : start + 1024]
+        part = part[: _last_letter(part)] if start + 1024 < len(text) else part
+        parts.append(unicodedata.normalize("NFC", part))
+        start += len(part)
+    return "".join(parts)
 
 
 def utf8(text: str, notes: Notes) -> bytes:

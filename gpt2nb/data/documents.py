@@ -10,7 +10,7 @@ from typing import Any
 
 from ..errors import Error
 from . import decoding
-from .columns import HEADER_NAMES, flattened, matching, plain, text_column
+from .columns import HEADER_NAMES, TEXT_NAMES, flattened, matching, plain, text_column
 from .decoding import cleaned, utf8
 from .jsonfiles import json_values, unwrapped
 from .notes import Notes
@@ -55,7 +55,9 @@ class Reader:
         flat = flattened(value)
         if self.column is not None and (found := matching(list(flat), self.column)):
             return isinstance(flat[found[0]], str)
-        return isinstance(flat.get("text"), str) or "messages" in flat or "utterances" in flat
+        texts = [text for key, text in flat.items() if plain(key) in TEXT_NAMES and isinstance(text, str)]
+        wordy = any(text.count(" ") > 1 for text in texts)  # unlike {"message": "OK", "data": [...]}
+        return wordy or isinstance(flat.get("text"), str) or "messages" in flat or "utterances" in flat
 
     def _records(self, texts: Iterable[str], notes: Notes) -> Iterator[bytes]:
         self.records = True
@@ -76,15 +78,18 @@ class Reader:
         if column is None and self.column is not None and sample:
             notes.add(f"has no columns, so column={self.column!r} had no effect")
         for number, item in enumerate(chain(sample, items), 1):
-            if isinstance(item, str):
-                yield item if as_given else trimmed(cleaned(item, notes))
+            if as_given and isinstance(item, str):
+                yield item
                 continue
-            if isinstance(item, Mapping) and item:
+            if isinstance(item, dict | Mapping) and item:  # the check for dict is much the faster
                 column = column or text_column([flattened(item)], self.column, notes)
                 item = item[column] if column in item else _cell(flattened(item), column)
                 if isinstance(item, list | tuple) and all(isinstance(line, str) for line in item):
                     item = "\n".join(item)
-            yield trimmed(cleaned(as_text(item, f"Record {number:,} of {notes.place}"), notes))
+            text = item if isinstance(item, str) else as_text(item, f"Record {number:,} of {notes.place}")
+            if len(text) > decoding.RECORD_LIMIT and not as_given:
+                raise decoding.too_long(f"Record {number:,} of {notes.place}")
+            yield trimmed(cleaned(text, notes))
 
 
 def as_text(value: Any, where: str) -> str:

@@ -179,7 +179,7 @@ def _format(path: Path, head: str, notes: Notes) -> Format:
     """What the suffix says, unless the first line plainly says otherwise."""
     named = _FORMATS.get(_suffix(path), "text")
     first = head.lstrip().partition("\n")[0]
-    if named != "json" and re.match(r'\[?\s*\{\s*"', first):
+    if named != "json" and re.match(r'\[?\s*[{[]\s*"', first):
         try:
             json.loads(first)
         except (ValueError, RecursionError):

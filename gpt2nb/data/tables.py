@@ -34,7 +34,7 @@ def table_rows(pieces: Iterable[str], names: Collection[str], notes: Notes) -> I
     if sample[0].startswith("```"):  # copied from a chat or a README
         lines = (line for line in lines if not line.startswith("```"))
         sample, first_line = [line for line in sample if not line.startswith("```")], 2
-    elif declared := re.fullmatch(r'"?sep=(.)"?[,;\t ]*', sample[0]):  # Excel's hint
+    elif declared := re.fullmatch(r'"?sep=([^"])"?[,;\t ]*', sample[0]):  # Excel's hint
         lines, sample, delimiters, first_line = islice(lines, 1, None), sample[1:], declared[1], 2
     layout = _layout(sample, delimiters, names)
     rows = _rows(lines, layout, first_line, notes)
@@ -136,7 +136,8 @@ def _layout(sample: list[str], delimiters: str, names: Collection[str]) -> _Layo
         for index, row in enumerate(rows[:_MOST_TITLE_ROWS]):
             filled, below = _filled(row), rows[index + 1 :]
             named = any(plain(cell) in names for cell in filled)
-            if not _is_header(filled, named) or not all(_is_title(above, filled, named) for above in rows[:index]):
+            is_header = _is_header(filled, named) or (index == 0 and _heads_numbers(row, below))
+            if not is_header or not all(_is_title(above, filled, named) for above in rows[:index]):
                 continue
             width = max(len(row), min(map(len, below), default=0) if not any(cells[-1] for cells in below) else 0)
             fit = sum(len(cells) == width for cells in below) / len(below) if below else float(index == 0)
@@ -176,10 +177,16 @@ def _is_header(cells: list[str], named: bool) -> bool:
     if cells == [str(index) for index in range(len(cells))]:  # pandas, for columns without names
         return True
     if named:
-        return not _NUMBER.fullmatch(cells[0])
+        return not _NUMBER.fullmatch(cells[0]) or "text" in map(plain, cells)
     return not any(
         _NUMBER.fullmatch(cell) or len(cell) > 40 or cell.count(" ") > 3 or cell[-1] in "!?" for cell in cells
     )
+
+
+def _heads_numbers(row: list[str], below: list[list[str]]) -> bool:
+    """Whether a word stands over a column of numbers, which makes a header even of a survey's long questions."""
+    columns = zip(row, zip(*below))
+    return any(name and not _NUMBER.fullmatch(name) and all(map(_NUMBER.fullmatch, cells)) for name, cells in columns)
 
 
 def _is_title(row: list[str], header: list[str], named: bool) -> bool:

@@ -9,9 +9,9 @@ from .columns import HEADER_NAMES, plain
 from .notes import Notes, excerpt
 from .turns import BOTS, SYSTEMS, USERS, Dialogue, from_speakers
 
-# "Ana: hi", "Dr. No : hi", "**User:** hi", "### Human: hi", "Ana:hi"; but neither "https://..." nor "at 10:30".
+# "Ana: hi", "Dr. No : hi", "**User:** hi", "### Human: hi", "[9:15] Ana:hi"; but neither "https://..." nor "at 10:30".
 _NAME, _COLON = r"([^\W\d_][\w .'’#-]{0,29}?)", r"\s?[:：](?!//|(?<=\d:)\d)"
-_LABEL = re.compile(rf"\s*(?:#+ |[-*] )?(?:\*\*)?{_NAME}(?:\*\*)?{_COLON}(?:\*\*(?=\s|$))?")
+_LABEL = re.compile(rf"\s*(?:#+ |[-*] |\[\d[^]]{{0,30}}\] )?(?:\*\*)?{_NAME}(?:\*\*)?{_COLON}(?:\*\*(?=\s|$))?")
 _RULE = re.compile(r"\s*(?:[-=*_#~]{3,}|<\|endoftext\|>|```\w*)\s*")
 
 

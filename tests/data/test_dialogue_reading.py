@@ -49,6 +49,7 @@ FORMATS = {
     "rows.csv": ("dialogue_id;role;text\n" + ROWS, BOT),
     "cells.tsv": ("id\tmessages\n" + f"1\t{json.dumps(MESSAGES)}\n" * 2, BOT),
     "names.txt": ("\n".join([transcript(["Ana", "Dr. Ben"])] * 2), ANYONE),
+    "timed.txt": ("\n".join([transcript(["Ana", "Ben"], "[9:15] {}: {}\n")] * 2), ANYONE),
     "roles.txt": ("---\n".join([transcript(["User", "Bot"])] * 2), BOT),
     "spaced.md": ("\n".join([transcript(["Human", "AI"], "**{}:** {}\n\n")] * 2), BOT),
 }
@@ -104,6 +105,12 @@ def test_roles_are_sorted_out_and_reported():
     (notice,) = caught
     for part in "1 turn without text", "1 message from tools", "joined 1 turn", "2 dialogues without", "1 message part":
         assert part in str(notice.message) and part in repr(found)
+
+
+def test_json_lines_can_be_named_txt(tmp_path):
+    (tmp_path / "a.txt").write_bytes(lines(TURNS).encode())
+    with pytest.warns(Notice, match="read as JSON"):
+        assert list(read_dialogues(tmp_path / "a.txt")) == [ANYONE] * 2
 
 
 def test_a_blank_turn_does_not_swap_the_speakers():

@@ -94,6 +94,8 @@ def test_a_file_reads_the_same_however_it_was_saved(save, name, how):
         ("id,text\n7,\n" + ROWS, "skipped 1 record without text"),
         ("id,text\n" + ROWS + "id,text\n", "skipped 1 repeated header"),
         ("no,verse\n" + ROWS, "took the text from column 'verse'"),
+        ("Timestamp,What did you think of the whole event?\n" + ROWS, "took the text from column 'What did"),
+        ("2024,text\n" + ROWS, ""),
         (ROWS, "found no header"),
         ("\n".join(CELLS), "found no header"),
     ],
@@ -158,6 +160,16 @@ def test_json_as_people_type_it(save):
     documents, notice = heard(save("a.json", content))
     assert documents == ["3.10", "half \ufffd"]
     assert "1 broken character" in notice and "1 record without text" in notice
+
+
+def test_one_json_object_is_a_record_if_it_has_a_text():
+    assert heard({"body": "a whole short poem", "tags": ["x", "y"]})[0] == ["a whole short poem"]
+    assert heard({"message": "OK", "data": RECORDS})[0] == TEXTS
+
+
+def test_accents_are_joined_all_through_a_long_text(save):
+    text = "éệ한a" * 2000
+    assert heard(save("a.txt", unicodedata.normalize("NFD", text)))[0] == [text]
 
 
 def test_json_lines_can_lie_far_apart(save):
@@ -322,8 +334,13 @@ def test_office_files_are_refused_by_name(tmp_path):
 
 @pytest.mark.parametrize(
     ("name", "content"),
-    [("a.txt", "x" * 999), ("a.csv", "text\n" + "x" * 999), ("a.jsonl", '"a"\n"b"\n"' + "x" * 999)],
-    ids=["text", "table", "json"],
+    [
+        ("a.txt", "x" * 999),
+        ("a.csv", "text\n" + "x" * 999),
+        ("a.jsonl", '"a"\n"b"\n"' + "x" * 999),
+        ("a.json", json.dumps({"text": "x" * 999})),
+    ],
+    ids=["text", "table", "lines", "object"],
 )
 def test_an_overlong_record_is_refused(save, monkeypatch, name, content):
     monkeypatch.setattr(decoding, "RECORD_LIMIT", 100)
