@@ -1,3 +1,77 @@
-"""Fine-tune GPT-2 from a notebook cell, on a TPU, a GPU or a laptop."""
+"""Fine-tune GPT-2 from a notebook cell, on a TPU, a GPU or a laptop.
+
+    run = gpt2nb.finetune("gpt2", "poems.txt", minutes=5)
+    print(run.model.generate("Tonight"))
+
+Names are imported on first use, so `import gpt2nb` loads no torch and touches no device.
+"""
+
+import importlib
+import sys
+from typing import TYPE_CHECKING, Any
+
+from .errors import Error, Notice, OutOfMemory, WorkerError
+
+if TYPE_CHECKING:
+    from . import widgets
+    from .api.finetune import finetune
+    from .api.language_model import LanguageModel, load
+    from .api.planning import plan, profile
+    from .api.run import Run, open_run
+    from .api.train import train
+    from .data.corpus import read
+    from .data.dialogues import read_dialogues
+    from .memory.tracking import track
+    from .runtime.detect import detect
+    from .runtime.launch import launch
 
 __version__ = "0.1.0"
+
+__all__ = [
+    "Error",
+    "LanguageModel",
+    "Notice",
+    "OutOfMemory",
+    "Run",
+    "WorkerError",
+    "detect",
+    "finetune",
+    "launch",
+    "load",
+    "open_run",
+    "plan",
+    "profile",
+    "read",
+    "read_dialogues",
+    "track",
+    "train",
+    "widgets",
+]
+
+_HOMES = {
+    "detect": "runtime.detect",
+    "launch": "runtime.launch",
+    "read": "data.corpus",
+    "read_dialogues": "data.dialogues",
+    "track": "memory.tracking",
+    "finetune": "api.finetune",
+    "train": "api.train",
+    "load": "api.language_model",
+    "LanguageModel": "api.language_model",
+    "open_run": "api.run",
+    "Run": "api.run",
+    "plan": "api.planning",
+    "profile": "api.planning",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name == "widgets":
+        return importlib.import_module(".widgets", __name__)
+    if name not in _HOMES:
+        raise AttributeError(f"module 'gpt2nb' has no attribute {name!r}")
+    return getattr(importlib.import_module(f".{_HOMES[name]}", __name__), name)
+
+
+def __dir__() -> list[str]:
+    return list(__all__)

@@ -11,6 +11,8 @@ from .errors import Error
 from .files import Content, json_content
 
 END_OF_TEXT = "<|endoftext|>"
+IGNORED = -100
+"""The label of a position that adds nothing to the loss."""
 
 
 class Tokenizer:

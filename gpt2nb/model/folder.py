@@ -75,9 +75,10 @@ def load_module(folder: Path) -> GPT2:
 
 
 def model_files(module: GPT2, tokenizer: Tokenizer) -> dict[str, Content]:
-    """The files of a folder that transformers opens, by name."""
+    """The files of a folder that transformers opens, by name. Adapters are not among them."""
+    weights = {name: each for name, each in module.state_dict().items() if ".lora_" not in name}
     return {
-        "model.safetensors": tensor_content(module.state_dict()),
+        "model.safetensors": tensor_content(weights),
         **tokenizer.files(),
         "config.json": json_content(module.config.to_json(tokenizer.eos_id)),
     }

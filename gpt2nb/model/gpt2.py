@@ -12,10 +12,8 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from ..errors import Error
+from ..tokenizer import IGNORED
 from .config import Config
-
-IGNORED = -100
-"""The label of a position that adds nothing to the loss."""
 
 
 class LayerCache(Protocol):

@@ -11,7 +11,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from .gpt2 import IGNORED
+from ..tokenizer import IGNORED
 
 
 def chunked_loss(hidden: Tensor, weight: Tensor, targets: Tensor, chunk: int, scale: Tensor | float = 1.0) -> Tensor:

@@ -1,0 +1,82 @@
+"""From the `device` and `workers` that a user asked for to where the work will run."""
+
+import importlib
+import os
+import sys
+import warnings
+from dataclasses import dataclass
+from typing import Any
+
+from ..display import counted
+from ..errors import Error, Notice
+from ..settings import Settings
+from .detect import Runtime, detect, xla_trouble
+
+
+@dataclass(frozen=True)
+class Target:
+    runtime: Runtime
+    backend: str
+    """The name of a module in this package that has `environment`, `processes` and `run`."""
+    workers: int
+    inline: bool = False
+    """Whether the caller is itself a worker, under `workers=0` or torchrun."""
+
+    @property
+    def module(self) -> Any:
+        return importlib.import_module(f"{__package__}.{self.backend}")
+
+    @property
+    def joined(self) -> bool:
+        return self.inline and self.workers > 1
+
+    @property
+    def local_workers(self) -> int:
+        """How many workers share this machine."""
+        return int(os.environ.get("LOCAL_WORLD_SIZE", self.workers)) if self.joined else self.workers
+
+
+def choose_target(device: str | None, workers: int | None, runtime: Runtime | None = None) -> Target:
+    """`runtime` describes another machine, for planning."""
+    Settings(device=device, workers=workers)
+    group = None if runtime else _existing_group_size()
+    if device == "xla" and runtime is None and (trouble := xla_trouble()):
+        raise Error("device='xla' cannot work, as {}. Fix it with: {}".format(*trouble))
+    runtime = _hardware(device, runtime or detect())
+    backend = "xla" if device == "xla" or runtime.kind == "tpu" else "eager"
+    if group is not None:
+        if backend == "xla":
+            raise Error("XLA starts its own workers. Run this script with python, not torchrun.")
+        if workers not in (None, group):
+            raise Error(f"workers={workers}, but this process is one of a group of {group}. Leave `workers` out.")
+        return Target(runtime, backend, group, inline=True)
+    count = runtime.devices if workers is None else max(workers, 1)
+    if runtime.kind == "tpu" and count not in (1, runtime.devices):
+        choices = " or ".join(f"workers={each}" for each in sorted({1, runtime.devices}))
+        raise Error(f"XLA runs on one TPU device or on all {runtime.devices}, not on {count}. Use {choices}.")
+    if runtime.kind in ("cuda", "mps") and count > runtime.devices:
+        raise Error(
+            f"workers={count} needs a GPU for each, and there is {counted(runtime.devices, 'GPU')}. "
+            "Use fewer workers, or device='cpu'."
+        )
+    return Target(runtime, backend, count, inline=workers == 0)
+
+
+def _hardware(device: str | None, found: Runtime) -> Runtime:
+    if device == "cpu" or (device == "xla" and found.kind != "tpu"):
+        return found.on_cpu()
+    if device not in (None, "xla", found.kind):
+        raise Error(f"device={device!r} was asked for, but this is: {found.name}. {found.reason} Leave `device` out.")
+    if found.fix and device:
+        raise Error(f"device={device!r} cannot work. {found.reason}")
+    if found.fix:
+        warnings.warn(f"Running on the CPU, far more slowly than need be. {found.reason}", Notice, stacklevel=4)
+        return found.on_cpu()
+    return found
+
+
+def _existing_group_size() -> int | None:
+    distributed = sys.modules.get("torch.distributed")
+    if distributed and distributed.is_available() and distributed.is_initialized():
+        return int(distributed.get_world_size())
+    return int(os.environ["WORLD_SIZE"]) if "TORCHELASTIC_RUN_ID" in os.environ else None

@@ -1,0 +1,168 @@
+"""Every setting of a run, its default and its check."""
+
+import math
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass, fields, replace
+from numbers import Integral, Real
+from typing import Any
+
+from .errors import Error, did_you_mean
+
+LEARNING = ("batch_size", "context", "lr", "warmup", "weight_decay", "clip", "dropout", "seed", "optimizer", "lora",
+            "step_in_backward", "head", "replies_only", "speakers", "candidates", "choice_weight")  # fmt: skip
+"""The settings that decide what is learned, and so cannot change within a run."""
+LENGTH = ("steps", "epochs", "minutes")
+PLANNED = ("micro_batch", "loss_chunk", "recompute")
+"""The settings that change only memory and speed, and that the planner chooses when they are left out."""
+
+CONTEXT, BATCH_SIZE = 256, 8
+"""For data that is large enough. Smaller data gets less of both."""
+
+_LEARNING_RATES = {"adamw": 1e-4, "adafactor": 1e-4, "lora": 1e-3}  # measured in docs/memory.md
+_CHOICES = {
+    "device": ("cpu", "cuda", "mps", "tpu", "xla"),
+    "precision": ("fp32", "bf16", "fp16"),
+    "optimizer": ("adamw", "adafactor"),
+    "head": ("lm", "double"),
+}
+_WHOLE_FROM = {"steps": 1, "batch_size": 1, "context": 1, "seed": 0, "eval_every": 1, "save_every": 1, "patience": 1,
+               "workers": 0, "lora": 1, "micro_batch": 1, "loss_chunk": 1, "recompute": 0, "candidates": 2}  # fmt: skip
+_POSITIVE = ("epochs", "minutes", "lr", "save_minutes")
+_FROM_ZERO_BELOW = {"dropout": 1, "warmup": 1, "weight_decay": math.inf, "clip": math.inf, "choice_weight": math.inf}
+_ELSEWHERE = {"learning_rate": "lr", "max_steps": "steps", "num_train_epochs": "epochs", "block_size": "context",
+              "max_length": "context", "output_dir": "out", "per_device_train_batch_size": "batch_size",
+              "gradient_checkpointing": "recompute", "gradient_accumulation_steps": "micro_batch", "fp16": "precision",
+              "bf16": "precision", "eval_steps": "eval_every", "save_steps": "save_every",
+              "max_grad_norm": "clip"}  # fmt: skip
+
+
+@dataclass(frozen=True)
+class Settings:
+    """docs/api.md explains each. None means chosen to suit the data or the machine."""
+
+    steps: int | None = None
+    epochs: float | None = None
+    minutes: float | None = None
+
+    batch_size: int | None = None
+    context: int | None = None
+    lr: float | None = None
+    warmup: float = 0.05
+    weight_decay: float = 0.01
+    clip: float | None = None
+    dropout: float = 0.0
+    seed: int = 0
+    optimizer: str = "adamw"
+    lora: int | None = None
+    step_in_backward: bool = False
+
+    head: str = "lm"
+    replies_only: bool = True
+    speakers: tuple[str, ...] | None = None
+    candidates: int = 4
+    choice_weight: float = 1.0
+
+    validation: Any = None
+    eval_every: int | None = None
+    patience: int | None = None
+    save_every: int | None = None
+    save_minutes: float = 5.0
+    prompt: str | bool = True
+
+    workers: int | None = None
+    device: str | None = None
+    precision: str | None = None
+    memory: int | None = None
+    micro_batch: int | None = None
+    loss_chunk: int | None = None
+    recompute: int | None = None
+
+    @classmethod
+    def of(cls, given: Mapping[str, Any]) -> "Settings":
+        """Settings from a user's keyword arguments, in which None stands for the default."""
+        names = [field.name for field in fields(cls)]
+        for name in given.keys() - names:
+            hint = f" Here it is {_ELSEWHERE[name]!r}." if name in _ELSEWHERE else did_you_mean(name, [*names, "out"])
+            raise Error(f"There is no setting {name!r}.{hint or ' The settings are: ' + ', '.join(names)}")
+        return cls(**{name: value for name, value in given.items() if value is not None})
+
+    def __post_init__(self) -> None:
+        for name, value in vars(self).items():
+            if value is not None:
+                object.__setattr__(self, name, _checked(name, value))
+        if len(lengths := [name for name in LENGTH if getattr(self, name) is not None]) > 1:
+            raise Error(f"{' and '.join(lengths)} each set the length of the run. Give just one.")
+
+    def changed(self) -> dict[str, Any]:
+        """Those that differ from their defaults."""
+        values = ((field, getattr(self, field.name)) for field in fields(self))
+        return {f.name: value for f, value in values if value is not None and (f.default is None or value != f.default)}
+
+    def with_defaults(self, examples: int) -> "Settings":
+        """These settings with the batch, learning rate, clipping and length that suit so many training examples."""
+        batch_size = self.batch_size or (1 if self.step_in_backward else max(1, min(BATCH_SIZE, examples // 4)))
+        epoch = math.ceil(examples / batch_size)
+        steps = self.steps
+        if self.epochs:
+            steps = math.ceil(self.epochs * epoch)
+        elif not steps and not self.minutes:  # one pass over large data, a few over small
+            steps = min(2000, max(epoch, min(60, 4 * epoch)))
+        return replace(
+            self,
+            steps=steps,
+            epochs=None,
+            batch_size=batch_size,
+            lr=self.lr or _LEARNING_RATES["lora" if self.lora else self.optimizer],
+            clip=(0.0 if self.step_in_backward else 1.0) if self.clip is None else self.clip,
+        )
+
+
+def _checked(name: str, value: Any) -> Any:
+    """The value as a plain Python type, or an error that says what is allowed."""
+    number = isinstance(value, Real) and not isinstance(value, bool)
+    if name in _CHOICES:
+        if isinstance(value, str) and value in _CHOICES[name]:
+            return value
+        wanted = "one of " + ", ".join(map(repr, _CHOICES[name]))
+    elif name in _WHOLE_FROM:
+        if number and isinstance(value, Integral) and _WHOLE_FROM[name] <= int(value) < 2**63:
+            return int(value)
+        wanted = f"a whole number, {_WHOLE_FROM[name]} or more"
+    elif name in _POSITIVE:
+        if number and 0 < value < math.inf:
+            return float(value)
+        wanted = "a number above 0"
+    elif name in _FROM_ZERO_BELOW:
+        if number and 0 <= value < _FROM_ZERO_BELOW[name]:
+            return float(value)
+        wanted = "a fraction, at least 0 and below 1" if _FROM_ZERO_BELOW[name] == 1 else "a number, 0 or more"
+    elif name == "validation":
+        if not isinstance(value, Real):
+            return value
+        if value is False or (number and 0 <= float(value) < 1):
+            return float(value)
+        wanted = "a fraction below 1, 0 for none, or data"
+    elif name == "memory":
+        if (count := _bytes(value)) >= 2**20:
+            return count
+        wanted = "a number of bytes, or a size such as '6GiB'"
+    elif name == "speakers":
+        if isinstance(value, list | tuple) and len(value) in (0, 2) and all(isinstance(each, str) for each in value):
+            return tuple(value)
+        wanted = "two strings, such as ('User: ', 'Bot: ')"
+    elif isinstance(value, bool) or (name == "prompt" and isinstance(value, str)):
+        return value
+    else:
+        wanted = "a string, or False for no samples" if name == "prompt" else "True or False"
+    raise Error(f"{name} must be {wanted}, not {value!r}.")
+
+
+def _bytes(value: Any) -> int:
+    """0 if `value` is no size."""
+    if isinstance(value, Real):
+        return int(float(value)) if math.isfinite(value) else 0
+    match = re.fullmatch(r"(\d+\.?\d*|\.\d+)\s*(?:([kmgt])(i?))?b?", str(value).strip().lower())
+    if not match:
+        return 0
+    return int(float(match[1]) * (1024 if match[3] else 1000) ** ("kmgt".index(match[2]) + 1 if match[2] else 0))
