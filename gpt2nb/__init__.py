@@ -16,11 +16,12 @@ if TYPE_CHECKING:
     from . import widgets
     from .api.finetune import finetune
     from .api.language_model import LanguageModel, load
-    from .api.planning import plan, profile
     from .api.run import Run, open_run
     from .api.train import train
     from .data.corpus import read
     from .data.dialogues import read_dialogues
+    from .memory.planner import plan
+    from .memory.profiler import profile
     from .memory.tracking import track
     from .runtime.detect import detect
     from .runtime.launch import launch
@@ -60,8 +61,8 @@ _HOMES = {
     "LanguageModel": "api.language_model",
     "open_run": "api.run",
     "Run": "api.run",
-    "plan": "api.planning",
-    "profile": "api.planning",
+    "plan": "memory.planner",
+    "profile": "memory.profiler",
 }
 
 
@@ -75,3 +76,14 @@ def __getattr__(name: str) -> Any:
 
 def __dir__() -> list[str]:
     return list(__all__)
+
+
+def load_ipython_extension(shell: Any) -> None:
+    """Adds `%%memory`. Importing gpt2nb in a notebook does the same."""
+    from .widgets.magic import memory
+
+    shell.register_magic_function(memory, "cell")
+
+
+if (_ipython := sys.modules.get("IPython")) and (_shell := _ipython.get_ipython()):
+    load_ipython_extension(_shell)

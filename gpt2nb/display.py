@@ -48,21 +48,24 @@ class Card:
         rows = [f"  {label:<{width}}  {indent.join(value.splitlines())}" for label, value in self.rows]
         return "\n".join([self.title, *rows, *(f"  {note}" for note in self.notes)])
 
-    def html(self, picture: str = "") -> str:
-        """`picture` is trusted HTML that goes under the title."""
+    def table(self) -> str:
+        """A table, since that survives where a notebook's styles are stripped."""
+        cell = "padding:0 16px 0 0;border:0;text-align:left;vertical-align:top;line-height:1.5"
         rows = "".join(
-            f'<div style="opacity:.7">{html_text(label)}</div>'
-            f'<div style="white-space:pre-wrap;overflow-wrap:anywhere">{html_text(value)}</div>'
+            f'<tr style="background:none"><td style="{cell};opacity:.7;white-space:nowrap">{html_text(label)}</td>'
+            f'<td style="{cell};white-space:pre-wrap;overflow-wrap:anywhere">{html_text(value)}</td></tr>'
             for label, value in self.rows
         )
-        notes = "".join(
-            f'<div style="margin-top:6px;white-space:pre-wrap">{html_text(note)}</div>' for note in self.notes
-        )
+        return f'<table style="margin:0;border:0;font-size:inherit;color:inherit;table-layout:auto">{rows}</table>'
+
+    def html(self, picture: str = "", after: str = "") -> str:
+        """`picture` and `after` are trusted HTML, which go under the title and at the end."""
+        notes = [f'<div style="white-space:pre-wrap">{html_text(note)}</div>' for note in self.notes] + [after]
+        ending = "".join(f'<div style="margin-top:6px">{each}</div>' for each in notes if each)
         return (
             '<div style="display:inline-block;box-sizing:border-box;max-width:760px;padding:10px 14px;'
             'line-height:1.5;border:1px solid #8886;border-radius:8px">'
-            f'<div style="font-weight:600;margin-bottom:4px">{html_text(self.title)}</div>{picture}'
-            f'<div style="display:grid;grid-template-columns:max-content auto;gap:0 16px">{rows}</div>{notes}</div>'
+            f'<div style="margin-bottom:4px"><b>{html_text(self.title)}</b></div>{picture}{self.table()}{ending}</div>'
         )
 
 

@@ -1,6 +1,8 @@
 """The errors and the warning that users can meet. Each message names a cause and a remedy."""
 
 import difflib
+import sys
+import warnings
 from collections.abc import Iterable
 
 
@@ -22,6 +24,19 @@ class OutOfMemory(WorkerError):
 
 class Notice(UserWarning):
     """Something was guessed, skipped or changed, and the work went on."""
+
+
+def notice(text: str) -> None:
+    """Warn, at the user's own line."""
+    frame = sys._getframe()
+    while frame.f_back and frame.f_globals.get("__name__", "").partition(".")[0] in (
+        "gpt2nb",
+        "contextlib",
+        "functools",
+    ):
+        frame = frame.f_back
+    # With no registry, the same notice shows again when a cell is run again.
+    warnings.warn_explicit(text, Notice, frame.f_code.co_filename, frame.f_lineno, frame.f_globals.get("__name__", ""))
 
 
 def did_you_mean(word: str, choices: Iterable[str]) -> str:

@@ -2,8 +2,12 @@
 
 import json
 import math
-from dataclasses import asdict, dataclass, fields
+from collections.abc import Iterable
+from dataclasses import dataclass, fields
+from itertools import zip_longest
 from typing import Any
+
+from .display import counted, duration
 
 
 @dataclass(frozen=True, repr=False)
@@ -32,10 +36,12 @@ class Event:
     """Whether this validation is the best so far."""
     reply_loss: float | None = None
     hits_at_1: float | None = None
+    prompt: str | None = None
+    """What a sample continues."""
     text: str | None = None
 
     def record(self) -> dict[str, Any]:
-        return {name: value for name, value in asdict(self).items() if value is not None}
+        return {name: value for name, value in vars(self).items() if value is not None}
 
     def to_json(self) -> str:
         """One line of strict JSON, in which a number that is not finite is null."""
@@ -50,3 +56,59 @@ class Event:
 
     def __repr__(self) -> str:
         return f"Event({', '.join(f'{name}={value!r}' for name, value in self.record().items())})"
+
+
+class Record:
+    """A run's events, sorted by kind, and the figures that follow from them."""
+
+    def __init__(self, events: Iterable[Event] = ()) -> None:
+        self.steps: list[Event] = []
+        self.validations: list[Event] = []
+        self.samples: list[Event] = []
+        self.memory: list[int] = []
+        self.resumed_from, self.seconds, self.progress, self.ending = 0, 0.0, 0.0, ""
+        for event in events:
+            self.add(event)
+
+    def add(self, event: Event) -> None:
+        kinds = {"step": self.steps, "validation": self.validations, "sample": self.samples}
+        if event.kind == "start":  # from a checkpoint, so what came after that is undone
+            self.resumed_from, self.memory, self.ending = event.step, [], ""
+            for events in kinds.values():
+                events[:] = [each for each in events if 0 < event.step >= each.step]
+        elif event.kind == "end":
+            self.ending = event.text or ""
+        kinds.get(event.kind, []).append(event)
+        self.memory = list(map(max, zip_longest(self.memory, event.memory or [], fillvalue=0)))
+        self.seconds = self.seconds if event.seconds is None else event.seconds
+        self.progress = self.progress if event.progress is None else event.progress
+
+    @property
+    def best(self) -> Event | None:
+        return next((each for each in reversed(self.validations) if each.best), None)
+
+    def tokens_per_second(self, latest: int | None = None) -> float:
+        """Within the steps of the latest sitting, leaving out the first, which warms up."""
+        steps = self.steps[max(self.resumed_from, len(self.steps) - (latest or len(self.steps)) - 1) :]
+        steps = steps[1:] or steps
+        return sum(each.tokens or 0 for each in steps) / (sum(each.step_seconds or 0 for each in steps) or 1)
+
+    def outline(self) -> str:
+        resumed = f", resumed from step {self.resumed_from:,}" if self.resumed_from else ""
+        return (
+            f"{counted(len(self.steps), 'step')} in {duration(self.seconds)}, {self.ending or 'not finished'}{resumed}"
+        )
+
+    def summary(self) -> list[tuple[str, str]]:
+        rows = []
+        if self.steps:
+            rows.append(("training loss", f"{self.steps[0].loss:.3f} at first, {self.steps[-1].loss:.3f} now"))
+        if self.validations:
+            first, last, best = self.validations[0], self.validations[-1], self.best
+            text = f"{first.loss:.3f} before" + (f", {last.loss:.3f} now" if last is not first else "")
+            rows.append(("validation loss", text))
+            rows += [("best checkpoint", f"step {best.step:,}, {best.loss:.3f}")] if best else []
+            rows += [("hits@1", f"{last.hits_at_1:.3f}")] if last.hits_at_1 is not None else []
+        if self.steps:
+            rows.append(("speed", f"{self.tokens_per_second(latest=200):,.0f} tokens a second"))
+        return rows

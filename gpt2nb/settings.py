@@ -9,8 +9,9 @@ from typing import Any
 
 from .errors import Error, did_you_mean
 
+DIALOGUE = ("head", "replies_only", "speakers", "candidates", "choice_weight")
 LEARNING = ("batch_size", "context", "lr", "warmup", "weight_decay", "clip", "dropout", "seed", "optimizer", "lora",
-            "step_in_backward", "head", "replies_only", "speakers", "candidates", "choice_weight")  # fmt: skip
+            "step_in_backward", *DIALOGUE)  # fmt: skip
 """The settings that decide what is learned, and so cannot change within a run."""
 LENGTH = ("steps", "epochs", "minutes")
 PLANNED = ("micro_batch", "loss_chunk", "recompute")
@@ -116,6 +117,11 @@ class Settings:
             lr=self.lr or _LEARNING_RATES["lora" if self.lora else self.optimizer],
             clip=(0.0 if self.step_in_backward else 1.0) if self.clip is None else self.clip,
         )
+
+
+def as_arguments(settings: Mapping[str, Any]) -> str:
+    """As a user would type them in a call."""
+    return ", ".join(f"{name}={value!r}" for name, value in settings.items())
 
 
 def _checked(name: str, value: Any) -> Any:

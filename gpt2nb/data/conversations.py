@@ -43,7 +43,7 @@ class TurnFormat:
         """What the bot reads before it replies to the last of `turns`, in at most `room` tokens."""
         kept = self.persona(persona, room // 2)
         encoded = [self.turn(text, BOT if (len(turns) - index) % 2 == 0 else USER) for index, text in enumerate(turns)]
-        return kept + _latest(encoded, room - _length(kept)) or [([self.tokenizer.eos_id], USER)]
+        return (kept + _latest(encoded, room - _length(kept))) or [([self.tokenizer.eos_id], USER)]
 
     def flatten(self, turns: Sequence[Turn]) -> tuple[list[int], list[int] | None]:
         """The ids, and the segment of each if this format has segments."""
@@ -94,7 +94,9 @@ class Conversations:
         """How many turns were too long to learn whole."""
         self._rows = [row for each in dialogues for row in self._rows_of(each, replies_only, distractors)]
         self._candidates = 1 + distractors.count if distractors else 0
-        sizes = [_length(row.turns) + sum(len(ids) for each in row.wrong.values() for ids in each) for row in self._rows]
+        sizes = [
+            _length(row.turns) + sum(len(ids) for each in row.wrong.values() for ids in each) for row in self._rows
+        ]
         self.lengths: np.ndarray | None = np.array(sizes)
         self._sizes, self.width = sizes, max(sizes, default=1)
         self._labels = [_length([row.turns[index] for index in row.learned]) for row in self._rows]
@@ -113,7 +115,8 @@ class Conversations:
             persona = self._format.persona(dialogue.persona, self._context // 4)
             room = self._context - _length(persona)
             longest = max(1, room * 3 // 4)
-            row, seen = None, 0
+            row: _Row | None = None
+            seen = 0
             for index in sorted(learned):
                 self.shortened += len(turns[index][0]) > longest
                 turns[index] = turns[index][0][:longest], turns[index][1]
@@ -126,8 +129,10 @@ class Conversations:
                     if row:
                         yield row
                     # After a full row, half the room is left for the replies to come.
-                    later = row and index < max(learned)
-                    row = _Row(persona + _latest(turns[:index], max(1, min(room - needed, room // 2 if later else room))))
+                    later = row is not None and index < max(learned)
+                    row = _Row(
+                        persona + _latest(turns[:index], max(1, min(room - needed, room // 2 if later else room)))
+                    )
                 row.learned.append(len(row.turns))
                 if wrong:
                     row.wrong[len(row.turns)] = wrong

@@ -40,15 +40,18 @@ class Copying:
         spans = [f"  {excerpt(self.text[start:end], 100)!r}" for start, end in self.spans]
         return "\n".join([self._headline(), *spans])
 
-    def _repr_html_(self) -> str:
+    def _marked(self) -> str:
         # A translucent mark under the page's own text colour reads on light and dark themes alike.
         style = "background:#f59e0b55;color:inherit;border-radius:2px"
         html, done = "", 0
         for start, end in self.spans:
             html += f'{html_text(self.text[done:start])}<mark style="{style}">{html_text(self.text[start:end])}</mark>'
             done = end
+        return html + html_text(self.text[done:])
+
+    def _repr_html_(self) -> str:
         return (
-            f'<div style="white-space:pre-wrap;overflow-wrap:anywhere">{html}{html_text(self.text[done:])}</div>'
+            f'<div style="white-space:pre-wrap;overflow-wrap:anywhere">{self._marked()}</div>'
             f'<div style="opacity:.7;font-size:.9em">{self._headline()}</div>'
         )
 

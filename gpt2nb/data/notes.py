@@ -1,11 +1,10 @@
 """What a reader guessed, skipped or changed, gathered so that each kind of thing is said once."""
 
-import warnings
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field, replace
 
 from ..display import counted
-from ..errors import Notice
+from ..errors import notice
 
 
 @dataclass
@@ -45,7 +44,7 @@ class Notes:
 def announce(lines: Sequence[str]) -> None:
     """Warn once, from the line that called the reader."""
     if lines:
-        warnings.warn("\n".join(lines), Notice, stacklevel=3)
+        notice("\n".join(lines))
 
 
 def excerpt(text: str, length: int = 60) -> str:

@@ -10,7 +10,6 @@ from ..tokenizer import IGNORED
 from .batches import PADDING, TextBatch, held_out
 from .tokens import Tokens
 
-
 VALIDATION_SHARE, VALIDATION_TOKENS = 0.1, 8192
 """By default that share is held out, but no more tokens than a laptop scores in seconds."""
 

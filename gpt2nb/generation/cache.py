@@ -26,7 +26,7 @@ class _Layer:
 class Cache:
     """Rows are padded on the left, and room for `more` tokens is set aside at once.
 
-    With `fixed`, every call after the first has the same shapes and reads its place from a tensor, so XLA compiles once.
+    With `fixed`, all calls but the first have the same shapes and read their place from a tensor, so XLA compiles once.
     """
 
     def __init__(self, module: GPT2, lengths: Sequence[int], more: int, fixed: bool) -> None:
@@ -47,10 +47,14 @@ class Cache:
         tables = [[[0] * (count - len(row)) + list(row) for row in each] for each in (rows, segments or rows)]
         positions = (slots - self._gaps).clamp(min=0)
         # One transfer, of more than one number: XLA would make a lone 0 or 1 a constant and compile again.
-        inputs = torch.cat([torch.tensor(tables), torch.stack([positions, slots.expand_as(positions)])]).to(self._device)
+        inputs = torch.cat([torch.tensor(tables), torch.stack([positions, slots.expand_as(positions)])]).to(
+            self._device
+        )
         self.slots = inputs[3, 0]
         mask = padding_mask(self.keep[:, : self.visible], self.slots) if self._masked else None
-        hidden = self._module.transformer(inputs[0], inputs[2], inputs[1] if segments else None, mask, caches=self._layers)
+        hidden = self._module.transformer(
+            inputs[0], inputs[2], inputs[1] if segments else None, mask, caches=self._layers
+        )
         return self._module.logits(hidden[:, -1])
 
     def close(self) -> None:

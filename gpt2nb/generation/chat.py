@@ -40,7 +40,13 @@ class Conversation(Shown):
 
 
 def answer(
-    module: GPT2, turn_format: TurnFormat, conversation: Conversation, message: str, sampling: Sampling, best_of: int, sync: Callable[[], None] | None = None
+    module: GPT2,
+    turn_format: TurnFormat,
+    conversation: Conversation,
+    message: str,
+    sampling: Sampling,
+    best_of: int,
+    sync: Callable[[], None] | None = None,
 ) -> Iterator[str]:
     """The reply, piece by piece. Both turns join the conversation once it is whole."""
     history = [*conversation.turns, message]

@@ -110,12 +110,12 @@ class Transformer(nn.Module):
         `mask` (B, 1, T, keys) replaces the causal one. `embed` and `blocks` stand in for this module's own, which is
         how training saves memory without changing the model.
         """
-        embed = embed or self.wte
+        look_up: Callable[[Tensor], Tensor] = self.wte if embed is None else embed
         if positions is None:
             positions = torch.arange(ids.shape[1], device=ids.device)
-        x = embed(ids) + self.wpe(positions)
+        x = look_up(ids) + self.wpe(positions)
         if segments is not None:
-            x = x + embed(segments)
+            x = x + look_up(segments)
         x = self.dropout(x)
         for layer, block in enumerate(blocks or self.h):
             x = block(x, mask, caches[layer] if caches else None)
@@ -166,7 +166,8 @@ class GPT2(nn.Module):
             raise Error(f"The model reads {self.config.n_positions:,} tokens at most, not {length:,}. Cut the input.")
         ids = input_ids.reshape(-1, length)
         positions, segments, keep = (
-            None if each is None else each.reshape(-1, length) for each in (position_ids, token_type_ids, attention_mask)
+            None if each is None else each.reshape(-1, length)
+            for each in (position_ids, token_type_ids, attention_mask)
         )
         mask = None if keep is None else padding_mask(keep.bool(), torch.arange(length, device=ids.device))
         hidden = self.transformer(ids, positions, segments, mask).reshape(*input_ids.shape, -1)

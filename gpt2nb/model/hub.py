@@ -14,8 +14,14 @@ def config_of(name: Name) -> Config:
     """A model's sizes, with no weights and, for the published models, no network."""
     if folder := _local_folder(name):
         return Config.read(folder / "config.json")
-    short = str(name).removeprefix("openai-community/").removeprefix("distilbert/")
-    return PUBLISHED.get(short) or Config.read((_cached_folder(str(name)) or _fetch_config(str(name))) / "config.json")
+    name = canonical(str(name))
+    return PUBLISHED.get(name) or Config.read((_cached_folder(name) or _fetch_config(name)) / "config.json")
+
+
+def canonical(name: str) -> str:
+    """The hub has the first GPT-2 models under two names."""
+    short = name.removeprefix("openai-community/").removeprefix("distilbert/")
+    return short if short in PUBLISHED else name
 
 
 def fetch(name: Name, weights: bool = True) -> Path:

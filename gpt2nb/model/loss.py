@@ -13,6 +13,8 @@ from torch import Tensor
 
 from ..tokenizer import IGNORED
 
+_TILE = 256  # ids a thread
+
 
 def chunked_loss(hidden: Tensor, weight: Tensor, targets: Tensor, chunk: int, scale: Tensor | float = 1.0) -> Tensor:
     """The cross-entropy of `hidden @ weight.T` (N, vocabulary), summed over the targets (N) that are not IGNORED.
@@ -48,7 +50,7 @@ def _sum_chunks(
         matrix = weight.to(dtype)
         for rows, wanted in zip(hidden.split(chunk), targets[:, None].split(chunk)):
             rows, labelled, wanted = rows.to(dtype), (wanted != IGNORED).float(), wanted.clamp(min=0)
-            scores = _log_softmax((rows @ matrix.t()).float())
+            scores = _log_softmax(_logits(rows, matrix).float())
             total -= (scores.gather(1, wanted) * labelled).sum()
             if scale is not None:
                 # d loss / d logits = softmax - one-hot
@@ -60,6 +62,16 @@ def _sum_chunks(
                     _gradient_of(weight).add_(scores.t() @ rows)
             del scores  # or it would still be alive beside the next chunk's
     return total, gradients
+
+
+def _logits(rows: Tensor, matrix: Tensor) -> Tensor:
+    if rows.device.type != "cpu" or rows.dtype != torch.float32:
+        return rows @ matrix.t()
+    logits = rows.new_empty(len(rows), len(matrix))
+    tile = _TILE * torch.get_num_threads()  # MKL is a third slower on the whole vocabulary at once
+    for part, place in zip(matrix.split(tile), logits.split(tile, 1)):
+        torch.mm(rows, part.t(), out=place)
+    return logits
 
 
 def _log_softmax(logits: Tensor) -> Tensor:

@@ -38,7 +38,7 @@ class Crew:
         self._errors: list[tuple[float, int, str, bytes | None]] = []
         self._warned: set[tuple[Any, ...]] = set()
 
-    def run(self, stop: threading.Event) -> None:
+    def run(self, stop: threading.Event, on_idle: Callable[[], None]) -> None:
         """Start the processes and relay what they say until all are done. However this ends, none is left."""
         try:
             self._start()
@@ -47,6 +47,7 @@ class Crew:
                 if stop.is_set():
                     (self._orders.folder / "stop").touch()
                 self._check()
+                on_idle()
             deadline = time.monotonic() + _SECONDS_TO_EXIT
             while any(process.poll() is None for process in self._processes) and time.monotonic() < deadline:
                 time.sleep(_POLL_SECONDS)
@@ -101,7 +102,7 @@ class Crew:
                 if kind == "message":
                     self._on_message(body)
                 elif kind == "error":
-                    self._errors.append((body[0], rank, *body[1:]))
+                    self._errors.append((body[0], rank, body[1], body[2]))
                 elif kind == "done":
                     self._done.add(rank)
                 elif body not in self._warned:  # every rank gives the same warnings

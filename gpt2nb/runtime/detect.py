@@ -131,11 +131,17 @@ def _cuda(cpu: Runtime, environ: Mapping[str, str]) -> Runtime | None:
     program = shutil.which("nvidia-smi", path=environ.get("PATH", ""))
     if not program:
         return None
-    query = [program, "--query-gpu=index,uuid,name,memory.total,memory.free,compute_cap", "--format=csv,noheader,nounits"]
+    query = [
+        program,
+        "--query-gpu=index,uuid,name,memory.total,memory.free,compute_cap",
+        "--format=csv,noheader,nounits",
+    ]
     try:
         answer = subprocess.run(query, capture_output=True, encoding="utf-8", errors="replace", timeout=30, check=True)
     except (OSError, subprocess.SubprocessError):
-        return replace(cpu, reason="nvidia-smi is installed but finds no working GPU. If there is one, update its driver.")
+        return replace(
+            cpu, reason="nvidia-smi is installed but finds no working GPU. If there is one, update its driver."
+        )
     present = [row for line in answer.stdout.splitlines() if len(row := [c.strip() for c in line.split(",")]) == 6]
     gpus = _visible(present, environ.get("CUDA_VISIBLE_DEVICES"))
     if not gpus:

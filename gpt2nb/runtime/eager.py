@@ -50,7 +50,9 @@ def run(target: Target, index: int, folder: Path | None, work: Callable[[Worker]
     kind = target.runtime.kind
     device = torch.device(kind)
     if kind == "cuda":
-        device = torch.device(kind, int(os.environ.get("LOCAL_RANK", torch.cuda.current_device())) if target.inline else index)
+        device = torch.device(
+            kind, int(os.environ.get("LOCAL_RANK", torch.cuda.current_device())) if target.inline else index
+        )
         torch.cuda.set_device(device)
     if target.workers == 1:
         return work(Worker(0, 1, device))

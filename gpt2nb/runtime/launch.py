@@ -41,6 +41,7 @@ def run_on(
     *,
     seed: int = 0,
     on_message: Callable[[Any], None] = lambda message: None,
+    on_idle: Callable[[], None] = lambda: None,
     stop: threading.Event | None = None,
 ) -> list[T]:
     """`on_message` gets what workers send, on this thread. Setting `stop` asks them to finish early."""
@@ -53,7 +54,7 @@ def run_on(
             classes = pickling.dump(_labelled(fn, args), folder / "work")
         except OSError as error:
             raise Error(f"Could not write the workers' arguments: {error}. Free some disk, or set TMPDIR.") from error
-        Crew(Orders(target, folder, os.getpid(), seed), on_message).run(stop)
+        Crew(Orders(target, folder, os.getpid(), seed), on_message).run(stop, on_idle)
         return [pickling.load(folder / f"result-{rank}", classes)[0][0] for rank in range(target.workers)]
 
 
@@ -84,7 +85,7 @@ def _run_here(target: Target, fn: Callable[..., T], args: Sequence[Any], link: A
     results: list[T] = []
 
     def work(worker: Worker) -> None:
-        worker.link = link
+        worker.link, worker.in_caller = link, True
         result = fn(worker, *args)
         results.extend(worker.gather(result) if target.joined else [move(result, torch.device("cpu"))])
 

@@ -43,9 +43,10 @@ class _Pickler(cloudpickle.Pickler):
             if (obj.__module__ == "__main__" or "<locals>" in obj.__qualname__) and obj not in self.classes:
                 self.classes.append(obj)
         elif type(obj) in (Tensor, nn.Parameter) and obj.layout == torch.strided and obj.dtype in DTYPES:
-            if not obj.is_meta:
-                self.tensors[str(id(obj))] = obj
-                return "tensor", str(id(obj)), type(obj) is nn.Parameter, obj.requires_grad, obj.__dict__
+            if obj.is_meta:
+                return None
+            self.tensors[str(id(obj))] = obj
+            return "tensor", str(id(obj)), type(obj) is nn.Parameter, obj.requires_grad, obj.__dict__
         return None
 
 

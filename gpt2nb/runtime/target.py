@@ -3,12 +3,11 @@
 import importlib
 import os
 import sys
-import warnings
 from dataclasses import dataclass
 from typing import Any
 
 from ..display import counted
-from ..errors import Error, Notice
+from ..errors import Error, notice
 from ..settings import Settings
 from .detect import Runtime, detect, xla_trouble
 
@@ -29,6 +28,18 @@ class Target:
     @property
     def joined(self) -> bool:
         return self.inline and self.workers > 1
+
+    @property
+    def leads(self) -> bool:
+        """Whether this process is the one that hears from rank 0."""
+        if self.joined and (group := _existing_group()):
+            return bool(group.get_rank() == 0)
+        return not self.joined or os.environ.get("RANK") == "0"
+
+    @property
+    def allocator_is_ours(self) -> bool:
+        """Whether tensors come from the C library's heap, in a process that does nothing else."""
+        return self.runtime.kind == "cpu" and self.backend == "eager" and not self.inline
 
     @property
     def local_workers(self) -> int:
@@ -70,13 +81,17 @@ def _hardware(device: str | None, found: Runtime) -> Runtime:
     if found.fix and device:
         raise Error(f"device={device!r} cannot work. {found.reason}")
     if found.fix:
-        warnings.warn(f"Running on the CPU, far more slowly than need be. {found.reason}", Notice, stacklevel=4)
+        notice(f"Running on the CPU, far more slowly than need be. {found.reason}")
         return found.on_cpu()
     return found
 
 
-def _existing_group_size() -> int | None:
+def _existing_group() -> Any:
     distributed = sys.modules.get("torch.distributed")
-    if distributed and distributed.is_available() and distributed.is_initialized():
-        return int(distributed.get_world_size())
+    return distributed if distributed and distributed.is_available() and distributed.is_initialized() else None
+
+
+def _existing_group_size() -> int | None:
+    if group := _existing_group():
+        return int(group.get_world_size())
     return int(os.environ["WORLD_SIZE"]) if "TORCHELASTIC_RUN_ID" in os.environ else None

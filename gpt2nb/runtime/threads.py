@@ -10,7 +10,9 @@ from typing import Any
 import torch
 from torch.overrides import TorchFunctionMode
 
-_DRAWS = re.compile("rand|normal|uniform|bernoulli|multinomial|dropout|poisson|exponential|cauchy|geometric|gamma|rrelu")
+_DRAWS = re.compile(
+    "rand|normal|uniform|bernoulli|multinomial|dropout|poisson|exponential|cauchy|geometric|gamma|rrelu"
+)
 _turn = threading.RLock()
 _current = threading.local()
 _shared_manual_seed, _shared_print = torch.manual_seed, builtins.print

@@ -34,6 +34,8 @@ class Worker:
     """
 
     link: Link
+    in_caller = False
+    """Whether its arguments are the caller's own objects, and not copies."""
     compiles = False
     """Whether each new shape costs a compilation, and the optimizer must do without fused kernels."""
 

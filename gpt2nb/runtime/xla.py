@@ -25,7 +25,11 @@ def environment(target: Target, environ: Mapping[str, str]) -> dict[str, str]:
         result |= {"PJRT_DEVICE": "CPU", "CPU_NUM_DEVICES": str(target.workers), "TPU_SKIP_MDS_QUERY": "1"}
         if target.workers > 1:  # with fewer threads, replicas starve each other inside a collective and XLA aborts
             threads = max(8, 2 * target.workers)
-            result |= {"PJRT_CPU_ASYNC_CLIENT": "false", "XLA_THREAD_POOL_SIZE": str(2 * threads), "NPROC": str(threads)}
+            result |= {
+                "PJRT_CPU_ASYNC_CLIENT": "false",
+                "XLA_THREAD_POOL_SIZE": str(2 * threads),
+                "NPROC": str(threads),
+            }
         return result
     result["PJRT_DEVICE"] = "TPU"
     if target.runtime.platform == "kaggle":  # these describe one process, and torch_xla would not overwrite them
@@ -84,7 +88,9 @@ class XlaWorker(Worker):
             self.sync()
             self.barrier()  # XLA gives up on a replica that is a few seconds late
             everyone = [list(range(self.size))]
-            rows = xm.all_gather(flat[None], groups=everyone, pin_layout=False, channel_id=1, use_global_device_ids=True)
+            rows = xm.all_gather(
+                flat[None], groups=everyone, pin_layout=False, channel_id=1, use_global_device_ids=True
+            )
             total = rows.sum(0, dtype=dtype)
             self.sync()
             for tensor, part in zip(alike, total.split([tensor.numel() for tensor in alike])):

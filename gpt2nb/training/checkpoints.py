@@ -4,14 +4,13 @@ import json
 import os
 import re
 import shutil
-import warnings
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from ..errors import Error, Notice
+from ..errors import Error, notice
 from ..events import Event
 from ..files import Content, checksum, file_content, json_content, replace_file, write_verified
 from .schedule import Position
@@ -166,7 +165,11 @@ class Shelf:
             if checkpoint and not damage:
                 yield checkpoint
             else:
-                warnings.warn(f"The checkpoint {folder} is damaged and was passed over: {damage}.", Notice, stacklevel=5)
+                notice(f"The checkpoint {folder} is damaged and was passed over: {damage}.")
+
+    def keep_weights_only(self, last: Checkpoint) -> None:
+        self.prune(last.position.step, Retention(recent=1))
+        last.drop_optimizer()
 
     def prune(self, step: int, retention: Retention) -> None:
         """Call this once the checkpoint of `step` is whole. Any later ones are damaged, or the run would be there."""

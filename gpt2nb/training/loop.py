@@ -13,7 +13,7 @@ from ..events import Event
 from ..runtime.host import keep_freed_memory
 from ..runtime.worker import Worker
 from ..settings import Settings
-from .checkpoints import OPTIMIZER, Checkpoint
+from .checkpoints import OPTIMIZER, Checkpoint, Shelf
 from .saving import Destination, Saver
 from .schedule import Position
 from .step import Stepper
@@ -35,8 +35,6 @@ class Job:
     destination: Destination
     position: Position
     checkpoint: Checkpoint | None = None
-    best_loss: float = math.inf
-    """Of the checkpoints that exist."""
     keep_freed: bool | None = None
 
 
@@ -63,7 +61,9 @@ class _Loop:
         self.validations = [event for event in self.history if event.kind == "validation"]
         self.stepper = Stepper(worker, objective, update, job.settings)
         self.saver = Saver(job.destination, job.task, update, self.history, self.emit)
-        self.best_loss = job.best_loss
+        kept = Shelf(job.destination.folder).by_validation() if checkpoint else []
+        losses = (each.validation_loss or 0.0 for each in kept if each.position.step <= self.position.step)
+        self.best_loss = worker.gather(min(losses, default=math.inf))[0]
 
     def run(self) -> None:
         worker, settings, position = self.worker, self.settings, self.position
@@ -102,7 +102,7 @@ class _Loop:
                 if not (position.finished or stop):
                     continue  # the weights are in doubt, so they must not push a good checkpoint out
             loss = self.validate() if self.validation_due(progress) else None
-            improved = loss is not None and loss < self.best_loss
+            improved = loss is not None and loss < self.best_loss and self.job.destination.retention.best
             final = position.finished or stop
             if final or improved or save_now or position.step % (settings.save_every or math.inf) == 0:
                 saved = worker.rank != 0 or self.saver.save(position, loss, final)
@@ -145,8 +145,8 @@ class _Loop:
             self.position.stopped_early = len(this_leg) >= patience and not any(e.best for e in this_leg[-patience:])
         if self.worker.rank == 0:
             try:
-                if (text := self.job.task.sample(self.worker, self.settings)) is not None:
-                    self.emit("sample", text=text)
+                if sample := self.job.task.sample(self.worker, self.settings):
+                    self.emit("sample", prompt=sample[0], text=sample[1])
             except Error as error:
                 self.emit("notice", text=f"There is no sample. {error}")
         self.worker.barrier()

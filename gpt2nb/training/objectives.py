@@ -1,8 +1,9 @@
 """What the loop minimises: a summed loss, and the count that it is to be divided by."""
 
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -17,7 +18,8 @@ from ..settings import Settings
 from ..tokenizer import IGNORED
 
 
-class Measure(NamedTuple):
+@dataclass
+class Measure:
     loss: Tensor
     count: Tensor
     extras: Sequence[Tensor] = ()
@@ -43,17 +45,19 @@ class NextToken(Objective):
         self.module, self._chunk = module, settings.loss_chunk or 1
         # The first blocks are recomputed, as the last ones' activations are gone by the time theirs are needed.
         recompute = settings.recompute or 0
-        self._blocks = [worker.recomputed(b) if i < recompute else b for i, b in enumerate(module.transformer.h)]
+        self.blocks = [worker.recomputed(b) if i < recompute else b for i, b in enumerate(module.transformer.h)]
 
     def __call__(self, batch: TextBatch, scale: float) -> Measure:
-        return self._language(self._hidden(batch), batch, scale)
+        return self.language(self.hidden(batch), batch, scale)
 
-    def _hidden(self, batch: TextBatch, positions: Tensor | None = None, mask: Tensor | None = None) -> Tensor:
+    def hidden(self, batch: TextBatch, positions: Tensor | None = None, **options: Any) -> Tensor:
         body = self.module.transformer
-        blocks = self._blocks if torch.is_grad_enabled() else None
-        return body(batch.ids, positions, batch.segments, mask, embed=partial(lookup, body.wte.weight), blocks=blocks)
+        blocks = self.blocks if torch.is_grad_enabled() else None
+        return body(
+            batch.ids, positions, batch.segments, embed=partial(lookup, body.wte.weight), blocks=blocks, **options
+        )
 
-    def _language(self, hidden: Tensor, batch: TextBatch, scale: float) -> Measure:
+    def language(self, hidden: Tensor, batch: TextBatch, scale: float) -> Measure:
         hidden, targets = hidden.flatten(0, 1), batch.targets.flatten()
         if batch.labelled is not None:
             hidden, targets = hidden.index_select(0, batch.labelled), targets[batch.labelled]
@@ -73,8 +77,8 @@ class NextTokenAndChoice(NextToken):
     def __call__(self, batch: TextBatch, scale: float) -> Measure:
         choices, head = batch.choices, self.module.multiple_choice_head
         assert choices is not None and head is not None
-        hidden = self._hidden(batch, choices.positions, _branch_mask(choices))
-        language = self._language(hidden, batch, scale)
+        hidden = self.hidden(batch, choices.positions, mask=_branch_mask(choices))
+        language = self.language(hidden, batch, scale)
         scores = head(hidden).float().gather(1, choices.ends.flatten(1)).view_as(choices.ends)
         choice = -(F.log_softmax(scores, -1)[..., 0] * choices.present * choices.tokens_per_reply).sum()
         hits = ((scores[..., 0] > scores[..., 1:].amax(-1)) * choices.present).sum()

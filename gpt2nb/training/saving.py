@@ -33,7 +33,7 @@ class Saver:
     task: Task
     update: Update
     history: list[Event]
-    emit: Callable[..., None]
+    emit: Callable[..., object]
 
     def save(self, position: Position, validation_loss: float | None, final: bool) -> bool:
         """Whether it worked. The final weights go wherever they can, and `destination` then says where."""
@@ -62,7 +62,8 @@ class Saver:
                 continue
             self.destination = rescue
             remedy = "Keep them with run.model.save(folder)." if parent else "Resuming from them is inexact."
-            return self.emit("notice", text=f"{problem} The weights alone were saved to {folder}. {remedy}")
+            self.emit("notice", text=f"{problem} The weights alone were saved to {folder}. {remedy}")
+            return
         raise Error(f"{problem} No other folder could be written either. Free some disk and run the cell again.")
 
     def _write(self, to: Destination, position: Position, validation_loss: float | None) -> None:
@@ -72,6 +73,7 @@ class Saver:
         if not (to.folder / BASE / MANIFEST).exists() and (base := self.task.base_files()):
             publish(to.folder / BASE, base, {})
         facts = {
+            "run": to.description,
             "position": asdict(position),
             "validation_loss": validation_loss,
             "scaler": {"scale": self.update.scale, "good_steps": self.update.good_steps},

@@ -62,7 +62,9 @@ class Stepper:
     def evaluate(self, examples: Examples) -> dict[str, Any]:
         """The loss over all of `examples`, each counted once, and whatever else the objective reports."""
         self.objective.module.eval()
-        rows = range(len(examples)) if examples.lengths is None else np.argsort(examples.lengths, kind="stable").tolist()
+        rows = (
+            range(len(examples)) if examples.lengths is None else np.argsort(examples.lengths, kind="stable").tolist()
+        )
         totals = self.worker.tensor([0.0] * (2 + self.objective.extras))
         for batch in self._batches(examples, rows):
             measure = self._measure(batch)

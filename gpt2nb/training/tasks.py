@@ -26,6 +26,7 @@ from ..runtime.worker import Worker
 from ..settings import Settings
 from ..tensorfile import TensorFile, tensor_content
 from ..tokenizer import Tokenizer
+from .checkpoints import publish
 from .objectives import NextToken, NextTokenAndChoice, Objective, UserLoss
 
 BASE, ADAPTER, STATE, PRETRAINED = "base", "adapter.safetensors", "state.safetensors", "pretrained"
@@ -42,30 +43,35 @@ class Task(Protocol):
     def base_files(self) -> dict[str, Content]:
         """What every checkpoint needs but none changes."""
 
-    def sample(self, worker: Worker, settings: Settings) -> str | None: ...
+    def sample(self, worker: Worker, settings: Settings) -> tuple[str, str] | None:
+        """A prompt, and what the model makes of it."""
 
 
 @dataclass
 class TextTask:
     start: Path | GPT2 | None
-    """The pretrained model. Not needed when there is a checkpoint."""
+    """The pretrained model, or None if the run's folder has what is needed."""
     config: Config
     tokenizer: Tokenizer
     chats: bool = False
 
     def build(self, worker: Worker, settings: Settings, checkpoint: Path | None) -> Objective:
-        start = (checkpoint.parents[1] / BASE if settings.lora else checkpoint) if checkpoint else self.start
-        assert start is not None
-        module = load_module(start) if isinstance(start, Path) else start.float().requires_grad_()
-        self.start = None
-        grow_into(module, self.config, settings.seed)
-        module.set_dropout(settings.dropout)
-        if settings.lora:
-            add_lora(module, settings.lora, settings.seed)
+        stored = checkpoint and (checkpoint.parents[1] / BASE if settings.lora else checkpoint)
+        module = self._grown(self.start or stored, settings.seed, copied=worker.in_caller)
+        objective = text_objective(worker, module, settings)
+        self._module, self._adapted = module, bool(settings.lora)
         if settings.lora and checkpoint:
             restore(checkpoint / ADAPTER, _trainable(module))
-        self._module, self._adapted = worker.move(module), bool(settings.lora)
-        return (NextTokenAndChoice if self.config.head == "double" else NextToken)(worker, module, settings)
+        return objective
+
+    def _grown(self, start: Path | GPT2 | None, seed: int, copied: bool) -> GPT2:
+        assert start is not None
+        module = load_module(start) if isinstance(start, Path) else copy_on_cpu(start) if copied else start
+        grow_into(module.float().requires_grad_(), self.config, seed)
+        return module
+
+    def write_base(self, run: Path, seed: int) -> None:
+        publish(run / BASE, model_files(self._grown(self.start, seed, copied=True), self.tokenizer), {})
 
     @contextmanager
     def files(self) -> Iterator[dict[str, Content]]:
@@ -77,7 +83,7 @@ class TextTask:
     def base_files(self) -> dict[str, Content]:
         return model_files(self._module, self.tokenizer) if self._adapted else {}
 
-    def sample(self, worker: Worker, settings: Settings) -> str | None:
+    def sample(self, worker: Worker, settings: Settings) -> tuple[str, str] | None:
         if settings.prompt is False:
             return None
         prompt = settings.prompt if isinstance(settings.prompt, str) else ""
@@ -85,8 +91,17 @@ class TextTask:
         sampling = Sampling(_SAMPLE_TOKENS, seed=settings.seed)
         if self.chats:
             turn_format = TurnFormat(self.tokenizer, self.config.speakers, self.config.segments)
-            return prompt + "\n" + "".join(answer(module, turn_format, Conversation(), prompt, sampling, 1, sync))
-        return prompt + joined(write(module, self.tokenizer, [(self.tokenizer.encode(prompt), None)], sampling, sync=sync), 1)[0]
+            return prompt + "\n", "".join(answer(module, turn_format, Conversation(), prompt, sampling, 1, sync))
+        pieces = write(module, self.tokenizer, [(self.tokenizer.encode(prompt), None)], sampling, sync=sync)
+        return prompt, joined(pieces, 1)[0]
+
+
+def text_objective(worker: Worker, module: GPT2, settings: Settings) -> NextToken:
+    """Make `module` ready to train, on the worker's device."""
+    module.set_dropout(settings.dropout)
+    if settings.lora:
+        add_lora(module, settings.lora, settings.seed)
+    return (NextTokenAndChoice if module.config.head == "double" else NextToken)(worker, worker.move(module), settings)
 
 
 def _trainable(module: nn.Module) -> dict[str, Tensor]:
@@ -99,6 +114,8 @@ class ModuleTask:
     loss: Callable[[Any, Any], Any]
 
     def build(self, worker: Worker, settings: Settings, checkpoint: Path | None) -> Objective:
+        if worker.in_caller:
+            self.module = copy_on_cpu(self.module)
         if checkpoint:
             restore(checkpoint / STATE, state_of(self.module))
         return UserLoss(worker.move(self.module), self.loss)

@@ -1,12 +1,14 @@
 """Update rules: how summed losses become a change of the weights."""
 
 import math
+from dataclasses import replace
 from functools import partial
 
 import torch
 from torch import Tensor, nn
 
 from ..errors import Error
+from ..runtime.target import Target
 from ..runtime.worker import Worker
 from ..settings import Settings
 from .optimizers import OPTIMIZERS, squares
@@ -14,7 +16,20 @@ from .optimizers import OPTIMIZERS, squares
 _FIRST_SCALE, _LEAST_SCALE, _MOST_SCALE, _STEPS_TO_GROW = 2.0**8, 2.0**-14, 2.0**15, 200
 
 
-def in_backward_conflict(settings: Settings, workers: int) -> str | None:
+def settled(asked: Settings, examples: int, target: Target) -> Settings:
+    """With the defaults that follow from the data's size and from the device, or an error if they conflict."""
+    settings, precision = asked.with_defaults(examples), target.runtime.precision
+    if settings.step_in_backward and precision == "fp16":
+        precision = "fp32"
+    settings = replace(settings, precision=asked.precision or precision)
+    if settings.precision == "fp16" and target.backend == "xla":
+        raise Error("XLA has no fp16. Pass precision='bf16', which needs no scaling.")
+    if settings.step_in_backward and (conflict := _in_backward_conflict(settings, target.workers)):
+        raise Error(f"step_in_backward=True {conflict}.")
+    return settings
+
+
+def _in_backward_conflict(settings: Settings, workers: int) -> str | None:
     """Why these settings cannot step inside the backward pass, where no whole gradient ever exists."""
     if workers > 1:
         return f"cannot add up the gradients of {workers} workers. Pass workers=1"

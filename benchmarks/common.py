@@ -1,0 +1,62 @@
+"""What the benchmarks share: the outside corpora, a fresh process for a case, and how results are printed."""
+
+import argparse
+import json
+import platform
+import subprocess
+import sys
+from collections.abc import Callable, Sequence
+from importlib import metadata
+from pathlib import Path
+from typing import Any
+
+import gpt2nb
+
+GiB, MiB = 2**30, 2**20
+
+
+def arguments(description: str | None, **defaults: Any) -> argparse.Namespace:
+    parser = argparse.ArgumentParser(description=description, formatter_class=argparse.RawDescriptionHelpFormatter)
+    for name, default in defaults.items():
+        parser.add_argument(f"--{name}", default=default, type=type(default), help=f"default: {default}")
+    return parser.parse_args()
+
+
+def corpus(name: str) -> Path:
+    """Where a corpus is looked for by default. docs/benchmarks.md says where each comes from."""
+    return Path(__file__).parents[2] / "shared" / "data" / name
+
+
+def introduce(*peers: str) -> None:
+    versions = ", ".join(f"{name} {metadata.version(name)}" for name in ("torch", *peers))
+    print(f"{gpt2nb.detect().name}, {platform.machine()}, {versions}\n", flush=True)
+
+
+def in_fresh_process(function: Callable[..., Any], *args: Any) -> Any:
+    """Call a top-level function of a benchmark in a new interpreter. Arguments and result are JSON."""
+    path = Path(function.__code__.co_filename).resolve()
+    code = (
+        f"import json, sys; sys.path.insert(0, {str(path.parent)!r}); from {path.stem} import {function.__name__} as f;"
+        "print('\\n' + json.dumps(f(*json.loads(sys.argv[1]))))"
+    )
+    done = subprocess.run([sys.executable, "-c", code, json.dumps(args)], capture_output=True, encoding="utf-8")
+    if done.returncode:
+        raise RuntimeError(f"{function.__name__}{args} ended with {done.returncode}:\n{done.stderr[-3000:]}")
+    return json.loads(done.stdout.splitlines()[-1])
+
+
+def header(*cells: str) -> None:
+    row(*cells)
+    row(*["---"] * len(cells))
+
+
+def row(*cells: object) -> None:
+    print("| " + " | ".join(map(str, cells)) + " |", flush=True)
+
+
+def spread(values: Sequence[float]) -> str:
+    return f"{min(values):.2f} to {max(values):.2f}"
+
+
+def verdict(met: bool) -> str:
+    return "met" if met else "MISSED"

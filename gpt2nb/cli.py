@@ -1,0 +1,188 @@
+"""The command line: gpt2nb demo | finetune | generate | plan | doctor | fetch | lab."""
+
+import argparse
+import ast
+import io
+import platform
+import shutil
+import subprocess
+import sys
+import warnings
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import fields
+from importlib import metadata, util
+from pathlib import Path
+from typing import Any
+
+import gpt2nb
+
+from .errors import Error, Notice
+from .settings import Settings
+
+_SAMPLING = ("max_new_tokens", "temperature", "top_k", "top_p", "repetition_penalty", "seed")
+_SWITCHES = ("step_in_backward", "replies_only")
+_WORDS = ("prompt", "optimizer", "head", "device", "precision")
+_SETTINGS = tuple(field.name for field in fields(Settings))
+_WORKSHOP_MODELS = ("distilgpt2", "gpt2")
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    options = vars(_parser().parse_args(argv))
+    if isinstance(sys.stdout, io.TextIOWrapper):  # a model can write what the terminal's encoding lacks
+        sys.stdout.reconfigure(errors="replace")
+    with warnings.catch_warnings():
+        usual = warnings.showwarning
+
+        def show(message: Any, category: type[Warning], *rest: Any, **more: Any) -> None:
+            return print(f"Note: {message}", file=sys.stderr) if category is Notice else usual(message, category, *rest)
+
+        warnings.showwarning = show
+        try:
+            return int(options.pop("command")(**options) or 0)
+        except Error as error:
+            print(f"Error: {error}", file=sys.stderr)
+            return 1
+        except KeyboardInterrupt:
+            return 130
+
+
+def demo(**settings: Any) -> None:
+    """Fine-tune distilgpt2 on Python's own manual, and show a sample before and after."""
+    from pydoc_data.topics import topics
+
+    print(gpt2nb.detect(), end="\n\n", flush=True)
+    length = {} if "steps" in settings else {"minutes": settings.pop("minutes", 3)}
+    manual = gpt2nb.read(["\n\n".join(dict.fromkeys(topics.values()))])
+    manual.name = "python-manual"
+    run = gpt2nb.finetune("distilgpt2", manual, batch_size=4, context=128, prompt="A class", **length, **settings)
+    samples, losses = [each for each in run.history if each["kind"] == "sample"], run.validation_losses
+    for when, sample in (("Before", samples[0]), ("After", samples[-1])):
+        print(f"\n{when}, validation loss {losses[sample['step']]:.3f}:\n{sample['prompt']}{sample['text']}")
+    _say_where(run)
+
+
+def finetune(file: str, model: str, **settings: Any) -> None:
+    """Fine-tune a model on a file, folder or glob of text or dialogues. The same command again resumes."""
+    reading = {name: settings.pop(name) for name in ("column", "separator", "encoding") if name in settings}
+    run = gpt2nb.finetune(model, gpt2nb.read(file, **reading) if reading else file, **settings)
+    print(run)
+    for sample in [each for each in run.history if each["kind"] == "sample"][-1:]:
+        print(f"\nA sample:\n{sample.get('prompt', '')}{sample['text']}")
+    _say_where(run)
+
+
+def _say_where(run: Any) -> None:
+    print(f'\nTo write more: gpt2nb generate --model "{run.out}" "Your prompt"')
+
+
+def generate(prompt: str, model: str, samples: int | None = None, **options: Any) -> None:
+    """Continue a prompt with a model's name, a saved model or a run's folder."""
+    loaded = gpt2nb.load(model)
+    if samples is not None or options.get("device") in ("xla", "tpu"):
+        texts = loaded.generate(prompt, samples=1 if samples is None else samples, **options)
+        return print("\n---\n".join(prompt + text for text in texts))
+    pieces = loaded.stream(prompt, **options)
+    print(prompt, end="")
+    for piece in pieces:
+        print(piece, end="", flush=True)
+    print()
+
+
+def plan(model: str, **settings: Any) -> int:
+    """Forecast a run's memory. The exit code is 1 if it does not fit."""
+    print(forecast := gpt2nb.plan(model, **settings))
+    return int(not forecast.fits)
+
+
+def doctor() -> int:
+    """Say what this machine offers, and how to mend what cannot be used."""
+    print(runtime := gpt2nb.detect())
+    print(f"\ngpt2nb {gpt2nb.__version__}, Python {platform.python_version()}, {platform.system()}")
+    for name in ("torch", "torch-xla", "tokenizers", "huggingface_hub", "ipywidgets", "jupyterlab"):
+        print(f"  {name:<16}{next((each.version for each in metadata.distributions(name=name)), 'not installed')}")
+    return int(bool(runtime.fix))
+
+
+def fetch(models: Sequence[str]) -> None:
+    """Download models now, to work offline later. By default, those that the notebooks use."""
+    from .model import hub
+
+    for name in models or _WORKSHOP_MODELS:
+        print(f"{name}: {hub.fetch(name)}", flush=True)
+    if not models:
+        try:
+            print(f"DialoGPT-small: {hub.fetch('microsoft/DialoGPT-small')}")
+        except Error:
+            print("DialoGPT-small cannot be downloaded here, so the chatbot notebook will use distilgpt2.")
+
+
+def lab(folder: str, copy_only: bool = False, jupyter: Sequence[str] = ()) -> int:
+    """Copy the notebooks to a folder, keeping any that are there, and open JupyterLab."""
+    package, target = Path(__file__).parent, Path(folder).expanduser()
+    shipped = package / "notebooks" if (package / "notebooks").is_dir() else package.parent / "notebooks"
+    try:
+        target.mkdir(parents=True, exist_ok=True)
+        for notebook in sorted(shipped.glob("*.ipynb")):
+            if not (kept := (target / notebook.name).exists()):
+                shutil.copyfile(notebook, target / notebook.name)
+            print(f"{'kept  ' if kept else 'copied'} {target / notebook.name}", flush=True)
+    except OSError as error:
+        raise Error(f"Could not copy the notebooks to {target}: {error}. Name another folder.") from error
+    if copy_only:
+        return 0
+    if not util.find_spec("jupyterlab"):
+        raise Error("JupyterLab is not installed. Run `pip install jupyterlab`, and then this again.")
+    with subprocess.Popen([sys.executable, "-m", "jupyterlab", *jupyter], cwd=target) as server:
+        while True:
+            try:
+                return server.wait()
+            except KeyboardInterrupt:  # the server got it too, and asks whether to stop
+                continue
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(prog="gpt2nb", description="Fine-tune GPT-2 on a TPU, a GPU or a laptop.")
+    parser.add_argument("--version", action="version", version=gpt2nb.__version__)
+    commands = parser.add_subparsers(required=True, metavar="COMMAND")
+
+    def command(function: Callable[..., Any], names: Iterable[str] = ()) -> argparse.ArgumentParser:
+        about = {"help": function.__doc__, "description": function.__doc__, "argument_default": argparse.SUPPRESS}
+        sub = commands.add_parser(function.__name__, allow_abbrev=False, **about)  # type: ignore[arg-type]
+        sub.set_defaults(command=function)
+        for name in names:
+            how: dict[str, Any] = {"type": str if name in (*_WORDS, "out", "encoding", "machine") else _value}
+            how = {"action": argparse.BooleanOptionalAction} if name in _SWITCHES else how
+            sub.add_argument(f"--{name.replace('_', '-')}", **({"nargs": 2} if name == "speakers" else how))
+        return sub
+
+    command(demo, ["minutes", "steps", "device", "out"])
+    sub = command(finetune, ["out", "column", "encoding", *_SETTINGS])
+    sub.add_argument("file")
+    sub.add_argument("--model", default="distilgpt2", help="a name or a folder (default: distilgpt2)")
+    sub.add_argument("--separator", type=_unescaped, help=r'the text between records, such as "\n" or "\n---\n"')
+    sub = command(generate, [*_SAMPLING, "samples", "device"])
+    sub.add_argument("prompt", nargs="?", default="")
+    sub.add_argument("--model", default="distilgpt2", help="a name, a folder or a run (default: distilgpt2)")
+    sub.add_argument("--stop", action="append", type=_unescaped)
+    sub = command(plan, ["machine", *_SETTINGS])
+    sub.add_argument("model")
+    sub.add_argument("--naive", action="store_true")
+    command(doctor)
+    command(fetch).add_argument("models", nargs="*", default=[])
+    sub = command(lab)
+    sub.add_argument("folder", nargs="?", default="gpt2nb-notebooks")
+    sub.add_argument("--copy-only", action="store_true", help="do not start JupyterLab")
+    sub.add_argument("--jupyter", nargs=argparse.REMAINDER, help="all that follows goes to JupyterLab")
+    return parser
+
+
+def _value(text: str) -> Any:
+    """A number if it reads as one. The setting's own check says what is wrong with anything else."""
+    try:
+        return value if isinstance(value := ast.literal_eval(text), int | float) else text
+    except (ValueError, SyntaxError):
+        return text
+
+
+def _unescaped(text: str) -> str:
+    return text.replace("\\n", "\n").replace("\\t", "\t")

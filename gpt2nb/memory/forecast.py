@@ -1,0 +1,142 @@
+"""What a training step will take, from sizes alone. docs/memory.md compares it with measurements."""
+
+import math
+from dataclasses import dataclass
+from functools import cache
+
+import torch
+
+from ..display import MiB
+from ..model.config import Config
+from ..runtime.host import tunable_allocator
+from ..runtime.target import Target
+from ..settings import Settings
+from ..training.optimizers import OPTIMIZERS
+
+_FLOAT = 4
+_CPU_TORCH, _CUDA_TORCH, _XLA = 350 * MiB, 660 * MiB, 500 * MiB  # resident in a worker before its first tensor
+_CUDA_ON_HOST = 1500 * MiB  # more, once a GPU or TPU is in use
+_DEVICE_CONTEXT = 500 * MiB
+
+
+@dataclass(frozen=True)
+class Workload:
+    """Everything that memory depends on."""
+
+    config: Config
+    settings: Settings
+    target: Target
+    width: int
+    """The tokens in the longest row."""
+    naive: frozenset[str] = frozenset()
+    keep_freed: bool = False
+    """Whether the CPU's allocator keeps what is freed, which is faster but leaves holes."""
+
+
+@dataclass(frozen=True)
+class Sizes:
+    """In bytes."""
+
+    weights: int
+    trained: int
+    optimizer: int
+
+
+@cache
+def sizes(config: Config, lora: int | None, optimizer: str) -> Sizes:
+    trained, weights = config.shapes, sum(map(math.prod, config.shapes))
+    if lora:
+        adapters = [shape for i, o in config.projections for shape in ((i, lora), (lora, o))] * config.n_layer
+        weights += sum(map(math.prod, adapters))
+        trained = [*adapters, *(config.shapes[-2:] if config.head == "double" else [])]
+    moments = (each for shape in trained for each in OPTIMIZERS[optimizer].moments(shape).values())
+    return Sizes(_FLOAT * weights, _FLOAT * sum(map(math.prod, trained)), _FLOAT * sum(map(math.prod, moments)))
+
+
+def forecast(work: Workload, rows: int, chunk: int, recompute: int) -> dict[str, int]:
+    """The bytes of each part at the step's worst moment, for micro-batches of so many rows."""
+    config, settings, naive = work.config, work.settings, work.naive
+    own = sizes(config, settings.lora, settings.optimizer)
+    tokens, half = rows * work.width, settings.precision != "fp32"
+    item = 2 if half else _FLOAT
+    stream = tokens * config.n_embd * _FLOAT  # one tensor between blocks
+    embedding = config.vocab_size * config.n_embd * _FLOAT
+    full = not settings.lora
+
+    # What the forward pass leaves for the backward pass: a recomputed block leaves only its input.
+    block, scratch = _block(work, rows, item)
+    always = 2 * stream + _mask(work, rows) * item + (stream if settings.dropout else 0)
+    always += ("cache" in naive) * config.n_layer * 2 * tokens * config.n_embd * item
+    kept = always + recompute * stream + (config.n_layer - recompute) * block
+    in_backward = max(kept, always + (recompute - 1) * stream + block if recompute else 0) + scratch
+
+    if "logits" in naive:  # the logits, their log-softmax, and the gradient of each
+        held = tokens * config.vocab_size * item
+        loss = held + max(3 * tokens * config.vocab_size * _FLOAT, held + full * embedding) + half * embedding // 2
+        held += full * embedding
+    else:
+        chunk, held = min(chunk, tokens) * config.vocab_size, 0
+        in_place = work.target.runtime.kind == "cpu" and work.target.backend == "eager"
+        loss = chunk * (_FLOAT if in_place else 2 * _FLOAT) + stream
+        if half:  # a chunk in both types, or beside the embedding's gradient; and the embedding's own copy
+            loss = max(loss, chunk * 6, chunk * 2 + full * embedding * 3 // 2) + embedding // 2
+
+    gradients, update = own.trained, 0
+    if settings.step_in_backward:
+        gradients = full * embedding
+    if work.target.backend == "xla":  # whose update writes new tensors, and whose collective copies the gradients
+        update = own.trained * (1 if work.target.runtime.kind == "tpu" else 2 + work.target.workers)
+    moments = [
+        {"optimizer": own.optimizer, "activations": kept, "loss": loss},
+        {"optimizer": own.optimizer, "activations": in_backward, "loss": held},
+        {"optimizer": own.optimizer + update, "activations": 0, "loss": 0},
+    ]
+    parts = {"weights": own.weights, "gradients": gradients, **max(moments, key=lambda each: sum(each.values()))}
+    passing = parts["activations"] + parts["loss"]
+    return {**parts, "runtime": _runtime(work, sum(parts.values()), passing)}
+
+
+def _block(work: Workload, rows: int, item: int) -> tuple[int, int]:
+    """The bytes that one block keeps, and the most that its backward pass needs on top of them."""
+    config, settings, kind = work.config, work.settings, work.target.runtime.kind
+    tokens = rows * work.width
+    narrow, wide = tokens * config.n_embd, tokens * config.inner
+    # The inputs of both norms; their outputs, queries, keys, values and the attention's output; both sides of GELU.
+    kept = 2 * narrow * _FLOAT + (6 * narrow + 2 * wide) * item + 4 * tokens * (settings.lora or 0) * item
+    if item != _FLOAT:
+        kept += sum(inputs * outputs for inputs, outputs in config.projections) * item
+    scratch = (narrow * _FLOAT + wide * item) + (
+        wide * item if settings.lora else config.n_embd * config.inner * _FLOAT
+    )
+    if settings.dropout:
+        kept += 2 * narrow * (1 if kind == "cuda" else item)
+    fused = work.target.backend == "eager" and (kind == "cuda" or (kind == "cpu" and not settings.dropout))
+    if "attention" in work.naive or not fused:  # the matrix is written out, in fp32
+        matrix = tokens * work.width * config.n_head * _FLOAT
+        kept += matrix * (3 if settings.dropout else 1) + 3 * narrow * (_FLOAT - item)
+        kept += 2 * narrow * _FLOAT if rows == 1 and item == _FLOAT else 0  # the values stay a view of all three
+        scratch = max(scratch, 2 * matrix - 2 * wide * item)
+    return kept, scratch
+
+
+def _mask(work: Workload, rows: int) -> int:
+    return rows * work.width**2 if work.config.head == "double" else 0
+
+
+def _runtime(work: Workload, tensors: int, passing: int) -> int:
+    """Code, libraries and the allocator's waste. `passing` is the bytes that come and go within a step."""
+    if work.target.runtime.kind != "cpu":
+        return _DEVICE_CONTEXT + tensors // 50 + passing // 5
+    base = process_size(work.target) + 24 * MiB * min(8, work.target.runtime.host.cores // work.target.workers)
+    if work.target.backend == "xla":
+        return base + _XLA + tensors // 2
+    if work.keep_freed or not tunable_allocator():
+        return base + 100 * MiB + passing // 3
+    return base
+
+
+def process_size(target: Target) -> int:
+    """A worker's resident memory before it has any tensor."""
+    if target.runtime.kind != "cpu":
+        return _CUDA_TORCH + _CUDA_ON_HOST
+    return _CUDA_TORCH if torch.version.cuda and target.runtime.name != "Binder" else _CPU_TORCH

@@ -1,0 +1,101 @@
+"""`profile`: real training steps in a worker, with the code that `finetune` runs."""
+
+import time
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from ..data.batches import Choices, TextBatch
+from ..errors import Error
+from ..model.gpt2 import GPT2
+from ..runtime.host import keep_freed_memory
+from ..runtime.launch import run_on
+from ..runtime.worker import Worker
+from ..training.objectives import NextToken, Objective
+from ..training.step import Stepper
+from ..training.tasks import text_objective
+from ..training.updates import update_rule
+from .forecast import Workload
+from .measured import Profile
+from .naive import Naive, attention_kernel
+from .parts import TENSOR_PARTS
+from .planner import Plan, plan
+from .tracking import Tracker
+
+
+def profile(model: Any, *, naive: bool | str | Collection[str] = False, **settings: Any) -> Profile:
+    """Measure the second of two training steps, on random weights and tokens, which take the same memory as real ones.
+
+    `naive=True` measures the naive recipe; a list of "cache", "attention" and "logits" keeps only those of its habits.
+    """
+    if "machine" in settings:
+        raise Error("profile measures this machine. For another one, forecast with gpt2nb.plan(model, machine=...).")
+    return measure(plan(model, naive=naive, **settings))
+
+
+def measure(forecast: Plan) -> Profile:
+    forecast._require_fit()
+    return run_on(forecast._work.target, _profile_steps, (forecast._work, forecast._title, forecast.parts))[0]
+
+
+@dataclass
+class _RandomRows:
+    work: Workload
+    lengths: np.ndarray | None = None
+
+    def __len__(self) -> int:
+        return self.work.settings.batch_size or 1
+
+    def batch(self, rows: Sequence[int], among: Sequence[int], fixed: bool) -> TextBatch:
+        shape = len(rows), self.work.width
+        batch = TextBatch(*torch.randint(self.work.config.vocab_size, (2, *shape)))
+        if self.work.config.head == "lm":
+            return batch
+        zeros, ones = torch.zeros(shape, dtype=torch.long), torch.ones(len(rows), 1)
+        ends = torch.randint(self.work.width, (len(rows), 1, self.work.settings.candidates))
+        return batch._replace(segments=zeros, choices=Choices(zeros, zeros, zeros, ends, ones, ones))
+
+
+def _profile_steps(worker: Worker, work: Workload, title: str, forecast: Mapping[str, int]) -> Profile:
+    own_process, settings = work.target.allocator_is_ours, work.settings
+    keep_freed_memory(False if own_process else None)
+    objective: Objective = text_objective(worker, GPT2(work.config).randomise(), settings)
+    if work.naive and isinstance(objective, NextToken):
+        objective = Naive(objective, work.naive)
+    update, examples = update_rule(worker, objective.module, settings), _RandomRows(work)
+    stepper, rows, result = Stepper(worker, objective, update, settings), range(len(examples)), Profile(title)
+    keep_freed_memory(work.keep_freed if own_process else None)
+    with attention_kernel(work.naive):
+        stepper.step(examples, rows, settings.lr or 0, 0, [])
+        if worker.compiles:
+            began = time.perf_counter()
+            stepper.step(examples, rows, settings.lr or 0, 1, [])
+            parts = {part: forecast[part] for part in TENSOR_PARTS}
+            result = replace(result, parts=parts, peak=sum(parts.values()), seconds=time.perf_counter() - began)
+            result.notes.append("On XLA only the figure with the runtime is measured. The tensors are a forecast.")
+        else:
+            tracker = _tracker_of(stepper)
+            with tracker.watching():
+                stepper.step(examples, rows, settings.lr or 0, 1, [])
+            tracker.report(result)
+    result.device_peak = worker.peak_memory()
+    return result
+
+
+def _tracker_of(stepper: Stepper) -> Tracker:
+    tracker, optimizer = Tracker(), stepper.update.optimizer
+    tracker.learn(stepper.objective.module)
+    tracker.label(optimizer.state, "optimizer")
+    plain_step = optimizer.step
+
+    def announced_step(gradients: Mapping[str, Tensor], lr: Tensor | float) -> None:
+        tracker.updating(True)
+        plain_step(gradients, lr)
+        tracker.updating(not stepper.settings.step_in_backward)
+
+    optimizer.step = announced_step  # type: ignore[method-assign]
+    return tracker

@@ -1,0 +1,22 @@
+"""Interactive views. They use core widgets only, and draw from the cell's own thread, as Colab requires."""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from .chat_view import chat
+    from .planner_view import planner
+    from .playground_view import playground
+    from .profiler_view import profiler
+
+__all__ = ["chat", "planner", "playground", "profiler"]
+
+
+def __getattr__(name: str) -> Any:
+    if name not in __all__:
+        raise AttributeError(f"module 'gpt2nb.widgets' has no attribute {name!r}")
+    return getattr(importlib.import_module(f".{name}_view", __name__), name)
+
+
+def __dir__() -> list[str]:
+    return list(__all__)

@@ -1,0 +1,70 @@
+"""A conversation with a model."""
+
+import warnings
+from collections.abc import Sequence
+from typing import Any
+
+import ipywidgets
+
+from ..display import html_text
+from ..generation.chat import Conversation
+from ..generation.sampling import Sampling
+from .pieces import Panel, busy, language_model, streamed
+
+_SHOWN_TURNS = 200
+
+
+def chat(model: Any, *, persona: str | Sequence[str] | None = None, best_of: int = 1, **options: Any) -> Panel:
+    """Talk with a model or a run. The options are those of `model.chat`; the conversation is the widget's own."""
+    Sampling.of({name: value for name, value in options.items() if name != "device"})
+    return ChatPanel(language_model(model), Conversation(persona), {"best_of": best_of, **options})
+
+
+class ChatPanel(Panel):
+    label = "chat"
+
+    def __init__(self, model: Any, conversation: Conversation, options: dict[str, Any]) -> None:
+        self._model, self.conversation, self._options = model, conversation, options
+        self.log, self.messages = ipywidgets.HTML(), ipywidgets.HTML()
+        self.message = ipywidgets.Text(placeholder="Say something", layout=ipywidgets.Layout(flex="1 1 auto"))
+        self.send = ipywidgets.Button(description="Send", button_style="primary", layout={"width": "80px"})
+        self.reset = ipywidgets.Button(description="Reset", layout={"width": "80px"})
+        row = ipywidgets.HBox([self.message, self.send, self.reset])
+        super().__init__([self.log, self.messages, row], layout=ipywidgets.Layout(max_width="640px"))
+        self.send.on_click(self._send)
+        self.reset.on_click(self._reset)
+        with warnings.catch_warnings():  # its stated successor would also send when the box loses focus
+            warnings.simplefilter("ignore", DeprecationWarning)
+            self.message.on_submit(self._send)
+        self._show()
+
+    def _show(self, *pending: str) -> None:
+        bubbles, shape = "", "max-width:80%;margin:3px 0;padding:6px 10px;border-radius:10px;overflow-wrap:anywhere"
+        for index, turn in enumerate([*self.conversation.turns[-_SHOWN_TURNS:], *pending]):
+            side = "flex-start;background:#8882" if index % 2 else "flex-end;background:#8c6bd644"
+            bubbles += f'<div style="align-self:{side};{shape};white-space:pre-wrap">{html_text(turn or "…")}</div>'
+        about = html_text(" ".join(self.conversation.persona))
+        # A reversed column stays scrolled to its end, with no script.
+        self.log.value = (
+            f'<b>{html_text(self._model.name)}</b> <span style="opacity:.7">{about}</span>'
+            '<div style="display:flex;flex-direction:column-reverse;height:260px;overflow-y:auto;padding:6px 10px;'
+            'line-height:1.4;border:1px solid #8886;border-radius:8px">'
+            f'<div style="display:flex;flex-direction:column">{bubbles}</div></div>'
+        )
+
+    def _send(self, _widget: Any) -> None:
+        if not (message := self.message.value.strip()):
+            return
+        before, self.message.value = len(self.conversation.turns), ""
+        with busy(self.send, self.messages):
+            self._show(message, "")
+            pieces = self._model._reply(self.conversation, message, **self._options)
+            streamed(pieces, lambda reply: self._show(message, reply))
+        if len(self.conversation.turns) == before:  # it failed, so the message goes back to be sent again
+            self.message.value = message
+        self._show()
+
+    def _reset(self, _button: Any) -> None:
+        self.conversation.reset()
+        self.messages.value = ""
+        self._show()

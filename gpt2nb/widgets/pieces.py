@@ -1,0 +1,82 @@
+"""Small parts that several views share."""
+
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import ipywidgets
+
+from ..data.copying import Copying
+from ..display import html_text
+from ..errors import Error
+
+_SECONDS_BETWEEN_PIECES = 0.05
+
+
+def text_box(text: str, before: str = "", copying: Copying | None = None) -> str:
+    """What a model wrote, after its prompt, with what it copied marked."""
+    prompt = f'<span style="opacity:.6">{html_text(before)}</span>'
+    body = copying._marked() if copying else html_text(text)
+    note = f'<div style="opacity:.7;font-size:.9em">{copying._headline()}</div>' if copying else ""
+    style = "white-space:pre-wrap;overflow-wrap:anywhere;padding:8px 10px;background:#8881;border-radius:6px"
+    return f'<div style="line-height:1.45"><div style="{style}">{prompt}{body}</div>{note}</div>'
+
+
+def problem(error: BaseException) -> str:
+    style = "white-space:pre-wrap;line-height:1.45;padding:4px 10px;border-left:4px solid #D55E00"
+    return f'<div style="{style}">{html_text(str(error) or type(error).__name__)}</div>'
+
+
+@contextmanager
+def busy(button: ipywidgets.Button, messages: ipywidgets.HTML) -> Iterator[None]:
+    """An exception in a callback would reach only the browser's log, so it is shown here."""
+    button.disabled, messages.value = True, ""
+    try:
+        yield
+    except (Exception, KeyboardInterrupt) as error:
+        messages.value = problem(error)
+    finally:
+        button.disabled = False
+
+
+def streamed(pieces: Iterator[str], show: Callable[[str], None]) -> str:
+    """Show the text as it grows, though not faster than a browser can follow."""
+    text, shown_at = "", 0.0
+    for piece in pieces:
+        text += piece
+        if time.monotonic() - shown_at > _SECONDS_BETWEEN_PIECES:
+            show(text)
+            shown_at = time.monotonic()
+    return text
+
+
+def language_model(given: Any) -> Any:
+    """The model itself, or a run's best."""
+    model = given if hasattr(given, "stream") else getattr(given, "model", None)
+    if not hasattr(model, "stream"):
+        raise Error(f"This widget needs a model or a run, not {type(given).__name__}. Pass gpt2nb.load(name).")
+    return model
+
+
+def control(kind: type, label: str, **options: Any) -> Any:
+    layout = ipywidgets.Layout(width="310px")
+    return kind(description=label, style={"description_width": "96px"}, layout=layout, **options)
+
+
+def wrapping_row(*children: ipywidgets.Widget) -> ipywidgets.Box:
+    return ipywidgets.Box(children, layout=ipywidgets.Layout(flex_flow="row wrap", max_width="1000px"))
+
+
+def column(least: int = 320) -> ipywidgets.Layout:
+    """For one of several things that stand side by side where there is room."""
+    return ipywidgets.Layout(flex=f"1 1 {least}px", margin="2px 10px 2px 2px", min_width="0")
+
+
+class Panel(ipywidgets.VBox):
+    """A box whose text form, which is all that a saved notebook keeps of it, says what it is."""
+
+    label = "view"
+
+    def __repr__(self) -> str:
+        return f"Interactive {self.label}: run this cell to use it."

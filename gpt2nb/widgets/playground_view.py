@@ -1,0 +1,62 @@
+"""A prompt, sampling controls, and what one or several models make of them."""
+
+import random
+from functools import partial
+from typing import Any
+
+import ipywidgets
+
+from ..data.corpus import read
+from ..display import html_text
+from ..generation.sampling import Sampling
+from .pieces import Panel, busy, column, control, language_model, streamed, text_box, wrapping_row
+
+
+def playground(model: Any, *others: Any, prompt: str = "", data: Any = None) -> Panel:
+    """Stream text from models or runs, side by side, such as playground(base, run).
+
+    What they copy from `data` is marked. A model fresh from `finetune` knows its own data.
+    """
+    models = [language_model(each) for each in (model, *others)]
+    return PlaygroundPanel(models, prompt, data if data is None or hasattr(data, "copied") else read(data))
+
+
+class PlaygroundPanel(Panel):
+    label = "playground"
+
+    def __init__(self, models: list[Any], prompt: str, data: Any) -> None:
+        self._models, self._data, usual = models, data, Sampling()
+        layout = ipywidgets.Layout(width="auto", max_width="980px")
+        self.prompt = ipywidgets.Textarea(prompt, placeholder="The start of a text, or nothing", rows=2, layout=layout)
+        Whole, Real = ipywidgets.IntSlider, ipywidgets.FloatSlider
+        self.controls = {
+            "max_new_tokens": control(Whole, "new tokens", value=60, min=5, max=400, step=5),
+            "temperature": control(Real, "temperature", value=usual.temperature, max=2, step=0.05),
+            "top_k": control(Whole, "top-k", value=usual.top_k, max=200),
+            "top_p": control(Real, "top-p", value=1, min=0.05, max=1, step=0.05),
+            "repetition_penalty": control(Real, "repeat penalty", value=1, min=1, max=2, step=0.05),
+        }
+        self.seed = control(ipywidgets.IntText, "seed (0: any)", value=0)
+        self.write = ipywidgets.Button(description="Write", button_style="primary")
+        self.messages, self.outputs = ipywidgets.HTML(), [ipywidgets.HTML(layout=column()) for _ in models]
+        controls = wrapping_row(*self.controls.values(), self.seed)
+        super().__init__([self.prompt, controls, self.write, self.messages, wrapping_row(*self.outputs)])
+        self.write.on_click(self._write)
+        self._clear()
+
+    def _clear(self) -> None:
+        for index in range(len(self._models)):
+            self._show(index, "")
+
+    def _show(self, index: int, text: str, data: Any = None) -> None:
+        box = text_box(text, self.prompt.value or " " * (not text), None if data is None else data.copied(text))
+        self.outputs[index].value = f"<b>{html_text(self._models[index].name)}</b>{box}"
+
+    def _write(self, _button: Any) -> None:
+        options = {name: each.value for name, each in self.controls.items()}
+        options["seed"] = abs(self.seed.value) or random.SystemRandom().randrange(2**31)  # the same for each model
+        with busy(self.write, self.messages):
+            self._clear()
+            for index, model in enumerate(self._models):
+                text = streamed(model.stream(self.prompt.value, **options), partial(self._show, index))
+                self._show(index, text, model._trained_on if self._data is None else self._data)
