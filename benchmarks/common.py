@@ -5,9 +5,11 @@ import json
 import platform
 import subprocess
 import sys
+import tempfile
 from collections.abc import Callable, Sequence
 from importlib import metadata
 from pathlib import Path
+from pydoc_data.topics import topics
 from typing import Any
 
 import gpt2nb
@@ -25,6 +27,17 @@ def arguments(description: str | None, **defaults: Any) -> argparse.Namespace:
 def corpus(name: str) -> Path:
     """Where a corpus is looked for by default. docs/benchmarks.md says where each comes from."""
     return Path(__file__).parents[2] / "shared" / "data" / name
+
+
+def manual() -> str:
+    """Text that every machine has."""
+    return "\n\n".join(dict.fromkeys(topics.values()))
+
+
+def quiet_run(model: Any, data: Any, **settings: Any) -> gpt2nb.Run:
+    """A run on the CPU in a folder that is then deleted, so only its figures remain."""
+    with tempfile.TemporaryDirectory() as out:
+        return gpt2nb.finetune(model, data, out, **{"device": "cpu", "progress": False, "prompt": False, **settings})
 
 
 def introduce(*peers: str) -> None:

@@ -155,7 +155,7 @@ def _parser() -> argparse.ArgumentParser:
             sub.add_argument(f"--{name.replace('_', '-')}", **({"nargs": 2} if name == "speakers" else how))
         return sub
 
-    command(demo, ["minutes", "steps", "device", "out"])
+    command(demo, ["minutes", "steps", "validation", "device", "out"])
     sub = command(finetune, ["out", "column", "encoding", *_SETTINGS])
     sub.add_argument("file")
     sub.add_argument("--model", default="distilgpt2", help="a name or a folder (default: distilgpt2)")

@@ -1,9 +1,33 @@
 import os
+from importlib.util import find_spec
 from pathlib import Path
 
 import pytest
 
 os.environ["TPU_SKIP_MDS_QUERY"] = "1"  # torch_xla would otherwise look for a metadata server
+pytest.register_assert_rewrite("tiny")
+
+
+def pytest_addoption(parser):
+    parser.addoption("--require", default="", help="markers, such as xla,browser, whose tests may not be skipped")
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("xla") and not find_spec("torch_xla"):
+        pytest.skip("needs torch-xla")
+    if item.get_closest_marker("cuda"):
+        import torch
+
+        if not torch.cuda.is_available():
+            pytest.skip("needs an NVIDIA GPU")
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_makereport(item):
+    report = yield
+    if report.skipped and any(map(item.get_closest_marker, item.config.getoption("require").split(","))):
+        report.outcome, report.longrepr = "failed", f"Skipped, but required: {report.longrepr}"
+    return report
 
 
 @pytest.fixture(scope="session", autouse=True)
@@ -11,6 +35,11 @@ def own_cache(tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("GPT2NB_CACHE", str(tmp_path_factory.mktemp("cache")))
         yield
+
+
+@pytest.fixture(autouse=True)
+def own_folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
 
 
 @pytest.fixture(scope="session")
@@ -27,3 +56,10 @@ def tokenizer():
     from gpt2nb.tokenizer import Tokenizer
 
     return Tokenizer.from_folder(fetch("distilgpt2", weights=False))
+
+
+@pytest.fixture(scope="session")
+def distilgpt2():
+    import gpt2nb
+
+    return gpt2nb.load("distilgpt2")

@@ -15,7 +15,7 @@ from ..data.conversations import SEGMENT_TOKENS, Conversations, Distractors, Tur
 from ..data.corpus import Corpus, read
 from ..data.dialogues import Dialogue, Dialogues, holds_dialogues, read_dialogues
 from ..data.tokens import tokenize
-from ..data.windows import VALIDATION_SHARE, Windows, default_context, split, whole
+from ..data.windows import VALIDATION_SHARE, Windows, default_context, opening, split, whole
 from ..display import counted
 from ..errors import Error, notice
 from ..events import Event
@@ -102,6 +102,8 @@ class _Finetuning:
         context = settings.context or min(default_context(tokens), self.config.n_positions)
         training, validation = split(tokens, self.data.records, 0.0 if other else self.held_out, settings.seed)
         held = Windows(other, whole(other), context) if other else Windows(tokens, validation, context)
+        if settings.prompt is True and not self.data.records:  # a model learns to start records, but not one long text
+            settings = replace(settings, prompt=opening(tokens, (validation or training)[0], self.tokenizer))
         return Windows(tokens, training, context), held, replace(settings, context=context)
 
     def _conversations(self, settings: Settings) -> tuple[Any, Any, Settings]:
@@ -124,11 +126,11 @@ class _Finetuning:
         if rows[0].shortened:
             cut = counted(rows[0].shortened, "turn")
             notice(f"context={context} is too short for {cut}, so their ends are not learned.")
-        opening = (validation or training)[0].turns[0]
+        greeting = (validation or training)[0].turns[0]
         return (
             rows[0],
             rows[1],
-            replace(settings, context=context, prompt=opening if settings.prompt is True else settings.prompt),
+            replace(settings, context=context, prompt=greeting if settings.prompt is True else settings.prompt),
         )
 
     def _split_dialogues(self, dialogues: list[Dialogue], seed: int) -> tuple[list[Dialogue], list[Dialogue]]:

@@ -16,6 +16,7 @@ from ..events import Event, Record
 from ..memory.forecast import Sizes
 from ..runtime.launch import on_rank_zero, run_on
 from ..runtime.target import Target
+from ..runtime.worker import own_random_state
 from ..settings import LEARNING, LENGTH, PLANNED, Settings
 from ..training.checkpoints import FORMAT, Checkpoint
 from ..training.loop import Job, run_job
@@ -78,6 +79,7 @@ def conduct(
         raise Error(f"`out` must be the path of a folder, not {out!r:.80}.")
     sitting = _Sitting(project, asked, RunFolder(Path(out).expanduser().resolve()), on_event, progress)
     with ExitStack() as stack:
+        stack.enter_context(own_random_state())
         return sitting.run(stack)
 
 

@@ -6,11 +6,11 @@ import numpy as np
 import torch
 
 from ..settings import CONTEXT
-from ..tokenizer import IGNORED
+from ..tokenizer import IGNORED, Tokenizer
 from .batches import PADDING, TextBatch, held_out
 from .tokens import Tokens
 
-VALIDATION_SHARE, VALIDATION_TOKENS = 0.1, 8192
+VALIDATION_SHARE, VALIDATION_TOKENS = 0.1, 4096
 """By default that share is held out, but no more tokens than a laptop scores in seconds."""
 
 Span = tuple[int, int]
@@ -63,6 +63,13 @@ def default_context(tokens: Tokens) -> int:
     lengths = np.diff(tokens.starts)
     needed = max(len(tokens.ids) / 64, np.percentile(lengths, 95) if len(lengths) > 1 else 0)
     return int(min(CONTEXT, 2 ** np.ceil(np.log2(max(needed, 32)))))
+
+
+def opening(tokens: Tokens, span: Span, tokenizer: Tokenizer) -> str:
+    """The first words of a line in `span`, as a prompt for samples."""
+    text = tokenizer.decode(tokens.ids[span[0] + 1 : min(span[0] + 200, span[1])])
+    lines = [line for line in text.splitlines() if line.strip()]
+    return " ".join("".join(lines[1:2] or lines).split()[:4])[:40]
 
 
 def split(tokens: Tokens, records: bool, share: float | None, seed: int) -> tuple[list[Span], list[Span]]:

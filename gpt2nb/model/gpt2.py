@@ -4,8 +4,8 @@ The output layer has no weight of its own: it multiplies by the token embedding,
 """
 
 import math
-from collections.abc import Callable, Sequence
-from typing import NamedTuple, Protocol
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, NamedTuple, Protocol
 
 import torch
 import torch.nn.functional as F
@@ -117,7 +117,8 @@ class Transformer(nn.Module):
         if segments is not None:
             x = x + look_up(segments)
         x = self.dropout(x)
-        for layer, block in enumerate(blocks or self.h):
+        layers: Iterable[Any] = blocks or self.h
+        for layer, block in enumerate(layers):
             x = block(x, mask, caches[layer] if caches else None)
         return self.ln_f(x)
 

@@ -2,8 +2,8 @@
 
 import random
 import weakref
-from collections.abc import Callable, Sequence
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import partial
 from typing import Any, Protocol
 
@@ -25,6 +25,18 @@ class Link(Protocol):
     def send(self, message: Any) -> None: ...
 
     def stop_requested(self) -> bool: ...
+
+
+@contextmanager
+def own_random_state() -> Iterator[None]:
+    """Training seeds every step. In the caller's process, that must not decide what the caller draws next."""
+    python, numpy = random.getstate(), np.random.get_state()
+    try:
+        with torch.random.fork_rng(range(torch.cuda.device_count()) if torch.cuda.is_initialized() else []):
+            yield
+    finally:
+        random.setstate(python)
+        np.random.set_state(numpy)
 
 
 class Worker:

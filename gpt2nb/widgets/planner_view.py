@@ -72,10 +72,12 @@ class PlannerPanel(Panel):
         self._redraw()
 
     def _plan(self, **changes: Any) -> Plan:
-        values = self._others | {name: None if each.value == "" else each.value for name, each in self.controls.items()}
+        values: dict[str, Any] = {
+            name: None if each.value == "" else each.value for name, each in self.controls.items()
+        }
         if values["step_in_backward"]:  # which cannot accumulate
             values["micro_batch"] = None
-        values |= changes
+        values |= self._others | changes
         return plan(self._models[values.pop("model")], **values)
 
     def _redraw(self, _change: Any = None) -> None:
@@ -95,7 +97,8 @@ class PlannerPanel(Panel):
         self._rows = {"these settings": chosen.parts, "naive recipe": chosen._naive().parts}
         self.bars.value = bars(self._rows, chosen.limit) + _small(chosen._caveat())
         self.curve.value = svg(_curve(chosen), 480, 220)
-        call = f"run = gpt2nb.finetune({repr(model) if isinstance(model, str) else 'model'}, data, {as_arguments(chosen.settings)})"
+        named = repr(model) if isinstance(model, str) else "model"
+        call = f"run = gpt2nb.finetune({named}, data, {as_arguments(chosen.settings)})"
         style = "white-space:pre-wrap;user-select:all;line-height:1.4;padding:8px;max-width:960px;background:#8882"
         self.call.value = f'<pre style="{style}">{html_text(call)}</pre>'
 

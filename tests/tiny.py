@@ -1,0 +1,90 @@
+"""Tiny models and texts, for testing logic. The texts are model-written."""
+
+import json
+import random
+import tempfile
+from functools import cache
+from pathlib import Path
+
+import torch
+from tokenizers.pre_tokenizers import ByteLevel
+
+import gpt2nb
+from gpt2nb.model.config import Config
+from gpt2nb.model.gpt2 import GPT2
+from gpt2nb.tokenizer import END_OF_TEXT, Tokenizer
+
+ROOT = Path(__file__).parents[1]
+_words = random.Random(0)
+ANIMALS = ["owl", "fox", "heron", "cat", "badger", "newt"]
+RECORDS = [
+    f"the {_words.choice(ANIMALS)} {_words.choice(['sees', 'hears', 'waits for'])} {_words.choice(ANIMALS)}"
+    + " again" * _words.randrange(3)
+    for _ in range(40)
+]
+TEXT = [". ".join(RECORDS)]
+DIALOGUES = [
+    [f"a {a}?", f"yes, {a}!", f"and {b}?", f"no {b} here" + "." * i][: 2 if (i + j) % 4 == 0 else 4]
+    for i, a in enumerate(ANIMALS)
+    for j, b in enumerate(ANIMALS[:3])
+]
+
+
+@cache
+def tokenizer():
+    """One token a byte."""
+    with tempfile.TemporaryDirectory() as name:
+        vocabulary = {text: index for index, text in enumerate([*sorted(ByteLevel.alphabet()), END_OF_TEXT])}
+        Path(name, "vocab.json").write_text(json.dumps(vocabulary), "utf-8")
+        Path(name, "merges.txt").write_text("#version: 0.2\n", "utf-8")
+        return Tokenizer.from_folder(Path(name))
+
+
+def module(seed=0, **changes):
+    """Its biases and norms are drawn too, so that leaving one out shows."""
+    with torch.random.fork_rng(devices=[]), torch.no_grad():
+        torch.manual_seed(seed)
+        sizes = {"n_layer": 2, "n_embd": 32, "n_head": 2, "n_positions": 64, "vocab_size": 257}
+        net = GPT2(Config(**sizes | changes)).randomise(seed)
+        for each in net.parameters():
+            each += 0.05 * torch.randn_like(each)
+    return net.eval()
+
+
+def model(seed=0, **changes):
+    return gpt2nb.LanguageModel(module(seed, **changes), tokenizer(), "tiny")
+
+
+def finetune(out=None, data=TEXT, start=None, **settings):
+    """In this process unless `workers` is given, since starting one takes seconds."""
+    usual = {"workers": 0, "device": "cpu", "batch_size": 4, "context": 32, "lr": 3e-3, "prompt": False}
+    length = {} if settings.keys() & {"minutes", "epochs"} else {"steps": 6}
+    return gpt2nb.finetune(start or model(), data, out, **{"progress": False, **usual, **length, **settings})
+
+
+def stop_at(step):
+    def on_event(event):
+        if event.kind == "step" and event.step == step - 1:  # it is heard in the step after
+            raise KeyboardInterrupt
+
+    return on_event
+
+
+def field(run, name, kind="step"):
+    return [each[name] for each in run.history if each["kind"] == kind]
+
+
+def flat(net):
+    return torch.cat([each.detach().flatten() for each in getattr(net, "module", net).parameters()])
+
+
+def assert_same_run(run, reference, start=None, tolerance=1e-4):
+    """Adam hides a wrong divisor, so gradients count as well as weights."""
+    for name, kind in (("loss", "step"), ("grad_norm", "step"), ("loss", "validation")):
+        torch.testing.assert_close(field(run, name, kind), field(reference, name, kind), rtol=tolerance, atol=0)
+    assert field(run, "tokens") == field(reference, "tokens")
+    assert field(run, "tokens", "validation") == field(reference, "tokens", "validation")
+    weights, wanted = flat(run.last), flat(reference.last)
+    before = flat(start or model())
+    moved = (wanted - before).norm() if before.shape == wanted.shape else wanted.norm() / 100
+    assert moved > 0 and (weights - wanted).norm() < 0.01 * moved
