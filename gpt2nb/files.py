@@ -36,7 +36,6 @@ def checksum(content: Content) -> Checksum:
 
 def write_verified(path: Path, content: Content) -> Checksum:
     """Write a file, read it back, and raise OSError unless it holds what was written."""
-    path.parent.mkdir(parents=True, exist_ok=True)
     with path.open("wb") as file:
 
         def written() -> Content:

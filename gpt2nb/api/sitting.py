@@ -10,7 +10,6 @@ from pathlib import Path
 from typing import Any, Protocol
 
 from ..data.batches import Examples
-from ..display import counted
 from ..errors import Error, OutOfMemory, notice
 from ..events import Event, Record
 from ..memory.forecast import Sizes
@@ -204,10 +203,8 @@ class _Sitting:
         self.once(lambda: self.folder.begin(self.description, self.events, resumes=bool(job.checkpoint)))
         if job.checkpoint and not job.checkpoint.has_optimizer:
             notice("This checkpoint has only the weights, so the optimizer starts afresh and resuming is inexact.")
-        sources, runtime = self.project.sources, self.target.runtime
-        where = (
-            runtime.name if self.target.workers == 1 else f"{runtime.name}, {counted(self.target.workers, 'worker')}"
-        )
+        sources, workers = self.project.sources, self.target.workers
+        where = self.target.name + f", {workers} workers" * (workers > 1)
         title = f"{sources['model'][0]} on {sources['data'][0]} ({where})"
         with watching(self.shown, title, Record(self.events), fit.limit, self.project.data) as view, self.patient():
             hear = lambda event: self.hear(event, view)  # noqa: E731

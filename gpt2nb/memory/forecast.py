@@ -79,7 +79,7 @@ def forecast(work: Workload, rows: int, chunk: int, recompute: int) -> dict[str,
         in_place = work.target.runtime.kind == "cpu" and work.target.backend == "eager"
         loss = chunk * (_FLOAT if in_place else 2 * _FLOAT) + stream
         if half:  # a chunk in both types, or beside the embedding's gradient; and the embedding's own copy
-            loss = max(loss, chunk * 6, chunk * 2 + full * embedding * 3 // 2) + embedding // 2
+            loss = max(loss, chunk * 6, chunk * 2 + full * embedding // 2) + embedding // 2
 
     gradients, update = own.trained, 0
     if settings.step_in_backward:
@@ -128,10 +128,12 @@ def _runtime(work: Workload, tensors: int, passing: int) -> int:
     if work.target.runtime.kind != "cpu":
         return _DEVICE_CONTEXT + tensors // 50 + passing // 5
     base = process_size(work.target) + 24 * MiB * min(8, work.target.runtime.host.cores // work.target.workers)
+    if work.settings.precision != "fp32" and not work.settings.lora:  # the CPU widens a gradient before it adds it
+        base += work.config.vocab_size * work.config.n_embd * _FLOAT
     if work.target.backend == "xla":
         return base + _XLA + tensors // 2
     if work.keep_freed or not tunable_allocator():
-        return base + 100 * MiB + passing // 3
+        return base + 40 * MiB + passing // 6
     return base
 
 

@@ -158,7 +158,7 @@ class Plan(Shown):
 
     def _require_fit(self) -> None:
         if not self.fits:
-            where = self._work.target.runtime.name
+            where = self._work.target.name
             raise OutOfMemory(f"{self._title} on {where}. {self._verdict()} {self._advice()}")
 
     def _caveat(self) -> str:
@@ -187,7 +187,7 @@ class Plan(Shown):
         rows = [("verdict", self._verdict()), ("how", self._recipe())]
         rows += [(part, size(count)) for part, count in self.parts.items()]
         rows += [("host memory", size(self.host))] * (self.host != self.peak) + [("disk", size(self.disk))]
-        return Card(f"{self._title}, on {self._work.target.runtime.name}", rows, self._notes())
+        return Card(f"{self._title}, on {self._work.target.name}", rows, self._notes())
 
     def _repr_html_(self) -> str:
         return self._card().html(bars({"": self.parts}, self.limit))
@@ -239,7 +239,8 @@ def make_plan(
     parts = forecast(work, rows, chunk, recompute)
     if target.allocator_is_ours and tunable_allocator() and not naive:
         roomy = forecast(faster := replace(work, keep_freed=True), rows, chunk, recompute)
-        if 2 * sum(roomy.values()) - sum(parts.values()) <= limit:  # holes are hard to foresee, so allow for twice
+        holes = roomy["runtime"] - parts["runtime"]
+        if sum(parts.values()) + 4 * holes <= limit:  # they are hard to foresee
             work, parts = faster, roomy
     return Plan(parts, int(limit), name, work, asked)
 

@@ -86,6 +86,7 @@ def model_files(module: GPT2, tokenizer: Tokenizer) -> dict[str, Content]:
 
 def save_folder(folder: Path, module: GPT2, tokenizer: Tokenizer) -> None:
     try:
+        folder.mkdir(parents=True, exist_ok=True)
         for name, content in model_files(module, tokenizer).items():
             replace_file(folder / name, content)
     except OSError as error:

@@ -1,5 +1,6 @@
 """The inside of a worker process."""
 
+import atexit
 import os
 import pickle
 import shutil
@@ -45,12 +46,21 @@ class _FileLink:
 
 def main(folder: str, index: str) -> None:
     orders: Orders = pickle.loads(Path(folder, "orders").read_bytes())
+    finished = threading.Event()
+    atexit.register(_leave_if, finished)  # the first to be registered runs last
     threading.Thread(target=_end_with_caller, args=(orders,), daemon=True).start()
     import torch
 
     # Tiny probabilities make denormal gradients, which x86 multiplies slowly. Threads inherit this, so it comes first.
     torch.set_flush_denormal(True)
     orders.target.module.run(orders.target, int(index), orders.folder, partial(_work, orders))
+    finished.set()
+
+
+def _leave_if(finished: threading.Event) -> None:
+    """Taking the interpreter apart costs half a second, and gloo's threads sometimes abort the process meanwhile."""
+    if finished.is_set():
+        os._exit(0)
 
 
 def _work(orders: Orders, worker: "Worker") -> None:

@@ -1,5 +1,6 @@
 """Running a function on every worker: in fresh interpreters, never a fork, so the caller's past does not matter."""
 
+import gc
 import inspect
 import os
 import tempfile
@@ -100,6 +101,7 @@ def _run_here(target: Target, fn: Callable[..., T], args: Sequence[Any], link: A
         text = "".join(traceback.format_exception(error))
     else:
         return results
+    gc.collect()
     raise OutOfMemory(f"Memory ran out.\n\n{text.rstrip()}", 0)
 
 

@@ -30,6 +30,10 @@ class Target:
         return self.inline and self.workers > 1
 
     @property
+    def name(self) -> str:
+        return self.runtime.name + " through XLA" * (self.backend == "xla" and self.runtime.kind != "tpu")
+
+    @property
     def leads(self) -> bool:
         """Whether this process is the one that hears from rank 0."""
         if self.joined and (group := _existing_group()):
@@ -49,6 +53,7 @@ class Target:
 
 def choose_target(device: str | None, workers: int | None, runtime: Runtime | None = None) -> Target:
     """`runtime` describes another machine, for planning."""
+    device = device or (None if runtime else os.environ.get("GPT2NB_DEVICE") or None)
     Settings(device=device, workers=workers)
     group = None if runtime else _existing_group_size()
     if device == "xla" and runtime is None and (trouble := xla_trouble()):

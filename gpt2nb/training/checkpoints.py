@@ -89,6 +89,8 @@ def publish(path: Path, files: Mapping[str, Content], facts: Mapping[str, Any]) 
     aside = path.with_name(path.name + ".partial")
     _delete(aside)
     try:
+        for name in files:
+            (aside / name).parent.mkdir(parents=True, exist_ok=True)
         sums = {name: write_verified(aside / name, content) for name, content in files.items()}
         write_verified(aside / MANIFEST, _manifest_content({"format": FORMAT, **facts, "files": sums}))
         _delete(path)  # a damaged one that the run has caught up with

@@ -1,5 +1,6 @@
 """The training loop. It runs on every worker, and knows nothing of back ends, heads or memory techniques."""
 
+import copy
 import math
 import time
 from dataclasses import dataclass, replace
@@ -41,7 +42,7 @@ class Job:
 def run_job(worker: Worker, job: Job) -> Path:
     """Train until the run is finished or asked to stop. On rank 0, returns the folder that has the last checkpoint."""
     keep_freed_memory(False if job.keep_freed is not None else None)
-    loop = _Loop(worker, job)
+    loop = _Loop(worker, replace(job, task=copy.copy(job.task)))  # the caller's task must not hold on to the module
     keep_freed_memory(job.keep_freed)
     loop.run()
     return loop.saver.destination.folder
@@ -68,7 +69,7 @@ class _Loop:
     def run(self) -> None:
         worker, settings, position = self.worker, self.settings, self.position
         order = Order(self.job.training, settings.batch_size or 1, settings.seed)
-        self.emit("start", seconds=position.seconds, progress=position.progress)
+        self.emit("start", text=worker.device.type, seconds=position.seconds, progress=position.progress)
         if position.step == 0:
             self.validate()
         origin = time.monotonic() - position.seconds

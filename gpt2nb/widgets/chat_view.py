@@ -25,14 +25,14 @@ class ChatPanel(Panel):
 
     def __init__(self, model: Any, conversation: Conversation, options: dict[str, Any]) -> None:
         self._model, self.conversation, self._options = model, conversation, options
-        self.log, self.messages = ipywidgets.HTML(), ipywidgets.HTML()
+        self.bubbles, self.messages = ipywidgets.HTML(), ipywidgets.HTML()
         self.message = ipywidgets.Text(placeholder="Say something", layout=ipywidgets.Layout(flex="1 1 auto"))
-        self.send = ipywidgets.Button(description="Send", button_style="primary", layout={"width": "80px"})
-        self.reset = ipywidgets.Button(description="Reset", layout={"width": "80px"})
-        row = ipywidgets.HBox([self.message, self.send, self.reset])
-        super().__init__([self.log, self.messages, row], layout=ipywidgets.Layout(max_width="640px"))
-        self.send.on_click(self._send)
-        self.reset.on_click(self._reset)
+        self.send_button = ipywidgets.Button(description="Send", button_style="primary", layout={"width": "80px"})
+        self.reset_button = ipywidgets.Button(description="Reset", layout={"width": "80px"})
+        row = ipywidgets.HBox([self.message, self.send_button, self.reset_button])
+        super().__init__([self.bubbles, self.messages, row], layout=ipywidgets.Layout(max_width="640px"))
+        self.send_button.on_click(self._send)
+        self.reset_button.on_click(self._reset)
         with warnings.catch_warnings():  # its stated successor would also send when the box loses focus
             warnings.simplefilter("ignore", DeprecationWarning)
             self.message.on_submit(self._send)
@@ -45,7 +45,7 @@ class ChatPanel(Panel):
             bubbles += f'<div style="align-self:{side};{shape};white-space:pre-wrap">{html_text(turn or "…")}</div>'
         about = html_text(" ".join(self.conversation.persona))
         # A reversed column stays scrolled to its end, with no script.
-        self.log.value = (
+        self.bubbles.value = (
             f'<b>{html_text(self._model.name)}</b> <span style="opacity:.7">{about}</span>'
             '<div style="display:flex;flex-direction:column-reverse;height:260px;overflow-y:auto;padding:6px 10px;'
             'line-height:1.4;border:1px solid #8886;border-radius:8px">'
@@ -56,7 +56,7 @@ class ChatPanel(Panel):
         if not (message := self.message.value.strip()):
             return
         before, self.message.value = len(self.conversation.turns), ""
-        with busy(self.send, self.messages):
+        with busy(self.send_button, self.messages):
             self._show(message, "")
             pieces = self._model._reply(self.conversation, message, **self._options)
             streamed(pieces, lambda reply: self._show(message, reply))

@@ -180,4 +180,4 @@ def test_memory_is_back_at_its_baseline_while_the_exception_is_held(scarce):
     with gpt2nb.track() as measured, pytest.raises(gpt2nb.OutOfMemory) as held:
         tiny.finetune(start=start, **options)
     assert held.value.rank == 0
-    assert measured.peak > 4 * tiny.flat(start).nbytes > 4 * (measured.timeline[-1]["total"] - 1000)
+    assert measured.peak > 4 * tiny.flat(start).nbytes == 4 * measured.timeline[-1]["total"]  # `start` itself

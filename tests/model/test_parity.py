@@ -134,7 +134,7 @@ def test_chunked_loss_equals_the_plain_one(chunk):
 
 def test_the_fp16_scale_saves_small_gradients():
     torch.manual_seed(0)
-    weight, start, targets = torch.randn(4000, 16) * 0.9, torch.randn(8, 16), torch.randint(4000, (8,))
+    weight, start, targets = torch.randn(4000, 16) * 1.6, torch.randn(8, 16), torch.randint(4000, (8,))
 
     def unlikely_rows_gradient(half, scale):
         matrix, hidden = weight.clone().requires_grad_(), start.clone().requires_grad_()

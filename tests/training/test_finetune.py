@@ -96,8 +96,8 @@ def test_repeated_nan_stops_the_run_and_keeps_the_last_good_checkpoint():
 
 
 def test_a_model_tuned_on_records_starts_and_ends_them():
-    run = tiny.finetune(data=["red fox", "red owl"] * 20, steps=120, lr=1e-2, validation=0)
-    assert set(run.model.generate("", samples=8, temperature=0.5, seed=0)) == {"red fox", "red owl"}
+    run = tiny.finetune(data=["red fox", "an owl"] * 20, steps=120, lr=1e-2, validation=0)
+    assert set(run.model.generate("", samples=30, temperature=0.5, seed=0)) == {"red fox", "an owl"}
 
 
 @pytest.mark.parametrize("records", [True, False])

@@ -1,7 +1,7 @@
 import re
 
 import pytest
-from browser import chromium, jupyterlab
+from live_browser import chromium, jupyterlab
 
 pytestmark = pytest.mark.browser
 NASTY = "<script>window.hacked = 1</script> & $x$"

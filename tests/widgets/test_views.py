@@ -8,7 +8,7 @@ from html.parser import HTMLParser
 import ipywidgets
 import pytest
 import tiny
-from kernels import kernel, shown
+from live_kernel import kernel, shown
 
 import gpt2nb
 from gpt2nb import widgets
@@ -16,6 +16,7 @@ from gpt2nb.events import Event, Record
 from gpt2nb.memory.parts import COLOURS
 from gpt2nb.widgets import dashboard
 
+pytestmark = pytest.mark.widgets
 NASTY = "<script>alert(1)</script> &amp; $x$ \\(y\\)"
 
 
@@ -95,21 +96,23 @@ def test_the_playground_writes_side_by_side_and_marks_copies():
 
 def test_the_chat_streams_keeps_turns_and_resets():
     panel, frames = widgets.chat(tiny.model(), persona=NASTY, seed=0, max_new_tokens=10), []
-    panel.log.observe(lambda change: frames.append(change.new), "value")
+    panel.bubbles.observe(lambda change: frames.append(change.new), "value")
     panel.message.value = NASTY
-    panel.send.click()
+    panel.send_button.click()
     assert panel.conversation.turns == [NASTY, tiny.model().chat(NASTY, persona=NASTY, seed=0, max_new_tokens=10)]
     assert len(frames) >= 3 and panel.message.value == ""
-    assert_shown_as_typed(panel.log.value)
-    panel.reset.click()
+    assert_shown_as_typed(panel.bubbles.value)
+    panel.reset_button.click()
     assert panel.conversation.turns == []
 
 
 def test_a_failure_shows_in_the_view_and_keeps_the_message():
     panel = widgets.chat(tiny.model(), best_of=0)
     panel.message.value = "hello"
-    panel.send.click()
-    assert "best_of must be" in panel.messages.value and panel.message.value == "hello" and not panel.send.disabled
+    panel.send_button.click()
+    assert (
+        "best_of must be" in panel.messages.value and panel.message.value == "hello" and not panel.send_button.disabled
+    )
 
 
 @pytest.fixture

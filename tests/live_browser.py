@@ -43,7 +43,19 @@ class Lab:
         """Start a cell, and give its outputs' place on the page."""
         self.page.evaluate("index => { jupyterapp.shell.currentWidget.content.activeCellIndex = index }", index)
         self.command("notebook:run-cell")
+        return self.output(index)
+
+    def output(self, index):
         return self.page.locator(".jp-Cell").nth(index).locator(".jp-OutputArea").first
+
+    def run_all(self, name):
+        """The notebook once all of its cells have run without an error."""
+        self.open(name)
+        self.page.evaluate("async () => { await jupyterapp.commands.execute('notebook:run-all-cells') }")
+        notebook = nbformat.from_dict(self.page.evaluate("jupyterapp.shell.currentWidget.content.model.toJSON()"))
+        for output in (each for cell in notebook.cells for each in cell.get("outputs", ())):
+            assert output.output_type != "error", "\n".join(output.traceback)
+        return notebook
 
 
 @contextmanager

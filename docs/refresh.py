@@ -1,0 +1,102 @@
+"""Refresh what the project keeps of its own output. It needs the `test` extra and Chromium.
+
+python docs/refresh.py notebooks [01 ...]  run the notebooks in JupyterLab, and store their outputs
+python docs/refresh.py pictures            retake the README's pictures
+python docs/refresh.py address URL         set the GitHub address: the notebooks' SOURCE, and the README's badges
+"""
+
+import base64
+import io
+import re
+import sys
+import tempfile
+from pathlib import Path
+
+import nbformat
+from PIL import Image
+
+ROOT = Path(__file__).parents[1]
+sys.path.insert(0, str(ROOT / "tests"))
+
+from live_browser import jupyterlab  # noqa: E402
+
+NOTEBOOKS = sorted((ROOT / "notebooks").glob("*.ipynb"))
+WIDGET = "application/vnd.jupyter.widget-view+json"
+
+
+def small(png: bytes) -> bytes:
+    Image.open(io.BytesIO(png)).convert("RGB").quantize(128, Image.Quantize.FASTOCTREE).save(
+        buffer := io.BytesIO(), "png", optimize=True
+    )
+    return buffer.getvalue()
+
+
+def photograph(output) -> bytes:
+    """A widget as a picture, once it has been given something to show."""
+    if (write := output.get_by_role("button", name="Write")).count():
+        write.click()
+        output.get_by_text("copied from the training data").wait_for()
+    if (box := output.get_by_placeholder("Say something")).count():
+        for turn, message in enumerate(["He perdido mi maleta.", "En el de Toledo, el lunes."]):
+            box.fill(message)
+            box.press("Enter")
+            output.locator("[style*='align-self']").nth(2 * turn + 1).filter(has_not_text="…").wait_for()
+    output.page.wait_for_timeout(1000)
+    return small(output.locator(".jupyter-widgets").first.screenshot())
+
+
+def notebooks(*chosen: str) -> None:
+    """GitHub shows no live widgets, so a picture of each takes its place."""
+    for path in (each for each in NOTEBOOKS if each.name.startswith(chosen or "")):
+        with tempfile.TemporaryDirectory() as name, jupyterlab(Path(name)) as lab:
+            stored, ran = nbformat.read(path, 4), lab.run_all(path.name)
+            for index, (cell, result) in enumerate(zip(stored.cells, ran.cells)):
+                if cell.cell_type == "code":
+                    cell.execution_count, cell.outputs = result.execution_count, result.outputs
+                for output in cell.get("outputs", ()):
+                    if WIDGET in output.get("data", ()):
+                        output.data = {
+                            "image/png": base64.b64encode(photograph(lab.output(index))).decode(),
+                            "text/plain": output.data["text/plain"],
+                        }
+                    elif output.output_type == "stream":  # a warning starts with the path of the cell's temporary file
+                        output.text = re.sub(r"(?m)^\S+\.py:\d+: ", "", output.text).replace(name + "/", "")
+        nbformat.write(stored, path)
+        print("refreshed", path.name, flush=True)
+
+
+def pictures() -> None:
+    planner = "import gpt2nb\ngpt2nb.widgets.planner('gpt2-medium', machine='colab-t4', batch_size=4)"
+    training = """from pydoc_data.topics import topics
+open('manual.txt', 'w', encoding='utf-8').write('\\n\\n'.join(topics.values()))
+run = gpt2nb.finetune('distilgpt2', 'manual.txt', steps=60, batch_size=2, context=128, prompt='A class', validation=0.01)"""
+    with tempfile.TemporaryDirectory() as name, jupyterlab(Path(name)) as lab:
+        lab.open("pictures.ipynb", planner, training)
+        (output := lab.run(0)).get_by_text("Fits").wait_for()
+        (ROOT / "docs/planner.png").write_bytes(photograph(output))
+        (output := lab.run(1)).get_by_text(re.compile(r"^step 5\d")).wait_for(timeout=0)
+        (ROOT / "docs/dashboard.png").write_bytes(photograph(output))
+
+
+def address(url: str, root: Path = ROOT) -> None:
+    if not (found := re.fullmatch(r"https://github\.com/([\w.-]+/[\w.-]+?)(\.git)?/?", url)):
+        sys.exit("Give the repository's address, as in https://github.com/OWNER/REPOSITORY")
+    for path in (root / "notebooks").glob("*.ipynb"):
+        notebook = nbformat.read(path, 4)
+        setup = notebook.cells[1]
+        setup.source = re.sub('SOURCE = ".*?"', f'SOURCE = "git+https://github.com/{found[1]}"', setup.source, count=1)
+        nbformat.write(notebook, path)
+    first, colab = f"notebooks/{NOTEBOOKS[0].name}", "https://colab.research.google.com"
+    badges = (
+        f"[![Open in Colab]({colab}/assets/colab-badge.svg)]({colab}/github/{found[1]}/blob/main/{first})\n"
+        f"[![Binder](https://mybinder.org/badge_logo.svg)](https://mybinder.org/v2/gh/{found[1]}/main?labpath={first})\n"
+    )
+    readme = (root / "README.md").read_text("utf-8")
+    (root / "README.md").write_text(re.sub(r"\A(# gpt2nb\n\n)(\[!.*\n)*\n?", rf"\1{badges}\n", readme), "utf-8")
+
+
+if __name__ == "__main__":
+    commands = {each.__name__: each for each in (notebooks, pictures, address)}
+    if not sys.argv[1:] or sys.argv[1] not in commands:
+        sys.exit(__doc__)
+    commands[sys.argv[1]](*sys.argv[2:])

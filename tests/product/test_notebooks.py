@@ -1,0 +1,67 @@
+"""The shipped notebooks under nbval, shortened, offline after the prefetch, and with their solutions as last cells."""
+
+import os
+import re
+import subprocess
+import sys
+from importlib.util import find_spec
+from pathlib import Path
+
+import nbformat
+import pytest
+import tiny
+
+import gpt2nb
+from gpt2nb.model.hub import fetch
+
+NOTEBOOKS = sorted((tiny.ROOT / "notebooks").glob("*.ipynb"))
+each_notebook = pytest.mark.parametrize("path", NOTEBOOKS, ids=lambda path: path.stem)
+
+
+@pytest.mark.notebook
+@each_notebook
+def test_it_runs_with_its_solutions(path):
+    fetch("distilgpt2")
+    notebook = nbformat.read(path, 4)
+    solutions = [
+        code for cell in notebook.cells for code in re.findall(r"(?s)<details>.*?```python\n(.*?)```", cell.source)
+    ]
+    assert 2 <= len(solutions) <= 3 and all("assert" in each for each in solutions)
+    notebook.cells += map(nbformat.v4.new_code_cell, solutions)
+    nbformat.write(notebook, path.name)
+    on_xla = path.name[:2] in ("01", "03") and find_spec("torch_xla")
+    environment = (
+        os.environ | {"GPT2NB_QUICK": "1", "HF_HUB_OFFLINE": "1"} | ({"GPT2NB_DEVICE": "xla"} if on_xla else {})
+    )
+    command = [sys.executable, "-m", "pytest", "-x", "--nbval-lax", "--nbval-current-env", path.name]
+    done = subprocess.run(command, env=environment, capture_output=True, encoding="utf-8")
+    assert done.returncode == 0, done.stdout[-5000:]
+    assert f"{sum(cell.cell_type == 'code' for cell in notebook.cells)} passed" in done.stdout
+    if on_xla:
+        assert {gpt2nb.open_run(out).history[0]["text"] for out in Path("runs").iterdir()} == {"xla"}
+
+
+@each_notebook
+def test_it_is_stored_small_with_outputs_and_no_local_paths(path):
+    notebook, text = nbformat.read(path, 4), path.read_text("utf-8")
+    assert "**Goal:**" in notebook.cells[0].source and "**Time:**" in notebook.cells[0].source
+    assert notebook.cells[1].source == nbformat.read(NOTEBOOKS[0], 4).cells[1].source
+    assert '"image/png"' in text and len(text) < 250_000
+    assert not re.search(r"/(tmp|home|root|Users)/|widget-view|\"output_type\": \"error\"", text)
+
+
+@pytest.mark.parametrize("uploaded", [False, True])
+def test_the_first_cell_installs_only_what_is_missing(uploaded, monkeypatch):
+    cell, commands = nbformat.read(NOTEBOOKS[0], 4).cells[1].source, []
+    cell = re.sub('SOURCE = ".*"', 'SOURCE = ""', cell)
+    monkeypatch.setattr(subprocess, "run", lambda command, check: commands.append(command))
+    exec(cell, {})
+    assert commands == []
+    monkeypatch.setattr("importlib.util.find_spec", lambda name: name != "gpt2nb")
+    if not uploaded:
+        with pytest.raises(RuntimeError, match="Upload its wheel"):
+            exec(cell, {})
+        return
+    Path("gpt2nb-0.1.0-py3-none-any.whl").touch()
+    exec(cell, {})
+    assert commands[0][-2] == "gpt2nb-0.1.0-py3-none-any.whl" and commands[0][-1].startswith("torch==2.")
