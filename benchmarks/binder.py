@@ -1,4 +1,4 @@
-"""The notebooks in JupyterLab, with Binder's 2 GiB as the detected limit: the peak of server, kernel and workers together.
+"""The notebooks in JupyterLab, with Binder's 2 GiB as the detected limit: server, kernel and workers together.
 
 Resident memory is added up over the processes 20 times a second, so libraries that they share count more than once.
 """

@@ -18,7 +18,7 @@ def timed(action, values):
 panel = gpt2nb.widgets.planner("gpt2-xl")
 display(panel)
 redraw = timed(lambda context: setattr(panel.controls["context"], "value", context), [128, 256, 512, 1024] * 10)
-plans = timed(lambda batch: gpt2nb.plan("gpt2-xl", batch_size=batch, context=1024, memory="14GiB", lora=8), range(1, 41))
+plans = timed(lambda n: gpt2nb.plan("gpt2-xl", batch_size=n, context=1024, memory="14GiB", lora=8), range(1, 41))
 print(json.dumps([redraw, plans]))
 """
 # All of the kernel's processor time counts, the dashboard's and the rest, as if it were taken from the workers.
@@ -46,7 +46,7 @@ if __name__ == "__main__":
         )
     share = (shown[1] - hidden[1]) / shown[0]
     print(
-        f"dashboard: {shown[1] - hidden[1]:.2f} s of processor time in {shown[0]:.0f} s, {share:.1%}; 2% {verdict(share < 0.02)}"
+        f"dashboard: {share:.1%} of a run of {shown[0]:.0f} s; 2% {verdict(share < 0.02)}"
     )
     small, large = (len(json.dumps(cells[index].outputs)) for index in (1, 3))
     print(f"saved outputs: {small:,} bytes after 100 steps, {large:,} after {options.steps:,}")

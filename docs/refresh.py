@@ -69,7 +69,7 @@ def pictures() -> None:
     planner = "import gpt2nb\ngpt2nb.widgets.planner('gpt2-medium', machine='colab-t4', batch_size=4)"
     training = """from pydoc_data.topics import topics
 open('manual.txt', 'w', encoding='utf-8').write('\\n\\n'.join(topics.values()))
-run = gpt2nb.finetune('distilgpt2', 'manual.txt', steps=60, batch_size=2, context=128, prompt='A class', validation=0.01)"""
+run = gpt2nb.finetune('distilgpt2', 'manual.txt', steps=60, batch_size=2, context=128, prompt='A class')"""
     with tempfile.TemporaryDirectory() as name, jupyterlab(Path(name)) as lab:
         lab.open("pictures.ipynb", planner, training)
         (output := lab.run(0)).get_by_text("Fits").wait_for()

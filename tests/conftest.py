@@ -5,6 +5,8 @@ from pathlib import Path
 import pytest
 
 os.environ["TPU_SKIP_MDS_QUERY"] = "1"  # torch_xla would otherwise look for a metadata server
+# On tiny models, XLA would spend most of its time optimising machine code.
+os.environ.setdefault("XLA_FLAGS", "--xla_backend_optimization_level=0 --xla_llvm_disable_expensive_passes=true")
 pytest.register_assert_rewrite("tiny")
 
 

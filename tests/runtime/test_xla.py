@@ -105,7 +105,9 @@ def test_a_tpus_sum_lowers_to_one_all_reduce():
         worker.tpu, worker.size = True, 8
         tensors = [worker.tensor([1.0, 2.0]), worker.tensor([[3.0]])]
         worker.add_up(tensors)
-        return torch_xla._XLAC._get_xla_tensors_hlo(tensors)
+        hlo, worker.size = torch_xla._XLAC._get_xla_tensors_hlo(tensors), 1
+        torch_xla._XLAC._clear_pending_irs(str(worker.device))  # there are not really eight replicas to run it
+        return hlo
 
     hlo = gpt2nb.launch(lowered, workers=1, device="xla")[0]
     assert hlo.count(" all-reduce(") == 1 and "all-gather" not in hlo

@@ -6,7 +6,7 @@ from live_browser import chromium, jupyterlab
 pytestmark = pytest.mark.browser
 NASTY = "<script>window.hacked = 1</script> & $x$"
 CELLS = [
-    "import gpt2nb, pathlib, time, tiny, torch\ngpt2nb.widgets.planner('gpt2-medium', machine='colab-t4', batch_size=1)",
+    "import gpt2nb, pathlib, tiny\ngpt2nb.widgets.planner('gpt2-medium', machine='colab-t4', batch_size=1)",
     "gpt2nb.widgets.planner(tiny.model(), batch_size=2)",
     f"""def until_told(event):
     if pathlib.Path('enough').exists():
