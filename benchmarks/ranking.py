@@ -58,9 +58,7 @@ if __name__ == "__main__":
         minutes, hits, perplexity = (time.monotonic() - began) / 60, last["hits_at_1"], math.exp(last["reply_loss"])
         print(f"{options.steps} steps in {minutes:.1f} minutes; within 20: {verdict(minutes < 20)}")
         print(f"hits@1 from {first['hits_at_1']:.3f} to {hits:.3f}; 0.55 {verdict(hits >= 0.55)}")
-        print(
-            f"perplexity from {math.exp(first['reply_loss']):.1f} to {perplexity:.2f}; 6 {verdict(perplexity < 6)}"
-        )
+        print(f"perplexity from {math.exp(first['reply_loss']):.1f} to {perplexity:.2f}; 6 {verdict(perplexity < 6)}")
         print(f"on {last['tokens']:,} held-out reply tokens", flush=True)
     pairs = []
     for seed in range(options.rounds):

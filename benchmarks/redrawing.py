@@ -45,8 +45,6 @@ if __name__ == "__main__":
             f"{what}: {1000 * usual:.1f} ms, at worst {1000 * worst:.1f}; {1000 * target:.0f} {verdict(usual < target)}"
         )
     share = (shown[1] - hidden[1]) / shown[0]
-    print(
-        f"dashboard: {share:.1%} of a run of {shown[0]:.0f} s; 2% {verdict(share < 0.02)}"
-    )
+    print(f"dashboard: {share:.1%} of a run of {shown[0]:.0f} s; 2% {verdict(share < 0.02)}")
     small, large = (len(json.dumps(cells[index].outputs)) for index in (1, 3))
     print(f"saved outputs: {small:,} bytes after 100 steps, {large:,} after {options.steps:,}")

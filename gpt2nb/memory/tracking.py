@@ -71,6 +71,7 @@ class Tracker(TorchDispatchMode):
             hooks.enter_context(register_optimizer_step_post_hook(self._stepped))
             with self:
                 torch.empty(0)  # torch imports more on the first call, which must not show as time
+                self._records.pop()
                 self._origin, self._last = time.perf_counter(), 0.0
                 yield
 

@@ -15,13 +15,20 @@ from torch import Tensor
 from .target import Target
 from .worker import Worker
 
+_SMALL = 2**14
 _PATIENCE = timedelta(hours=6)  # the others wait while rank 0 saves to a slow disk
 
 
 class GroupWorker(Worker):
     def add_up(self, tensors: Sequence[Tensor]) -> None:
-        for pending in [distributed.all_reduce(tensor, async_op=True) for tensor in tensors]:
+        # Small tensors travel together, as each collective has a fixed cost. Large ones are not worth a copy.
+        small = [each for each in tensors if each.numel() < _SMALL and each.dtype == torch.float32]
+        bundle = [torch.cat([each.reshape(-1) for each in small])] if small else []
+        large = [each for each in tensors if each.numel() >= _SMALL or each.dtype != torch.float32]
+        for pending in [distributed.all_reduce(each, async_op=True) for each in (*bundle, *large)]:
             pending.wait()
+        for each, total in zip(small, bundle[0].split([each.numel() for each in small]) if small else ()):
+            each.copy_(total.view_as(each))
 
     def exchange(self, data: bytes) -> list[bytes]:
         gathered = [b""] * self.size

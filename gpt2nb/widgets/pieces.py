@@ -60,7 +60,7 @@ def language_model(given: Any) -> Any:
 
 
 def control(kind: type, label: str, **options: Any) -> Any:
-    layout = ipywidgets.Layout(width="310px")
+    layout = ipywidgets.Layout(width="310px", height="28px", margin="2px")
     return kind(description=label, style={"description_width": "96px"}, layout=layout, **options)
 
 

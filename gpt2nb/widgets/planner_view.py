@@ -100,7 +100,7 @@ class PlannerPanel(Panel):
         named = repr(model) if isinstance(model, str) else "model"
         call = f"run = gpt2nb.finetune({named}, data, {as_arguments(chosen.settings)})"
         style = "white-space:pre-wrap;user-select:all;line-height:1.4;padding:8px;max-width:960px;background:#8882"
-        self.call.value = f'<pre style="{style}">{html_text(call)}</pre>'
+        self.call.value = f'<pre style="{style};word-break:normal">{html_text(call)}</pre>'
 
     def _make_it_fit(self, _button: Any) -> None:
         with busy(self.make_it_fit, self.messages):

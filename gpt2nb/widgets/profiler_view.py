@@ -13,6 +13,8 @@ from .charts import blocks_chart, timeline_chart
 from .pieces import Panel, column, wrapping_row
 from .svg import svg
 
+_STOPS = 400
+
 
 def profiler(*profiles: Profile) -> Panel:
     """Move through a step and see which tensors are alive. Several profiles stand side by side, to one scale."""
@@ -36,9 +38,9 @@ class _Column(ipywidgets.VBox):
     def __init__(self, profile: Profile, view: ipywidgets.ToggleButtons, top: int, block_top: int) -> None:
         heading = ipywidgets.HTML(f"<b>{html_text(profile.title)}</b>: peak {size(profile.peak)}")
         self.chart, self.tensors = ipywidgets.HTML(), ipywidgets.HTML()
-        self.slider = ipywidgets.FloatSlider(
-            profile._peak_time, max=profile.seconds, step=profile.seconds / 400 or 1, readout=False
-        )
+        self._moments = [profile.seconds * index / _STOPS for index in range(_STOPS + 1)]
+        self._moments[nearest := round(_STOPS * profile._peak_time / (profile.seconds or 1))] = profile._peak_time
+        self.slider = ipywidgets.IntSlider(nearest, max=_STOPS, readout=False)
         self.slider.layout = ipywidgets.Layout(width="auto", max_width="430px", margin="0 6px 0 44px")
         super().__init__([heading, self.chart, self.slider, self.tensors], layout=column(400))
         if not profile.timeline:  # as on XLA
@@ -53,7 +55,7 @@ class _Column(ipywidgets.VBox):
 
     def _redraw(self, _change: Any = None) -> None:
         profile, by_block = self._profile, self._view.value == "Blocks"
-        now = self._timeline.cursor = profile._peak_time if by_block else self.slider.value
+        now = self._timeline.cursor = profile._peak_time if by_block else self._moments[self.slider.value]
         self.slider.disabled = by_block
         self.chart.value = svg(self._blocks if by_block else self._timeline, 490, 250)
         phase = profile.timeline[max(0, bisect_right(profile.timeline, now, key=lambda p: p["seconds"]) - 1)]["phase"]

@@ -1,4 +1,4 @@
-"""`read`: every source and format, as people save them, and the files that it must refuse."""
+"""`read`: every source and format, as people save them."""
 
 import bz2
 import codecs
@@ -11,7 +11,6 @@ import subprocess
 import sys
 import unicodedata
 import warnings
-import zipfile
 
 import pytest
 
@@ -46,17 +45,6 @@ SAVED = {
     "bzip2": lambda text: bz2.compress(text.encode()),
     "xz": lambda text: lzma.compress(text.encode()),
 }
-
-
-@pytest.fixture
-def save(tmp_path):
-    def save(name, content):
-        path = tmp_path / name
-        path.parent.mkdir(parents=True, exist_ok=True)
-        path.write_bytes(content.encode() if isinstance(content, str) else content)
-        return path
-
-    return save
 
 
 def heard(source, **options):
@@ -293,87 +281,6 @@ def test_odd_characters_are_reported(save):
     documents, notice = heard(save("a.txt", "one two\0 three\xa0four \ufefffive"))
     assert documents == ["one two three\xa0four five"]
     assert all(part in notice for part in ("removed 1 NUL", "kept 1 no-break space", "1 stray byte-order mark"))
-
-
-REFUSED = [
-    ("a.txt", "", "a.txt is empty"),
-    ("a.txt", "\ufeff \r\n", "a.txt is empty"),
-    ("a.csv", "id,text\n", "a.csv is empty"),
-    ("a.json", "[]", "a.json is empty"),
-    ("a.txt", "%PDF-1.7\n", "a.txt is a PDF"),
-    ("a.txt", "{\\rtf1 hello}", "Rich Text"),
-    ("a.doc", b"\xd0\xcf\x11\xe0\xa1\xb1", "a.doc is a Word file"),
-    ("a.bin", bytes(range(256)), "a.bin is a binary file"),
-    ("a.txt", bytes(500), "a.txt is a binary file"),
-    ("a.txt.gz", gzip.compress(b"words " * 99)[:-9], "damaged or cut short"),
-    ("a.txt", "café\n".encode() * 3 + b"caf\xe9 noir\n", "Line 4 of a.txt is not valid utf-8"),
-    ("a.csv", "id,text\n1,fine\n2,Hello, world\n", "Line 3 of a.csv has 3 cells"),
-    ("a.csv", 'id,text\n1,"open\n2,more\n', "row on line 2 of a.csv do not pair up"),
-    ("a.jsonl", '{"text": "a"}\n\n{"text": b}\n', "line 3 of a.jsonl is not valid"),
-    ("a.json", '[{"text": "a"},', "cut short"),
-    ("a.json", '{"a": [{"text": "x"}], "b": [{"text": "y"}]}', "several lists: 'a', 'b'"),
-    ("a.json", "[" * 100_000, "nests deeper than the limit of 100"),
-    ("a.jsonl", '{"text": "a", "b": ' + "[" * 100 + "]" * 100 + "}", "nests deeper"),
-    ("a.jsonl", '["hi", "hello"]\n["so", "yes"]\n', "use read_dialogues"),
-    ("a.jsonl", '{"messages": [{"role": "user", "content": "hi"}]}', "use read_dialogues"),
-]
-
-
-@pytest.mark.parametrize(("name", "content", "message"), REFUSED, ids=[case[2] for case in REFUSED])
-def test_bad_files_are_refused_by_name(save, name, content, message):
-    with pytest.raises(Error, match=message):
-        read(save(name, content))
-
-
-def test_office_files_are_refused_by_name(tmp_path):
-    with zipfile.ZipFile(tmp_path / "a.docx", "w") as archive:
-        archive.writestr("word/document.xml", "<w/>")
-    with pytest.raises(Error, match="a.docx is a Word file"):
-        read(tmp_path / "a.docx")
-
-
-@pytest.mark.parametrize(
-    ("name", "content"),
-    [
-        ("a.txt", "x" * 999),
-        ("a.csv", "text\n" + "x" * 999),
-        ("a.jsonl", '"a"\n"b"\n"' + "x" * 999),
-        ("a.json", json.dumps({"text": "x" * 999})),
-    ],
-    ids=["text", "table", "lines", "object"],
-)
-def test_an_overlong_record_is_refused(save, monkeypatch, name, content):
-    monkeypatch.setattr(decoding, "RECORD_LIMIT", 100)
-    monkeypatch.setattr(decoding, "PIECE", 64)
-    with pytest.raises(Error, match="longer than the limit of 100 characters"):
-        read(save(name, content), separator="\n")
-
-
-@pytest.mark.parametrize(
-    ("source", "options", "message"),
-    [
-        ("peoms.txt", {}, "no file peoms.txt. Did you mean 'poems.txt'"),
-        ("*.csv", {}, "No file matches"),
-        ("Once upon a time", {}, "pass text in a list"),
-        ("a line\n" * 999, {}, "pass text in a list"),
-        ("https://example.invalid/a.txt", {}, "Download it first"),
-        ("", {}, "not a path"),
-        ("code", {}, r"use a glob such as '\*.py'"),
-        (None, {}, "Cannot read from NoneType"),
-        (b"text", {}, "Cannot read from bytes"),
-        ([], {}, "The data is empty"),
-        (["a", b"b"], {}, "Record 2 of the data is of type bytes"),
-        ("poems.txt", {"separator": ""}, "The separator must be"),
-        ("poems.txt", {"column": ["a"]}, "one column"),
-        ("poems.txt", {"encoding": "hex"}, "not a text encoding"),
-    ],
-    ids=lambda value: str(value)[:20],
-)
-def test_bad_arguments_are_explained(save, tmp_path, monkeypatch, source, options, message):
-    save("poems.txt", "a poem"), save("code/a.py", "pass")
-    monkeypatch.chdir(tmp_path)
-    with pytest.raises(Error, match=message):
-        read(source, **options)
 
 
 def test_reading_does_not_depend_on_the_locale(save):

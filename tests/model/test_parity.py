@@ -141,7 +141,7 @@ def test_the_fp16_scale_saves_small_gradients():
         with torch.autocast("cpu", torch.float16, enabled=half):
             loss = chunked_loss(hidden, matrix, targets, 4, scale)
         (loss * scale).backward()
-        return matrix.grad[(start @ weight.t()).softmax(1).amax(0) < 1e-7] / scale
+        return matrix.grad[(start @ weight.t()).softmax(1).amax(0).index_fill(0, targets, 1) < 3e-8] / scale
 
     wanted = unlikely_rows_gradient(False, 1.0)
     assert len(wanted) > 0
