@@ -22,14 +22,14 @@ SWEEP = {
 
 
 def peft_loss(training: str, validation: str, steps: int) -> tuple[float, float]:
-    """The same batches, schedule and adapted matrices as gpt2nb's default for LoRA."""
+    """The same batches, schedule and adapted matrices as gpt2nb's LoRA."""
     from peft import LoraConfig, get_peft_model
     from transformers import GPT2LMHeadModel
 
     torch.manual_seed(0)
     adapters = LoraConfig(r=8, lora_alpha=8, target_modules=["c_attn", "c_proj", "c_fc"], fan_in_fan_out=True)
     model = get_peft_model(GPT2LMHeadModel.from_pretrained("distilgpt2"), adapters).eval()  # eval: no dropout
-    settings, tokenizer = Settings(lora=8, **SHAPE).with_defaults(1), gpt2nb.load("distilgpt2").tokenizer
+    settings, tokenizer = Settings(lora=8, lr=1e-3, **SHAPE).with_defaults(1), gpt2nb.load("distilgpt2").tokenizer
     streams = (tokenize(gpt2nb.read([text]), tokenizer) for text in (training, validation))
     rows, held = (Windows(tokens, whole(tokens), SHAPE["context"]) for tokens in streams)
     trained = [each for each in model.parameters() if each.requires_grad]

@@ -20,7 +20,7 @@ PLANNED = ("micro_batch", "loss_chunk", "recompute")
 CONTEXT, BATCH_SIZE = 256, 8
 """For data that is large enough. Smaller data gets less of both."""
 
-_LEARNING_RATES = {"adamw": 1e-4, "adafactor": 1e-4, "lora": 1e-3}  # measured in docs/memory.md
+_LEARNING_RATES = {"adamw": 1e-4, "adafactor": 3e-4, "lora": 3e-3}  # measured in docs/memory.md
 _CHOICES = {
     "device": ("cpu", "cuda", "mps", "tpu", "xla"),
     "precision": ("fp32", "bf16", "fp16"),

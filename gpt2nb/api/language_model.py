@@ -3,7 +3,7 @@
 import copy
 import os
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from pathlib import Path
 from typing import Any
 
@@ -16,7 +16,7 @@ from ..errors import Error, notice
 from ..generation import scoring
 from ..generation.chat import Conversation, answer, sentences
 from ..generation.decode import Prompt, joined, write
-from ..generation.products import for_decoding
+from ..generation.products import decoding
 from ..generation.sampling import Sampling
 from ..model.folder import load_module, save_folder
 from ..model.gpt2 import GPT2
@@ -187,7 +187,8 @@ class LanguageModel(Shown):
         moved = {id(p): nn.Parameter(p.detach().to(place), False) for p in module.parameters()} if place != home else {}
         try:
             module = copy.deepcopy(module.eval(), dict(moved)) if moved else module.eval()
-            yield for_decoding(module, rows, tokens, runtime.host.free) if rows else module
+            with decoding(module, rows, tokens, runtime.host.free) if rows else nullcontext(module) as ready:
+                yield ready
         finally:
             for each, training in modes:
                 each.training = training

@@ -5,22 +5,23 @@ on many processors, and copies the matrix first when there are several rows.
 """
 
 import copy
-from collections.abc import Callable
-from contextlib import suppress
-from functools import cache
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from functools import cache, partial
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from ..model.gpt2 import GPT2, Projection
+from ..model.gpt2 import GPT2, MLP, Attention, Projection
 
 _FEW_ROWS = 32
 _PACK_FROM_ROWS, _PACK_FROM_TOKENS = 3, 24  # packing takes as long as it saves in about so many tokens
 _SMALL = 2**17  # weights in a matrix
 
 
-def for_decoding(module: GPT2, rows: int, tokens: int, spare: int) -> GPT2:
+@contextmanager
+def decoding(module: GPT2, rows: int, tokens: int, spare: int) -> Iterator[GPT2]:
     """A stand-in that shares `module`'s weights and gives the same results up to rounding, or else `module` itself.
 
     With `spare` bytes to spend, it may hold a repacked copy of them.
@@ -28,43 +29,57 @@ def for_decoding(module: GPT2, rows: int, tokens: int, spare: int) -> GPT2:
     embedding = module.transformer.wte.weight
     plain_cpu = embedding.device.type == "cpu" and embedding.dtype == torch.float32
     if not plain_cpu or module.config.n_embd**2 < _SMALL or torch.is_autocast_enabled("cpu") or not has_onednn():
-        return module
+        yield module
+        return
     room = spare > 2 * sum(each.nbytes for each in module.parameters())
     pack = room and rows >= _PACK_FROM_ROWS and tokens >= _PACK_FROM_TOKENS
-    memo: dict[int, object] = {id(each): each for each in module.parameters()}
-    for each in module.modules():
-        if type(each) is Projection and not (each._forward_hooks or each._forward_pre_hooks):
-            memo[id(each)] = _Product(each.weight.t(), each.bias, rows, pack)
-    twin = copy.deepcopy(module, memo)
-    twin.logits = _Product(embedding, None, rows, pack).forward  # type: ignore[assignment, method-assign]
-    return twin
+    twin = copy.deepcopy(module, {id(each): each for each in module.parameters()})
+    for parent in twin.modules():
+        # Plain functions stand in front of the modules, since calling one costs as much as a small operator.
+        for name, child in parent.named_children():
+            if child._forward_hooks or child._forward_pre_hooks:
+                continue
+            if type(child) is Projection:
+                vars(parent)[name] = _product(child.weight.detach().t(), child.bias.detach(), rows, pack)
+            elif isinstance(child, Attention | MLP | nn.LayerNorm | nn.GELU | nn.Dropout):
+                vars(parent)[name] = _unchanged if isinstance(child, nn.Dropout) else child.forward
+        if isinstance(parent, Attention) and rows > 1:
+            vars(parent)["attend"] = partial(_attend, parent.attend, parent.scale)
+    vars(twin)["logits"] = _product(embedding.detach(), None, rows, pack)
+    try:
+        yield twin
+    finally:  # its modules point at each other, so the copies would wait for the garbage collector
+        for each in list(twin.modules()):
+            vars(each).clear()
 
 
-class _Product(nn.Module):
-    def __init__(self, weight: Tensor, bias: Tensor | None, rows: int, pack: bool) -> None:
-        """`weight` is (outputs, inputs)."""
-        super().__init__()
-        self._weight, self._bias = weight.detach(), None if bias is None else bias.detach()
-        self._few: Callable[[Tensor], Tensor]
-        strips = next(n for n in (16, 8, 4, 2, 1) if n <= torch.get_num_threads() and weight.shape[1] % n == 0)
-        if rows == 1 and bias is not None and weight.t().is_contiguous():
-            self._few = _in_strips(self._weight.t().unflatten(0, (strips, -1)), bias.detach())
-        else:
-            self._few = _onednn(self._weight, self._bias, rows if pack else None)
-
-    def forward(self, x: Tensor) -> Tensor:
-        return self._few(x) if x.numel() <= _FEW_ROWS * x.shape[-1] else F.linear(x, self._weight, self._bias)
+def _unchanged(x: Tensor) -> Tensor:
+    return x
 
 
-def _in_strips(strips: Tensor, bias: Tensor) -> Callable[[Tensor], Tensor]:
-    """Each thread reads its own strip of the matrix."""
-    count, height, width = strips.shape
+def _attend(plain: Callable[..., Tensor], scale: float, q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None) -> Tensor:
+    """For one query a row, two batched products beat the fused kernel."""
+    if q.shape[2] > 1:
+        return plain(q, k, v, mask)
+    scores = (q @ k.transpose(2, 3)).mul_(scale)
+    return (scores if mask is None else scores.masked_fill_(~mask, -torch.inf)).softmax(-1) @ v
 
-    def product(x: Tensor) -> Tensor:
-        parts = torch.bmm(x.reshape(-1, count, height).transpose(0, 1), strips)
-        return parts.sum(0).add_(bias).view(*x.shape[:-1], width)
 
-    return product
+def _product(weight: Tensor, bias: Tensor | None, rows: int, pack: bool) -> Callable[[Tensor], Tensor]:
+    """`F.linear`, for a `weight` of (outputs, inputs)."""
+    if pack:
+        return _onednn(weight, bias, rows)
+    in_strips = rows == 1 and bias is not None and weight.t().is_contiguous()
+    few = _in_strips(weight.t(), bias) if in_strips and bias is not None else _onednn(weight, bias, None)
+    most = weight.shape[1] * (1 if in_strips else _FEW_ROWS)
+    return lambda x: few(x) if x.numel() <= most else F.linear(x, weight, bias)
+
+
+def _in_strips(matrix: Tensor, bias: Tensor) -> Callable[[Tensor], Tensor]:
+    """For one row. Each thread reads its own strip of the matrix."""
+    count = next(n for n in (16, 8, 4, 2, 1) if n <= torch.get_num_threads() and len(matrix) % n == 0)
+    strips, shares = matrix.unflatten(0, (count, -1)), (bias / count).expand(count, 1, -1)
+    return lambda x: torch.baddbmm(shares, x.view(count, 1, -1), strips).sum(0, keepdim=True)
 
 
 def _onednn(weight: Tensor, bias: Tensor | None, pack_for_rows: int | None) -> Callable[[Tensor], Tensor]:

@@ -52,10 +52,12 @@ class Attention(nn.Module):
         q, k, v = (part.unflatten(-1, (self.heads, -1)).transpose(1, 2) for part in self.c_attn(x).chunk(3, dim=-1))
         if cache is not None:
             k, v = cache.extend(k, v)
+        return self.dropout(self.c_proj(self.attend(q, k, v, mask).transpose(1, 2).flatten(2)))
+
+    def attend(self, q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None) -> Tensor:
         dropout = self.dropout.p if self.training else 0.0
-        causal = mask is None and x.shape[1] > 1
-        y = F.scaled_dot_product_attention(q, k, v, mask, dropout, is_causal=causal, scale=self.scale)
-        return self.dropout(self.c_proj(y.transpose(1, 2).flatten(2)))
+        causal = mask is None and q.shape[2] > 1
+        return F.scaled_dot_product_attention(q, k, v, mask, dropout, is_causal=causal, scale=self.scale)
 
 
 class MLP(nn.Module):

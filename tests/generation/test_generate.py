@@ -23,7 +23,8 @@ def oracle():
 def test_greedy_equals_transformers_alone_and_in_batches(distilgpt2, oracle, fast, monkeypatch):
     if not fast:
         monkeypatch.setattr(products, "has_onednn", lambda: False)
-    assert (products.for_decoding(distilgpt2.module, 4, 24, 0) is distilgpt2.module) != products.has_onednn()
+    with products.decoding(distilgpt2.module, 4, 24, 0) as used:
+        assert (used is distilgpt2.module) != products.has_onednn()
     wanted, options = [], {"max_new_tokens": 24, "repetition_penalty": 1.3 if fast else 1.0}
     for prompt in PROMPTS:
         ids = torch.tensor([distilgpt2.tokenizer.encode(prompt)])

@@ -96,7 +96,9 @@ def test_repeated_nan_stops_the_run_and_keeps_the_last_good_checkpoint():
 
 
 def test_a_model_tuned_on_records_starts_and_ends_them():
-    run = tiny.finetune(data=["red fox" if len(each) % 2 else "an owl" for each in tiny.RECORDS], steps=120, lr=1e-2, validation=0)
+    run = tiny.finetune(
+        data=["red fox" if len(each) % 2 else "an owl" for each in tiny.RECORDS], steps=120, lr=1e-2, validation=0
+    )
     assert set(run.model.generate("", samples=30, temperature=0.5, seed=0)) == {"red fox", "an owl"}
 
 
