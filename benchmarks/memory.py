@@ -34,7 +34,7 @@ if __name__ == "__main__":
 
     options = arguments(__doc__, only="")
     introduce("transformers")
-    header("Case", "transformers", "gpt2nb", "Forecast", "Target", "Tokens a second")
+    header("Case", "transformers", "gpt2nb", "Forecast", "Target")
     for name, settings, target, peers in (case for case in CASES if options.only in ("", case[0])):
         theirs = []
         for batch, tuned in peers:
@@ -48,4 +48,4 @@ if __name__ == "__main__":
             run = quiet_run(model, [manual()], steps=2, context=1024, validation=0, **settings)
         figures = (f"{each / GiB:.2f} GiB" for each in (run.peak_memory, forecast.peak))
         met = f"{target} {verdict(run.peak_memory <= target * GiB)}"
-        row(f"{name}, {as_arguments(settings)}", ", ".join(theirs), *figures, met, f"{run.tokens_per_second:.0f}")
+        row(f"{name}, {as_arguments(settings)}", ", ".join(theirs), *figures, met)

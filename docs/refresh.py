@@ -25,7 +25,7 @@ WIDGET = "application/vnd.jupyter.widget-view+json"
 
 
 def small(png: bytes) -> bytes:
-    Image.open(io.BytesIO(png)).convert("RGB").quantize(128, Image.Quantize.FASTOCTREE).save(
+    Image.open(io.BytesIO(png)).convert("RGB").quantize(255, Image.Quantize.MAXCOVERAGE).save(
         buffer := io.BytesIO(), "png", optimize=True
     )
     return buffer.getvalue()
@@ -34,6 +34,8 @@ def small(png: bytes) -> bytes:
 def photograph(output) -> bytes:
     """A widget as a picture, once it has been given something to show."""
     if (write := output.get_by_role("button", name="Write")).count():
+        (seed := output.get_by_label("seed")).fill("1")
+        seed.press("Enter")
         write.click()
         output.get_by_text("copied from the training data").wait_for()
     if (box := output.get_by_placeholder("Say something")).count():
@@ -67,11 +69,10 @@ def notebooks(*chosen: str) -> None:
 
 def pictures() -> None:
     planner = "import gpt2nb\ngpt2nb.widgets.planner('gpt2-medium', machine='colab-t4', batch_size=4)"
-    training = """from pydoc_data.topics import topics
-open('manual.txt', 'w', encoding='utf-8').write('\\n\\n'.join(topics.values()))
-run = gpt2nb.finetune('distilgpt2', 'manual.txt', steps=60, batch_size=2, context=128, prompt='A class')"""
+    text = next(cell.source for cell in nbformat.read(NOTEBOOKS[0], 4).cells if cell.source.count("MY_TEXT") > 1)
+    call = "run = gpt2nb.finetune('distilgpt2', corpus, steps=60, batch_size=4, context=64, prompt='When a')"
     with tempfile.TemporaryDirectory() as name, jupyterlab(Path(name)) as lab:
-        lab.open("pictures.ipynb", planner, training)
+        lab.open("pictures.ipynb", planner, f"from pathlib import Path\n{text}\n{call}")
         (output := lab.run(0)).get_by_text("Fits").wait_for()
         (ROOT / "docs/planner.png").write_bytes(photograph(output))
         (output := lab.run(1)).get_by_text(re.compile(r"^step 5\d")).wait_for(timeout=0)

@@ -52,9 +52,10 @@ def demo(**settings: Any) -> None:
 
     print(gpt2nb.detect(), end="\n\n", flush=True)
     length = {} if "steps" in settings else {"minutes": settings.pop("minutes", 3)}
-    manual = gpt2nb.read(["\n\n".join(dict.fromkeys(topics.values()))])
+    paragraphs = dict.fromkeys(" ".join(each.split()) for topic in topics.values() for each in topic.split("\n\n"))
+    manual = gpt2nb.read(["\n".join(each for each in paragraphs if each[:1].isupper() and each.endswith("."))])
     manual.name = "python-manual"
-    run = gpt2nb.finetune("distilgpt2", manual, batch_size=4, context=128, prompt="A class", **length, **settings)
+    run = gpt2nb.finetune("distilgpt2", manual, batch_size=4, context=128, prompt="When a", **length, **settings)
     samples, losses = [each for each in run.history if each["kind"] == "sample"], run.validation_losses
     for when, sample in (("Before", samples[0]), ("After", samples[-1])):
         print(f"\n{when}, validation loss {losses[sample['step']]:.3f}:\n{sample['prompt']}{sample['text']}")

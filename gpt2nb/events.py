@@ -61,7 +61,8 @@ class Event:
 class Record:
     """A run's events, sorted by kind, and the figures that follow from them."""
 
-    def __init__(self, events: Iterable[Event] = ()) -> None:
+    def __init__(self, events: Iterable[Event] = (), kind: str = "finetune") -> None:
+        self.of_text = kind == "finetune"
         self.steps: list[Event] = []
         self.validations: list[Event] = []
         self.samples: list[Event] = []
@@ -100,7 +101,7 @@ class Record:
         )
 
     def summary(self) -> list[tuple[str, str]]:
-        rows = []
+        rows, unit = [], "tokens" if self.of_text else "items"
         if self.steps:
             rows.append(("training loss", f"{self.steps[0].loss:.3f} at first, {self.steps[-1].loss:.3f} now"))
         if self.validations:
@@ -110,5 +111,5 @@ class Record:
             rows += [("best checkpoint", f"step {best.step:,}, {best.loss:.3f}")] if best else []
             rows += [("hits@1", f"{last.hits_at_1:.3f}")] if last.hits_at_1 is not None else []
         if self.steps:
-            rows.append(("speed", f"{self.tokens_per_second(latest=200):,.0f} tokens a second"))
+            rows.append(("speed", f"{self.tokens_per_second(latest=200):,.0f} {unit} a second"))
         return rows

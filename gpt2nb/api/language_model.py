@@ -179,7 +179,7 @@ class LanguageModel(Shown):
         """The module to compute with: in eval mode, on the device, and if `rows` are to be decoded, ready for that."""
         if device in ("xla", "tpu"):
             raise Error(f"Only `generate` runs on device={device!r}. Leave `device` out to use this machine's CPU.")
-        module, runtime = self.module, choose_target(device, 1).runtime if device else detect()
+        module, runtime = self.module, choose_target(device, 1, detect()).runtime if device else detect()
         weights, home = sum(each.nbytes for each in module.parameters()), module.transformer.wte.weight.device.type
         usable = home == "cpu" and runtime.kind in ("cuda", "mps") and not runtime.fix and 1.3 * weights < runtime.free
         place = device or (runtime.kind if usable else home)

@@ -49,7 +49,7 @@ class Run(Shown):
         data: Any = None,
     ) -> None:
         self._folder, self._description, self._module, self._data = folder, description, module, data
-        self._record, self._events = Record(events), events
+        self._record, self._events = Record(events, description["kind"]), events
         self.out = folder.path
         self.resumed_from = self._record.resumed_from if resumed_from is None else resumed_from
         self._loaded: dict[Path, Any] = {}

@@ -6,6 +6,7 @@ import threading
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 from typing import Any, Protocol
 
@@ -16,14 +17,14 @@ from ..memory.forecast import Sizes
 from ..runtime.launch import on_rank_zero, run_on
 from ..runtime.target import Target
 from ..runtime.worker import own_random_state
-from ..settings import LEARNING, LENGTH, PLANNED, Settings
+from ..settings import LEARNING, LENGTH, PLANNED, Settings, as_arguments
 from ..training.checkpoints import FORMAT, Checkpoint
 from ..training.loop import Job, run_job
 from ..training.saving import Destination
 from ..training.schedule import Position
 from ..training.tasks import BASE
 from ..training.updates import settled
-from ..widgets.progress import watching
+from ..widgets.progress import View, watching
 from .marker import claimed
 from .run import Run
 from .run_folder import RunFolder, check_same, default_folder
@@ -37,6 +38,10 @@ class Fit:
     limit: int
     peak: int = 0
     keep_freed: bool | None = None
+
+    @property
+    def planned(self) -> dict[str, int]:
+        return {name: value for name in PLANNED if (value := getattr(self.settings, name)) is not None}
 
 
 class Project(Protocol):
@@ -97,63 +102,63 @@ class _Sitting:
         stored = self.once(folder.description)
         if not self.once(folder.shelf.folders):  # nothing was learned yet, so nothing is at stake
             stored = None
+        self.prepare(stored)
+        checkpoint = self.once(lambda: self.claim(stack))
+        start = self.position(checkpoint)
+        if start.finished:
+            if self.needs_start(checkpoint):
+                self.once(lambda: project.task(needs_start=True).write_base(folder.path, self.settings.seed))
+            description, events = stored or self.description, self.once(folder.history)
+        else:
+            folder = RunFolder(self.train(checkpoint, stored["plan"] if stored else {}))
+            if self.failure is not None and not isinstance(self.failure, KeyboardInterrupt):
+                raise self.failure
+            self.warn_if_no_better()
+            description, events = self.description, self.once(lambda: self.events)
+        return Run(folder, description, events, project.module, start.step, project.data)
+
+    def prepare(self, stored: dict[str, Any] | None) -> None:
+        """Make the examples and fill in the settings. Nothing is written to the folder yet."""
         settings = self.with_stored_defaults(stored)
         if not stored:
-            project.check_early(settings)
-        training, validation, settings = project.examples(settings)
-        self.settings = settings = settled(settings, len(training), self.target)
-        if settings.patience and not validation:
-            raise Error(
-                "patience stops by the validation loss, and there is no validation data. Leave one of them out."
-            )
+            self.project.check_early(settings)
+        self.training, self.validation, settings = self.project.examples(settings)
+        self.settings = settled(settings, len(self.training), self.target)
+        if settings.patience and not self.validation:
+            raise Error("patience needs a validation loss, and there is no validation data. Leave one of them out.")
         self.description = self.describe(stored)
         if stored:
-            check_same(folder.path, stored, self.description)
-        checkpoint = self.once(lambda: self.claim(stack))
-        position = self.position(checkpoint)
-        if position.finished:
-            if self.needs_start(checkpoint):
-                self.once(lambda: project.task(needs_start=True).write_base(folder.path, settings.seed))
-            return Run(
-                folder,
-                stored or self.description,
-                self.once(folder.history),
-                project.module,
-                position.step,
-                project.data,
-            )
-        fit = self.once(lambda: project.fit(settings, stored["plan"] if stored else {}, None))
-        own = project.sizes(settings)
+            check_same(self.folder.path, stored, self.description)
+
+    def train(self, checkpoint: Checkpoint | None, stored_plan: dict[str, int]) -> Path:
+        """Plan and run, with a smaller plan each time that memory runs out."""
+        project, folder, settings = self.project, self.folder, self.settings
+        fit, own = self.once(lambda: project.fit(settings, stored_plan, None)), project.sizes(settings)
         base = own.weights if settings.lora else 0
-        retention = self.once(lambda: folder.retention(own.trained, own.optimizer, base, bool(validation)))
-        resumed_from = position.step
+        retention = self.once(lambda: folder.retention(own.trained, own.optimizer, base, bool(self.validation)))
+        destination = Destination(folder.path, self.description, retention)
         while True:
-            self.description["plan"] = {n: v for n in PLANNED if (v := getattr(fit.settings, n)) is not None}
-            task = project.task(needs_start=self.needs_start(checkpoint))
-            destination = Destination(folder.path, self.description, retention)
-            job = Job(task, training, validation, fit.settings, destination, position, checkpoint, fit.keep_freed)
+            self.description["plan"] = fit.planned
+            task, start = project.task(self.needs_start(checkpoint)), self.position(checkpoint)
+            job = Job(
+                task,
+                self.training,
+                self.validation,
+                fit.settings,
+                destination,
+                start,
+                checkpoint,
+                fit.keep_freed,
+                fit.peak,
+            )
             try:
-                final = self.attend(job, fit)
-                break
+                return self.attend(job, fit)
             except OutOfMemory as error:
-                if self.target.joined or self.stop.is_set() or not (smaller := project.fit(settings, {}, fit)):
+                if self.target.joined or self.stop.is_set() or not (fit := project.fit(settings, {}, fit)):
                     raise
-                changes = [f"{n}={v}" for n in PLANNED if (v := getattr(smaller.settings, n)) is not None]
                 reason = str(error).splitlines()[-1 if "Traceback" in str(error) else 0][:200]
-                notice(f"Memory ran out ({reason}). The run goes on with {', '.join(changes)}, to the same result.")
-                fit, checkpoint = smaller, folder.resume_point()
-                position = self.position(checkpoint)
-        if self.failure is not None and not isinstance(self.failure, KeyboardInterrupt):
-            raise self.failure
-        self.warn_if_no_better()
-        return Run(
-            RunFolder(final),
-            self.description,
-            self.once(lambda: self.events),
-            project.module,
-            resumed_from,
-            project.data,
-        )
+            notice(f"Memory ran out ({reason}). The run goes on with {as_arguments(fit.planned)}, to the same result.")
+            checkpoint = folder.resume_point()
 
     def once(self, action: Callable[[], Any]) -> Any:
         def guarded() -> Any:
@@ -185,7 +190,9 @@ class _Sitting:
     def claim(self, stack: ExitStack) -> Checkpoint | None:
         self.folder.create(self.target.runtime.platform)
         stack.enter_context(claimed(self.folder.path))
-        return self.folder.resume_point()
+        if checkpoint := self.folder.resume_point():  # another run may have used the folder since it was first read
+            check_same(self.folder.path, checkpoint.manifest["run"], self.description)
+        return checkpoint
 
     def position(self, checkpoint: Checkpoint | None) -> Position:
         if not checkpoint:
@@ -206,13 +213,21 @@ class _Sitting:
         sources, workers = self.project.sources, self.target.workers
         where = self.target.name + f", {workers} workers" * (workers > 1)
         title = f"{sources['model'][0]} on {sources['data'][0]} ({where})"
-        with watching(self.shown, title, Record(self.events), fit.limit, self.project.data) as view, self.patient():
-            hear = lambda event: self.hear(event, view)  # noqa: E731
-            final: Path = run_on(self.target, run_job, (job,), on_message=hear, on_idle=view.tick, stop=self.stop)[0]
+        with (
+            watching(self.shown, title, Record(self.events, self.project.kind), fit.limit, self.project.data) as view,
+            self.patient(),
+        ):
+            hear, idle = partial(self.hear, view), partial(self.idle, view)
+            final: Path = run_on(self.target, run_job, (job,), on_message=hear, on_idle=idle, stop=self.stop)[0]
         self.once(lambda: RunFolder(final).write_history(self.events))
         return final
 
-    def hear(self, event: Event, view: Any) -> None:
+    def idle(self, view: View) -> None:
+        if self.stop.is_set() and not view.stopping:
+            view.say_stopping()
+        view.tick()
+
+    def hear(self, view: View, event: Event) -> None:
         self.started = True
         self.events.append(event)
         self.folder.append(self.events)

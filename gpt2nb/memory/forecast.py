@@ -141,4 +141,4 @@ def process_size(target: Target) -> int:
     """A worker's resident memory before it has any tensor."""
     if target.runtime.kind != "cpu":
         return _CUDA_TORCH + _CUDA_ON_HOST
-    return _CUDA_TORCH if torch.version.cuda and target.runtime.name != "Binder" else _CPU_TORCH
+    return _CUDA_TORCH if torch.version.cuda and target.runtime.present else _CPU_TORCH

@@ -11,7 +11,9 @@ _KERNEL = GiB  # of the host's memory: the system, the notebook's server and its
 
 def _colab(kind: str, name: str, memory: int, precision: str, host: int, cores: int) -> Runtime:
     free = memory - (300 * MiB if kind == "cuda" else 0)  # the driver's own
-    return Runtime(kind, 1, memory, "colab", "", name, precision, free, Host(host, host - _KERNEL, cores))
+    return Runtime(
+        kind, 1, memory, "colab", "", name, precision, free, Host(host, host - _KERNEL, cores), present=False
+    )
 
 
 _BINDER = Host(2 * GiB, 2 * GiB - 550 * MiB, 1)
@@ -21,7 +23,7 @@ MACHINES = {
     "l4": _colab("cuda", "Colab L4", 23034 * MiB, "bf16", 53 * _GB, 12),
     "a100": _colab("cuda", "Colab A100", 40960 * MiB, "bf16", 83 * _GB, 12),
     "tpu-v5e": _colab("tpu", "Colab TPU v5e", 16 * GiB, "bf16", 47 * _GB, 24),
-    "binder": Runtime("cpu", 1, _BINDER.memory, "binder", "", "Binder", "fp32", _BINDER.free, _BINDER),
+    "binder": Runtime("cpu", 1, _BINDER.memory, "binder", "", "Binder", "fp32", _BINDER.free, _BINDER, present=False),
 }
 _SHORT = {"t4": "colab-t4", "colab-l4": "l4", "colab-a100": "a100", "v5e": "tpu-v5e", "colab-tpu-v5e": "tpu-v5e"}
 

@@ -170,7 +170,7 @@ class Plan(Shown):
         notes += filter(None, [self._caveat()])
         if target.runtime.platform == "colab" and self.disk > _FREE_DRIVE:
             notes.append("A free Google Drive has 15 GB, so a run there will keep fewer or lighter checkpoints.")
-        elif target.runtime.reason and self.disk > shutil.disk_usage(Path.cwd()).free:
+        elif target.runtime.present and self.disk > shutil.disk_usage(Path.cwd()).free:
             notes.append("This disk has less than that free, so a run here will keep fewer or lighter checkpoints.")
         return notes
 
@@ -232,7 +232,7 @@ def make_plan(
     runtime = target.runtime
     free = int(runtime.free * _MARGIN) // (target.local_workers if runtime.kind == "cpu" else 1)
     # For a named machine, a budget may stand for a larger card of its kind.
-    limit = min(asked.memory or free, free if runtime.reason else math.inf, at_most or math.inf)
+    limit = min(asked.memory or free, free if runtime.present else math.inf, at_most or math.inf)
     work = Workload(config, settings, target, width or settings.context or 1, naive)
     rows, chunk, recompute = _fastest(work, limit)
     work = replace(work, settings=replace(settings, micro_batch=rows, loss_chunk=chunk, recompute=recompute))

@@ -39,10 +39,12 @@ class Runtime(Shown):
     host: Host
     fix: str | None = None
     """If the installed packages cannot use this hardware, the command that mends that."""
+    present: bool = True
+    """False for a machine that is only planned for."""
 
     def on_cpu(self) -> "Runtime":
         """The same machine without its accelerator."""
-        return _cpu(self.platform, self.host)
+        return replace(_cpu(self.platform, self.host), present=self.present)
 
     def _card(self) -> Card:
         title = self.name if self.devices == 1 else f"{self.devices} x {self.name}"

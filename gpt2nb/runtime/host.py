@@ -86,8 +86,14 @@ def tunable_allocator() -> bool:
     return platform.libc_ver()[0] == "glibc"
 
 
+def return_holes_above(resident: int) -> None:
+    """Shapes that vary leave ever more holes in a heap that keeps what is freed."""
+    if psutil.Process().memory_info().rss > resident:
+        keep_freed_memory(True)
+
+
 def keep_freed_memory(keep: bool | None) -> None:
-    """Choose what glibc does with a freed tensor. None leaves it as it is.
+    """Choose what glibc does with a freed tensor. None leaves it as it is. Otherwise, what is free now goes back.
 
     Keeping it saves the page faults of getting it back, a sixth of a CPU step, but leaves holes in the heap.
     Returning it makes resident memory follow the live tensors.

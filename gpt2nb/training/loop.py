@@ -11,7 +11,7 @@ from ..data.batches import Examples, Order
 from ..display import MiB
 from ..errors import Error
 from ..events import Event
-from ..runtime.host import keep_freed_memory
+from ..runtime.host import keep_freed_memory, return_holes_above
 from ..runtime.worker import Worker
 from ..settings import Settings
 from .checkpoints import OPTIMIZER, Checkpoint, Shelf
@@ -37,6 +37,8 @@ class Job:
     position: Position
     checkpoint: Checkpoint | None = None
     keep_freed: bool | None = None
+    forecast: int = 0
+    """The resident bytes that the plan expects."""
 
 
 def run_job(worker: Worker, job: Job) -> Path:
@@ -83,6 +85,8 @@ class _Loop:
             votes += [worker.peak_memory() / MiB * (rank == worker.rank) for rank in range(worker.size)]
             outcome = self.stepper.step(self.job.training, order.rows(position.step), lr, position.step, votes)
             stop, save_now = bool(outcome.votes[0]), bool(outcome.votes[2])
+            if self.job.keep_freed:
+                return_holes_above(self.job.forecast)
             took = time.monotonic() - began
             pace = min(took, 2 * pace) if pace else took / 8  # a first step that compiles says little of the next
             position.step, position.seconds = position.step + 1, max(position.seconds, outcome.votes[1])

@@ -44,7 +44,7 @@ class Chart:
 
 def loss_chart(record: Record) -> Chart:
     """Long runs are averaged over stretches of steps, so that the chart's size is bounded."""
-    chart = Chart("step", "loss (nats a token)" if record.samples else "loss")
+    chart = Chart("step", "loss (nats a token)" if record.of_text else "loss")
     for name, colour, events in (("training", FIRST, record.steps), ("validation", SECOND, record.validations)):
         points = np.array([(e.step, e.loss) for e in events if e.loss is not None and math.isfinite(e.loss)])
         if len(points) > _MOST_POINTS and name == "training":

@@ -38,6 +38,10 @@ class Dashboard(View):
         self._changed = True
         self.tick()
 
+    def say_stopping(self) -> None:
+        super().say_stopping()
+        self._changed, self._due = True, 0.0
+
     def tick(self) -> None:
         if not self._changed or (began := time.monotonic()) < self._due:
             return

@@ -12,6 +12,7 @@ from ..display import html_text
 from ..errors import Error
 
 _SECONDS_BETWEEN_PIECES = 0.05
+_SCROLLS = "max-height:260px;overflow-y:auto"
 
 
 def text_box(text: str, before: str = "", copying: Copying | None = None) -> str:
@@ -20,7 +21,7 @@ def text_box(text: str, before: str = "", copying: Copying | None = None) -> str
     body = copying._marked() if copying else html_text(text)
     note = f'<div style="opacity:.7;font-size:.9em">{copying._headline()}</div>' if copying else ""
     style = "white-space:pre-wrap;overflow-wrap:anywhere;padding:8px 10px;background:#8881;border-radius:6px"
-    return f'<div style="line-height:1.45"><div style="{style}">{prompt}{body}</div>{note}</div>'
+    return f'<div style="line-height:1.45"><div style="{style};{_SCROLLS}">{prompt}{body}</div>{note}</div>'
 
 
 def problem(error: BaseException) -> str:

@@ -17,7 +17,7 @@ class View:
 
     def __init__(self, title: str, record: Record, limit: int, data: Any) -> None:
         self.title, self.record, self.limit, self.data = title, record, limit, data
-        self._began = time.monotonic(), record.progress
+        self._began, self.stopping = (time.monotonic(), record.progress), False
 
     def add(self, event: Event) -> None:
         self.record.add(event)
@@ -27,11 +27,16 @@ class View:
     def tick(self) -> None:
         """Called often while nothing else happens."""
 
+    def say_stopping(self) -> None:
+        self.stopping = True
+
     def close(self) -> None:
         """Leave what should stay."""
 
     def time_left(self) -> str:
         since, progress = self._began
+        if self.stopping and not self.record.ending:
+            return "saving after this step; interrupt again to stop without saving"
         if self.record.ending or self.record.progress <= progress:
             return self.record.ending
         pace = (time.monotonic() - since) / (self.record.progress - progress)
@@ -54,6 +59,10 @@ class TerminalBar(View):
             self._bar.set_description_str(", ".join(filter(None, [*words, self.time_left()])), refresh=False)
             self._bar.n = record.progress
             self._bar.update(0)
+
+    def say_stopping(self) -> None:
+        super().say_stopping()
+        self._bar.set_description_str(self.time_left())
 
     def close(self) -> None:
         self._bar.close()

@@ -28,7 +28,7 @@ def test_generate_prints_what_the_model_writes(capsys):
 
 
 def test_the_demo(capsys):
-    assert main(["demo", "--steps=2", "--validation=0.001"]) == 0
+    assert main(["demo", "--steps=2", "--validation=0.005"]) == 0
     before, after = (
         float(line.split()[-1][:-1]) for line in capsys.readouterr().out.splitlines() if "validation loss" in line
     )
