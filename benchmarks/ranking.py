@@ -49,11 +49,12 @@ def peer_rate(dialogues: list, seed: int, steps: int = 4, replies: int = 4) -> f
 
 
 if __name__ == "__main__":
-    options = arguments(__doc__, dialogues=corpus("coffee_orders.jsonl"), steps=200, rounds=3)
+    options = arguments(__doc__, dialogues=corpus("coffee_orders.jsonl"), steps=240, choice_weight=3.0, rounds=3)
     introduce("transformers")
     data, began = gpt2nb.read_dialogues(options.dialogues), time.monotonic()
     if options.steps:
-        run = quiet_run("distilgpt2", data, head="double", steps=options.steps, batch_size=4, eval_every=options.steps)
+        length = {"steps": options.steps, "eval_every": options.steps}
+        run = quiet_run("distilgpt2", data, head="double", batch_size=4, choice_weight=options.choice_weight, **length)
         first, last = (each for each in run.history if each["kind"] == "validation")
         minutes, hits, perplexity = (time.monotonic() - began) / 60, last["hits_at_1"], math.exp(last["reply_loss"])
         print(f"{options.steps} steps in {minutes:.1f} minutes; within 20: {verdict(minutes < 20)}")

@@ -36,6 +36,7 @@ def grow_into(module: GPT2, config: Config, seed: int) -> None:
         module.multiple_choice_head = None
     elif module.multiple_choice_head is None:
         module.multiple_choice_head = head = ChoiceHead(config)
-        head.summary.weight.normal_(0, 0.002, generator=generator)
+        # As in transformers. From a smaller start, the ranking gradient in the blocks drowns in the language one.
+        head.summary.weight.normal_(0, 0.02, generator=generator)
         head.summary.bias.zero_()
     module.config = config
