@@ -98,7 +98,9 @@ def test_a_failing_replica_ends_the_others():
         gpt2nb.launch(lambda worker: worker.sum(1 / worker.rank), workers=2, device="xla")
 
 
-def test_a_tpus_sum_lowers_to_one_all_reduce():
+def test_a_tpus_sum_lowers_to_one_all_reduce(monkeypatch):
+    monkeypatch.setenv("XLA_ALWAYS_ALLREDUCE", "1")  # torch-xla skips it on a single device
+
     def lowered(worker):
         import torch_xla
 
