@@ -79,7 +79,13 @@ class NextTokenAndChoice(NextToken):
         assert choices is not None and head is not None
         hidden = self.hidden(batch, choices.positions, mask=_branch_mask(choices))
         language = self.language(hidden, batch, scale)
-        scores = head(hidden).float().gather(1, choices.ends.flatten(1)).view_as(choices.ends)
+        # The bias cancels among candidates. Left in, Adam would turn its gradient's rounding noise into steps.
+        scores = (
+            F.linear(hidden, head.summary.weight)[..., 0]
+            .float()
+            .gather(1, choices.ends.flatten(1))
+            .view_as(choices.ends)
+        )
         choice = -(F.log_softmax(scores, -1)[..., 0] * choices.present * choices.tokens_per_reply).sum()
         hits = ((scores[..., 0] > scores[..., 1:].amax(-1)) * choices.present).sum()
         extras = language.loss.detach(), hits, choices.present.sum()
