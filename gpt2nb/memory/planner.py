@@ -240,7 +240,7 @@ def make_plan(
     if target.allocator_is_ours and tunable_allocator() and not naive:
         roomy = forecast(faster := replace(work, keep_freed=True), rows, chunk, recompute)
         holes = roomy["runtime"] - parts["runtime"]
-        if sum(parts.values()) + 4 * holes <= limit:  # they are hard to foresee
+        if sum(parts.values()) * 17 // 16 + 4 * holes <= limit:  # they are hard to foresee
             work, parts = faster, roomy
     return Plan(parts, int(limit), name, work, asked)
 
