@@ -1,24 +1,19 @@
 """Time and memory of reading and tokenizing large files, the first time and from the cache.
 
-    python benchmarks/tokenizing.py --megabytes 50 500
-
-Each figure comes from a fresh process. The files are made in a temporary folder, and deleted. Linux and macOS only.
+Each figure comes from a fresh process. The files are made in a temporary folder, and deleted.
 """
 
-import argparse
-import json
 import os
-import resource
-import subprocess
-import sys
 import tempfile
 import time
 from pathlib import Path
 
 import numpy as np
+from common import MiB, arguments, header, in_fresh_process, row
 
 from gpt2nb.data.corpus import read
 from gpt2nb.data.tokens import tokenize
+from gpt2nb.runtime.host import resident_peak
 from gpt2nb.tokenizer import Tokenizer
 
 SHAPES = {"one record a line": "\n", "one single line": ""}
@@ -39,45 +34,25 @@ def write_text(path: Path, megabytes: int, line_end: str, tokenizer: Tokenizer) 
             file.write("".join(drawn).encode()[:missing].decode(errors="ignore").encode() or b".")
 
 
-def measure(path: str, separator: str, folder: str) -> None:
-    tokenizer = Tokenizer.from_folder(Path(folder))
-    wall, cpu = time.perf_counter(), time.process_time()
+def measure(path: str, separator: str, folder: str) -> dict[str, float]:
+    tokenizer, began = Tokenizer.from_folder(Path(folder)), time.perf_counter()
     corpus = read(path, separator=separator or None)
-    tokens = tokenize(corpus, tokenizer)
-    wall, cpu = time.perf_counter() - wall, time.process_time() - cpu
-    start = time.process_time()
+    count, done = len(tokenize(corpus, tokenizer).ids), time.perf_counter()
     corpus.copied("A sample that is nowhere in the corpus,\nso that the search goes on to its very end.")
-    peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / (2**20 if sys.platform == "darwin" else 2**10)
-    print(json.dumps([len(tokens.ids), wall, cpu, peak, time.process_time() - start]))
-
-
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("--megabytes", type=int, nargs="+", default=[50, 500])
-    parser.add_argument("--measure", nargs=3, help=argparse.SUPPRESS)
-    arguments = parser.parse_args()
-    if arguments.measure:
-        return measure(*arguments.measure)
-
-    from gpt2nb.model.hub import fetch
-
-    folder = fetch("gpt2", weights=False)
-    print("| File | Tokens | First read | Its CPU time | Peak memory | Second read | Its CPU time | `copied` |")
-    print("|---|---:|---:|---:|---:|---:|---:|---:|")
-    for shape, separator in SHAPES.items():
-        for megabytes in arguments.megabytes:
-            with tempfile.TemporaryDirectory() as scratch:
-                path = Path(scratch, "corpus.txt")
-                write_text(path, megabytes, separator, Tokenizer.from_folder(folder))
-                command = [sys.executable, __file__, "--measure", str(path), separator, str(folder)]
-                environment = os.environ | {"GPT2NB_CACHE": scratch}
-                first, second = (json.loads(subprocess.check_output(command, env=environment)) for _ in range(2))
-            print(
-                f"| {megabytes} MB, {shape} | {first[0]:,} | {first[1]:.1f} s | {first[2]:.1f} s | {first[3]:.0f} MiB "
-                f"| {second[1]:.2f} s | {second[2]:.2f} s | {second[4] / megabytes * 1000:.0f} ms/MB |",
-                flush=True,
-            )
+    return {"tokens": count, "seconds": done - began, "peak": resident_peak(), "search": time.perf_counter() - done}
 
 
 if __name__ == "__main__":
-    main()
+    from gpt2nb.model.hub import fetch  # it imports torch, which must not count in the measured processes
+
+    options, folder = arguments(__doc__, megabytes="50,500"), fetch("gpt2", weights=False)
+    header("File", "Tokens", "First read", "Peak memory", "Second read", "`copied`")
+    for shape, separator in SHAPES.items():
+        for megabytes in map(int, options.megabytes.split(",")):
+            with tempfile.TemporaryDirectory() as scratch:
+                os.environ["GPT2NB_CACHE"], path = scratch, Path(scratch, "corpus.txt")
+                write_text(path, megabytes, separator, Tokenizer.from_folder(folder))
+                first, second = (in_fresh_process(measure, str(path), separator, str(folder)) for _ in range(2))
+            reading = f"{first['seconds']:.1f} s", f"{first['peak'] / MiB:.0f} MiB", f"{second['seconds']:.2f} s"
+            search = f"{second['search'] / megabytes * 1000:.0f} ms/MB"
+            row(f"{megabytes} MB, {shape}", f"{first['tokens']:,}", *reading, search)

@@ -23,7 +23,8 @@ _SAMPLING = ("max_new_tokens", "temperature", "top_k", "top_p", "repetition_pena
 _SWITCHES = ("step_in_backward", "replies_only")
 _WORDS = ("prompt", "optimizer", "head", "device", "precision")
 _SETTINGS = tuple(field.name for field in fields(Settings))
-_WORKSHOP_MODELS = ("distilgpt2", "gpt2")
+_MODEL = "distilgpt2"
+_WORKSHOP_MODELS = (_MODEL, "gpt2")
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -55,7 +56,7 @@ def demo(**settings: Any) -> None:
     paragraphs = dict.fromkeys(" ".join(each.split()) for topic in topics.values() for each in topic.split("\n\n"))
     manual = gpt2nb.read(["\n".join(each for each in paragraphs if each[:1].isupper() and each.endswith("."))])
     manual.name = "python-manual"
-    run = gpt2nb.finetune("distilgpt2", manual, batch_size=4, context=128, prompt="When a", **length, **settings)
+    run = gpt2nb.finetune(_MODEL, manual, batch_size=4, context=128, prompt="When a", **length, **settings)
     samples, losses = [each for each in run.history if each["kind"] == "sample"], run.validation_losses
     for when, sample in (("Before", samples[0]), ("After", samples[-1])):
         print(f"\n{when}, validation loss {losses[sample['step']]:.3f}:\n{sample['prompt']}{sample['text']}")
@@ -159,11 +160,11 @@ def _parser() -> argparse.ArgumentParser:
     command(demo, ["minutes", "steps", "validation", "device", "out"])
     sub = command(finetune, ["out", "column", "encoding", *_SETTINGS])
     sub.add_argument("file")
-    sub.add_argument("--model", default="distilgpt2", help="a name or a folder (default: distilgpt2)")
+    sub.add_argument("--model", default=_MODEL, help="a name or a folder (default: %(default)s)")
     sub.add_argument("--separator", type=_unescaped, help=r'the text between records, such as "\n" or "\n---\n"')
     sub = command(generate, [*_SAMPLING, "samples", "device"])
     sub.add_argument("prompt", nargs="?", default="")
-    sub.add_argument("--model", default="distilgpt2", help="a name, a folder or a run (default: distilgpt2)")
+    sub.add_argument("--model", default=_MODEL, help="a name, a folder or a run (default: %(default)s)")
     sub.add_argument("--stop", action="append", type=_unescaped)
     sub = command(plan, ["machine", *_SETTINGS])
     sub.add_argument("model")

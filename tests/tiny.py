@@ -12,6 +12,7 @@ from tokenizers.pre_tokenizers import ByteLevel
 import gpt2nb
 from gpt2nb.model.config import Config
 from gpt2nb.model.gpt2 import GPT2
+from gpt2nb.tensorfile import TensorFile
 from gpt2nb.tokenizer import END_OF_TEXT, Tokenizer
 
 ROOT = Path(__file__).parents[1]
@@ -78,12 +79,20 @@ def flat(net):
     return torch.cat([each.detach().flatten() for each in getattr(net, "module", net).parameters()])
 
 
+def mean_gradient(run):
+    """AdamW's running mean of every gradient, from the last checkpoint."""
+    state = TensorFile(max(run.out.glob("checkpoints/*/optimizer.safetensors")))
+    return torch.cat([torch.zeros(0), *(state[name].flatten() for name in sorted(state) if name.endswith(".mean"))])
+
+
 def assert_same_run(run, reference, start=None, tolerance=1e-4):
     """Adam hides a wrong divisor, so gradients count as well as weights."""
     for name, kind in (("loss", "step"), ("grad_norm", "step"), ("loss", "validation")):
         torch.testing.assert_close(field(run, name, kind), field(reference, name, kind), rtol=tolerance, atol=0)
     assert field(run, "tokens") == field(reference, "tokens")
     assert field(run, "tokens", "validation") == field(reference, "tokens", "validation")
+    gradient, wanted = mean_gradient(run), mean_gradient(reference)  # the norms above, and here the direction
+    assert (gradient - wanted).norm() <= tolerance * wanted.norm()
     weights, wanted = flat(run.last), flat(reference.last)
     before = flat(start or model())
     moved = (wanted - before).norm() if before.shape == wanted.shape else wanted.norm() / 100

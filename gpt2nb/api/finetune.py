@@ -13,20 +13,22 @@ import numpy as np
 from ..data.batches import Examples, held_out
 from ..data.conversations import SEGMENT_TOKENS, Conversations, Distractors, TurnFormat
 from ..data.corpus import Corpus, read
-from ..data.dialogues import Dialogue, Dialogues, holds_dialogues, read_dialogues
+from ..data.dialogues import Dialogues, holds_dialogues, read_dialogues
 from ..data.tokens import tokenize
+from ..data.turns import Dialogue
 from ..data.windows import VALIDATION_SHARE, Windows, default_context, opening, split, whole
 from ..display import counted
 from ..errors import Error, notice
 from ..events import Event
 from ..files import checksum, file_content
-from ..memory.forecast import Sizes, sizes
+from ..memory.forecast import sizes
 from ..memory.planner import Plan, checked_context, describe, make_plan
 from ..model.hub import Name, canonical, fetch
 from ..runtime.target import choose_target
 from ..settings import CONTEXT, DIALOGUE, PLANNED, Settings
 from ..tensorfile import tensor_content
 from ..tokenizer import Tokenizer
+from ..training.checkpoints import Sizes
 from ..training.tasks import TextTask
 from ..widgets.progress import tokenizing
 from .language_model import LanguageModel, is_run_folder, load
@@ -185,8 +187,7 @@ def _read(data: Any, asked: Settings) -> Corpus | Dialogues:
     dialogues = read_dialogues(data)
     if isinstance(data, str | os.PathLike) and asked.head == "lm":
         found = f"{Path(data).name} holds {counted(len(dialogues), 'dialogue')}"
-        text = f"{found}, so the model learns to chat. To train on it as plain text, pass gpt2nb.read(path)."
-        notice(text)
+        notice(f"{found}, so the model learns to chat. To train on it as plain text, pass gpt2nb.read(path).")
     return dialogues
 
 

@@ -7,7 +7,7 @@ import shutil
 import uuid
 from collections.abc import Iterable, Mapping
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -21,6 +21,7 @@ from ..training.checkpoints import (
     Checkpoint,
     Retention,
     Shelf,
+    Sizes,
     check_format,
     history_content,
     read_history,
@@ -94,12 +95,12 @@ class RunFolder:
             notice(f"No checkpoint in {self.path} is whole, so the run starts again. They are kept in {aside}.")
         return found
 
-    def retention(self, weights: int, optimizer: int, base: int, validates: bool) -> Retention:
+    def retention(self, sizes: Sizes, validates: bool) -> Retention:
         """The most that the disk has room for."""
         existing = next(each for each in (self.path, *self.path.parents) if each.exists())
         room = shutil.disk_usage(existing).free + sum(each.stat().st_size for each in self.path.rglob("*.safetensors"))
         for retention, what in _RETENTIONS.items():
-            needed = base + retention.bytes_needed(weights, optimizer) - weights * (retention.best and not validates)
+            needed = replace(retention, best=retention.best and validates).bytes_needed(sizes)
             if needed * 1.02 <= room:
                 if what:
                     notice(f"{self.path} has room for only {size(room)}. The run keeps {what}.")

@@ -13,12 +13,11 @@ from typing import Any, Protocol
 from ..data.batches import Examples
 from ..errors import Error, OutOfMemory, notice
 from ..events import Event, Record
-from ..memory.forecast import Sizes
 from ..runtime.launch import on_rank_zero, run_on
 from ..runtime.target import Target
 from ..runtime.worker import own_random_state
 from ..settings import LEARNING, LENGTH, PLANNED, Settings, as_arguments
-from ..training.checkpoints import FORMAT, Checkpoint
+from ..training.checkpoints import FORMAT, Checkpoint, Sizes
 from ..training.loop import Job, run_job
 from ..training.saving import Destination
 from ..training.schedule import Position
@@ -133,9 +132,8 @@ class _Sitting:
     def train(self, checkpoint: Checkpoint | None, stored_plan: dict[str, int]) -> Path:
         """Plan and run, with a smaller plan each time that memory runs out."""
         project, folder, settings = self.project, self.folder, self.settings
-        fit, own = self.once(lambda: project.fit(settings, stored_plan, None)), project.sizes(settings)
-        base = own.weights if settings.lora else 0
-        retention = self.once(lambda: folder.retention(own.trained, own.optimizer, base, bool(self.validation)))
+        fit = self.once(lambda: project.fit(settings, stored_plan, None))
+        retention = self.once(lambda: folder.retention(project.sizes(settings), bool(self.validation)))
         destination = Destination(folder.path, self.description, retention)
         while True:
             self.description["plan"] = fit.planned

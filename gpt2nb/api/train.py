@@ -17,11 +17,11 @@ from ..data.windows import VALIDATION_SHARE
 from ..errors import Error
 from ..events import Event
 from ..files import checksum
-from ..memory.forecast import Sizes
 from ..model.hub import Name
 from ..runtime.target import choose_target
 from ..settings import DIALOGUE, Settings
 from ..tensorfile import tensor_content
+from ..training.checkpoints import Sizes
 from ..training.optimizers import OPTIMIZERS
 from ..training.tasks import ModuleTask, has_own_format, state_of
 from .run import Run
@@ -100,24 +100,17 @@ class _Training:
 
     def fit(self, settings: Settings, stored: dict[str, int], failed: Fit | None) -> Fit | None:
         """There is no forecast, so it starts with the whole batch and halves that when memory runs out."""
-        rows = (
-            settings.micro_batch
-            or stored.get("micro_batch")
-            or math.ceil((settings.batch_size or 1) / self.target.workers)
-        )
+        rows = settings.micro_batch or stored.get("micro_batch") or self.target.share(settings.batch_size)
         if failed:
             if settings.micro_batch or settings.step_in_backward or failed.settings.micro_batch == 1:
                 return None
             rows = math.ceil((failed.settings.micro_batch or 1) / 2)
-        runtime = self.target.runtime
-        limit = runtime.free // (self.target.local_workers if runtime.kind == "cpu" else 1)
-        return Fit(replace(settings, micro_batch=rows), limit)
+        return Fit(replace(settings, micro_batch=rows), self.target.free)
 
     def sizes(self, settings: Settings) -> Sizes:
         weights = sum(each.nbytes for each in state_of(self.module).values()) * (1 + has_own_format(self.module))
         trained = (each for each in self.module.parameters() if each.requires_grad)
-        moments = OPTIMIZERS[settings.optimizer].moments
-        state = sum(math.prod(shape) * each.itemsize for each in trained for shape in moments(each.shape).values())
+        state = sum(OPTIMIZERS[settings.optimizer].state_size(each.shape) * each.itemsize for each in trained)
         return Sizes(weights, weights, state)
 
     def task(self, needs_start: bool) -> ModuleTask:

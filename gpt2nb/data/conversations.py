@@ -10,7 +10,7 @@ import torch
 from ..errors import Error
 from ..tokenizer import IGNORED, Tokenizer
 from .batches import PADDING, Choices, TextBatch
-from .dialogues import Dialogue
+from .turns import Dialogue
 from .windows import text_batch
 
 PERSONA, USER, BOT = range(3)

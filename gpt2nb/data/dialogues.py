@@ -20,8 +20,6 @@ from .tables import table_rows
 from .transcripts import from_transcript, is_chat, starts_turn
 from .turns import BOTS, HEADER_NAMES, SYSTEMS, USERS, Dialogue, from_records, shape, speaker_of
 
-__all__ = ["Dialogue", "Dialogues", "holds_dialogues", "read_dialogues"]
-
 _GLANCE = 20  # records by which to recognise dialogues
 
 

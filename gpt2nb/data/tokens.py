@@ -1,6 +1,5 @@
 """A corpus as token ids, in a memory-mapped cache entry that workers share."""
 
-import hashlib
 import re
 from array import array
 from collections.abc import Callable, Iterable, Iterator
@@ -11,10 +10,7 @@ import numpy as np
 
 from ..tokenizer import Tokenizer
 from . import cache
-from .cache import cache_folder
 from .corpus import BLOCK, Corpus
-
-__all__ = ["Tokens", "cache_folder", "tokenize"]
 
 CHUNK = 2**15
 """Characters that one core tokenizes at a time."""
@@ -30,12 +26,10 @@ class Tokens:
     """The ids of a corpus: EOS, a document, EOS, a document, ..., EOS. It pickles as a reference to its file.
 
     `starts` has the index of the EOS that opens each document, and then that of the last EOS.
-    `fingerprint` is a digest of the ids.
     """
 
     def __init__(self, entry: cache.Entry) -> None:
         self._entry, facts = entry, entry.facts
-        self.fingerprint: str = facts["fingerprint"]
         offset = entry.size - 8 * facts["starts"]
         with entry.present():
             self.ids = np.memmap(entry.path, facts["dtype"], "r", shape=(facts["ids"],))
@@ -51,13 +45,12 @@ def tokenize(corpus: Corpus, tokenizer: Tokenizer, progress: Callable[[int, int]
     if entry := cache.fetch(name):
         return Tokens(entry)
     dtype = np.dtype("<u2" if len(tokenizer) <= 2**16 else "<u4")
-    digest, starts = hashlib.sha256(), array("q")
+    starts = array("q")
     report = progress or (lambda done, total: None)
 
     def payload() -> Iterator[bytes]:
         count = 0
         for done, (ids, ends) in enumerate(_batches(corpus, tokenizer)):
-            digest.update(ids.tobytes())
             starts.extend(count + end for end in ends)
             count += len(ids)
             yield ids.astype(dtype).tobytes()
@@ -66,8 +59,7 @@ def tokenize(corpus: Corpus, tokenizer: Tokenizer, progress: Callable[[int, int]
         yield np.asarray(starts, "<i8").tobytes()
 
     def describe() -> tuple[str, dict[str, Any]]:
-        sizes = {"ids": starts[-1] + 1, "starts": len(starts)}
-        return name, {"dtype": dtype.str, "fingerprint": digest.hexdigest(), **sizes}
+        return name, {"dtype": dtype.str, "ids": starts[-1] + 1, "starts": len(starts)}
 
     return Tokens(cache.store(payload(), describe))
 

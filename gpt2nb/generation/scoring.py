@@ -4,6 +4,7 @@ import math
 from collections.abc import Sequence
 
 import torch
+from torch import Tensor
 
 from ..data.conversations import BOT, TurnFormat
 from ..errors import Error
@@ -13,12 +14,15 @@ from ..model.loss import chunked_loss
 _CHUNK = 512
 
 
+def _hidden(module: GPT2, ids: Sequence[int], segments: Sequence[int] | None) -> Tensor:
+    row = torch.tensor([ids], device=module.transformer.wte.weight.device)
+    return module.transformer(row, segments=row.new_tensor([segments]) if segments else None)[0]
+
+
 def _summed_loss(module: GPT2, ids: Sequence[int], count: int, segments: Sequence[int] | None = None) -> float:
     """Of the last `count` ids, given those before them."""
-    weight = module.transformer.wte.weight
-    row = torch.tensor([ids], device=weight.device)
-    hidden = module.transformer(row, segments=row.new_tensor([segments]) if segments else None)
-    return float(chunked_loss(hidden[0, -count - 1 : -1], weight, row[0, -count:], _CHUNK))
+    hidden, weight = _hidden(module, ids, segments)[-count - 1 : -1], module.transformer.wte.weight
+    return float(chunked_loss(hidden, weight, torch.tensor(ids[-count:], device=weight.device), _CHUNK))
 
 
 @torch.no_grad()
@@ -47,6 +51,4 @@ def reply_score(module: GPT2, turns: TurnFormat, persona: Sequence[str], history
     ids, segments = turns.flatten([*turns.history(persona, history, window - len(answer)), (answer, BOT)])
     if module.multiple_choice_head is None:
         return -_summed_loss(module, ids, len(answer), segments) / len(answer)
-    row = torch.tensor([ids], device=module.transformer.wte.weight.device)
-    hidden = module.transformer(row, segments=row.new_tensor([segments]) if segments else None)
-    return float(module.multiple_choice_head(hidden[0, -1]))
+    return float(module.multiple_choice_head(_hidden(module, ids, segments)[-1]))

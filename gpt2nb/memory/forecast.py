@@ -11,6 +11,7 @@ from ..model.config import Config
 from ..runtime.host import tunable_allocator
 from ..runtime.target import Target
 from ..settings import Settings
+from ..training.checkpoints import Sizes
 from ..training.optimizers import OPTIMIZERS
 
 _FLOAT = 4
@@ -33,15 +34,6 @@ class Workload:
     """Whether the CPU's allocator keeps what is freed, which is faster but leaves holes."""
 
 
-@dataclass(frozen=True)
-class Sizes:
-    """In bytes."""
-
-    weights: int
-    trained: int
-    optimizer: int
-
-
 @cache
 def sizes(config: Config, lora: int | None, optimizer: str) -> Sizes:
     trained, weights = config.shapes, sum(map(math.prod, config.shapes))
@@ -49,8 +41,8 @@ def sizes(config: Config, lora: int | None, optimizer: str) -> Sizes:
         adapters = [shape for i, o in config.projections for shape in ((i, lora), (lora, o))] * config.n_layer
         weights += sum(map(math.prod, adapters))
         trained = [*adapters, *(config.shapes[-2:] if config.head == "double" else [])]
-    moments = (each for shape in trained for each in OPTIMIZERS[optimizer].moments(shape).values())
-    return Sizes(_FLOAT * weights, _FLOAT * sum(map(math.prod, trained)), _FLOAT * sum(map(math.prod, moments)))
+    state = sum(map(OPTIMIZERS[optimizer].state_size, trained))
+    return Sizes(_FLOAT * weights, _FLOAT * sum(map(math.prod, trained)), _FLOAT * state)
 
 
 def forecast(work: Workload, rows: int, chunk: int, recompute: int) -> dict[str, int]:

@@ -22,7 +22,6 @@ class Allocation:
     part: str
     owner: str
     """The module or weight that it belongs to."""
-    phase: str
     born: float
     """In seconds. 0 if it was there before."""
     died: float = math.inf

@@ -80,7 +80,8 @@ class Plan(Shown):
     @property
     def disk(self) -> int:
         """The most that the run's folder takes, with two full checkpoints and the best model."""
-        return self._disk(Retention())
+        settings = self._work.settings
+        return Retention().bytes_needed(sizes(self._work.config, settings.lora, settings.optimizer))
 
     @cached_property
     def alternatives(self) -> list[dict[str, Any]]:
@@ -139,11 +140,6 @@ class Plan(Shown):
         naive = f", naive {' and '.join(sorted(self._work.naive))}" if self._work.naive else ""
         naive = ", naive" if len(self._work.naive) == 3 else naive
         return f"{self._name}, {settings.batch_size} x {settings.context:,} tokens{naive}"
-
-    def _disk(self, retention: Retention) -> int:
-        settings = self._work.settings
-        own = sizes(self._work.config, settings.lora, settings.optimizer)
-        return retention.bytes_needed(own.trained, own.optimizer) + (own.weights if settings.lora else 0)
 
     def _verdict(self) -> str:
         if self.peak > self.limit:
@@ -229,10 +225,9 @@ def make_plan(
     settings = replace(settings, context=checked_context(asked.context or min(CONTEXT, config.n_positions), config))
     if naive and config.head == "double":
         raise Error("The naive recipe has one head only. Leave `head` out.")
-    runtime = target.runtime
-    free = int(runtime.free * _MARGIN) // (target.local_workers if runtime.kind == "cpu" else 1)
+    free = int(target.free * _MARGIN)
     # For a named machine, a budget may stand for a larger card of its kind.
-    limit = min(asked.memory or free, free if runtime.present else math.inf, at_most or math.inf)
+    limit = min(asked.memory or free, free if target.runtime.present else math.inf, at_most or math.inf)
     work = Workload(config, settings, target, width or settings.context or 1, naive)
     rows, chunk, recompute = _fastest(work, limit)
     work = replace(work, settings=replace(settings, micro_batch=rows, loss_chunk=chunk, recompute=recompute))
@@ -257,7 +252,7 @@ def _fastest(work: Workload, limit: float) -> tuple[int, int, int]:
     """The rows of a micro-batch, the loss chunk, and the blocks to recompute."""
     settings, layers = work.settings, work.config.n_layer
     speeds = _CPU if work.target.runtime.kind == "cpu" else _ACCELERATOR
-    share = math.ceil((settings.batch_size or 1) / work.target.workers)
+    share = work.target.share(settings.batch_size)
     if settings.micro_batch or settings.step_in_backward or work.naive:
         micro_batches = [min(settings.micro_batch or share, share)]
     else:  # those that split the share evenly, no more than a dozen or so

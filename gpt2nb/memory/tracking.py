@@ -128,9 +128,7 @@ class Tracker(TorchDispatchMode):
         if isinstance(tensor, nn.Parameter):
             part = "weights"
         born, dtype = self._now() if new else 0.0, str(tensor.dtype).removeprefix("torch.")
-        record = Allocation(
-            storage.nbytes(), tuple(tensor.shape), dtype, part, owner or "input", self._phases[-1][1], born
-        )
+        record = Allocation(storage.nbytes(), tuple(tensor.shape), dtype, part, owner or "input", born)
         self._live[key] = record, weakref.ref(storage, partial(self._freed, key))
         self._records.append(record)
         if len(self._records) > _MOST_RECORDS + 2 * len(self._live):

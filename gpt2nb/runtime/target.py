@@ -1,6 +1,7 @@
 """From the `device` and `workers` that a user asked for to where the work will run."""
 
 import importlib
+import math
 import os
 import sys
 from dataclasses import dataclass
@@ -49,6 +50,15 @@ class Target:
     def local_workers(self) -> int:
         """How many workers share this machine."""
         return int(os.environ.get("LOCAL_WORLD_SIZE", self.workers)) if self.joined else self.workers
+
+    @property
+    def free(self) -> int:
+        """The bytes that are free for each worker. Those on a CPU share its memory."""
+        return self.runtime.free // (self.local_workers if self.runtime.kind == "cpu" else 1)
+
+    def share(self, batch_size: int | None) -> int:
+        """The most rows of a batch that one worker gets."""
+        return math.ceil((batch_size or 1) / self.workers)
 
 
 def choose_target(device: str | None, workers: int | None, runtime: Runtime | None = None) -> Target:

@@ -126,14 +126,24 @@ def history_content(events: list[Event]) -> Content:
 
 
 @dataclass(frozen=True)
+class Sizes:
+    """In bytes. A checkpoint holds what is trained and the optimizer's state; any other weights are stored once."""
+
+    weights: int
+    trained: int
+    optimizer: int
+
+
+@dataclass(frozen=True)
 class Retention:
     recent: int = 2
     optimizer: bool = True
     best: bool = True
 
-    def bytes_needed(self, weights: int, optimizer: int) -> int:
+    def bytes_needed(self, sizes: Sizes) -> int:
         """At the worst moment, when a new checkpoint is whole and the oldest not yet gone."""
-        return (self.recent + 1) * (weights + optimizer * self.optimizer) + weights * self.best
+        checkpoint, base = sizes.trained + sizes.optimizer * self.optimizer, sizes.weights - sizes.trained
+        return base + (self.recent + 1) * checkpoint + sizes.trained * self.best
 
 
 @dataclass(frozen=True)

@@ -1,5 +1,6 @@
 """AdamW and Adafactor, on any subset of the weights. Neither reads a value back from the device."""
 
+import math
 from collections.abc import Mapping, Sequence
 
 import torch
@@ -23,6 +24,11 @@ class Optimizer:
     def moments(shape: Sequence[int]) -> dict[str, Sequence[int]]:
         """The shapes of what is kept for a weight of this shape."""
         raise NotImplementedError
+
+    @classmethod
+    def state_size(cls, shape: Sequence[int]) -> int:
+        """How many numbers that is."""
+        return sum(map(math.prod, cls.moments(shape).values()))
 
     def step(self, gradients: Mapping[str, Tensor], lr: Tensor | float) -> None:
         """Update the weights that `gradients` names, and overwrite those gradients. Only matrices decay."""

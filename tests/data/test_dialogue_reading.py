@@ -8,7 +8,8 @@ from contextlib import nullcontext
 import pytest
 
 from gpt2nb.data import decoding
-from gpt2nb.data.dialogues import Dialogue, holds_dialogues, read_dialogues
+from gpt2nb.data.dialogues import holds_dialogues, read_dialogues
+from gpt2nb.data.turns import Dialogue
 from gpt2nb.errors import Error, Notice
 
 pytestmark = pytest.mark.filterwarnings("error::gpt2nb.errors.Notice")

@@ -13,8 +13,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from gpt2nb.data import corpus, decoding, tokens
+from gpt2nb.data.cache import cache_folder
 from gpt2nb.data.corpus import read
-from gpt2nb.data.tokens import cache_folder, tokenize
+from gpt2nb.data.tokens import tokenize
 from gpt2nb.errors import Error
 from gpt2nb.tokenizer import Tokenizer
 
@@ -108,9 +109,9 @@ def test_the_cache_is_keyed_by_content_and_tokenizer(tokenizers, tmp_path):
     (tmp_path / "a.txt").write_bytes("\r\n".join(TEXTS).encode("utf-16"))
     first = tokenize(read(TEXTS), plain)
     again = tokenize(read(tmp_path / "a.txt", separator="\n"), plain, lambda *_: pytest.fail("tokenized twice"))
-    assert again.fingerprint == first.fingerprint and len(entries()) == 1
-    assert tokenize(read(TEXTS), extended).fingerprint == first.fingerprint and len(entries()) == 2
-    assert tokenize(read(TEXTS[::-1]), plain).fingerprint != first.fingerprint
+    assert np.array_equal(again.ids, first.ids) and len(entries()) == 1
+    assert np.array_equal(tokenize(read(TEXTS), extended).ids, first.ids) and len(entries()) == 2
+    assert not np.array_equal(tokenize(read(TEXTS[::-1]), plain).ids, first.ids)
 
 
 def test_ids_past_16_bits_survive(tokenizer, monkeypatch):
