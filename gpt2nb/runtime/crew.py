@@ -61,6 +61,9 @@ class Crew:
         count = target.module.processes(target)
         environment = target.module.environment(target, os.environ) | {"PYTHONIOENCODING": "utf-8:replace"}
         environment.setdefault("OMP_NUM_THREADS", str(max(1, target.runtime.host.cores // target.workers)))
+        # An idle thread spins 30 times longer by default, which more than doubles the time on shared cores.
+        if "OMP_WAIT_POLICY" not in environment:
+            environment.setdefault("GOMP_SPINCOUNT", "10000")
         if "inline" in environment.get("MPLBACKEND", ""):  # the kernel's, which needs a kernel
             environment["MPLBACKEND"] = "agg"
         # In a group of their own, workers do not get the kernel's interrupt: the caller decides what it means.

@@ -97,6 +97,18 @@ def test_a_dead_worker_is_reported_with_its_likely_cause(end, kind, message):
         launch(lambda worker: end() if worker.rank else worker.barrier())
 
 
+def test_workers_divide_the_cores_and_the_users_own_variables_win(monkeypatch):
+    def threads(worker):
+        return torch.get_num_threads(), os.environ.get("GOMP_SPINCOUNT")
+
+    for name in ("OMP_NUM_THREADS", "OMP_WAIT_POLICY", "GOMP_SPINCOUNT"):
+        monkeypatch.delenv(name, raising=False)
+    assert launch(threads) == [(max(1, gpt2nb.detect().host.cores // 2), "10000")] * 2
+    monkeypatch.setenv("OMP_NUM_THREADS", "1")
+    monkeypatch.setenv("OMP_WAIT_POLICY", "ACTIVE")
+    assert launch(threads, workers=1) == [(1, None)]
+
+
 def test_what_cannot_be_pickled_is_named():
     lock = threading.Lock()
     with pytest.raises(gpt2nb.Error, match=r"argument options\['guard'\] cannot be pickled"):
