@@ -1,4 +1,4 @@
-"""What each technique costs in memory and speed: gpt2 at 2 x 512 tokens, in fp32 on the CPU.
+"""What each technique costs in memory and speed: distilgpt2 at 2 x 512 tokens, in fp32 on the CPU.
 
 Every case gets a round in turn, and its speed is the median ratio to the default's in that round.
 """
@@ -27,7 +27,7 @@ if __name__ == "__main__":
     options = arguments(__doc__, rounds=3)
     introduce()
     rounds = [
-        [gpt2nb.profile("gpt2", batch_size=2, context=512, device="cpu", **case) for case in CASES]
+        [gpt2nb.profile("distilgpt2", batch_size=2, context=512, device="cpu", **case) for case in CASES]
         for _ in range(options.rounds)
     ]
     header("Settings", "Tensors", "Against the default", "Speed")
