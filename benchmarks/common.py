@@ -45,14 +45,18 @@ def introduce(*peers: str) -> None:
     print(f"{gpt2nb.detect().name}, {platform.machine()}, {versions}\n", flush=True)
 
 
-def in_fresh_process(function: Callable[..., Any], *args: Any) -> Any:
-    """Call a top-level function of a benchmark in a new interpreter. Arguments and result are JSON."""
+def command(function: Callable[..., Any], args: Sequence[Any]) -> list[str]:
+    """A new interpreter that calls a top-level function of a benchmark. Arguments and result are JSON."""
     path = Path(function.__code__.co_filename).resolve()
     code = (
         f"import json, sys; sys.path.insert(0, {str(path.parent)!r}); from {path.stem} import {function.__name__} as f;"
         "print('\\n' + json.dumps(f(*json.loads(sys.argv[1]))))"
     )
-    done = subprocess.run([sys.executable, "-c", code, json.dumps(args)], capture_output=True, encoding="utf-8")
+    return [sys.executable, "-c", code, json.dumps(args)]
+
+
+def in_fresh_process(function: Callable[..., Any], *args: Any) -> Any:
+    done = subprocess.run(command(function, args), capture_output=True, encoding="utf-8")
     if done.returncode:
         raise RuntimeError(f"{function.__name__}{args} ended with {done.returncode}:\n{done.stderr[-3000:]}")
     return json.loads(done.stdout.splitlines()[-1])

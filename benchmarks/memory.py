@@ -38,7 +38,7 @@ if __name__ == "__main__":
     for name, settings, target, peers in (case for case in CASES if options.only in ("", case[0])):
         theirs = []
         for batch, tuned in peers:
-            peak = in_fresh_process(transformers_steps, name, batch, tuned, tuned, 2)["peak"]
+            peak = in_fresh_process(transformers_steps, name, batch, tuned, tuned, 2)
             theirs.append(f"{peak / GiB:.2f} {'tuned' if tuned else 'as it comes'} at batch {batch}")
         forecast = gpt2nb.plan(name, context=1024, device="cpu", **settings)
         with tempfile.TemporaryDirectory() as folder:

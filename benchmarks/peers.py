@@ -1,10 +1,8 @@
 """Training steps with transformers, at context 1,024: as it comes, and tuned as well as we know how."""
 
-import time
-from typing import Any
-
 import torch
 from common import manual
+from racing import step_done
 from transformers import GPT2Config, GPT2LMHeadModel
 
 from gpt2nb.model.config import PUBLISHED
@@ -15,8 +13,8 @@ from gpt2nb.tokenizer import Tokenizer
 TUNED = {"attn_pdrop": 0.0, "embd_pdrop": 0.0, "resid_pdrop": 0.0, "activation_function": "gelu_pytorch_tanh"}
 
 
-def transformers_steps(name: str, batch: int, tuned: bool, checkpointing: bool, steps: int) -> dict[str, Any]:
-    """Tuned means no dropout, no cache, the fused GELU, SDPA, fused AdamW, and micro-batches of 1."""
+def transformers_steps(name: str, batch: int, tuned: bool, checkpointing: bool, steps: int) -> int:
+    """The resident peak. Tuned means no dropout, no cache, the fused GELU, SDPA, fused AdamW and micro-batches of 1."""
     sizes = {key: getattr(PUBLISHED[name], key) for key in ("n_layer", "n_embd", "n_head")}
     config = GPT2Config(**sizes, **(TUNED | {"use_cache": False, "attn_implementation": "sdpa"} if tuned else {}))
     # Real weights where there are some, as their tiny probabilities change the speed of x86 arithmetic.
@@ -25,16 +23,15 @@ def transformers_steps(name: str, batch: int, tuned: bool, checkpointing: bool, 
     ).train()
     if checkpointing:
         model.gradient_checkpointing_enable()
-    optimizer, seconds = torch.optim.AdamW(model.parameters(), lr=1e-4, fused=tuned or None), []
+    optimizer = torch.optim.AdamW(model.parameters(), lr=1e-4, fused=tuned or None)
     for rows in _tokens(steps, batch):
-        began = time.perf_counter()
         for part in rows.split(1 if tuned else batch):
             (model(part, labels=part).loss * len(part) / batch).backward()
         torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
         optimizer.step()
         optimizer.zero_grad()
-        seconds.append(time.perf_counter() - began)
-    return {"peak": resident_peak(), "rate": batch * 1024 * (steps - 1) / sum(seconds[1:])}
+        step_done()
+    return resident_peak()
 
 
 def _tokens(steps: int, batch: int) -> torch.Tensor:

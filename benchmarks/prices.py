@@ -1,41 +1,56 @@
 """What each technique costs in memory and speed: distilgpt2 at 2 x 512 tokens, in fp32 on the CPU.
 
-Every case gets a round in turn, and its speed is the median ratio to the default's in that round.
+Memory is `profile`'s tensor peak. For speed, three cases at a time take turns with the default, as racing.py describes.
 """
 
 from statistics import median
+from typing import Any
 
-from common import GiB, arguments, header, introduce, row
+from common import GiB, arguments, header, introduce, row, spread
+from racing import race, step_done
 
 import gpt2nb
+from gpt2nb.memory.naive import attention_kernel
+from gpt2nb.memory.profiler import random_training
 from gpt2nb.settings import as_arguments
 
+DEFAULT = {"batch_size": 2, "context": 512, "device": "cpu"}
 CASES = [
-    {},
     {"naive": True},
-    {"naive": ["attention", "logits"]},
+    {"naive": ["attention"]},
     {"naive": ["logits"]},
     {"micro_batch": 1},
     {"loss_chunk": 128},
-    {"recompute": 12},
+    {"recompute": 6},
     {"step_in_backward": True},
     {"optimizer": "adafactor"},
     {"lora": 8},
 ]
 
+
+def steps(case: dict[str, Any], count: int) -> None:
+    work = gpt2nb.plan("distilgpt2", **DEFAULT, **case)._work
+
+    def train(worker: gpt2nb.Worker) -> None:
+        stepper, examples = random_training(worker, work)
+        with attention_kernel(work.naive):
+            for number in range(count):
+                stepper.step(examples, range(len(examples)), work.settings.lr, number, [])
+                step_done()
+
+    gpt2nb.launch(train, device="cpu")
+
+
 if __name__ == "__main__":
     options = arguments(__doc__, rounds=3)
     introduce()
-    rounds = [
-        [gpt2nb.profile("distilgpt2", batch_size=2, context=512, device="cpu", **case) for case in CASES]
-        for _ in range(options.rounds)
-    ]
-    header("Settings", "Tensors", "Against the default", "Speed")
-    for index, case in enumerate(CASES):
-        peak, speed = rounds[0][index].peak, median(each[0].seconds / each[index].seconds for each in rounds)
-        row(
-            as_arguments(case) or "default",
-            f"{peak / GiB:.2f} GiB",
-            f"{(peak - rounds[0][0].peak) / GiB:+.2f}",
-            f"{speed:.2f}x",
-        )
+    header("Settings", "Tensors, GiB", "Against the default", "Speed", "Range")
+    usual = gpt2nb.profile("distilgpt2", **DEFAULT).peak
+    row(as_arguments(gpt2nb.plan("distilgpt2", **DEFAULT).settings), f"{usual / GiB:.2f}", "", "", "")
+    for first in range(0, len(CASES), 3):
+        cases = CASES[first : first + 3]
+        rounds = race([(steps, (case, options.rounds + 2)) for case in [{}, *cases]], options.rounds)
+        for index, case in enumerate(cases, 1):
+            peak, speeds = gpt2nb.profile("distilgpt2", **DEFAULT, **case).peak, [r[0] / r[index] for r in rounds]
+            memory = f"{peak / GiB:.2f}", f"{(peak - usual) / GiB:+.2f}"
+            row(as_arguments(case), *memory, f"{median(speeds):.2f}x", spread(speeds))

@@ -1,15 +1,17 @@
 """Training tokens a second for gpt2 at batch 4 x 1,024 in fp32 on the CPU, beside transformers.
 
-The three alternate, each in a fresh process on real weights and text, and the first step of each is left out.
+`finetune` and one peer at a time take turns as racing.py describes, on real weights and text. A round is one step of
+each, and the first is left out. It needs 20 GiB of memory.
 """
 
 import time
 from statistics import median
 
 import torch
-from common import arguments, header, in_fresh_process, introduce, manual, quiet_run, row, spread, verdict
-from peers import transformers_steps
+from common import arguments, header, introduce, manual, quiet_run, row, spread, verdict
+from racing import race, step_done
 
+from gpt2nb.events import Event
 from gpt2nb.model.config import PUBLISHED
 
 
@@ -30,22 +32,33 @@ def operations_a_token() -> int:
     return 6 * (config.n_layer * block + config.vocab_size * config.n_embd)
 
 
+def our_steps(steps: int) -> None:
+    def on_event(event: Event) -> None:
+        if event.kind == "step":
+            step_done()
+
+    # The clock runs on while a process is suspended, which would bring on a save.
+    settings = {"batch_size": 4, "context": 1024, "validation": 0, "save_minutes": 1e6}
+    quiet_run("gpt2", [manual()], steps=steps, on_event=on_event, **settings)
+
+
 if __name__ == "__main__":
-    options = arguments(__doc__, rounds=3, steps=2)
+    from peers import transformers_steps
+
+    options = arguments(__doc__, rounds=3, only="")
     introduce("transformers")
-    rates: dict[str, list[float]] = {"as it comes": [], "tuned": [], "gpt2nb": []}
-    for _ in range(options.rounds):
-        for label in ("as it comes", "tuned"):
-            rates[label].append(
-                in_fresh_process(transformers_steps, "gpt2", 4, label == "tuned", False, options.steps)["rate"]
-            )
-        run = quiet_run("gpt2", [manual()], steps=options.steps, batch_size=4, context=1024, validation=0)
-        rates["gpt2nb"].append(run.tokens_per_second)
     header("Peer", "Its tokens a second", "gpt2nb", "Median ratio", "Range", "Target")
+    steps, rates = options.rounds + 2, []
     for label, target in (("as it comes", 2.3), ("tuned", 1.25)):
-        ratios = [ours / theirs for ours, theirs in zip(rates["gpt2nb"], rates[label])]
-        medians = (f"{median(rates[each]):.0f}" for each in (label, "gpt2nb"))
-        row(label, *medians, f"{median(ratios):.2f}x", spread(ratios), f"{target}x {verdict(median(ratios) >= target)}")
+        if options.only not in label:
+            continue
+        peer = transformers_steps, ("gpt2", 4, label == "tuned", False, steps)
+        rounds = race([(our_steps, (steps,)), peer], options.rounds)
+        ratios = [theirs / ours for ours, theirs in rounds]
+        ours, theirs = (4 * 1024 / median(seconds) for seconds in zip(*rounds))
+        met = f"{target}x {verdict(median(ratios) >= target)}"
+        row(label, f"{theirs:.0f}", f"{ours:.0f}", f"{median(ratios):.2f}x", spread(ratios), met)
+        rates.append(ours)
     peak = matmul_rate()
-    share = median(rates["gpt2nb"]) * operations_a_token() / peak
+    share = median(rates) * operations_a_token() / peak
     print(f"\ngpt2nb reaches {share:.0%} of this CPU's matmul rate of {peak / 1e9:.0f} GFLOPS.")

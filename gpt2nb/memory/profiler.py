@@ -60,15 +60,21 @@ class _RandomRows:
         return batch._replace(segments=zeros, choices=Choices(zeros, zeros, zeros, ends, ones, ones))
 
 
-def _profile_steps(worker: Worker, work: Workload, title: str, forecast: Mapping[str, int]) -> Profile:
+def random_training(worker: Worker, work: Workload) -> tuple[Stepper, _RandomRows]:
+    """A model with random weights, ready for its first step, and one batch for it."""
     own_process, settings = work.target.allocator_is_ours, work.settings
     keep_freed_memory(False if own_process else None)
     objective: Objective = text_objective(worker, GPT2(work.config).randomise(), settings)
     if work.naive and isinstance(objective, NextToken):
         objective = Naive(objective, work.naive)
-    update, examples = update_rule(worker, objective.module, settings), _RandomRows(work)
-    stepper, rows, result = Stepper(worker, objective, update, settings), range(len(examples)), Profile(title)
+    update = update_rule(worker, objective.module, settings)
     keep_freed_memory(work.keep_freed if own_process else None)
+    return Stepper(worker, objective, update, settings), _RandomRows(work)
+
+
+def _profile_steps(worker: Worker, work: Workload, title: str, forecast: Mapping[str, int]) -> Profile:
+    stepper, examples = random_training(worker, work)
+    settings, rows, result = work.settings, range(len(examples)), Profile(title)
     with attention_kernel(work.naive):
         stepper.step(examples, rows, settings.lr or 0, 0, [])
         if worker.compiles:
