@@ -12,6 +12,7 @@ from racing import race, step_done
 import gpt2nb
 from gpt2nb.memory.naive import attention_kernel
 from gpt2nb.memory.profiler import random_training
+from gpt2nb.runtime.worker import Worker
 from gpt2nb.settings import as_arguments
 
 DEFAULT = {"batch_size": 2, "context": 512, "device": "cpu"}
@@ -31,7 +32,7 @@ CASES = [
 def steps(case: dict[str, Any], count: int) -> None:
     work = gpt2nb.plan("distilgpt2", **DEFAULT, **case)._work
 
-    def train(worker: gpt2nb.Worker) -> None:
+    def train(worker: Worker) -> None:
         stepper, examples = random_training(worker, work)
         with attention_kernel(work.naive):
             for number in range(count):

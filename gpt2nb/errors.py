@@ -2,12 +2,20 @@
 
 import difflib
 import sys
+import traceback
 import warnings
 from collections.abc import Iterable
+from types import FrameType
 
 
 class Error(Exception):
     """The base of every error that a user can cause."""
+
+    def _render_traceback_(self) -> list[str]:
+        """What IPython shows: the user's own lines and the message, which a screen of our source would bury."""
+        theirs = (each for each in traceback.walk_tb(self.__traceback__) if _is_the_users(each[0]))
+        lines = [each.rstrip() for each in traceback.StackSummary.extract(theirs).format()]
+        return [*lines, f"gpt2nb.{type(self).__name__}: {self}"]
 
 
 class WorkerError(Error):
@@ -29,14 +37,14 @@ class Notice(UserWarning):
 def notice(text: str) -> None:
     """Warn, at the user's own line."""
     frame = sys._getframe()
-    while frame.f_back and frame.f_globals.get("__name__", "").partition(".")[0] in (
-        "gpt2nb",
-        "contextlib",
-        "functools",
-    ):
+    while frame.f_back and not _is_the_users(frame):
         frame = frame.f_back
     # With no registry, the same notice shows again when a cell is run again.
     warnings.warn_explicit(text, Notice, frame.f_code.co_filename, frame.f_lineno, frame.f_globals.get("__name__", ""))
+
+
+def _is_the_users(frame: FrameType) -> bool:
+    return frame.f_globals.get("__name__", "").partition(".")[0] not in ("gpt2nb", "contextlib", "functools", "IPython")
 
 
 def did_you_mean(word: str, choices: Iterable[str]) -> str:

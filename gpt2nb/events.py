@@ -112,4 +112,6 @@ class Record:
             rows += [("hits@1", f"{last.hits_at_1:.3f}")] if last.hits_at_1 is not None else []
         if self.steps:
             rows.append(("speed", f"{self.tokens_per_second(latest=200):,.0f} {unit} a second"))
+        if self.ending == "interrupted":
+            rows.append(("to carry on", "make the same call again"))
         return rows

@@ -3,7 +3,7 @@
 import math
 from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from torch import nn
 
@@ -105,6 +105,13 @@ class Run(Shown):
         with claimed(self.out):
             if last := next(self._folder.shelf.whole(self._folder.shelf.folders(), optimizer=False), None):
                 self._folder.shelf.keep_weights_only(last)
+
+    if not TYPE_CHECKING:  # or any name would pass the type checker
+
+        def __getattr__(self, name: str) -> Any:
+            if not name.startswith("_") and hasattr(LanguageModel, name):
+                raise AttributeError(f"A run has no {name!r}, but its model does. Write run.model.{name}.")
+            return self.__getattribute__(name)
 
     def _first_whole(self, folders: list[Path]) -> Any:
         checkpoint = next(self._folder.shelf.whole(list(dict.fromkeys(folders)), optimizer=False), None)

@@ -51,6 +51,8 @@ def _local_folder(name: Name) -> Path | None:
         return folder
     if name in PUBLISHED:
         return None
+    if folder.is_file():
+        raise Error(f"{folder} is a file, but a model is a name or a whole folder. It comes before the data in a call.")
     if folder.exists():
         raise Error(f"{folder} is not a model folder: it has no config.json. Pass the folder that `save` wrote.")
     if not isinstance(name, str) or folder.is_absolute() or name.startswith((".", "~")) or len(folder.parts) > 2:

@@ -26,7 +26,20 @@ tiny.module()(torch.ones(1, 4).long()).logits.sum().backward()  # after this, a 
         assert not notebook.process.children(recursive=True)
         messages = notebook.run(TRAIN.format(10**6), interrupt_at="step 5")
         assert "interrupted, resumed from step 3" in shown(messages) and "saving after this step" in str(messages)
+        assert "make the same call again" in shown(messages)
         notebook.run("run.model.generate('the')\n" + TRAIN.format("len(run.losses) + 1"))
         notebook.run(LAUNCH)
         assert not notebook.process.children(recursive=True)
         assert notebook.process.memory_info().rss - before < 60 * 2**20
+
+
+def test_a_beginners_mistakes_show_their_own_line_and_the_remedy(tmp_path):
+    (tmp_path / "poems.txt").write_text("Tonight", "utf-8")
+    with kernel() as notebook:
+        notebook.run("import gpt2nb, tiny\nrun = tiny.finetune(steps=1)")
+        text = shown(notebook.run("def mine():\n    gpt2nb.finetune('poems.txt', 'gpt2')\nmine()", fails=True))
+        assert "gpt2nb.finetune('poems.txt', 'gpt2')" in text and "gpt2nb.Error: poems.txt is a file" in text
+        assert text.count("File ") == 2, text
+        assert "hub.py" in shown(notebook.run("import traceback\ntraceback.print_last()"))
+        assert "Write run.model.generate" in shown(notebook.run("run.generate('the')", fails=True))
+        assert "no attribute 'nonsense'" in shown(notebook.run("run.nonsense", fails=True))
