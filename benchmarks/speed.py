@@ -1,10 +1,9 @@
 """Training tokens a second for gpt2 at batch 4 x 1,024 in fp32 on the CPU, beside transformers.
 
 `finetune` and one peer at a time take turns as racing.py describes, on real weights and text. A round is one step of
-each, and the first is left out. It needs 20 GiB of memory.
+each, and the first is left out. Bare matrix products take turns in the same way. It needs 20 GiB of memory.
 """
 
-import time
 from statistics import median
 
 import torch
@@ -14,15 +13,16 @@ from racing import race, step_done
 from gpt2nb.events import Event
 from gpt2nb.model.config import PUBLISHED
 
+PRODUCTS = 200
 
-def matmul_rate() -> float:
-    """The best of several products of the size that a block makes, in operations a second."""
-    x, weight, out, best = torch.randn(1024, 3072), torch.randn(3072, 768), torch.empty(1024, 768), 1e9
-    for _ in range(40):
-        began = time.perf_counter()
-        torch.mm(x, weight, out=out)
-        best = min(best, time.perf_counter() - began)
-    return 2 * 1024 * 3072 * 768 / best
+
+def matmul_steps(steps: int) -> None:
+    """Nothing but products of the size that a block makes."""
+    x, weight, out = torch.randn(1024, 3072), torch.randn(3072, 768), torch.empty(1024, 768)
+    for _ in range(steps):
+        for _ in range(PRODUCTS):
+            torch.mm(x, weight, out=out)
+        step_done()
 
 
 def operations_a_token() -> int:
@@ -48,7 +48,7 @@ if __name__ == "__main__":
     options = arguments(__doc__, rounds=3, only="")
     introduce("transformers")
     header("Peer", "Its tokens a second", "gpt2nb", "Median ratio", "Range", "Target")
-    steps, rates = options.rounds + 2, []
+    steps = options.rounds + 2
     for label, target in (("as it comes", 2.3), ("tuned", 1.25)):
         if options.only not in label:
             continue
@@ -58,7 +58,9 @@ if __name__ == "__main__":
         ours, theirs = (4 * 1024 / median(seconds) for seconds in zip(*rounds))
         met = f"{target}x {verdict(median(ratios) >= target)}"
         row(label, f"{theirs:.0f}", f"{ours:.0f}", f"{median(ratios):.2f}x", spread(ratios), met)
-        rates.append(ours)
-    peak = matmul_rate()
-    share = median(rates) * operations_a_token() / peak
-    print(f"\ngpt2nb reaches {share:.0%} of this CPU's matmul rate of {peak / 1e9:.0f} GFLOPS.")
+    if options.only in "matmul":
+        rounds = race([(our_steps, (steps,)), (matmul_steps, (steps,))], options.rounds)
+        plain = PRODUCTS * 2 * 1024 * 3072 * 768
+        share = median(4 * 1024 * operations_a_token() / ours / (plain / theirs) for ours, theirs in rounds)
+        rate = plain / median(theirs for _, theirs in rounds)
+        print(f"\ngpt2nb reaches {share:.0%} of this CPU's matmul rate of {rate / 1e9:.0f} GFLOPS.")
