@@ -8,8 +8,6 @@ import hashlib
 import json
 import os
 import struct
-import sys
-import tempfile
 import time
 import uuid
 import zlib
@@ -17,6 +15,8 @@ from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
+
+import platformdirs
 
 from ..display import MiB
 from ..errors import Error
@@ -32,10 +32,7 @@ def cache_folder() -> Path:
     """`$GPT2NB_CACHE`, or else gpt2nb's place in the user's cache folder."""
     if chosen := os.environ.get("GPT2NB_CACHE"):
         return Path(os.path.abspath(os.path.expanduser(chosen)))
-    variable = "LOCALAPPDATA" if sys.platform == "win32" else "XDG_CACHE_HOME"
-    default = "~/Library/Caches" if sys.platform == "darwin" else "~/.cache"
-    base = os.path.expanduser(os.environ.get(variable) or default)
-    return Path(base if os.path.isabs(base) else tempfile.gettempdir(), "gpt2nb")
+    return platformdirs.user_cache_path("gpt2nb", appauthor=False, opinion=False)
 
 
 @dataclass(frozen=True)

@@ -10,7 +10,7 @@ import numpy as np
 
 from ..display import counted, html_text
 from ..errors import Error
-from .documents import END
+from .decoding import END
 from .notes import excerpt
 
 MIN_WORDS = 8
@@ -31,16 +31,17 @@ class Copying:
     share: float
     spans: tuple[tuple[int, int], ...]
 
-    def _headline(self) -> str:
+    def headline(self) -> str:
         if not self.spans:
             return "Nothing is copied from the training data"
         return f"{max(self.share, 0.01):.0%} is copied from the training data, in {counted(len(self.spans), 'span')}"
 
     def __repr__(self) -> str:
         spans = [f"  {excerpt(self.text[start:end], 100)!r}" for start, end in self.spans]
-        return "\n".join([self._headline(), *spans])
+        return "\n".join([self.headline(), *spans])
 
-    def _marked(self) -> str:
+    def marked(self) -> str:
+        """The text as HTML, with its spans highlighted."""
         # A translucent mark under the page's own text colour reads on light and dark themes alike.
         style = "background:#f59e0b55;color:inherit;border-radius:2px"
         html, done = "", 0
@@ -51,8 +52,8 @@ class Copying:
 
     def _repr_html_(self) -> str:
         return (
-            f'<div style="white-space:pre-wrap;overflow-wrap:anywhere">{self._marked()}</div>'
-            f'<div style="opacity:.7;font-size:.9em">{self._headline()}</div>'
+            f'<div style="white-space:pre-wrap;overflow-wrap:anywhere">{self.marked()}</div>'
+            f'<div style="opacity:.7;font-size:.9em">{self.headline()}</div>'
         )
 
 

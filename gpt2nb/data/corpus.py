@@ -6,20 +6,24 @@ not. So a corpus does not change when its files do, and a generator can be gone 
 
 import codecs
 import hashlib
-from collections.abc import Iterable, Iterator
-from itertools import chain
+import re
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass
+from itertools import chain, islice
 from typing import Any
 
 from ..display import Card, MiB, Shown, counted, size
 from ..errors import Error
 from ..files import file_content
-from . import cache
+from . import cache, decoding
 from .copying import MIN_WORDS, Copying, find_copies
-from .decoding import unreadable
-from .documents import END, Reader
+from .decoding import END, cleaned, unreadable, utf8
+from .fields import HEADER_NAMES, TEXT_NAMES, as_text, flattened, matching, plain, text_column, trimmed
+from .formats import FORMATS, Part, Wanted, parts
 from .notes import Notes, announce, excerpt, listed
-from .sources import Files, find_files, in_memory, settled
+from .sources import Source, find
 
+_SAMPLE_ROWS = 200
 BLOCK = MiB
 IN_MEMORY = 16 * MiB
 """The most bytes of documents that a corpus keeps in memory."""
@@ -90,28 +94,126 @@ def read(
         raise Error(f'The separator must be the text between records, such as "\\n" or "\\n---\\n", not {separator!r}.')
     if isinstance(column, bool) or not isinstance(column, str | int | None):
         raise Error(f"column takes the name or number of one column, not {column!r}. Join several in a DataFrame.")
-    source, notes, reader = settled(source), Notes(), Reader(column, separator)
-    if files := find_files(source, notes):
-        key = _key(files, column, separator, str(encoding), notes.lines())
-        if entry := cache.fetch(key):
-            corpus = Corpus(files.name, entry, entry.facts)
-        else:
-            documents = (reader.file(file, len(files.paths) == 1) for file in files.open(encoding, notes))
-            corpus = _gather(chain.from_iterable(documents), reader, notes, files, key)
+    notes, reader = Notes(), _Reader(column, separator)
+    found = find(source, FORMATS, notes)
+    name = source.name if isinstance(source, Corpus) else found.name or "text"
+    key = _key(found, column, separator, str(encoding), notes.lines()) if found.paths else ""
+    if key and (entry := cache.fetch(key)):
+        corpus = Corpus(name, entry, entry.facts)
     else:
-        corpus = _gather(reader.items(in_memory(source), notes), reader, notes)
-        corpus.name = source.name if isinstance(source, Corpus) else corpus.name
+        headings = HEADER_NAMES | {plain(column)} if isinstance(column, str) else HEADER_NAMES
+        wanted = Wanted(headings, reader.is_record, encoding, columns=column is not None)
+        documents = (reader.documents(part, as_given=not found.paths) for part in parts(found, wanted, notes))
+        corpus = _gather(chain.from_iterable(documents), name, reader, notes, len(found.paths), key)
     if not len(corpus):
-        problem = f"{files.label if files else 'The data'} is empty: it has no text to train on."
-        raise Error(" ".join([problem, *notes.lines()]))
+        raise Error(" ".join([f"{found.label} is empty: it has no text to train on.", *notes.lines()]))
     announce(corpus._facts["notes"])
     return corpus
 
 
-def _key(files: Files, *options: object) -> str:
+@dataclass
+class _Reader:
+    """The options of one reading, and what it has found: whether there were records, and in which columns."""
+
+    column: str | int | None
+    separator: str | None
+    records: bool = False
+    columns: tuple[str, ...] = ()
+
+    def documents(self, part: Part, as_given: bool) -> Iterator[bytes]:
+        """UTF-8, with `END` after each document. Bare strings that the caller holds in memory are taken `as_given`."""
+        notes = part.notes
+        if part.text is None:
+            yield from self._records(self._texts(iter(part.rows), notes, as_given), notes)
+        elif self.separator is not None:
+            self.records = True
+            yield from (utf8(record, notes) + END for record in _split(part.text, self.separator, notes))
+        else:
+            yield from (utf8(piece, notes) for piece in part.text)
+            yield END
+
+    def is_record(self, value: Mapping[Any, Any]) -> bool:
+        flat = flattened(value)
+        if self.column is not None and (found := matching(list(flat), self.column)):
+            return isinstance(flat[found[0]], str)
+        texts = [text for key, text in flat.items() if plain(key) in TEXT_NAMES and isinstance(text, str)]
+        wordy = any(text.count(" ") > 1 for text in texts)  # unlike {"message": "OK", "data": [...]}
+        return wordy or isinstance(flat.get("text"), str) or "messages" in flat or "utterances" in flat
+
+    def _records(self, texts: Iterable[str], notes: Notes) -> Iterator[bytes]:
+        self.records = True
+        for text in texts:
+            if not text.strip():
+                notes.add("skipped {} without text", "record")
+            elif self.separator is None:
+                yield utf8(text, notes) + END
+            else:
+                yield from (utf8(part, notes) + END for part in _split([cleaned(text, notes)], self.separator, notes))
+
+    def _texts(self, items: Iterator[Any], notes: Notes, as_given: bool) -> Iterator[str]:
+        sample = list(islice(items, _SAMPLE_ROWS))
+        rows = [flattened(item) for item in sample if isinstance(item, Mapping) and item]
+        column = text_column(rows, self.column, notes) if rows else None
+        if column is not None and column not in self.columns:
+            self.columns += (column,)
+        if column is None and self.column is not None and sample:
+            notes.add(f"has no columns, so column={self.column!r} had no effect")
+        for number, item in enumerate(chain(sample, items), 1):
+            if as_given and isinstance(item, str):
+                yield item
+                continue
+            if isinstance(item, dict | Mapping) and item:  # the check for dict is much the faster
+                column = column or text_column([flattened(item)], self.column, notes)
+                item = item[column] if column in item else _cell(flattened(item), column)
+                if isinstance(item, list | tuple) and all(isinstance(line, str) for line in item):
+                    item = "\n".join(item)
+            text = item if isinstance(item, str) else as_text(item, f"Record {number:,} of {notes.place}")
+            if len(text) > decoding.RECORD_LIMIT and not as_given:
+                raise decoding.too_long(f"Record {number:,} of {notes.place}")
+            yield trimmed(cleaned(text, notes))
+
+
+def _cell(row: dict[str, Any], column: str) -> Any:
+    found = matching(list(row), column)
+    return row[found[0]] if found else None
+
+
+def _split(pieces: Iterable[str], separator: str, notes: Notes) -> Iterator[str]:
+    """The records between separators. Spaces at the end of a line cannot be seen, so they count for nothing."""
+    mark = _without_trailing_spaces(separator.replace("\r\n", "\n").replace("\r", "\n"))
+    # A separator that is a line of its own may be the first or last line, or share a line end with the next one.
+    own_line = mark.strip() and mark[0] == mark[-1] == "\n"
+    pattern = re.compile(re.escape(mark[:-1]) + "(?=\n)" if own_line else re.escape(mark))
+    held, records, blanks, found = "\n", 0, 0, False
+    for piece in chain(pieces, ["\n", None]):
+        texts = [held] if piece is None else pattern.split(_without_trailing_spaces(held + piece))
+        if max(map(len, texts)) > decoding.RECORD_LIMIT + 1:
+            raise decoding.too_long(f"A record of {notes.place}, split at {separator!r},")
+        found = found or len(texts) > 1
+        held = "" if piece is None else texts.pop()
+        for text in texts:
+            if record := trimmed(text):
+                if blanks and records:
+                    notes.add("skipped {}", "blank record", blanks)
+                records, blanks = records + 1, 0
+                yield record
+            else:
+                blanks += 1
+    if not found:
+        notes.add("kept {} whole", "text", detail=f", since the separator {separator!r} does not occur in it")
+
+
+def _without_trailing_spaces(text: str) -> str:
+    if " \n" not in text and "\t\n" not in text:
+        return text
+    *lines, last = text.split("\n")
+    return "\n".join([*(line.rstrip(" \t") for line in lines), last])
+
+
+def _key(source: Source, *options: object) -> str:
     """The cache's name for these bytes, read in this way."""
     digests = {}
-    for place, path in files.paths.items():
+    for place, path in source.paths.items():
         digest = hashlib.sha256()
         try:
             for block in file_content(path):
@@ -122,7 +224,7 @@ def _key(files: Files, *options: object) -> str:
     return cache.entry_name("text", digests, *options)
 
 
-def _gather(stream: Iterable[bytes], reader: Reader, notes: Notes, files: Files | None = None, key: str = "") -> Corpus:
+def _gather(stream: Iterable[bytes], name: str, reader: _Reader, notes: Notes, files: int, key: str) -> Corpus:
     """Go through the documents once, and keep them with what was learned on the way."""
     digest, counts, start = hashlib.sha256(), {"documents": 0, "bytes": 0}, bytearray()
 
@@ -134,20 +236,19 @@ def _gather(stream: Iterable[bytes], reader: Reader, notes: Notes, files: Files 
             yield block
 
     def describe() -> tuple[str, dict[str, Any]]:
-        count = len(files.paths) if files else 0
         previews = [text.decode("utf-8", "ignore").strip("\n") for text in start[:8192].split(END)[:3]]
         facts = {
             **counts,
             "digest": digest.hexdigest(),
             "records": reader.records or counts["documents"] > 1,
-            "files": count,
+            "files": files,
             "columns": list(reader.columns),
             "preview": [excerpt("\n".join(text.split("\n")[:4]), 200) for text in previews if text],
             "notes": notes.lines(),
         }
         return key or cache.entry_name("text", facts), facts
 
-    name, rest = files.name if files else "text", blocks()
+    rest = blocks()
     for block in rest:
         start += block
         if len(start) > IN_MEMORY:

@@ -8,9 +8,11 @@ import re
 import unicodedata
 import zlib
 from collections.abc import Callable, Iterable, Iterator
-from itertools import chain
+from itertools import chain, pairwise
 from pathlib import Path
 from typing import Any
+
+import charset_normalizer
 
 from ..display import MiB
 from ..errors import Error
@@ -21,6 +23,9 @@ PIECE = MiB
 
 RECORD_LIMIT = 16 * MiB
 """The most characters in one record of a file. A continuous text has no limit."""
+
+END = b"\xff"
+"""What follows each document in a stream of them. No UTF-8 text holds this byte."""
 
 _PACKED: dict[bytes, Callable[..., Any]] = {rb"\x1f\x8b": gzip.open, rb"BZh\d1AY": bz2.open, rb"\xfd7zXZ": lzma.open}
 _MARKS = {
@@ -45,7 +50,7 @@ _SIGNATURES = {
 }
 _ODDITIES = {"\xa0": "no-break space", "\x1b": "terminal escape code", "\ufffd": "replacement character"}
 _CONTROL = re.compile("[\x01-\x08\x0e-\x19\x1c-\x1f]")
-_ESCAPED = re.compile("[\udc80-\udcff]")  # how surrogateescape shows a byte that is not UTF-8
+_MOST_MESS = 1.2  # by charset_normalizer's measure. Its default refuses short texts such as "Ça a été créé à Noël"
 _SURROGATE = re.compile("[\ud800-\udfff]")
 
 
@@ -62,12 +67,8 @@ def text_pieces(path: Path, encoding: str | None, notes: Notes) -> Iterator[str]
             if path.suffix.lower() in _OFFICE:
                 kind, remedy = _OFFICE[path.suffix.lower()], _EXPORT
             raise NotText(f"{notes.place} is {kind}, not text. {remedy}")
-    encoding = _encoding(head, encoding, notes)
-    sample = head[:8192].decode(encoding or "latin-1", "replace")
-    if len(_CONTROL.findall(sample)) > 1 + len(sample) / 50 or sample.count("\0") > len(sample) * 0.4:
-        raise NotText(f"{notes.place} is a binary file, not text. {_EXPORT} If it is text, check encoding=.")
     held = ""
-    for number, text in enumerate(_decoded(chain([head], blocks), encoding, notes)):
+    for number, text in enumerate(_decoded(chain([head], blocks), _declared(head, encoding, notes), notes)):
         text = held + (text if number else text.removeprefix("\ufeff"))
         cut = _last_letter(text)
         held = text[cut:]
@@ -149,8 +150,8 @@ def unreadable(place: str, error: OSError) -> Error:
     return Error(f"Cannot read {place}: {error.strerror or error}. Check that it is whole and that you may read it.")
 
 
-def _encoding(head: bytes, given: str | None, notes: Notes) -> str | None:
-    """The encoding that a mark, the user or a pattern of zero bytes names; None leaves UTF-8 or cp1252 open."""
+def _declared(head: bytes, given: str | None, notes: Notes) -> str | None:
+    """The encoding that a byte-order mark names, or else the user."""
     try:
         if given is not None:
             "a".encode(given)
@@ -162,39 +163,43 @@ def _encoding(head: bytes, given: str | None, notes: Notes) -> str | None:
             if given and given[:5] != name[:5]:
                 notes.add(f"read as {name}, as its byte-order mark says, and not as {given}")
             return name
-    even, odd = head[:8192:2].count(0), head[1:8192:2].count(0)
-    wide = "utf-16-le" if odd >= even else "utf-16-be"
-    if given:
-        return {"utf-16": wide, "utf-32": "utf-32-le"}.get(given, given)
-    if max(even, odd) > 1 + 8 * min(even, odd) + len(head[:8192]) / 30:
-        notes.add(f"read as {wide}, though it has no byte-order mark")
-        return wide
-    return None
+    if given in ("utf-16", "utf-32"):  # without a mark, the first character shows the order of the bytes
+        return f"{given}-be" if head.startswith(b"\0") else f"{given}-le"
+    return given
+
+
+def _guessed(sample: bytes, notes: Notes) -> str:
+    """Almost any bytes are valid UTF-16 and cp1252, so those two are offered only where they can be meant."""
+    even, odd = sample[::2].count(0), sample[1::2].count(0)
+    text = sample.decode("utf-8", "replace")
+    invalid = text.count("\ufffd")
+    valid = len(text) - len(text.encode("ascii", "ignore")) - invalid
+    offered = ["utf_8", "cp1252"] if invalid > 10 * valid else ["utf_8"]
+    if max(even, odd) > 1 + 8 * min(even, odd) + len(sample) / 30:
+        offered = ["utf_16_le", "utf_16_be"]
+    best = charset_normalizer.from_bytes(sample, cp_isolation=offered, threshold=_MOST_MESS).best()
+    if best is None or best.encoding == "utf_8":
+        return "utf-8"
+    name, word = best.encoding.replace("_", "-"), re.search(r"\w{0,12}[^\0-\x7f]\w{0,12}", str(best))
+    notes.add(f"not UTF-8, so read as {name}", detail=f". If {word[0]!r} looks wrong, pass encoding=" if word else "")
+    return name
 
 
 def _decoded(blocks: Iterable[bytes], encoding: str | None, notes: Notes) -> Iterator[str]:
-    """Without an encoding, the first block that is not ASCII decides between UTF-8 and cp1252."""
-    decoder = codecs.getincrementaldecoder(encoding or "utf-8")()
-    line, undecided = 1, encoding is None
-    for block in chain(blocks, [b""]):
-        if undecided and not block.isascii():
-            block = decoder.getstate()[0] + block
-            decoder.reset()
-            text = codecs.utf_8_decode(block, "surrogateescape", False)[0]
-            undecided = text.isascii()  # the only other bytes are at the very end, and may be half a character
-            if _is_western(text):
-                decoder, encoding = codecs.getincrementaldecoder("cp1252")(), "cp1252"
-                _report_western(block, notes)
-        elif undecided and (pending := decoder.getstate()[0]):  # those bytes were no UTF-8 after all
-            block, undecided = pending + block, False
-            decoder, encoding = codecs.getincrementaldecoder("cp1252")(), "cp1252"
-            _report_western(block, notes)
+    """Without an encoding, the first block that is not plain ASCII decides."""
+    decoder, line = codecs.getincrementaldecoder(encoding or "ascii")(), 1
+    for number, (block, following) in enumerate(pairwise(chain(blocks, [b""]))):
+        if encoding is None and (not block.isascii() or (number == 0 and b"\0" in block)):
+            encoding = _guessed(block + following, notes)  # a block can end in half a character
+            decoder = codecs.getincrementaldecoder(encoding)()
+        if number == 0 and _is_binary(block[:8192].decode(encoding or "ascii", "replace")):
+            raise NotText(f"{notes.place} is a binary file, not text. {_EXPORT} If it is text, check encoding=.")
         try:
-            text = decoder.decode(block, final=not block)
+            text = decoder.decode(block, final=not following)
         except UnicodeDecodeError as error:
-            line += error.object[: error.start].decode(encoding or "utf-8", "replace").count("\n")
+            line += error.object[: error.start].decode(encoding or "ascii", "replace").count("\n")
             raise Error(
-                f"Line {line:,} of {notes.place} is not valid {encoding or 'utf-8'} "
+                f"Line {line:,} of {notes.place} is not valid {encoding} "
                 f'(byte 0x{error.object[error.start]:02x}). Pass its encoding, as in encoding="cp1251" or '
                 '"shift_jis". If it mixes encodings or is cut short, mend that line and save it as UTF-8.'
             ) from None
@@ -202,18 +207,8 @@ def _decoded(blocks: Iterable[bytes], encoding: str | None, notes: Notes) -> Ite
         yield text
 
 
-def _is_western(text: str) -> bool:
-    """Whether bytes that failed as UTF-8 far outnumber the rest, and stand among ASCII letters as accents do."""
-    failed = len(_ESCAPED.findall(text))
-    passed = len(text) - len(text.encode("ascii", "ignore")) - failed
-    in_runs = sum(map(len, re.findall("[^\0-\x7f]{3,}", text))) if failed else 0
-    return failed > 10 * passed and in_runs < failed / 2
-
-
-def _report_western(block: bytes, notes: Notes) -> None:
-    sample = re.search(r"\w{0,12}[^\0-\x7f]\w{0,12}", block.decode("cp1252", "replace"))
-    detail = f". If {sample[0]!r} looks wrong, pass encoding=" if sample else ""
-    notes.add("not UTF-8, so read as cp1252 (Western Windows)", detail=detail)
+def _is_binary(sample: str) -> bool:
+    return len(_CONTROL.findall(sample)) > 1 + len(sample) / 50 or sample.count("\0") > len(sample) * 0.4
 
 
 def _last_letter(text: str) -> int:

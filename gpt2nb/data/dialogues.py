@@ -1,7 +1,8 @@
 """`read_dialogues`, and the `Dialogues` that it gives."""
 
+import os
 import re
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence, Set
 from contextlib import suppress
 from functools import cached_property
 from itertools import chain, islice
@@ -9,18 +10,18 @@ from typing import Any, overload
 
 from ..display import Card, Shown, counted
 from ..errors import Error
-from .columns import plain
 from .copying import MIN_WORDS, Copying, find_copies
-from .decoding import cleaned, lines
-from .documents import END
-from .jsonfiles import json_values, unwrapped
+from .decoding import END, cleaned, lines
+from .fields import plain
+from .formats import FORMATS, Wanted, parts
 from .notes import Notes, announce, excerpt
-from .sources import Opened, find_files, in_memory, settled
-from .tables import table_rows
+from .sources import find
 from .transcripts import from_transcript, is_chat, starts_turn
 from .turns import BOTS, HEADER_NAMES, SYSTEMS, USERS, Dialogue, from_records, shape, speaker_of
 
 _GLANCE = 20  # records by which to recognise dialogues
+# An object around the records can be too large to parse for a glance.
+_WRAPPED = re.compile(r'\s*\{\s*"\w+"\s*:\s*\[\s*\{\s*"(personality|utterances|messages)"')
 
 
 class Dialogues(Shown):
@@ -76,52 +77,37 @@ def read_dialogues(source: Any, encoding: str | None = None) -> Dialogues:
     """
     if isinstance(source, Dialogues):
         return source
-    source, notes = settled(source), Notes()
+    notes = Notes()
+    found = find(source, FORMATS, notes)
     formats: dict[str, None] = {}
-    found: list[Dialogue] = []
-    if files := find_files(source, notes):
-        for file in files.open(encoding, notes):
-            if file.format == "text":
-                formats["transcript"] = None
-                found += from_transcript(list(lines(file.pieces, file.notes.place)), file.notes)
-            else:
-                found += _from_items(_records(file), formats, file.notes)
-    else:
-        found += _from_items(unwrapped(in_memory(source), _is_record, notes), formats, notes)
-    if not found:
-        problem = f"{files.label if files else 'The data'} is empty: it has no dialogue with a turn and a reply to it."
+    dialogues: list[Dialogue] = []
+    for part in parts(found, Wanted(HEADER_NAMES, _is_record, encoding), notes):
+        if part.text is None:
+            dialogues += _from_items(iter(part.rows), formats, part.notes)
+        else:
+            formats["transcript"] = None
+            dialogues += from_transcript(list(lines(part.text, part.notes.place)), part.notes)
+    if not dialogues:
+        problem = f"{found.label} is empty: it has no dialogue with a turn and a reply to it."
         raise Error(" ".join([problem, *notes.lines()]))
     announce(notes.lines())
-    return Dialogues(found, files.name if files else "dialogues", list(formats), notes.lines())
+    return Dialogues(dialogues, found.name or "dialogues", list(formats), notes.lines())
 
 
 def holds_dialogues(source: Any) -> bool:
     """Whether the start of a source is plainly conversations. It consumes no iterator, and leaves faults to readers."""
-    if isinstance(source, Dialogues):
-        return True
-    notes = Notes()
-    try:
-        if files := find_files(source, notes):
-            file = next(files.open(None, notes), None)
-            return file is not None and _starts_as_dialogues(file)
-        if not isinstance(source, Sequence | Mapping) and not hasattr(source, "columns"):
-            return False
-        items = in_memory(source.head(_GLANCE) if hasattr(source, "head") else source)
-        return _are_dialogues(list(islice(unwrapped(items, _is_record, notes), _GLANCE)))
-    except (Error, OSError):
-        return False
-
-
-def _starts_as_dialogues(file: Opened) -> bool:
-    head = next(file.pieces)
-    if file.format == "text":
-        return is_chat(head.split("\n", 500)[:500])
-    if re.match(r'\s*\{\s*"\w+"\s*:\s*\[\s*\{\s*"(personality|utterances|messages)"', head):
-        return True  # the records are wrapped in an object, which is too large to parse for a glance
-    records: list[Any] = []
-    with suppress(Error):  # what came before a fault, or before the end of the head, still tells
-        records.extend(islice(_records(Opened(file.format, iter([head]), file.notes)), _GLANCE))
-    return _are_dialogues(records)
+    if not isinstance(source, os.PathLike | Sequence | Set | Mapping) and not hasattr(source, "columns"):
+        return isinstance(source, Dialogues)
+    rows: list[Any] = []
+    with suppress(Error, OSError):  # what came before a fault, or before the end of a file's start, still tells
+        found = find(source.head(_GLANCE) if hasattr(source, "head") else source, FORMATS, Notes())
+        for part in islice(parts(found, Wanted(HEADER_NAMES, _is_record, glance=True), Notes()), 1):
+            if part.text is not None:
+                return is_chat(part.head.split("\n", 500)[:500])
+            if _WRAPPED.match(part.head):
+                return True
+            rows.extend(islice(part.rows, _GLANCE))
+    return _are_dialogues(rows)
 
 
 def _are_dialogues(records: list[Any]) -> bool:
@@ -146,12 +132,6 @@ def _is_record(value: Mapping[Any, Any]) -> bool:
     if shape(value) == "PersonaChat":
         return True
     return shape(value) is not None and any(isinstance(part, str) for part in value.values())
-
-
-def _records(file: Opened) -> Iterator[Any]:
-    if file.format == "table":
-        return table_rows(file.pieces, HEADER_NAMES, file.notes)
-    return unwrapped(json_values(file.pieces, file.notes), _is_record, file.notes)
 
 
 def _from_items(items: Iterator[Any], formats: dict[str, None], notes: Notes) -> Iterator[Dialogue]:

@@ -9,7 +9,7 @@ from itertools import chain, islice, repeat
 
 from ..errors import Error
 from . import decoding
-from .columns import plain
+from .fields import plain
 from .notes import Notes, excerpt
 
 _DELIMITERS = "\t;,|"

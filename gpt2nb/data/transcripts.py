@@ -5,7 +5,7 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 
 from ..errors import Error
-from .columns import HEADER_NAMES, plain
+from .fields import HEADER_NAMES, plain
 from .notes import Notes, excerpt
 from .turns import BOTS, SYSTEMS, USERS, Dialogue, from_speakers
 

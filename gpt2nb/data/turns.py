@@ -8,9 +8,8 @@ from itertools import groupby
 from typing import Any
 
 from ..errors import Error
-from .columns import plain
 from .decoding import cleaned, utf8
-from .documents import as_text, trimmed
+from .fields import as_text, plain, trimmed
 from .notes import Notes, listed
 
 BOTS = frozenset({"assistant", "bot", "chatbot", "gpt", "chatgpt", "ai", "model", "agent"})

@@ -277,6 +277,12 @@ def test_the_first_accent_can_come_late_and_on_a_boundary(save, monkeypatch, pad
     assert heard(save("a.txt", text.encode(encoding)))[0] == [text]
 
 
+@pytest.mark.parametrize("text", ["£5 – “x”", "Ça a été déjà créé à Noël", "Die Straße ist „groß“. " + "Grüße! " * 20])
+def test_western_text_that_is_dense_with_accents_is_read(save, text):
+    documents, notice = heard(save("a.txt", text.encode("cp1252")))
+    assert documents == [text] and "read as cp1252" in notice
+
+
 def test_odd_characters_are_reported(save):
     documents, notice = heard(save("a.txt", "one two\0 three\xa0four \ufefffive"))
     assert documents == ["one two three\xa0four five"]

@@ -1,7 +1,9 @@
-"""Finding the text among the columns of a table, or the keys of JSON records."""
+"""Picking the text from a row: among the columns of a table, or the keys of a JSON record."""
 
+import os
 import re
 from collections.abc import Mapping, Sequence
+from numbers import Number
 from typing import Any
 
 from ..errors import Error, did_you_mean
@@ -27,6 +29,31 @@ def flattened(row: Mapping[Any, Any], levels: int = 4) -> dict[str, Any]:
         else:
             flat[str(key)] = value
     return flat
+
+
+def as_text(value: Any, where: str) -> str:
+    """A cell's text. A gap has none, and a number is the text that a spreadsheet took for one."""
+    if isinstance(value, str):
+        return value
+    if value is None or (isinstance(value, float) and value != value) or (isinstance(value, Mapping) and not value):
+        return ""
+    if isinstance(value, Number):
+        return str(value)
+    if isinstance(value, bytes):
+        remedy = "Decode it first, or pass the file's path."
+    elif isinstance(value, os.PathLike):
+        remedy = "To read files, pass a list of nothing but Path objects."
+    else:
+        remedy = "Pass strings, or rows with a text column; for conversations, use read_dialogues."
+    raise Error(f"{where} is of type {type(value).__name__}, not text. {remedy}")
+
+
+def trimmed(text: str) -> str:
+    """A record without the white space around it. One of several lines keeps the indentation of its first."""
+    body = text.strip()
+    if "\n" not in body:
+        return body
+    return text[: len(text) - len(text.lstrip())].rpartition("\n")[2] + body
 
 
 def text_column(rows: Sequence[Mapping[str, Any]], wanted: str | int | None, notes: Notes) -> str:

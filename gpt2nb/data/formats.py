@@ -1,0 +1,232 @@
+"""From a source to its parts: each file as running text or as rows. Text and dialogues both start here.
+
+A new file format is one function that gives rows, and one line in `FORMATS`.
+"""
+
+import json
+import re
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
+from dataclasses import dataclass
+from itertools import chain, islice
+from pathlib import Path
+from typing import Any
+
+from ..display import MiB
+from ..errors import Error
+from . import decoding
+from .notes import Notes, listed
+from .sources import Source, suffix
+from .tables import table_rows
+
+DEPTH_LIMIT = 100
+WRAPPER_LIMIT = 256 * MiB
+"""The most characters in an object that is the whole file, such as {"train": [...]}. It is parsed in one go."""
+
+# Numbers stay as they were typed, so that a title such as 1984 or 3.10 is text.
+_DECODER = json.JSONDecoder(parse_int=str, parse_float=str, parse_constant=lambda _: None)
+_FILLER = re.compile(r"(?:[\s,]+|(?://|```)[^\n]*)+")  # what people leave between records
+
+
+@dataclass(frozen=True)
+class Wanted:
+    """What a reader looks for."""
+
+    headings: Collection[str]
+    """Names in `plain` form by which a table's header is recognised."""
+    is_record: Callable[[Mapping[Any, Any]], bool]
+    """Whether a lone mapping is one record, and not a wrapper around many."""
+    encoding: str | None = None
+    columns: bool = False
+    """Columns were named, which makes a table of a text file that is given alone."""
+    glance: bool = False
+    """The start of each file is enough."""
+
+
+@dataclass(frozen=True)
+class Part:
+    """One file, or the data in memory: running `text` in pieces, or else `rows`. `head` is a file's start."""
+
+    notes: Notes
+    head: str = ""
+    text: Iterator[str] | None = None
+    rows: Iterable[Any] = ()
+
+
+Format = Callable[[Iterator[str], Wanted, Notes], Iterable[Any]]
+"""From the pieces of a file's text to its rows."""
+
+
+def parts(source: Source, wanted: Wanted, notes: Notes) -> Iterator[Part]:
+    if not source.paths:
+        yield Part(notes, rows=_unwrapped(source.items, wanted, notes))
+    for place, path in source.paths.items():
+        if part := _opened(path, wanted, notes.at(place), alone=len(source.paths) == 1):
+            yield part
+
+
+def _opened(path: Path, wanted: Wanted, notes: Notes, alone: bool) -> Part | None:
+    pieces = decoding.text_pieces(path, wanted.encoding, notes)
+    try:
+        head = "".join(islice(pieces, 2))
+    except decoding.NotText:
+        if alone:
+            raise
+        notes.add("skipped, not being text")
+        return None
+    if not head.strip():
+        head += next(filter(str.strip, pieces), "")
+    if not head.strip():
+        notes.add("skipped, being empty", count=not alone)
+        return None
+    text = chain([head], () if wanted.glance else pieces)
+    parse = _format(path, head, notes) or (_table if wanted.columns and alone else None)
+    return Part(notes, head, rows=parse(text, wanted, notes)) if parse else Part(notes, head, text)
+
+
+def _format(path: Path, head: str, notes: Notes) -> Format | None:
+    """What the suffix says, unless the first line plainly says otherwise."""
+    named = FORMATS.get(suffix(path))
+    first = head.lstrip().partition("\n")[0]
+    if named is not _json and re.match(r'\[?\s*[{[]\s*"', first) and _json_length(first) == len(first.rstrip()):
+        notes.add("read as JSON, which its first line is")
+        return _json
+    if not named and "\t" in first and {"text", "response"} & set(first.lower().split("\t")):
+        notes.add("read as a table, since its first line is a header with tabs")  # Excel's "Unicode Text"
+        return _table
+    return named
+
+
+def _table(text: Iterator[str], wanted: Wanted, notes: Notes) -> Iterable[Any]:
+    return table_rows(text, wanted.headings, notes)
+
+
+def _json(text: Iterator[str], wanted: Wanted, notes: Notes) -> Iterable[Any]:
+    yield from _unwrapped(_json_values(text, notes.place), wanted, notes)
+
+
+FORMATS: dict[str, Format | None] = {
+    **dict.fromkeys((".txt", ".text", ".md", ".markdown", ".rst", ""), None),  # running text
+    **dict.fromkeys((".csv", ".tsv", ".tab"), _table),
+    **dict.fromkeys((".json", ".jsonl", ".ndjson"), _json),
+}
+
+
+def _json_values(pieces: Iterator[str], place: str) -> Iterator[Any]:
+    """The items of a file that is one array, or else the values that follow one another in it.
+
+    The standard decoder works on a window of the text, which is doubled when a value does not end inside it.
+    """
+    text = _take(pieces, decoding.RECORD_LIMIT)
+    at, line = _past_filler(text, 0), 1
+    in_array = text.startswith("[", at) and not _is_one_of_several_lines(text, at)
+    limit = WRAPPER_LIMIT if text.startswith("{", at) else decoding.RECORD_LIMIT
+    at += in_array
+
+    def where(index: int) -> str:
+        number = line + text.count("\n", 0, index)
+        return f"line {number:,} of {place}"
+
+    while True:
+        start, fault = _past_filler(text, at), None
+        try:
+            value, end = _DECODER.raw_decode(text, start)
+        except json.JSONDecodeError as error:
+            fault, end = error, len(text) if error.msg.startswith("Unterminated") else error.pos
+        except RecursionError:
+            raise _too_deep(where(start)) from None
+        if end - start > limit:
+            raise decoding.too_long(f"The JSON value on {where(start)}", limit)
+        if end > len(text) - 16 and (more := _take(pieces, len(text) - at)):  # even a number may go on
+            text, at, line = text[at:] + more, 0, line + text.count("\n", 0, at)
+        elif fault:
+            break
+        elif text.count("[", start, end) + text.count("{", start, end) > DEPTH_LIMIT and _is_deep(value):
+            raise _too_deep(where(start))
+        else:
+            at, limit = end, decoding.RECORD_LIMIT
+            yield value
+    if in_array and text.startswith("]", start):
+        text += _take(pieces, limit)
+        if (after := _past_filler(text, start + 1)) < len(text):
+            raise Error(f"More follows the JSON array, on {where(after)}. Keep one array, or one record a line.")
+    elif start < len(text):
+        raise Error(
+            f"The JSON on {where(fault.pos)} is not valid: {fault.msg.removesuffix(' at')} at "
+            f"{text[fault.pos : fault.pos + 30]!r}. Mend it, or if the file is cut short copy it again. "
+            "If it is plain text, name it .txt."
+        )
+    elif in_array:
+        raise Error(f"{place} ends before its closing ], so it is cut short. Copy or export it again.")
+
+
+def _take(pieces: Iterator[str], count: int) -> str:
+    """More than `count` characters, or all that are left."""
+    taken = []
+    while count >= 0 and (piece := next(pieces, "")):
+        taken.append(piece)
+        count -= len(piece)
+    return "".join(taken)
+
+
+def _past_filler(text: str, at: int) -> int:
+    filler = _FILLER.match(text, at)
+    return filler.end() if filler else at
+
+
+def _is_one_of_several_lines(text: str, at: int) -> bool:
+    end = text.find("\n", at)
+    return end >= 0 and _past_filler(text, end) < len(text) and _json_length(text[at:end]) > 0
+
+
+def _json_length(text: str) -> int:
+    """The length of the JSON value that `text` starts with, or 0."""
+    try:
+        return _DECODER.raw_decode(text)[1]
+    except (ValueError, RecursionError):
+        return 0
+
+
+def _too_deep(where: str) -> Error:
+    return Error(f"The JSON on {where} nests deeper than the limit of {DEPTH_LIMIT}. Flatten it.")
+
+
+def _is_deep(value: Any) -> bool:
+    level = [value]
+    for _ in range(DEPTH_LIMIT):
+        children = chain.from_iterable(each.values() if isinstance(each, dict) else each for each in level)
+        level = [child for child in children if isinstance(child, dict | list)]
+    return bool(level)
+
+
+def _unwrapped(values: Iterable[Any], wanted: Wanted, notes: Notes) -> Iterable[Any]:
+    """The values, unless they are one mapping that is no record: then the records inside that."""
+    values = iter(values)
+    start = list(islice(values, 2))
+    if len(start) == 1 and isinstance(start[0], Mapping) and not wanted.is_record(start[0]):
+        return _inside(start[0], notes)
+    return chain(start, values)
+
+
+def _inside(wrapper: Mapping[Any, Any], notes: Notes) -> Iterable[Any]:
+    members = list(wrapper.values())
+    lists = {key: member for key, member in wrapper.items() if isinstance(member, list | tuple) and member}
+    if {"columns", "data"} <= lists.keys() and isinstance(lists["data"][0], list):  # pandas' orient="split"
+        return (dict(zip(map(str, lists["columns"]), row)) for row in lists["data"])
+    if members and all(isinstance(member, Mapping) for member in members):
+        if all(str(key).isdigit() for member in members for key in member):  # pandas' default: {column: {row: value}}
+            rows = dict.fromkeys(row for member in members for row in member)
+            return ({key: member.get(row) for key, member in wrapper.items()} for row in rows)
+        return _inside(members[0], notes) if len(members) == 1 else members
+    nested = {key: member for key, member in lists.items() if isinstance(member[0], Mapping | list | tuple)}
+    columns = len(lists) == len(members) and len({len(member) for member in members}) == 1
+    if columns and len(nested) < len(lists) and "train" not in lists:
+        return (dict(zip(wrapper, row)) for row in zip(*members))
+    choices = nested or lists
+    if len(choices) > 1 and "train" not in choices:
+        raise Error(f"{notes.place} holds several lists: {listed(choices)}. Load it, and pass the one that you want.")
+    if not choices:
+        return [wrapper]
+    key = "train" if "train" in choices else next(iter(choices))
+    if others := [other for other in wrapper if other != key]:
+        notes.add(f"read the list {key!r}, and left out {listed(others)}")
+    return choices[key]

@@ -1,0 +1,30 @@
+"""What training asks of its data."""
+
+import pytest
+
+from gpt2nb.data.corpus import Corpus
+from gpt2nb.data.dialogues import Dialogues, read_dialogues
+from gpt2nb.data.loading import load_data, split_dialogues
+from gpt2nb.errors import Notice
+
+pytestmark = pytest.mark.filterwarnings("error::gpt2nb.errors.Notice")
+
+
+def test_the_data_shows_its_kind_and_validation_follows(save):
+    data, validation = load_data(["a poem"], ["another"], dialogues=False)
+    assert isinstance(data, Corpus) and list(validation) == ["another"]
+    with pytest.warns(Notice, match="a.jsonl holds 2 dialogues, so the model learns to chat"):
+        data, validation = load_data(save("a.jsonl", '["hi", "yo"]\n' * 2), [["so", "yes"]], dialogues=False)
+    assert isinstance(data, Dialogues) and validation[0].turns == ("so", "yes")
+    play = save("play.txt", "ANA: Hello.\nBEN: Go.\nCY: Stay.\n")
+    assert isinstance(load_data(play, None, dialogues=False)[0], Corpus)
+    data, validation = load_data(play, 0.5, dialogues=True)
+    assert (data[0].turns, validation) == (("Hello.", "Go.", "Stay."), 0.5)
+
+
+def test_rows_that_grow_from_one_dialogue_are_held_out_together():
+    talks = [[f"{talk} {turn}" for turn in range(5)] for talk in "abcd"]
+    rows = [{"context": talk[:end], "response": talk[end]} for talk in talks for end in range(1, 5)]
+    training, validation = split_dialogues(read_dialogues(rows), 0.25, seed=0)
+    assert (len(training), len(validation)) == (12, 4)
+    assert len({each.turns[0] for each in validation}) == 1
