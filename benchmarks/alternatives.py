@@ -46,7 +46,7 @@ if __name__ == "__main__":
     chunks = torch.nn.LinearCrossEntropyOptions(batch_chunk_size=512)
     header("Case", "Speed", "First call", "Tensors")
     losses = {
-        "Our chunked loss": lambda: chunked_loss(x, weight, targets, 512),
+        "Our chunked loss": lambda: chunked_loss(x, weight, targets, 512, in_place=True),
         "`F.linear_cross_entropy`, chunked": lambda: F.linear_cross_entropy(x, weight, targets, options=chunks),
         "Full logits": lambda: F.cross_entropy(F.linear(x, weight), targets),
     }

@@ -10,8 +10,9 @@ import gpt2nb
 from gpt2nb.data.batches import Order
 from gpt2nb.data.tokens import tokenize
 from gpt2nb.data.windows import Windows, whole
-from gpt2nb.settings import Settings
-from gpt2nb.training.schedule import Position
+from gpt2nb.runs.state import TrainState
+from gpt2nb.settings import Settings, resolve
+from gpt2nb.training.schedule import lr_factor
 
 SHAPE = {"batch_size": 4, "context": 128}
 SWEEP = {
@@ -29,7 +30,7 @@ def peft_loss(training: str, validation: str, steps: int) -> tuple[float, float]
     torch.manual_seed(0)
     adapters = LoraConfig(r=8, lora_alpha=8, target_modules=["c_attn", "c_proj", "c_fc"], fan_in_fan_out=True)
     model = get_peft_model(GPT2LMHeadModel.from_pretrained("distilgpt2"), adapters).eval()  # eval: no dropout
-    settings, tokenizer = Settings(lora=8, lr=1e-3, **SHAPE).with_defaults(1), gpt2nb.load("distilgpt2").tokenizer
+    settings, tokenizer = resolve(Settings(lora=8, lr=1e-3, **SHAPE), 1), gpt2nb.load("distilgpt2").tokenizer
     streams = (tokenize(gpt2nb.read([text]), tokenizer) for text in (training, validation))
     rows, held = (Windows(tokens, whole(tokens), SHAPE["context"]) for tokens in streams)
     trained = [each for each in model.parameters() if each.requires_grad]
@@ -41,7 +42,7 @@ def peft_loss(training: str, validation: str, steps: int) -> tuple[float, float]
         return torch.nn.functional.cross_entropy(logits, targets, reduction="none")[targets >= 0]
 
     for step in range(steps):
-        optimizer.param_groups[0]["lr"] = settings.lr * Position(steps, None, step).lr_factor(settings.warmup)
+        optimizer.param_groups[0]["lr"] = settings.lr * lr_factor(TrainState(steps, None, step), settings.warmup)
         losses(rows, order.rows(step)).mean().backward()
         torch.nn.utils.clip_grad_norm_(trained, settings.clip)
         optimizer.step()

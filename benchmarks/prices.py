@@ -30,13 +30,13 @@ CASES = [
 
 
 def steps(case: dict[str, Any], count: int) -> None:
-    work = gpt2nb.plan("distilgpt2", **DEFAULT, **case)._work
+    work = gpt2nb.plan("distilgpt2", **DEFAULT, **case).work
 
     def train(worker: Worker) -> None:
         stepper, examples = random_training(worker, work)
         with attention_kernel(work.naive):
             for number in range(count):
-                stepper.step(examples, range(len(examples)), work.settings.lr, number, [])
+                stepper.step(examples, range(len(examples)), work.settings.lr, number)
                 step_done()
 
     gpt2nb.launch(train, device="cpu")

@@ -22,7 +22,7 @@ from gpt2nb.model.gpt2 import GPT2
 from gpt2nb.model.hub import fetch
 from gpt2nb.tokenizer import Tokenizer
 
-SITTING = """
+CALL = """
 import sys, gpt2nb
 from pydoc_data.topics import topics
 model, out, steps = sys.argv[1:]
@@ -54,7 +54,7 @@ def soak(folder: Path, kills: int, seed: int = 0) -> dict[str, int]:
     chance, steps, out = random.Random(seed), 8 * kills, folder / "killed"
     tokenizer = Tokenizer.from_folder(fetch("distilgpt2", weights=False))
     model = gpt2nb.LanguageModel(GPT2(Config(2, 32, 2, 32)).randomise(), tokenizer).save(folder / "model")
-    command = [sys.executable, "-W", "ignore", "-c", SITTING, str(model)]
+    command = [sys.executable, "-W", "ignore", "-c", CALL, str(model)]
     subprocess.run([*command, str(folder / "calm"), str(steps)], check=True, stdout=subprocess.DEVNULL)
     tally = {"kills": 0, "during a save": 0, "while starting": 0}
     for index in range(kills):

@@ -15,8 +15,10 @@ from .errors import Error, Notice, OutOfMemory, WorkerError
 if TYPE_CHECKING:
     from . import widgets
     from .api.finetune import finetune
-    from .api.language_model import LanguageModel, load
-    from .api.run import Run, open_run
+    from .api.language_model import LanguageModel
+    from .api.loading import load, open_run
+    from .api.run import Run
+    from .api.selftest import selftest
     from .api.train import train
     from .data.corpus import read
     from .data.dialogues import read_dialogues
@@ -44,6 +46,7 @@ __all__ = [
     "profile",
     "read",
     "read_dialogues",
+    "selftest",
     "track",
     "train",
     "widgets",
@@ -57,9 +60,10 @@ _HOMES = {
     "track": "memory.tracking",
     "finetune": "api.finetune",
     "train": "api.train",
-    "load": "api.language_model",
+    "load": "api.loading",
     "LanguageModel": "api.language_model",
-    "open_run": "api.run",
+    "open_run": "api.loading",
+    "selftest": "api.selftest",
     "Run": "api.run",
     "plan": "memory.planner",
     "profile": "memory.profiler",

@@ -3,14 +3,13 @@
 import argparse
 import ast
 import io
-import platform
 import shutil
 import subprocess
 import sys
 import warnings
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import fields
-from importlib import metadata, util
+from importlib import util
 from pathlib import Path
 from typing import Any
 
@@ -59,7 +58,8 @@ def demo(**settings: Any) -> None:
     run = gpt2nb.finetune(_MODEL, manual, batch_size=4, context=128, prompt="When a", **length, **settings)
     samples, losses = [each for each in run.history if each["kind"] == "sample"], run.validation_losses
     for when, sample in (("Before", samples[0]), ("After", samples[-1])):
-        print(f"\n{when}, validation loss {losses[sample['step']]:.3f}:\n{sample['prompt']}{sample['text']}")
+        score = f", validation loss {losses[sample['step']]:.3f}" if sample["step"] in losses else ""
+        print(f"\n{when}{score}:\n{sample['prompt']}{sample['text']}")
     _say_where(run)
 
 
@@ -73,14 +73,16 @@ def finetune(file: str, model: str, **settings: Any) -> None:
     _say_where(run)
 
 
-def _say_where(run: Any) -> None:
+def _say_where(run: "gpt2nb.Run") -> None:
     print(f'\nTo write more: gpt2nb generate --model "{run.out}" "Your prompt"')
 
 
 def generate(prompt: str, model: str, samples: int | None = None, **options: Any) -> None:
     """Continue a prompt with a model's name, a saved model or a run's folder."""
+    from .runtime.backends import needs_worker
+
     loaded = gpt2nb.load(model)
-    if samples is not None or options.get("device") in ("xla", "tpu"):
+    if samples is not None or needs_worker(options.get("device")):
         texts = loaded.generate(prompt, samples=1 if samples is None else samples, **options)
         return print("\n---\n".join(prompt + text for text in texts))
     pieces = loaded.stream(prompt, **options)
@@ -96,13 +98,16 @@ def plan(model: str, **settings: Any) -> int:
     return int(not forecast.fits)
 
 
-def doctor() -> int:
-    """Say what this machine offers, and how to mend what cannot be used."""
-    print(runtime := gpt2nb.detect())
-    print(f"\ngpt2nb {gpt2nb.__version__}, Python {platform.python_version()}, {platform.system()}")
-    for name in ("torch", "torch-xla", "tokenizers", "huggingface_hub", "ipywidgets", "jupyterlab"):
-        print(f"  {name:<16}{next((each.version for each in metadata.distributions(name=name)), 'not installed')}")
-    return int(bool(runtime.fix))
+def doctor(run: bool = False, device: str | None = None) -> int:
+    """Say what this machine offers, and how to mend what cannot be used. The exit code is 1 if anything is wrong."""
+    from .api.selftest import versions
+
+    print(runtime := gpt2nb.detect(), end="\n\n", flush=True)
+    if not run:
+        print(versions())
+        return int(bool(runtime.fix))
+    print(report := gpt2nb.selftest(device))
+    return int(not report.ok)
 
 
 def fetch(models: Sequence[str]) -> None:
@@ -169,7 +174,8 @@ def _parser() -> argparse.ArgumentParser:
     sub = command(plan, ["machine", *_SETTINGS])
     sub.add_argument("model")
     sub.add_argument("--naive", action="store_true")
-    command(doctor)
+    sub = command(doctor, ["device"])
+    sub.add_argument("--run", action="store_true", help="also train a tiny model, and compare it with the CPU")
     command(fetch).add_argument("models", nargs="*", default=[])
     sub = command(lab)
     sub.add_argument("folder", nargs="?", default="gpt2nb-notebooks")

@@ -27,7 +27,7 @@ class Event:
     """What the step's loss was averaged over."""
     step_seconds: float | None = None
     seconds: float | None = None
-    """The run's time so far, over all sittings."""
+    """The run's time so far, over all calls."""
     progress: float | None = None
     """From 0 to 1."""
     memory: list[int] | None = None
@@ -39,26 +39,37 @@ class Event:
     prompt: str | None = None
     """What a sample continues."""
     text: str | None = None
+    metrics: dict[str, float] | None = None
+    """What the `metrics` function of `train` gave, averaged over the validation data."""
 
     def record(self) -> dict[str, Any]:
         return {name: value for name, value in vars(self).items() if value is not None}
 
     def to_json(self) -> str:
         """One line of strict JSON, in which a number that is not finite is null."""
-        record = self.record().items()
-        return json.dumps({k: None if isinstance(v, float) and not math.isfinite(v) else v for k, v in record})
+        return json.dumps(_without_nan(self.record()))
 
     @classmethod
     def from_json(cls, line: str) -> "Event":
         known = {field.name for field in fields(cls)}
-        record: dict[str, Any] = {k: math.nan if v is None else v for k, v in json.loads(line).items() if k in known}
-        return cls(**record)
+        record = json.loads(line, object_hook=_with_nan)
+        return cls(**{name: value for name, value in record.items() if name in known})
 
     def __repr__(self) -> str:
         return f"Event({', '.join(f'{name}={value!r}' for name, value in self.record().items())})"
 
 
-class Record:
+def _without_nan(value: object) -> object:
+    if isinstance(value, dict):
+        return {name: _without_nan(each) for name, each in value.items()}
+    return None if isinstance(value, float) and not math.isfinite(value) else value
+
+
+def _with_nan(record: dict[str, object]) -> dict[str, object]:
+    return {name: math.nan if value is None else value for name, value in record.items()}
+
+
+class History:
     """A run's events, sorted by kind, and the figures that follow from them."""
 
     def __init__(self, events: Iterable[Event] = (), kind: str = "finetune") -> None:
@@ -89,7 +100,7 @@ class Record:
         return next((each for each in reversed(self.validations) if each.best), None)
 
     def tokens_per_second(self, latest: int | None = None) -> float:
-        """Within the steps of the latest sitting, leaving out the first, which warms up."""
+        """Within the steps of the latest call, leaving out the first, which warms up."""
         steps = self.steps[max(self.resumed_from, len(self.steps) - (latest or len(self.steps)) - 1) :]
         steps = steps[1:] or steps
         return sum(each.tokens or 0 for each in steps) / (sum(each.step_seconds or 0 for each in steps) or 1)
@@ -110,6 +121,7 @@ class Record:
             rows.append(("validation loss", text))
             rows += [("best checkpoint", f"step {best.step:,}, {best.loss:.3f}")] if best else []
             rows += [("hits@1", f"{last.hits_at_1:.3f}")] if last.hits_at_1 is not None else []
+            rows += [(name, f"{value:.4g}") for name, value in (last.metrics or {}).items()]
         if self.steps:
             rows.append(("speed", f"{self.tokens_per_second(latest=200):,.0f} {unit} a second"))
         if self.ending == "interrupted":

@@ -2,13 +2,19 @@
 
 import json
 import os
+import time
 import uuid
 import zlib
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
+from contextlib import ExitStack, suppress
 from pathlib import Path
-from typing import Any
+
+import platformdirs
 
 from .display import MiB
+
+Name = str | os.PathLike[str]
+"""A path, or a model's name."""
 
 Content = Iterable[bytes | memoryview]
 """A file's bytes, piece by piece, so that a large one is never in memory whole."""
@@ -16,8 +22,20 @@ Content = Iterable[bytes | memoryview]
 Checksum = dict[str, int]
 """A file's `bytes` and `crc32`."""
 
+MALFORMED = (ValueError, KeyError, TypeError, AttributeError, RecursionError)
+"""What reading JSON raises when the text, or its shape, is not what was expected."""
 
-def json_content(value: Any) -> Content:
+_RENAME_PAUSES = (0.02, 0.05, 0.1, 0.2, 0.5, 1.0, 2.0)  # seconds
+
+
+def cache_folder() -> Path:
+    """`$GPT2NB_CACHE`, or else gpt2nb's place in the user's cache folder."""
+    if chosen := os.environ.get("GPT2NB_CACHE"):
+        return Path(os.path.abspath(os.path.expanduser(chosen)))
+    return platformdirs.user_cache_path("gpt2nb", appauthor=False, opinion=False)
+
+
+def json_content(value: object) -> Content:
     return [json.dumps(value, indent=1).encode() + b"\n"]
 
 
@@ -51,11 +69,47 @@ def write_verified(path: Path, content: Content) -> Checksum:
     return expected
 
 
+def rename(source: Path, target: Path) -> None:
+    """On Windows, a virus scanner or an indexer that has a new file open refuses this for a moment."""
+    for pause in _RENAME_PAUSES:
+        with suppress(PermissionError):
+            return os.replace(source, target)
+        time.sleep(pause)
+    return os.replace(source, target)
+
+
 def replace_file(path: Path, content: Content) -> None:
     """Write a file aside and then rename it, so that `path` is always the old file or the new one."""
-    aside = path.with_name(f".{path.name}.{uuid.uuid4().hex[:8]}.partial")
+    aside = _aside(path)
     try:
         write_verified(aside, content)
-        aside.replace(path)
+        rename(aside, path)
     finally:
         aside.unlink(missing_ok=True)
+
+
+def replace_files(folder: Path, files: Mapping[str, Content]) -> None:
+    """Write all of `files` into `folder` or, if anything fails, leave it as it was."""
+    new = {name: _aside(folder / name) for name in files}
+    old = {name: _aside(folder / name) for name in files if (folder / name).is_file()}
+    with ExitStack() as undo:
+        if not folder.is_dir():
+            folder.mkdir(parents=True)
+            undo.callback(folder.rmdir)
+        for name, content in files.items():
+            undo.callback(new[name].unlink, missing_ok=True)
+            write_verified(new[name], content)
+        for name in files:
+            if name in old:
+                rename(folder / name, old[name])
+                undo.callback(rename, old[name], folder / name)
+            rename(new[name], folder / name)
+            undo.callback((folder / name).unlink)
+        undo.pop_all()
+    for path in old.values():
+        with suppress(OSError):
+            path.unlink()
+
+
+def _aside(path: Path) -> Path:
+    return path.with_name(f".{path.name}.{uuid.uuid4().hex[:8]}.partial")

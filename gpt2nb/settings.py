@@ -1,9 +1,12 @@
-"""Every setting of a run, its default and its check."""
+"""Every setting of a run. `Settings` is what the user gave, and `resolve` makes the `Resolved` that training reads.
+
+A new setting is a field in both, and a line in one of the tables of checks.
+"""
 
 import math
 import re
-from collections.abc import Mapping
-from dataclasses import dataclass, fields, replace
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, fields
 from numbers import Integral, Real
 from typing import Any
 
@@ -20,9 +23,9 @@ PLANNED = ("micro_batch", "loss_chunk", "recompute")
 CONTEXT, BATCH_SIZE = 256, 8
 """For data that is large enough. Smaller data gets less of both."""
 
+_LOSS_CHUNK = 512
 _LEARNING_RATES = {"adamw": 1e-4, "adafactor": 3e-4, "lora": 3e-3}  # measured in docs/memory.md
 _CHOICES = {
-    "device": ("cpu", "cuda", "mps", "tpu", "xla"),
     "precision": ("fp32", "bf16", "fp16"),
     "optimizer": ("adamw", "adafactor"),
     "head": ("lm", "double"),
@@ -64,7 +67,7 @@ class Settings:
     candidates: int = 4
     choice_weight: float = 1.0
 
-    validation: Any = None
+    validation: object = None
     eval_every: int | None = None
     patience: int | None = None
     save_every: int | None = None
@@ -97,29 +100,100 @@ class Settings:
 
     def changed(self) -> dict[str, Any]:
         """Those that differ from their defaults."""
-        values = ((field, getattr(self, field.name)) for field in fields(self))
-        return {f.name: value for f, value in values if value is not None and (f.default is None or value != f.default)}
-
-    def with_defaults(self, examples: int) -> "Settings":
-        """These settings with the batch, learning rate, clipping and length that suit so many training examples."""
-        batch_size = self.batch_size or (1 if self.step_in_backward else max(1, min(BATCH_SIZE, examples // 4)))
-        epoch = math.ceil(examples / batch_size)
-        steps = self.steps
-        if self.epochs:
-            steps = math.ceil(self.epochs * epoch)
-        elif not steps and not self.minutes:  # one pass over large data, a few over small
-            steps = min(2000, max(epoch, min(60, 4 * epoch)))
-        return replace(
-            self,
-            steps=steps,
-            epochs=None,
-            batch_size=batch_size,
-            lr=self.lr or _LEARNING_RATES["lora" if self.lora else self.optimizer],
-            clip=(0.0 if self.step_in_backward else 1.0) if self.clip is None else self.clip,
-        )
+        defaults = {field.name: field.default for field in fields(self)}
+        given = {name: value for name, value in vars(self).items() if value is not None}
+        return {name: value for name, value in given.items() if defaults[name] is None or value != defaults[name]}
 
 
-def as_arguments(settings: Mapping[str, Any]) -> str:
+@dataclass(frozen=True)
+class Resolved:
+    """The settings with every choice made. 0 means off, or for `eval_every` a few times a run."""
+
+    steps: int
+    minutes: float
+
+    batch_size: int
+    context: int
+    lr: float
+    warmup: float
+    weight_decay: float
+    clip: float
+    dropout: float
+    seed: int
+    optimizer: str
+    lora: int
+    step_in_backward: bool
+
+    head: str
+    candidates: int
+    choice_weight: float
+
+    eval_every: int
+    patience: int
+    save_every: int
+    save_minutes: float
+    prompt: str | bool
+
+    precision: str
+    micro_batch: int
+    loss_chunk: int
+    recompute: int
+
+    @property
+    def planned(self) -> dict[str, int]:
+        return {name: getattr(self, name) for name in PLANNED}
+
+
+def resolve(given: Settings, examples: int, workers: int = 1, precisions: Sequence[str] = ("fp32",)) -> Resolved:
+    """Fill in what suits so many examples, on a device that has these `precisions`, its default first.
+
+    The planned settings get their plainest values, which the planner then replaces.
+    """
+    batch_size = given.batch_size or (1 if given.step_in_backward else max(1, min(BATCH_SIZE, examples // 4)))
+    chosen = {
+        "steps": _steps(given, epoch=math.ceil(examples / batch_size)),
+        "batch_size": batch_size,
+        "lr": given.lr or _LEARNING_RATES["lora" if given.lora else given.optimizer],
+        "clip": (0.0 if given.step_in_backward else 1.0) if given.clip is None else given.clip,
+        "precision": _precision(given, precisions),
+        "micro_batch": given.micro_batch or math.ceil(batch_size / workers),
+        "loss_chunk": given.loss_chunk or _LOSS_CHUNK,
+    }
+    values = {field.name: getattr(given, field.name) for field in fields(Resolved)} | chosen
+    resolved = Resolved(**{name: 0 if value is None else value for name, value in values.items()})  # type: ignore[arg-type]
+    if resolved.step_in_backward and (conflict := _in_backward_conflict(resolved, workers)):
+        raise Error(f"step_in_backward=True {conflict}.")
+    return resolved
+
+
+def _steps(given: Settings, epoch: int) -> int:
+    if given.epochs:
+        return math.ceil(given.epochs * epoch)
+    if given.steps or given.minutes:
+        return given.steps or 0
+    return min(2000, max(epoch, min(60, 4 * epoch)))  # one pass over large data, a few over small
+
+
+def _precision(given: Settings, offered: Sequence[str]) -> str:
+    if given.precision is None:
+        return "fp32" if given.step_in_backward and offered[0] == "fp16" else offered[0]
+    if given.precision not in offered:
+        raise Error(f"This device has no {given.precision}. Pass precision='bf16', which needs no scaling.")
+    return given.precision
+
+
+def _in_backward_conflict(settings: Resolved, workers: int) -> str | None:
+    """Why these settings cannot step inside the backward pass, where no whole gradient ever exists."""
+    if workers > 1:
+        return f"cannot add up the gradients of {workers} workers. Pass workers=1"
+    if settings.micro_batch < settings.batch_size:
+        return "cannot accumulate over micro-batches. Lower batch_size in place of micro_batch"
+    if settings.precision == "fp16":
+        return "cannot take back a step that overflows in fp16. Pass precision='bf16' or 'fp32'"
+    return "cannot clip by the norm of all gradients. Leave `clip` out" if settings.clip else None
+
+
+def as_arguments(settings: Mapping[str, object]) -> str:
     """As a user would type them in a call."""
     return ", ".join(f"{name}={value!r}" for name, value in settings.items())
 
@@ -153,6 +227,8 @@ def _checked(name: str, value: Any) -> Any:
         if (count := _bytes(value)) >= 2**20:
             return count
         wanted = "a number of bytes, or a size such as '6GiB'"
+    elif name == "device":
+        return value  # the back ends know which there are
     elif name == "speakers":
         if isinstance(value, list | tuple) and len(value) in (0, 2) and all(isinstance(each, str) for each in value):
             return tuple(value)

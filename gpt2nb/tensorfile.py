@@ -1,15 +1,15 @@
 """The safetensors format, one tensor at a time.
 
-The safetensors package wants every tensor on the host at once to write, and maps the file to read, which counts as
-a second resident copy. Here the extra memory is one tensor at most, and none for tensors that are on the CPU.
+The safetensors package reads. The writer is ours, since the package's wants every tensor on the host at once, and
+these bytes are also what fingerprints of weights are taken from.
 """
 
 import json
-import math
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 
 import torch
+from safetensors import SafetensorError, safe_open
 
 from .display import MiB
 from .errors import Error
@@ -28,7 +28,7 @@ DTYPES = {
     torch.uint8: "U8",
     torch.bool: "BOOL",
 }
-_BY_CODE = {code: dtype for dtype, code in DTYPES.items()}
+_MOST_MAPPED = 16 * MiB
 
 
 def _bytes_of(tensor: torch.Tensor) -> memoryview:
@@ -55,54 +55,54 @@ def tensor_content(tensors: Mapping[str, torch.Tensor]) -> Content:
 
 
 class TensorFile(Mapping[str, torch.Tensor]):
-    """A safetensors file. Each look-up reads that tensor from the disk."""
+    """A safetensors file. Each look-up reads that tensor from the disk.
+
+    The package maps the file, and what is read counts as a second resident copy until that is closed. So tensors are
+    copied out some rows at a time, and the file is opened anew every few megabytes.
+    """
 
     def __init__(self, path: Path) -> None:
         self.path = path
-        self._entries: dict[str, tuple[torch.dtype, list[int], int]] = {}
+        self._open()
+        self._names = dict.fromkeys(self._file.keys())
+
+    def _open(self) -> None:
         try:
-            length = path.stat().st_size
-            with path.open("rb") as file:
-                data_start = 8 + int.from_bytes(file.read(8), "little")
-                if data_start > length:
-                    raise ValueError("it does not start with a header")
-                header = json.loads(file.read(data_start - 8))
-            header.pop("__metadata__", None)
-            for name, entry in header.items():
-                dtype, (start, end) = _BY_CODE[entry["dtype"]], entry["data_offsets"]
-                if end - start != math.prod(entry["shape"]) * dtype.itemsize or not 0 <= start <= end:
-                    raise ValueError(f"the size of {name} does not match its shape")
-                if data_start + end > length:
-                    raise ValueError(f"it is cut short at {length:,} bytes")
-                self._entries[name] = dtype, entry["shape"], data_start + start
-        except (OSError, ValueError, KeyError, TypeError, AttributeError) as error:
-            raise Error(f"{path} is missing or damaged: {error}. Copy or download it again.") from error
+            self._file = safe_open(self.path, "pt")
+        except (OSError, SafetensorError, RuntimeError) as error:
+            raise Error(f"{self.path} is missing or damaged: {error}. Copy or download it again.") from error
+        self._mapped = 0
 
     def __getitem__(self, name: str) -> torch.Tensor:
-        dtype, shape, _ = self._entries[name]
-        tensor = torch.empty(shape, dtype=dtype)
+        if name not in self:
+            raise KeyError(name)
+        tensor = torch.empty_like(self._file.get_tensor(name))
         self.read_into(name, tensor)
         return tensor
 
     def read_into(self, name: str, target: torch.Tensor) -> None:
         """Overwrite `target`, on whatever device it is."""
-        dtype, shape, offset = self._entries[name]
-        target = target.detach()
+        shape, target = self._file.get_slice(name).get_shape(), target.detach()
         if list(target.shape) != shape:
             raise Error(f"{name} has the shape {shape} in {self.path}, but {list(target.shape)} in this model.")
-        if target.device.type != "cpu" or target.dtype != dtype or not target.is_contiguous():
+        if target.device.type != "cpu":  # where each part of a tensor could be a program to compile
             target.copy_(self[name])
             return
-        with self.path.open("rb") as file:
-            file.seek(offset)
-            if target.numel() and file.readinto(_bytes_of(target)) != target.nbytes:
-                raise Error(f"{self.path} was cut short while it was being read. Copy or download it again.")
+        for index, part in enumerate(_in_parts(target, count := 1 + target.nbytes // _MOST_MAPPED)):
+            part.copy_(_in_parts(self._file.get_tensor(name), count)[index])
+            self._mapped += part.nbytes
+            if self._mapped > _MOST_MAPPED // 2:
+                self._open()
 
     def __contains__(self, name: object) -> bool:
-        return name in self._entries
+        return name in self._names
 
     def __iter__(self) -> Iterator[str]:
-        return iter(self._entries)
+        return iter(self._names)
 
     def __len__(self) -> int:
-        return len(self._entries)
+        return len(self._names)
+
+
+def _in_parts(tensor: torch.Tensor, count: int) -> tuple[torch.Tensor, ...]:
+    return tensor.tensor_split(count) if count > 1 else (tensor,)

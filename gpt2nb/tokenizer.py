@@ -52,8 +52,19 @@ class Tokenizer:
         added = {END_OF_TEXT: vocabulary[END_OF_TEXT]} if END_OF_TEXT in vocabulary else {}
         if (path := folder / "added_tokens.json").exists():
             added |= json.loads(path.read_text("utf-8-sig"))
+        return cls._byte_level(vocabulary, [line for line in lines if line and not line.startswith("#version")], added)
+
+    @classmethod
+    def of_bytes(cls) -> "Tokenizer":
+        """One token for each byte, and the end of text."""
+        visible = [*range(33, 127), *range(161, 173), *range(174, 256)]
+        letters = [*visible, *range(256, 512 - len(visible))]  # GPT-2 spells the other bytes with the next letters
+        vocabulary = {text: index for index, text in enumerate([*map(chr, letters), END_OF_TEXT])}
+        return cls._byte_level(vocabulary, [], {END_OF_TEXT: vocabulary[END_OF_TEXT]})
+
+    @classmethod
+    def _byte_level(cls, vocabulary: dict[str, int], merges: list[str], added: dict[str, int]) -> "Tokenizer":
         byte_level = {"type": "ByteLevel", "add_prefix_space": False, "trim_offsets": True}
-        merges = [line for line in lines if line and not line.startswith("#version")]
         definition = {
             "version": "1.0",
             "added_tokens": [_added_token(text, added[text]) for text in sorted(added, key=added.__getitem__)],

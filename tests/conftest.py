@@ -17,6 +17,8 @@ def pytest_addoption(parser):
 def pytest_runtest_setup(item):
     if item.get_closest_marker("xla") and not find_spec("torch_xla"):
         pytest.skip("needs torch-xla")
+    if item.get_closest_marker("torchtpu") and not find_spec("torch_tpu"):
+        pytest.skip("needs TorchTPU")
     if item.get_closest_marker("cuda"):
         import torch
 

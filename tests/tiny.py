@@ -1,19 +1,16 @@
 """Tiny models and texts, for testing logic. The texts are model-written."""
 
-import json
 import random
-import tempfile
 from functools import cache
 from pathlib import Path
 
 import torch
-from tokenizers.pre_tokenizers import ByteLevel
 
 import gpt2nb
 from gpt2nb.model.config import Config
 from gpt2nb.model.gpt2 import GPT2
 from gpt2nb.tensorfile import TensorFile
-from gpt2nb.tokenizer import END_OF_TEXT, Tokenizer
+from gpt2nb.tokenizer import Tokenizer
 
 ROOT = Path(__file__).parents[1]
 _words = random.Random(0)
@@ -33,12 +30,7 @@ DIALOGUES = [
 
 @cache
 def tokenizer():
-    """One token a byte."""
-    with tempfile.TemporaryDirectory() as name:
-        vocabulary = {text: index for index, text in enumerate([*sorted(ByteLevel.alphabet()), END_OF_TEXT])}
-        Path(name, "vocab.json").write_text(json.dumps(vocabulary), "utf-8")
-        Path(name, "merges.txt").write_text("#version: 0.2\n", "utf-8")
-        return Tokenizer.from_folder(Path(name))
+    return Tokenizer.of_bytes()
 
 
 def module(seed=0, **changes):

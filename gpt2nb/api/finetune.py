@@ -1,50 +1,48 @@
-"""`finetune`: GPT-2 on text or dialogues."""
+"""`finetune`: GPT-2 on text or dialogues. It builds a `Recipe`, and hands that to the `Trainer`."""
 
-import hashlib
 import os
-from collections.abc import Callable
-from dataclasses import replace
-from itertools import pairwise
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-
-from ..data.batches import Examples, held_out
 from ..data.conversations import SEGMENT_TOKENS, Conversations, Distractors, TurnFormat
-from ..data.corpus import Corpus, read
-from ..data.dialogues import Dialogues, holds_dialogues, read_dialogues
+from ..data.corpus import Corpus
+from ..data.dialogues import Dialogues
+from ..data.loading import Data, fingerprint, load_data, size_in_bytes, split_dialogues
 from ..data.tokens import tokenize
 from ..data.turns import Dialogue
-from ..data.windows import VALIDATION_SHARE, Windows, default_context, opening, split, whole
+from ..data.windows import Windows, default_context, opening, split, whole
 from ..display import counted
 from ..errors import Error, notice
-from ..events import Event
-from ..files import checksum, file_content
+from ..files import Name
+from ..memory import retreat
 from ..memory.forecast import sizes
-from ..memory.planner import Plan, checked_context, describe, make_plan
-from ..model.hub import Name, canonical, fetch
-from ..runtime.target import choose_target
-from ..settings import CONTEXT, DIALOGUE, PLANNED, Settings
-from ..tensorfile import tensor_content
+from ..memory.planner import checked_context, make_plan
+from ..model.config import Config
+from ..model.hub import local_folder
+from ..runs.description import Description, Source
+from ..runtime.backends import Backend
+from ..runtime.choice import choose_backend
+from ..settings import CONTEXT, DIALOGUE, Settings, resolve
 from ..tokenizer import Tokenizer
-from ..training.checkpoints import Sizes
 from ..training.tasks import TextTask
 from ..widgets.progress import tokenizing
-from .language_model import LanguageModel, is_run_folder, load
+from .language_model import LanguageModel
+from .recipe import Place, Recipe
 from .run import Run
-from .sitting import Fit, conduct
+from .start import Start, find_start
+from .trainer import OnEvent, Trainer
 
-_MOST_HELD_OUT_DIALOGUES = 100
 _SHORTEST_CONTEXT = 32
+_SMALL_TEXT = 10**5  # bytes
 
 
 def finetune(
-    model: Name | LanguageModel,
-    data: Any,
+    model: Name | LanguageModel | Run,
+    data: object,
     out: Name | None = None,
     *,
-    on_event: Callable[[Event], Any] | None = None,
+    on_event: OnEvent | None = None,
     progress: bool = True,
     **settings: Any,
 ) -> Run:
@@ -54,167 +52,110 @@ def finetune(
     The usual settings are `steps`, `epochs` or `minutes`, `batch_size`, `context`, `lr`, `lora` and `memory`;
     docs/api.md lists them all.
     """
-    asked = Settings.of(settings)
-    project = _Finetuning(load(model) if is_run_folder(model) else model, data, asked)  # type: ignore[arg-type]
-    return conduct(project, asked, out, on_event, progress)
+    recipe = _recipe(model, data, out, Settings.of(settings))
+    return Trainer(recipe, on_event, progress).run()
 
 
-class _Finetuning:
-    kind, module = "finetune", None
+def _recipe(model: Name | LanguageModel | Run, source: object, out: Name | None, given: Settings) -> Recipe:
+    backend = choose_backend(given.device, given.workers)
+    if isinstance(model, str | os.PathLike) and Path(model).is_file():
+        local_folder(model)  # which says that the model comes first, before the data is found wanting
+    data, held_out = load_data(source, given.validation, dialogues=given.head != "lm")
+    if isinstance(data, Corpus) and (odd := [name for name in DIALOGUE if name in given.changed()]):
+        raise Error(f"{odd[0]} is for dialogues, and this is plain text. Pass what gpt2nb.read_dialogues gives.")
 
-    def __init__(self, model: Name | LanguageModel, data: Any, asked: Settings) -> None:
-        self.model, self.target = model, choose_target(asked.device, asked.workers)
-        self.name, self.config = describe(model)
-        checked_context(asked.context or 1, self.config)
-        self.data = _read(data, asked)
-        self.chats = isinstance(self.data, Dialogues)
-        if not self.chats and (odd := [name for name in DIALOGUE if name in asked.changed()]):
-            raise Error(f"{odd[0]} is for dialogues, and this is plain text. Pass what gpt2nb.read_dialogues gives.")
-        self.held_out: Any = asked.validation
-        validation = str(asked.validation), str(asked.validation)
-        if not isinstance(asked.validation, float | None):
-            self.held_out = (read_dialogues if self.chats else read)(asked.validation)
-            validation = _data_source(self.held_out)
-        self.sources = {"model": (self.name, _fingerprint(model)), "data": _data_source(self.data)}
-        self.sources["validation"] = validation
+    sources = {"data": _source(data), "validation": _source(held_out)}
+    start = find_start(model, sources, out, given)
+    checked_context(given.context or 1, start.config)
+    identity = start.identity(sources)
+    place = Place.find(out, identity, given, backend)
+    wanted = place.with_stored_defaults(given, identity.kind)
+    if not place.stored:
+        _refuse_what_cannot_fit(start, data, wanted, backend)
 
-    def check_early(self, settings: Settings) -> None:
-        """Small data gets a short context and a small batch, so those that are left out count as their least."""
-        least: dict[str, Any] = {"context": min(_SHORTEST_CONTEXT, self.config.n_positions), "batch_size": 1}
-        given = {name: value for name in least if (value := getattr(settings, name))}
-        width = least["context"] if self.chats or self.data._bytes < 10**5 else None  # type: ignore[union-attr]
-        if not make_plan(self.name, self.config, replace(settings, **least | given), self.target, width=width).fits:
-            make_plan(self.name, self.config, settings, self.target)._require_fit()
-
-    def examples(self, settings: Settings) -> tuple[Examples, Examples | None, Settings]:
-        model = self.model
-        self.tokenizer = (
-            model.tokenizer if isinstance(model, LanguageModel) else Tokenizer.from_folder(fetch(model, False))
-        )
-        self.config = replace(self.config, head=settings.head)
-        training, validation, settings = (self._conversations if self.chats else self._windows)(settings)
-        self.width = max(each.width for each in (training, validation) if each)
-        return training, validation or None, settings
-
-    def _windows(self, settings: Settings) -> tuple[Any, Any, Settings]:
-        assert isinstance(self.data, Corpus)
-        with tokenizing() as report:
-            tokens = tokenize(self.data, self.tokenizer, report)
-            other = tokenize(self.held_out, self.tokenizer, report) if isinstance(self.held_out, Corpus) else None
-        context = settings.context or min(default_context(tokens), self.config.n_positions)
-        training, validation = split(tokens, self.data.records, 0.0 if other else self.held_out, settings.seed)
-        held = Windows(other, whole(other), context) if other else Windows(tokens, validation, context)
-        if settings.prompt is True and not self.data.records:  # a model learns to start records, but not one long text
-            settings = replace(settings, prompt=opening(tokens, (validation or training)[0], self.tokenizer))
-        return Windows(tokens, training, context), held, replace(settings, context=context)
-
-    def _conversations(self, settings: Settings) -> tuple[Any, Any, Settings]:
-        assert isinstance(self.data, Dialogues)
-        config, double = self.config, settings.head == "double"
-        if double and not config.segments:
-            self.tokenizer = self.tokenizer.with_tokens(SEGMENT_TOKENS)
-            segments = tuple(self.tokenizer.encode(token)[0] for token in SEGMENT_TOKENS)
-            config = replace(config, segments=segments, vocab_size=max(config.vocab_size, len(self.tokenizer)))
-        self.config = config if settings.speakers is None else replace(config, speakers=settings.speakers)
-        turn_format = TurnFormat(self.tokenizer, self.config.speakers, self.config.segments)
-        context = settings.context or min(CONTEXT, config.n_positions)
-        training, validation = self._split_dialogues(list(self.data), settings.seed)
-        # Training never sees a held-out reply, even as a wrong one.
-        groups = (training, training), (validation, training + validation)
-        wrong = [Distractors(pool, settings.candidates - 1, settings.seed) if double else None for _, pool in groups]
-        rows = [
-            Conversations(own, turn_format, context, settings.replies_only, w) for (own, _), w in zip(groups, wrong)
-        ]
-        if rows[0].shortened:
-            cut = counted(rows[0].shortened, "turn")
-            notice(f"context={context} is too short for {cut}, so their ends are not learned.")
-        greeting = (validation or training)[0].turns[0]
-        return (
-            rows[0],
-            rows[1],
-            replace(settings, context=context, prompt=greeting if settings.prompt is True else settings.prompt),
-        )
-
-    def _split_dialogues(self, dialogues: list[Dialogue], seed: int) -> tuple[list[Dialogue], list[Dialogue]]:
-        if isinstance(self.held_out, Dialogues):
-            return dialogues, list(self.held_out)
-        # Tables often hold each dialogue many times, one turn longer in each row. Such rows must stay together.
-        groups = _overlapping(dialogues)
-        count = int(groups.max()) + 1
-        wanted = (
-            min(VALIDATION_SHARE, _MOST_HELD_OUT_DIALOGUES / len(dialogues)) if self.held_out is None else self.held_out
-        )
-        if not wanted or count < 2:
-            return dialogues, []
-        chosen = held_out(count, wanted * count, seed)[groups]
-        return [d for d, held in zip(dialogues, chosen) if not held], [d for d, held in zip(dialogues, chosen) if held]
-
-    def fit(self, settings: Settings, stored: dict[str, int], failed: Fit | None) -> Fit | None:
-        if failed:
-            plan = self._plan(
-                settings, at_most=failed.peak - (failed.peak - self._plan(settings, at_most=1).peak) // 2 - 1
-            )
-            if plan.peak >= failed.peak:
-                return None
-        else:
-            kept: dict[str, Any] = {
-                name: stored[name] for name in PLANNED if name in stored and getattr(settings, name) is None
-            }
-            if not (plan := self._plan(replace(settings, **kept))).fits:
-                plan = self._plan(settings)
-            plan._require_fit()
-        keep_freed = plan._work.keep_freed if self.target.allocator_is_ours else None
-        return Fit(plan._work.settings, failed.limit if failed else plan.limit, plan.peak, keep_freed)
-
-    def _plan(self, settings: Settings, at_most: int | None = None) -> Plan:
-        return make_plan(self.name, self.config, settings, self.target, width=self.width, at_most=at_most)
-
-    def sizes(self, settings: Settings) -> Sizes:
-        return sizes(self.config, settings.lora, settings.optimizer)
-
-    def task(self, needs_start: bool) -> TextTask:
-        start = None
-        if needs_start:
-            start = self.model.module if isinstance(self.model, LanguageModel) else fetch(self.model).resolve()
-        return TextTask(start, self.config, self.tokenizer, self.chats)
-
-
-def _read(data: Any, asked: Settings) -> Corpus | Dialogues:
-    if isinstance(data, Corpus | Dialogues):
-        return data
-    if asked.head == "lm" and not holds_dialogues(data):
-        return read(data)
-    dialogues = read_dialogues(data)
-    if isinstance(data, str | os.PathLike) and asked.head == "lm":
-        found = f"{Path(data).name} holds {counted(len(dialogues), 'dialogue')}"
-        notice(f"{found}, so the model learns to chat. To train on it as plain text, pass gpt2nb.read(path).")
-    return dialogues
-
-
-def _overlapping(dialogues: list[Dialogue]) -> np.ndarray:
-    """A group number for each. One that goes on from the last two turns of the one before is in that one's group."""
-
-    def continues(before: Dialogue, after: Dialogue) -> bool:
-        pairs = (after.turns[index : index + 2] for index in range(len(after.turns) - 2))
-        return len(after.replies) == 1 and before.turns[-2:] in pairs
-
-    return np.cumsum([0, *(not continues(*pair) for pair in pairwise(dialogues))])
-
-
-def _data_source(data: Corpus | Dialogues) -> tuple[str, str]:
+    config = replace(start.config, head=wanted.head)
     if isinstance(data, Corpus):
-        return data.name, data._digest
-    digest = hashlib.sha256()
-    for each in data:
-        digest.update(ascii((each.turns, each.persona, each.replies, sorted(each.distractors.items()))).encode())
-    return data.name, digest.hexdigest()
+        rows = _text_rows(data, held_out, config, start.tokenizer(), wanted)
+    else:
+        rows = _dialogue_rows(data, held_out, config, start.tokenizer(), wanted)
+    wanted = replace(wanted, context=rows.context, prompt=rows.prompt if wanted.prompt is True else wanted.prompt)
+    settings = resolve(wanted, len(rows.training), backend.workers, backend.precisions)
+    return Recipe(
+        place,
+        Description.of(identity, given, wanted, settings),
+        backend,
+        given,
+        settings,
+        TextTask(start.weights, rows.config, rows.tokenizer, isinstance(data, Dialogues), start.frozen),
+        rows.training,
+        rows.validation or None,
+        retreat.by_forecast(start.source.name, rows.config, rows.width, wanted, settings, backend, place.stored_plan),
+        sizes(rows.config, settings.lora, settings.optimizer),
+        data=data,
+    )
 
 
-def _fingerprint(model: Name | LanguageModel) -> str:
-    """A model from the hub goes by its name, so that resuming needs no download."""
-    if isinstance(model, LanguageModel):
-        return f"{checksum(tensor_content(model.module.state_dict()))['crc32']:08x}-{model.tokenizer.fingerprint[:8]}"
-    if not (folder := Path(model).expanduser()).joinpath("config.json").is_file():
-        return canonical(str(model))
-    files = sorted(each for each in folder.iterdir() if each.suffix in (".safetensors", ".bin"))
-    return "-".join(f"{checksum(file_content(each))['crc32']:08x}" for each in files)
+def _source(data: Data | float | None) -> Source:
+    return Source(data.name, fingerprint(data)) if isinstance(data, Data) else Source(str(data), str(data))
+
+
+def _refuse_what_cannot_fit(start: Start, data: Data, given: Settings, backend: Backend) -> None:
+    """Before anything slow. Small data gets a short context and a small batch, so those count as their least."""
+    shortest = min(_SHORTEST_CONTEXT, start.config.n_positions)
+    least = replace(given, context=given.context or shortest, batch_size=given.batch_size or 1)
+    width = shortest if isinstance(data, Dialogues) or size_in_bytes(data) < _SMALL_TEXT else None
+    leanest = make_plan(start.source.name, start.config, least, backend, width=width)
+    if not leanest.fits and not leanest.fits_by_swapping:
+        make_plan(start.source.name, start.config, given, backend).require_fit()
+
+
+@dataclass(frozen=True)
+class _Rows:
+    """The data as tokens, and what follows from it."""
+
+    training: Windows | Conversations
+    validation: Windows | Conversations
+    config: Config
+    tokenizer: Tokenizer
+    context: int
+    prompt: str | bool
+    """For samples."""
+
+    @property
+    def width(self) -> int:
+        return max(each.width for each in (self.training, self.validation) if each)
+
+
+def _text_rows(data: Corpus, held_out: Any, config: Config, tokenizer: Tokenizer, given: Settings) -> _Rows:
+    with tokenizing() as report:
+        tokens = tokenize(data, tokenizer, report)
+        other = tokenize(held_out, tokenizer, report) if isinstance(held_out, Corpus) else None
+    context = given.context or min(default_context(tokens), config.n_positions)
+    training, validation = split(tokens, data.records, 0.0 if other else held_out, given.seed)
+    held = Windows(other, whole(other), context) if other else Windows(tokens, validation, context)
+    # A model learns to start records, but not one long text.
+    prompt = True if data.records else opening(tokens, (validation or training)[0], tokenizer)
+    return _Rows(Windows(tokens, training, context), held, config, tokenizer, context, prompt)
+
+
+def _dialogue_rows(data: Dialogues, held_out: Any, config: Config, tokenizer: Tokenizer, given: Settings) -> _Rows:
+    ranks = given.head == "double"
+    if ranks and not config.segments:
+        tokenizer = tokenizer.with_tokens(SEGMENT_TOKENS)
+        segments = tuple(tokenizer.encode(token)[0] for token in SEGMENT_TOKENS)
+        config = replace(config, segments=segments, vocab_size=max(config.vocab_size, len(tokenizer)))
+    if given.speakers is not None:
+        config = replace(config, speakers=given.speakers)
+    turn_format = TurnFormat(tokenizer, config.speakers, config.segments)
+    context = given.context or min(CONTEXT, config.n_positions)
+
+    def rows_of(dialogues: list[Dialogue], wrong_replies_from: list[Dialogue]) -> Conversations:
+        distractors = Distractors(wrong_replies_from, given.candidates - 1, given.seed) if ranks else None
+        return Conversations(dialogues, turn_format, context, given.replies_only, distractors)
+
+    training, validation = split_dialogues(data, held_out, given.seed)
+    rows = rows_of(training, training)  # which never see a held-out reply, even as a wrong one
+    if rows.shortened:
+        notice(f"context={context} is too short for {counted(rows.shortened, 'turn')}, so their ends are not learned.")
+    greeting = (validation or training)[0].turns[0]
+    return _Rows(rows, rows_of(validation, training + validation), config, tokenizer, context, greeting)

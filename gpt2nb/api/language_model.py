@@ -1,56 +1,42 @@
-"""`load`, and the `LanguageModel` that it gives."""
+"""A `LanguageModel`: what `load` and a run give."""
 
-import copy
 import os
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, nullcontext
+from numbers import Integral
 from pathlib import Path
 from typing import Any
 
 import torch
-from torch import nn
 
 from ..data.conversations import TurnFormat
+from ..data.corpus import Corpus, read
+from ..data.loading import Data
 from ..display import Card, Shown, counted, size
 from ..errors import Error, notice
+from ..files import Name
 from ..generation import scoring
 from ..generation.chat import Conversation, answer, sentences
 from ..generation.decode import Prompt, joined, write
-from ..generation.products import decoding
+from ..generation.placing import placed
 from ..generation.sampling import Sampling
-from ..model.folder import load_module, save_folder
+from ..model.folder import save_folder
 from ..model.gpt2 import GPT2
 from ..model.grow import grow_vocabulary
-from ..model.hub import Name, fetch
-from ..runtime.detect import detect
+from ..runs.folder import owning_run
+from ..runtime.backends import needs_worker
+from ..runtime.choice import choose_backend
 from ..runtime.launch import run_on
-from ..runtime.target import choose_target
 from ..runtime.worker import Worker
 from ..tokenizer import Tokenizer
-from ..training.saving import RUN_FILE
 
 _USUAL_REPLY = 20  # tokens
 
 
-def load(name_or_folder: Name) -> "LanguageModel":
-    """A model by its name on the Hugging Face Hub, from a folder that `save` or transformers wrote, or a run's best."""
-    if is_run_folder(name_or_folder):
-        from .run import open_run
-
-        return open_run(name_or_folder).model  # type: ignore[no-any-return]
-    folder = fetch(name_or_folder)
-    return LanguageModel(load_module(folder), Tokenizer.from_folder(folder), Path(name_or_folder).resolve().name)
-
-
-def is_run_folder(name: Any) -> bool:
-    if not isinstance(name, str | os.PathLike):
-        return False
-    folder = Path(name).expanduser()
-    return (folder / RUN_FILE).is_file() and not (folder / "config.json").is_file()
-
-
 class LanguageModel(Shown):
-    """A GPT-2 with its tokenizer. `module` stays on the CPU; a GPU holds a copy only for the length of a call."""
+    """A GPT-2 with its tokenizer. `module` stays on the CPU; a GPU keeps a copy until training needs the room."""
+
+    trained_on: Data | None = None
+    """So that the playground can mark what is copied."""
 
     def __init__(self, module: GPT2, tokenizer: Tokenizer, name: str = "model") -> None:
         if len(tokenizer) > module.config.vocab_size:
@@ -60,7 +46,6 @@ class LanguageModel(Shown):
             )
         self.module, self.tokenizer, self.name = module, tokenizer, name
         self.conversation = Conversation()
-        self._trained_on: Any = None  # so that the playground can mark what is copied
 
     def generate(
         self, prompt: str | Sequence[str] = "", *, samples: int | None = None, device: str | None = None, **options: Any
@@ -72,11 +57,11 @@ class LanguageModel(Shown):
         """
         sampling, each = Sampling.of(options), _at_least_one(1 if samples is None else samples, "samples")
         prompts = [self._prompt(text) for text in sentences(prompt, "prompt") for _ in range(each)]
-        if device in ("xla", "tpu"):
+        if needs_worker(device):
             work = self.module, self.tokenizer, prompts, sampling
-            texts = run_on(choose_target(device, 1), _generate_on_worker, work, seed=int(torch.randint(2**31, ())))[0]
+            texts = run_on(choose_backend(device, 1), _generate_on_worker, work, seed=int(torch.randint(2**31, ())))[0]
         else:
-            with self._running(device, len(prompts), sampling.max_new_tokens) as module:
+            with placed(self.module, device, len(prompts), sampling.max_new_tokens) as module:
                 texts = joined(write(module, self.tokenizer, prompts, sampling), len(prompts))
         results: list[Any] = texts if samples is None else [texts[i : i + each] for i in range(0, len(texts), each)]
         return results[0] if isinstance(prompt, str) else results
@@ -86,7 +71,7 @@ class LanguageModel(Shown):
         sampling, prompts = Sampling.of(options), [self._prompt(prompt)]
 
         def pieces() -> Iterator[str]:
-            with self._running(device, 1, sampling.max_new_tokens) as module:
+            with placed(self.module, device, 1, sampling.max_new_tokens) as module:
                 yield from (piece for _, piece in write(module, self.tokenizer, prompts, sampling))
 
         return pieces()
@@ -104,7 +89,7 @@ class LanguageModel(Shown):
         """The reply to `message`, which joins `conversation`. `best_of` samples several and keeps the top by `rank`."""
         conversation = Conversation(self.conversation.persona if persona is None else persona)
         conversation.turns = [] if reset else self.conversation.turns
-        reply = "".join(self._reply(conversation, message, best_of, device, **options)).rstrip()
+        reply = "".join(self.stream_reply(conversation, message, best_of, device, **options)).rstrip()
         self.conversation.persona, self.conversation.turns = conversation.persona, conversation.turns
         return reply
 
@@ -120,12 +105,16 @@ class LanguageModel(Shown):
         turns, replies = sentences(history, "history"), sentences(candidates, "candidates")
         about = sentences(persona, "persona")
         self._warn_if_unfit_to_rank()
-        with self._running(device) as module:
+        with placed(self.module, device) as module:
             return [scoring.reply_score(module, self._turn_format, about, turns, reply) for reply in replies]
 
-    def perplexity(self, text: str, stride: int | None = None, *, device: str | None = None) -> float:
+    def perplexity(self, text: str | Path | Corpus, stride: int | None = None, *, device: str | None = None) -> float:
         """Per predicted token. A `stride` below the model's window gives tokens more context, and takes longer."""
-        with self._running(device) as module:
+        if isinstance(text, os.PathLike | Corpus):
+            text = self.tokenizer.decode([self.tokenizer.eos_id]).join(text if isinstance(text, Corpus) else read(text))
+        elif isinstance(text, str) and os.path.isfile(text):
+            notice(f"This scores the string {text!r}. To score the file of that name, pass Path({text!r}).")
+        with placed(self.module, device) as module:
             return scoring.perplexity(module, self.tokenizer.encode(text), stride)
 
     def add_tokens(self, tokens: str | Sequence[str]) -> list[int]:
@@ -138,64 +127,46 @@ class LanguageModel(Shown):
         return [self.tokenizer.encode(token)[0] for token in wanted]
 
     def save(self, folder: Name) -> Path:
-        """Write a folder that `load` and transformers open."""
+        """Write a folder that `load` and transformers open. Of what is there, it replaces only an earlier GPT-2."""
+        if not isinstance(folder, str | os.PathLike) or not str(folder).strip():
+            raise Error(f"save needs the path of a folder, such as 'my-model', not {folder!r:.80}.")
         path = Path(folder).expanduser()
+        if run := owning_run(path):
+            raise Error(f"{path} belongs to the run in {run}, whose files are left alone. Save to another folder.")
         save_folder(path, self.module, self.tokenizer)
         return path
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**vars(self), "_trained_on": None}
+        return {**vars(self), "trained_on": None}
 
-    def _reply(
+    def stream_reply(
         self, conversation: Conversation, message: str, best_of: int = 1, device: str | None = None, **options: Any
     ) -> Iterator[str]:
+        """`chat` in pieces, for a conversation that need not be the model's own."""
         sampling = Sampling.of(options)
         if not isinstance(message, str):
             raise Error(f"A message is one string, not {type(message).__name__}.")
-        if _at_least_one(best_of, "best_of") > 1:
+        if (best_of := _at_least_one(best_of, "best_of")) > 1:
             self._warn_if_unfit_to_rank()
-        with self._running(device, best_of, min(sampling.max_new_tokens, _USUAL_REPLY)) as module:
+        with placed(self.module, device, best_of, min(sampling.max_new_tokens, _USUAL_REPLY)) as module:
             yield from answer(module, self._turn_format, conversation, message, sampling, best_of)
 
     @property
     def _turn_format(self) -> TurnFormat:
-        return TurnFormat(self.tokenizer, self.module.config.speakers, self.module.config.segments)
+        return TurnFormat(self.tokenizer, self.module.speakers, self.module.segments)
 
     def _prompt(self, text: str) -> Prompt:
         return self.tokenizer.encode(text), None
 
     def _warn_if_unfit_to_rank(self) -> None:
-        head, remedy = self.module.multiple_choice_head, "Train one with finetune(model, dialogues, head='double')."
+        head, remedy = self.module.ranking_head, "Train one with finetune(model, dialogues, head='double')."
         if head is None:
             problem = "This model has no trained ranking head, so replies are scored by their mean log-probability."
-        elif not self.module.config.segments and not head.summary.bias.any():  # as transformers initialises it
+        elif not self.module.segments and not head.bias.any():  # as transformers initialises it
             problem = "This model's ranking head looks untrained, so its scores mean nothing."
         else:
             return
         notice(f"{problem} {remedy}")
-
-    @contextmanager
-    def _running(self, device: str | None, rows: int = 0, tokens: int = 0) -> Iterator[GPT2]:
-        """The module to compute with: in eval mode, on the device, and if `rows` are to be decoded, ready for that."""
-        if device in ("xla", "tpu"):
-            raise Error(f"Only `generate` runs on device={device!r}. Leave `device` out to use this machine's CPU.")
-        module, runtime = self.module, choose_target(device, 1, detect()).runtime if device else detect()
-        weights, home = sum(each.nbytes for each in module.parameters()), module.transformer.wte.weight.device.type
-        usable = home == "cpu" and runtime.kind in ("cuda", "mps") and not runtime.fix and 1.3 * weights < runtime.free
-        place = device or (runtime.kind if usable else home)
-        modes = [(each, each.training) for each in module.modules()]
-        moved = {id(p): nn.Parameter(p.detach().to(place), False) for p in module.parameters()} if place != home else {}
-        try:
-            module = copy.deepcopy(module.eval(), dict(moved)) if moved else module.eval()
-            with decoding(module, rows, tokens, runtime.host.free) if rows else nullcontext(module) as ready:
-                yield ready
-        finally:
-            for each, training in modes:
-                each.training = training
-            for parameter in moved.values():  # freed even while a traceback holds the copy
-                parameter.data = parameter.new_empty(0)
-            if moved and place != "cpu":
-                torch.get_device_module(place).empty_cache()
 
     def _card(self) -> Card:
         config, weights = self.module.config, list(self.module.parameters())
@@ -204,16 +175,19 @@ class LanguageModel(Shown):
             ("shape", f"{counted(config.n_layer, 'block')} of width {config.n_embd:,}"),
             ("tokens", f"{config.n_positions:,} at a time, {len(self.tokenizer):,} different ones"),
         ]
-        return Card(f"LanguageModel: {self.name}", rows + [("heads", "language and ranking")] * (config.head != "lm"))
+        if self.module.ranking_head is not None:
+            rows.append(("heads", "language and ranking"))
+        return Card(f"LanguageModel: {self.name}", rows)
 
 
-def _at_least_one(count: Any, name: str) -> int:
-    if not isinstance(count, int) or count < 1:
+def _at_least_one(count: object, name: str) -> int:
+    if not isinstance(count, Integral) or int(count) < 1:
         raise Error(f"{name} must be a whole number, 1 or more, not {count!r}.")
-    return count
+    return int(count)
 
 
 def _generate_on_worker(
     worker: Worker, module: GPT2, tokenizer: Tokenizer, prompts: list[Prompt], sampling: Sampling
 ) -> list[str]:
+    worker.set_precision("fp32")
     return joined(write(worker.move(module).eval(), tokenizer, prompts, sampling, sync=worker.sync), len(prompts))

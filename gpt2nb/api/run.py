@@ -1,39 +1,26 @@
 """A `Run`: what `finetune` and `train` give, and `open_run` finds again."""
 
 import math
+from contextlib import suppress
 from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from torch import nn
 
+from ..data.loading import Data
 from ..display import Card, Shown, size
-from ..errors import Error
-from ..events import Event, Record
-from ..model.folder import load_module
-from ..model.hub import Name
-from ..model.lora import merge_lora
-from ..tensorfile import TensorFile
+from ..errors import Error, notice
+from ..events import Event, History
+from ..runs import weights
+from ..runs.checkpoints import Checkpoint
+from ..runs.description import Description
+from ..runs.folder import RunFolder
 from ..tokenizer import Tokenizer
-from ..training.checkpoints import Checkpoint
-from ..training.tasks import ADAPTER, BASE, PRETRAINED, STATE, copy_on_cpu, restore, state_of
 from .language_model import LanguageModel
-from .marker import claimed
-from .run_folder import RunFolder
 
-
-def open_run(out: Name, module: nn.Module | type | None = None) -> "Run":
-    """The run stored in `out`. For the models of a `train` run, `module` is a module like the one that was trained."""
-    folder = RunFolder(Path(out).expanduser().resolve())
-    try:
-        description = folder.description()
-    except Error:
-        if (folder.path / "run.json").exists():
-            raise
-        description = None
-    if description is None:
-        raise Error(f"There is no run in {folder.path}. Pass the `out` of a run; for a saved model, use gpt2nb.load.")
-    return Run(folder, description, folder.history(), module)
+if TYPE_CHECKING:
+    from ..widgets.figures import Picture
 
 
 class Run(Shown):
@@ -42,17 +29,17 @@ class Run(Shown):
     def __init__(
         self,
         folder: RunFolder,
-        description: dict[str, Any],
+        description: Description,
         events: list[Event],
-        module: Any = None,
+        module: nn.Module | type | None = None,
         resumed_from: int | None = None,
-        data: Any = None,
+        data: Data | None = None,
     ) -> None:
         self._folder, self._description, self._module, self._data = folder, description, module, data
-        self._record, self._events = Record(events, description["kind"]), events
+        self._history, self._events = History(events, description.identity.kind), events
         self.out = folder.path
-        self.resumed_from = self._record.resumed_from if resumed_from is None else resumed_from
-        self._loaded: dict[Path, Any] = {}
+        self.resumed_from = self._history.resumed_from if resumed_from is None else resumed_from
+        self._loaded: dict[Path, LanguageModel | nn.Module] = {}
 
     @property
     def history(self) -> list[dict[str, Any]]:
@@ -61,50 +48,56 @@ class Run(Shown):
 
     @property
     def losses(self) -> list[float]:
-        """The training loss of each step, over all sittings."""
-        return [math.nan if each.loss is None else each.loss for each in self._record.steps]
+        """The training loss of each step, over all calls."""
+        return [math.nan if each.loss is None else each.loss for each in self._history.steps]
 
     @property
     def validation_losses(self) -> dict[int, float]:
         """By step. Step 0 is the model before training."""
-        return {each.step: each.loss for each in self._record.validations if each.loss is not None}
+        return {each.step: each.loss for each in self._history.validations if each.loss is not None}
 
     @property
     def settings(self) -> dict[str, Any]:
         """Those that decide what is learned, with their defaults filled in, and those that the planner chose."""
-        return {**self._description["settings"], **self._description["plan"]}
+        return {**self._description.settings, **self._description.plan}
 
     @property
     def peak_memory(self) -> int:
-        """The most that a worker took in the latest sitting: resident bytes on a CPU, else the device's."""
-        return max(self._record.memory, default=0)
+        """The most that a worker took in the latest call: resident bytes on a CPU, else the device's."""
+        return max(self._history.memory, default=0)
 
     @property
     def tokens_per_second(self) -> float:
-        return self._record.tokens_per_second()
+        return self._history.tokens_per_second()
 
     @cached_property
     def model(self) -> Any:
         """The best by validation loss, or else the last."""
-        shelf = self._folder.shelf
-        return self._first_whole([*(each.path for each in shelf.by_validation()), *shelf.folders()])
+        store = self._folder.checkpoints
+        return self._first_whole([*(each.path for each in store.by_validation()), *store.folders()])
 
     @cached_property
     def last(self) -> Any:
-        return self._first_whole(self._folder.shelf.folders())
+        return self._first_whole(self._folder.checkpoints.folders())
 
-    def plot(self) -> Any:
+    def language_model(self) -> LanguageModel:
+        """`model`, for callers that can use no other kind."""
+        if self._description.identity.kind != "finetune":
+            raise Error(f"{self.out} holds a module from train, and no language model. Use open_run(out, module).")
+        return self.model
+
+    def plot(self) -> "Picture":
         """The training and validation loss, as a matplotlib figure."""
         from ..widgets.charts import loss_chart
         from ..widgets.figures import figure
 
-        return figure(loss_chart(self._record))
+        return figure(loss_chart(self._history))
 
     def drop_optimizer(self) -> None:
         """Free the disk of all but the last and the best weights. Training can still go on, though not exactly."""
-        with claimed(self.out):
-            if last := next(self._folder.shelf.whole(self._folder.shelf.folders(), optimizer=False), None):
-                self._folder.shelf.keep_weights_only(last)
+        for newest in self._folder.checkpoints.listed()[:1]:
+            self._require_own(newest)
+        self._folder.drop_optimizer()
 
     if not TYPE_CHECKING:  # or any name would pass the type checker
 
@@ -113,42 +106,41 @@ class Run(Shown):
                 raise AttributeError(f"A run has no {name!r}, but its model does. Write run.model.{name}.")
             return self.__getattribute__(name)
 
-    def _first_whole(self, folders: list[Path]) -> Any:
-        checkpoint = next(self._folder.shelf.whole(list(dict.fromkeys(folders)), optimizer=False), None)
+    def _first_whole(self, folders: list[Path]) -> LanguageModel | nn.Module:
+        """This run's own come first, should a later call have trained on in the folder."""
+        store, steps = self._folder.checkpoints, len(self._history.steps)
+        later = {each.path for each in store.listed() if each.state.step > steps}
+        checkpoint = next(store.whole(sorted(dict.fromkeys(folders), key=later.__contains__)), None)
         if checkpoint is None:
             raise Error(f"{self.out} has no whole checkpoint. Make the same call again to train it.")
+        self._require_own(checkpoint)
+        if later and checkpoint.state.step not in (steps, self._history.best and self._history.best.step):
+            notice(f"A later call has trained on in {self.out}, so this is the model of step {checkpoint.state.step}.")
         if checkpoint.path not in self._loaded:
-            read = self._language_model if self._description["kind"] == "finetune" else self._users_module
-            self._loaded[checkpoint.path] = read(checkpoint)
+            self._loaded[checkpoint.path] = self._read(checkpoint)
         return self._loaded[checkpoint.path]
 
-    def _language_model(self, checkpoint: Checkpoint) -> LanguageModel:
-        adapted = ADAPTER in checkpoint.manifest["files"]
-        folder = self.out / BASE if adapted else checkpoint.path
-        if adapted and not any(self._folder.shelf.whole([folder], optimizer=False)):
-            raise Error(f"{folder} is damaged. Make the same finetune call again, which writes it anew.")
-        module = load_module(folder)
-        if adapted:
-            merge_lora(module, TensorFile(checkpoint.path / ADAPTER))
-        sources = self._description["sources"]
-        model = LanguageModel(module, Tokenizer.from_folder(folder), f"{sources['model'][0]} on {sources['data'][0]}")
-        model._trained_on = self._data
+    def _require_own(self, checkpoint: Checkpoint) -> None:
+        """Two runs of `train` can be described alike and yet differ in their first weights, so losses count too."""
+        theirs = History(checkpoint.history()).steps
+        same_start = all(str(their.loss) == str(our.loss) for their, our in zip(theirs[:1], self._history.steps))
+        if checkpoint.description.differences(self._description) or not same_start:
+            raise Error(f"{self.out} now holds another run, and this one's models are gone. Open that with open_run.")
+
+    def _read(self, checkpoint: Checkpoint) -> LanguageModel | nn.Module:
+        identity = self._description.identity
+        if identity.kind != "finetune":
+            return weights.read_module(checkpoint, self._module)
+        module = weights.read_language_module(checkpoint)
+        model = LanguageModel(module, Tokenizer.from_folder(weights.model_folder(checkpoint)), identity.title)
+        model.trained_on = self._data
         return model
 
-    def _users_module(self, checkpoint: Checkpoint) -> Any:
-        kind = self._module if isinstance(self._module, type) else type(self._module)
-        if (checkpoint.path / PRETRAINED).is_dir() and hasattr(kind, "from_pretrained"):
-            return kind.from_pretrained(str(checkpoint.path / PRETRAINED)).eval()
-        if not isinstance(self._module, nn.Module):
-            name = self._description["sources"]["model"][0]
-            raise Error(f"This run holds only the weights of a {name}. Pass one: open_run(out, module={name}(...)).")
-        module = copy_on_cpu(self._module)
-        restore(checkpoint.path / STATE, state_of(module))
-        return module.eval()
-
     def _card(self) -> Card:
-        record, sources = self._record, self._description["sources"]
-        rows = [("training", record.outline()), *record.summary()]
-        rows += [("memory", f"{size(self.peak_memory)} at the peak")] * bool(self.peak_memory)
-        folder = self.out.relative_to(Path.cwd()) if self.out.is_relative_to(Path.cwd()) else self.out
-        return Card(f"Run: {sources['model'][0]} on {sources['data'][0]}", [*rows, ("folder", str(folder))])
+        rows = [("training", self._history.outline()), *self._history.summary()]
+        if self.peak_memory:
+            rows.append(("memory", f"{size(self.peak_memory)} at the peak"))
+        folder = self.out
+        with suppress(OSError, ValueError):
+            folder = self.out.relative_to(Path.cwd())
+        return Card(f"Run: {self._description.identity.title}", [*rows, ("folder", str(folder))])

@@ -6,7 +6,7 @@ from dataclasses import replace
 from ..data.conversations import BOT, TurnFormat
 from ..display import Card, Shown
 from ..errors import Error
-from ..model.gpt2 import GPT2
+from ..model.base import CausalModel
 from .decode import joined, write
 from .sampling import Sampling
 from .scoring import reply_score
@@ -40,7 +40,7 @@ class Conversation(Shown):
 
 
 def answer(
-    module: GPT2,
+    module: CausalModel,
     turn_format: TurnFormat,
     conversation: Conversation,
     message: str,
@@ -51,7 +51,7 @@ def answer(
     """The reply, piece by piece. Both turns join the conversation once it is whole."""
     history = [*conversation.turns, message]
     # The reply's room is set aside first, so it is the same at every turn.
-    opening, window = turn_format.opening(BOT), module.config.n_positions
+    opening, window = turn_format.opening(BOT), module.window
     sampling = replace(sampling, max_new_tokens=min(sampling.max_new_tokens, window // 2))
     room = max(1, window - sampling.max_new_tokens - len(opening))
     prompt = turn_format.flatten([*turn_format.history(conversation.persona, history, room), (opening, BOT)])

@@ -8,9 +8,9 @@ import numpy as np
 import torch
 
 from ..errors import Error
-from ..model.gpt2 import GPT2
+from ..model.base import CausalModel
 from ..tokenizer import Tokenizer
-from .cache import Cache
+from .cache import KVCache
 from .sampling import Sampling
 
 _ROWS_AT_ONCE = 16
@@ -50,6 +50,7 @@ class TextStream:
 
 @dataclass
 class _Row:
+    index: int
     ids: list[int]
     segments: list[int] | None
     generator: torch.Generator
@@ -57,10 +58,28 @@ class _Row:
     start: int = 0
     """Where the part that the model sees begins."""
 
+    def slide(self, window: int) -> int:
+        """How many tokens the model sees. A full window drops its oldest quarter, so it is seldom computed anew."""
+        if len(self.ids) - self.start > window:
+            self.start = len(self.ids) - max(1, window * 3 // 4)
+        return len(self.ids) - self.start
+
+    def unread(self, whole: bool) -> tuple[list[int], list[int]]:
+        """The ids and segments to feed: all that the model sees, or the newest alone."""
+        first = self.start if whole else -1
+        return self.ids[first:], (self.segments or [])[first:]
+
+    def add(self, logits: torch.Tensor, sampling: Sampling, segment: int | None, last: bool) -> str:
+        """Draw the next token, and return the text that is now certain."""
+        self.ids.append(sampling.choose(logits, self.ids, self.generator))
+        if self.segments and segment is not None:
+            self.segments.append(segment)
+        return self.text.add(self.ids[-1], last)
+
 
 @torch.no_grad()
 def write(
-    module: GPT2,
+    module: CausalModel,
     tokenizer: Tokenizer,
     prompts: Sequence[Prompt],
     sampling: Sampling,
@@ -73,38 +92,35 @@ def write(
     """
     seed = int(torch.randint(2**31, ())) if sampling.seed is None else sampling.seed
     seeds = np.random.SeedSequence(seed).generate_state(len(prompts))
+    fixed = sync is not None or module.device.type != "cpu"
     for first in range(0, len(prompts), _ROWS_AT_ONCE):
-        rows = {
-            index: _Row(
+        rows = [
+            _Row(
+                index,
                 list(ids) or [tokenizer.eos_id],
                 segments and list(segments),
                 torch.Generator().manual_seed(int(seeds[index])),
                 TextStream(tokenizer, sampling.stops),
             )
             for index, (ids, segments) in enumerate(prompts[first : first + _ROWS_AT_ONCE], first)
-        }
+        ]
         left = sampling.max_new_tokens
-        while left and rows:
-            seen = _slide(list(rows.values()), module.config.n_positions)
-            steps = min(left, module.config.n_positions + 1 - max(map(len, seen)))
-            marks = [row.segments[row.start :] for row in rows.values() if row.segments]
-            with closing(Cache(module, [len(each) for each in seen], steps - 1, sync is not None)) as cache:
-                for _ in range(steps):
-                    logits = cache.feed(seen, marks or None)
+        while left and rows:  # once for each filling of the window
+            lengths = [row.slide(module.window) for row in rows]
+            steps = min(left, module.window + 1 - max(lengths))
+            with closing(KVCache(module, lengths, steps - 1, fixed)) as cache:
+                for step in range(steps):
+                    ids, segments = zip(*(row.unread(whole=step == 0) for row in rows))
+                    logits = cache.feed(ids, segments if segments[0] else None)
                     if sync:
                         sync()
-                    logits, left = _allowed(logits, module, tokenizer), left - 1
-                    for scores, (index, row) in zip(logits, rows.items()):
-                        if not row.text.ended:
-                            row.ids.append(sampling.choose(scores, row.ids, row.generator))
-                            if row.segments and segment is not None:
-                                row.segments.append(segment)
-                            if piece := row.text.add(row.ids[-1], last=not left):
-                                yield index, piece
-                    if all(row.text.ended for row in rows.values()):
+                    left -= 1
+                    for row, scores in zip(rows, _allowed(logits, module, tokenizer)):
+                        if not row.text.ended and (piece := row.add(scores, sampling, segment, last=not left)):
+                            yield row.index, piece
+                    if all(row.text.ended for row in rows):
                         break
-                    seen, marks = [row.ids[-1:] for row in rows.values()], [each[-1:] for each in _segments(rows)]
-            rows = {index: row for index, row in rows.items() if not row.text.ended}
+            rows = [row for row in rows if not row.text.ended]
 
 
 def joined(pieces: Iterator[tuple[int, str]], count: int) -> list[str]:
@@ -114,22 +130,10 @@ def joined(pieces: Iterator[tuple[int, str]], count: int) -> list[str]:
     return texts
 
 
-def _segments(rows: dict[int, _Row]) -> list[list[int]]:
-    return [row.segments for row in rows.values() if row.segments]
-
-
-def _slide(rows: list[_Row], window: int) -> list[list[int]]:
-    """What the model sees of each row. A full window drops its oldest quarter, so it is seldom computed anew."""
-    for row in rows:
-        if len(row.ids) - row.start > window:
-            row.start = len(row.ids) - max(1, window * 3 // 4)
-    return [row.ids[row.start :] for row in rows]
-
-
-def _allowed(logits: torch.Tensor, module: GPT2, tokenizer: Tokenizer) -> torch.Tensor:
+def _allowed(logits: torch.Tensor, module: CausalModel, tokenizer: Tokenizer) -> torch.Tensor:
     """On the CPU, without the ids that are no text."""
     logits = logits.cpu().float()[:, : len(tokenizer)]
     if not logits.sum().isfinite():
         raise Error("The model gives NaN or infinite logits, so its weights are damaged. Train again with a lower lr.")
-    logits[:, list(module.config.segments)] = -torch.inf
+    logits[:, list(module.segments)] = -torch.inf
     return logits

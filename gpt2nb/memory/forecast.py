@@ -8,10 +8,10 @@ import torch
 
 from ..display import MiB
 from ..model.config import Config
+from ..runs.disks import Sizes
+from ..runtime.backends import Backend
 from ..runtime.host import tunable_allocator
-from ..runtime.target import Target
-from ..settings import Settings
-from ..training.checkpoints import Sizes
+from ..settings import Resolved
 from ..training.optimizers import OPTIMIZERS
 
 _FLOAT = 4
@@ -25,8 +25,8 @@ class Workload:
     """Everything that memory depends on."""
 
     config: Config
-    settings: Settings
-    target: Target
+    settings: Resolved
+    backend: Backend
     width: int
     """The tokens in the longest row."""
     naive: frozenset[str] = frozenset()
@@ -35,7 +35,7 @@ class Workload:
 
 
 @cache
-def sizes(config: Config, lora: int | None, optimizer: str) -> Sizes:
+def sizes(config: Config, lora: int, optimizer: str) -> Sizes:
     trained, weights = config.shapes, sum(map(math.prod, config.shapes))
     if lora:
         adapters = [shape for i, o in config.projections for shape in ((i, lora), (lora, o))] * config.n_layer
@@ -68,16 +68,14 @@ def forecast(work: Workload, rows: int, chunk: int, recompute: int) -> dict[str,
         held += full * embedding
     else:
         chunk, held = min(chunk, tokens) * config.vocab_size, 0
-        in_place = work.target.runtime.kind == "cpu" and work.target.backend == "eager"
+        in_place = work.backend.uses_host_allocator
         loss = chunk * (_FLOAT if in_place else 2 * _FLOAT) + stream
         if half:  # a chunk in both types, or beside the embedding's gradient; and the embedding's own copy
-            loss = max(loss, chunk * 6, chunk * 2 + full * embedding // 2) + embedding // 2
+            loss = max(loss, chunk * 6, chunk * 2 + full * embedding // 2, embedding // 2) + embedding // 2
 
-    gradients, update = own.trained, 0
+    gradients, update = own.trained, own.trained * work.backend.gradient_copies
     if settings.step_in_backward:
         gradients = full * embedding
-    if work.target.backend == "xla":  # whose update writes new tensors, and whose collective copies the gradients
-        update = own.trained * (1 if work.target.runtime.kind == "tpu" else 2 + work.target.workers)
     moments = [
         {"optimizer": own.optimizer, "activations": kept, "loss": loss},
         {"optimizer": own.optimizer, "activations": in_backward, "loss": held},
@@ -90,11 +88,11 @@ def forecast(work: Workload, rows: int, chunk: int, recompute: int) -> dict[str,
 
 def _block(work: Workload, rows: int, item: int) -> tuple[int, int]:
     """The bytes that one block keeps, and the most that its backward pass needs on top of them."""
-    config, settings, kind = work.config, work.settings, work.target.runtime.kind
+    config, settings, kind = work.config, work.settings, work.backend.runtime.kind
     tokens = rows * work.width
     narrow, wide = tokens * config.n_embd, tokens * config.inner
     # The inputs of both norms; their outputs, queries, keys, values and the attention's output; both sides of GELU.
-    kept = 2 * narrow * _FLOAT + (6 * narrow + 2 * wide) * item + 4 * tokens * (settings.lora or 0) * item
+    kept = 2 * narrow * _FLOAT + (6 * narrow + 2 * wide) * item + 4 * tokens * settings.lora * item
     if item != _FLOAT:
         kept += sum(inputs * outputs for inputs, outputs in config.projections) * item
     scratch = (narrow * _FLOAT + wide * item) + (
@@ -102,7 +100,7 @@ def _block(work: Workload, rows: int, item: int) -> tuple[int, int]:
     )
     if settings.dropout:
         kept += 2 * narrow * (1 if kind == "cuda" else item)
-    fused = work.target.backend == "eager" and (kind == "cuda" or (kind == "cpu" and not settings.dropout))
+    fused = work.backend.fuses_attention(bool(settings.dropout))
     if "attention" in work.naive or not fused:  # the matrix is written out, in fp32
         matrix = tokens * work.width * config.n_head * _FLOAT
         kept += matrix * (3 if settings.dropout else 1) + 3 * narrow * (_FLOAT - item)
@@ -117,20 +115,20 @@ def _mask(work: Workload, rows: int) -> int:
 
 def _runtime(work: Workload, tensors: int, passing: int) -> int:
     """Code, libraries and the allocator's waste. `passing` is the bytes that come and go within a step."""
-    if work.target.runtime.kind != "cpu":
+    if work.backend.runtime.kind != "cpu":
         return _DEVICE_CONTEXT + tensors // 50 + passing // 5
-    base = process_size(work.target) + 24 * MiB * min(8, work.target.runtime.host.cores // work.target.workers)
+    base = process_size(work.backend) + 24 * MiB * min(8, work.backend.runtime.host.cores // work.backend.workers)
     if work.settings.precision != "fp32" and not work.settings.lora:  # the CPU widens a gradient before it adds it
         base += work.config.vocab_size * work.config.n_embd * _FLOAT
-    if work.target.backend == "xla":
+    if work.backend.compiles:
         return base + _XLA + tensors // 2
     if work.keep_freed or not tunable_allocator():
         return base + 40 * MiB + passing // 6
     return base
 
 
-def process_size(target: Target) -> int:
+def process_size(backend: Backend) -> int:
     """A worker's resident memory before it has any tensor."""
-    if target.runtime.kind != "cpu":
+    if backend.runtime.kind != "cpu":
         return _CUDA_TORCH + _CUDA_ON_HOST
-    return _CUDA_TORCH if torch.version.cuda and target.runtime.present else _CPU_TORCH
+    return _CUDA_TORCH if torch.version.cuda and backend.runtime.present else _CPU_TORCH

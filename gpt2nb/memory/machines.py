@@ -1,8 +1,12 @@
 """Machines that can be planned for from anywhere."""
 
+from dataclasses import replace
+
 from ..display import GiB, MiB
 from ..errors import Error, did_you_mean
-from ..runtime.detect import Runtime
+from ..runtime.backends import TorchTpuBackend
+from ..runtime.detect import TPU_GIB
+from ..runtime.hardware import Runtime
 from ..runtime.host import Host
 
 _GB = 10**9
@@ -22,7 +26,9 @@ MACHINES = {
     "colab-t4": _colab("cuda", "Colab T4", 15360 * MiB, "fp16", int(12.7 * _GB), 2),
     "l4": _colab("cuda", "Colab L4", 23034 * MiB, "bf16", 53 * _GB, 12),
     "a100": _colab("cuda", "Colab A100", 40960 * MiB, "bf16", 83 * _GB, 12),
-    "tpu-v5e": _colab("tpu", "Colab TPU v5e", 16 * GiB, "bf16", 47 * _GB, 24),
+    "tpu-v5e": replace(
+        _colab("tpu", "Colab TPU v5e", int(TPU_GIB["v5e"] * GiB), "bf16", 47 * _GB, 24), backend=TorchTpuBackend.name
+    ),
     "binder": Runtime("cpu", 1, _BINDER.memory, "binder", "", "Binder", "fp32", _BINDER.free, _BINDER, present=False),
 }
 _SHORT = {"t4": "colab-t4", "colab-l4": "l4", "colab-a100": "a100", "v5e": "tpu-v5e", "colab-tpu-v5e": "tpu-v5e"}

@@ -52,18 +52,18 @@ class Profile(Shown):
     seconds: float = 0.0
     notes: list[str] = field(default_factory=list)
     _allocations: Sequence[Allocation] = ()
-    _peak_time: float = 0.0
+    peak_time: float = 0.0
 
     def largest(self, seconds: float | None = None, count: int = 8) -> list[dict[str, Any]]:
         """The largest tensors that are alive at a time, by default that of the peak."""
-        alive = sorted(self._alive(self._peak_time if seconds is None else seconds), key=lambda each: -each.bytes)
+        alive = sorted(self.alive_at(self.peak_time if seconds is None else seconds), key=lambda each: -each.bytes)
         names = ("bytes", "shape", "dtype", "part", "owner")
         return [{name: getattr(each, name) for name in names} for each in alive[:count]]
 
-    def _alive(self, seconds: float) -> list[Allocation]:
+    def alive_at(self, seconds: float) -> list[Allocation]:
         return [each for each in self._allocations if each.born <= seconds < each.died]
 
-    def _fill(self, allocations: Sequence[Allocation], phases: Sequence[tuple[float, str]], seconds: float) -> None:
+    def fill(self, allocations: Sequence[Allocation], phases: Sequence[tuple[float, str]], seconds: float) -> None:
         """`phases` has the time at which each began."""
         self._allocations, self.seconds = allocations, seconds
         born, died = (np.array([getattr(each, name) for each in allocations], float) for name in ("born", "died"))
@@ -78,10 +78,10 @@ class Profile(Shown):
         totals, during = levels.sum(1), np.searchsorted(starts, times, "right") - 1
         names = np.array([name for _, name in phases])[during]
         top = int(totals.argmax())
-        self.peak, self._peak_time = int(totals[top]), float(times[top])
+        self.peak, self.peak_time = int(totals[top]), float(times[top])
         self.parts = dict(zip(TENSOR_PARTS, levels[top].tolist()))
         self.phases = {name: int(totals[names == name].max()) for name in PHASES if name in names}
-        for each in self._alive(self._peak_time):
+        for each in self.alive_at(self.peak_time):
             self.blocks.setdefault(block_of(each.owner), dict.fromkeys(TENSOR_PARTS, 0))[each.part] += each.bytes
         self.blocks = {name: self.blocks[name] for name in sorted(self.blocks, key=_in_layer_order)}
         self.timeline = [

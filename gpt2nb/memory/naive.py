@@ -2,7 +2,6 @@
 
 from collections.abc import Collection
 from contextlib import AbstractContextManager, nullcontext
-from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -27,7 +26,7 @@ def habits(naive: bool | str | Collection[str]) -> frozenset[str]:
     return frozenset(chosen)
 
 
-def attention_kernel(chosen: frozenset[str]) -> AbstractContextManager[Any]:
+def attention_kernel(chosen: frozenset[str]) -> AbstractContextManager[object]:
     """It must span the backward pass too, where blocks are recomputed."""
     return sdpa_kernel(SDPBackend.MATH) if "attention" in chosen else nullcontext()
 
@@ -44,15 +43,15 @@ class _KeptCache:
 class Naive(Objective):
     def __init__(self, lean: NextToken, chosen: frozenset[str]) -> None:
         self.module, self._lean, self._chosen = lean.module, lean, chosen
-        self._output: list[Any] = []  # a training script holds its model's output until the next call
+        self._output: list[object] = []  # a training script holds its model's output until the next call
 
     def __call__(self, batch: TextBatch, scale: float) -> Measure:
         module = self._lean.module
-        caches = [_KeptCache() for _ in module.transformer.h] if "cache" in self._chosen else None
+        caches = [_KeptCache() for _ in module.blocks] if "cache" in self._chosen else None
         self._output = [caches]
         if "logits" not in self._chosen:
             return self._lean.language(self._lean.hidden(batch, caches=caches), batch, scale)
-        logits = module.logits(module.transformer(batch.ids, caches=caches, blocks=self._lean.blocks))
+        logits = module.logits(module.hidden_states(batch.ids, caches=caches, blocks=self._lean.blocks))
         self._output.append(logits.detach())
         loss = F.cross_entropy(logits.flatten(0, 1).float(), batch.targets.flatten(), reduction="sum")
         return Measure(loss, (batch.targets != IGNORED).sum().float())

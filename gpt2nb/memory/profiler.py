@@ -18,7 +18,6 @@ from ..runtime.worker import Worker
 from ..training.objectives import NextToken, Objective
 from ..training.step import Stepper
 from ..training.tasks import text_objective
-from ..training.updates import update_rule
 from .forecast import Workload
 from .measured import Profile
 from .naive import Naive, attention_kernel
@@ -27,7 +26,7 @@ from .planner import Plan, plan
 from .tracking import Tracker
 
 
-def profile(model: Any, *, naive: bool | str | Collection[str] = False, **settings: Any) -> Profile:
+def profile(model: object, *, naive: bool | str | Collection[str] = False, **settings: Any) -> Profile:
     """Measure the second of two training steps, on random weights and tokens, which take the same memory as real ones.
 
     `naive=True` measures the naive recipe; a list of "cache", "attention" and "logits" keeps only those of its habits.
@@ -38,8 +37,8 @@ def profile(model: Any, *, naive: bool | str | Collection[str] = False, **settin
 
 
 def measure(forecast: Plan) -> Profile:
-    forecast._require_fit()
-    return run_on(forecast._work.target, _profile_steps, (forecast._work, forecast._title, forecast.parts))[0]
+    forecast.require_fit()
+    return run_on(forecast.work.backend, _profile_steps, (forecast,))[0]
 
 
 @dataclass
@@ -48,7 +47,7 @@ class _RandomRows:
     lengths: np.ndarray | None = None
 
     def __len__(self) -> int:
-        return self.work.settings.batch_size or 1
+        return self.work.settings.batch_size
 
     def batch(self, rows: Sequence[int], among: Sequence[int], fixed: bool) -> TextBatch:
         shape = len(rows), self.work.width
@@ -62,33 +61,38 @@ class _RandomRows:
 
 def random_training(worker: Worker, work: Workload) -> tuple[Stepper, _RandomRows]:
     """A model with random weights, ready for its first step, and one batch for it."""
-    own_process, settings = work.target.allocator_is_ours, work.settings
-    keep_freed_memory(False if own_process else None)
-    objective: Objective = text_objective(worker, GPT2(work.config).randomise(), settings)
+    own_allocator = work.backend.uses_host_allocator and not worker.in_caller
+    keep_freed_memory(False if own_allocator else None)
+    objective: Objective = text_objective(worker, GPT2(work.config).randomise(), work.settings)
     if work.naive and isinstance(objective, NextToken):
         objective = Naive(objective, work.naive)
-    update = update_rule(worker, objective.module, settings)
-    keep_freed_memory(work.keep_freed if own_process else None)
-    return Stepper(worker, objective, update, settings), _RandomRows(work)
+    stepper = Stepper(worker, objective, work.settings)
+    keep_freed_memory(work.keep_freed if own_allocator else None)
+    worker.sync()
+    return stepper, _RandomRows(work)
 
 
-def _profile_steps(worker: Worker, work: Workload, title: str, forecast: Mapping[str, int]) -> Profile:
+def _profile_steps(worker: Worker, forecast: Plan) -> Profile:
+    work, result = forecast.work, Profile(forecast.title)
     stepper, examples = random_training(worker, work)
-    settings, rows, result = work.settings, range(len(examples)), Profile(title)
+
+    def step(number: int) -> None:
+        stepper.step(examples, range(len(examples)), work.settings.lr, number).wait()
+
     with attention_kernel(work.naive):
-        stepper.step(examples, rows, settings.lr or 0, 0, [])
+        step(0)
         if worker.compiles:
             began = time.perf_counter()
-            stepper.step(examples, rows, settings.lr or 0, 1, [])
-            parts = {part: forecast[part] for part in TENSOR_PARTS}
+            step(1)
+            parts = {part: forecast.parts[part] for part in TENSOR_PARTS}
             result = replace(result, parts=parts, peak=sum(parts.values()), seconds=time.perf_counter() - began)
-            result.notes.append("On XLA only the figure with the runtime is measured. The tensors are a forecast.")
+            result.notes.append("The compiler decides which tensors exist, so their figures here are a forecast.")
         else:
             tracker = _tracker_of(stepper)
             with tracker.watching():
-                stepper.step(examples, rows, settings.lr or 0, 1, [])
+                step(1)
             tracker.report(result)
-    result.device_peak = worker.peak_memory()
+    result.device_peak = worker.peak_memory() + forecast.unmeasured
     return result
 
 
@@ -98,9 +102,10 @@ def _tracker_of(stepper: Stepper) -> Tracker:
     tracker.label(optimizer.state, "optimizer")
     plain_step = optimizer.step
 
-    def announced_step(gradients: Mapping[str, Tensor], lr: Tensor | float) -> None:
+    def announced_step(gradients: Mapping[str, Tensor], lr: Tensor | float, divisor: Tensor, skip: Tensor) -> None:
         tracker.updating(True)
-        plain_step(gradients, lr)
+        tracker.label(gradients, "gradients")
+        plain_step(gradients, lr, divisor, skip)
         tracker.updating(not stepper.settings.step_in_backward)
 
     optimizer.step = announced_step  # type: ignore[method-assign]

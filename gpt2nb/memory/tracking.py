@@ -1,4 +1,4 @@
-"""Counting live tensors on any device but XLA, by watching every operator that torch runs."""
+"""Counting live tensors on any device that runs operators one by one, by watching every operator that torch runs."""
 
 import math
 import time
@@ -16,6 +16,7 @@ from torch.optim.optimizer import register_optimizer_step_post_hook, register_op
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
+from ..runtime.backends import LAZY_DEVICE_TYPES
 from ..runtime.host import resident_peak
 from .measured import Allocation, Profile
 
@@ -42,8 +43,10 @@ def track() -> Iterator[Profile]:
         profile.device_peak = torch.cuda.max_memory_reserved() if on_gpu else resident_peak()
         if not on_gpu:
             profile.notes.append("The figure with the runtime is this process's highest since it started.")
-        if "xla" in tracker.devices:
-            profile.notes.append("Tensors on XLA are not counted: the compiler decides which of them ever exist.")
+        if tracker.devices & LAZY_DEVICE_TYPES:
+            profile.notes.append(
+                "Tensors on XLA or a TPU are not counted: the compiler decides which of them ever exist."
+            )
 
 
 class Tracker(TorchDispatchMode):
@@ -78,11 +81,11 @@ class Tracker(TorchDispatchMode):
     def report(self, profile: Profile) -> None:
         self._label_gradients()
         self._live.clear()
-        profile._fill(self._records, self._phases, self._now())
+        profile.fill(self._records, self._phases, self._now())
 
-    def label(self, tensors: Mapping[str, Any], part: str) -> None:
+    def label(self, tensors: Mapping[str, Tensor | None], part: str) -> None:
         for name, tensor in tensors.items():
-            if record := self._record(tensor, new=False):
+            if isinstance(tensor, Tensor) and (record := self._record(tensor, new=False)):
                 record.part, record.owner, record.shape = part, name, tuple(tensor.shape)
 
     def learn(self, root: nn.Module, prefix: str = "") -> None:
@@ -96,7 +99,7 @@ class Tracker(TorchDispatchMode):
         if now:
             self._label_gradients()
 
-    def __torch_dispatch__(self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_dispatch__(self, func: Callable[..., Any], types: object, args: Any = (), kwargs: Any = None) -> Any:
         node = torch._C._current_autograd_node()
         owner = self._stack[-1] if self._stack else ""
         if node is not None and not owner:
@@ -115,11 +118,11 @@ class Tracker(TorchDispatchMode):
             self._record(tensor, True, part, owner or ("loss" if part == "loss" else phase))
         return result
 
-    def _record(self, tensor: Any, new: bool, part: str = "activations", owner: str = "") -> Allocation | None:
+    def _record(self, tensor: object, new: bool, part: str = "activations", owner: str = "") -> Allocation | None:
         if not isinstance(tensor, Tensor):
             return None
         self.devices.add(tensor.device.type)
-        if tensor.layout != torch.strided or tensor.device.type in ("meta", "xla"):
+        if tensor.layout != torch.strided or tensor.device.type in ("meta", *LAZY_DEVICE_TYPES):
             return None
         storage = tensor.untyped_storage()
         if known := self._live.get(key := id(storage)):
@@ -135,15 +138,15 @@ class Tracker(TorchDispatchMode):
             self._forget_small()
         return record
 
-    def _freed(self, key: int, _: Any) -> None:
+    def _freed(self, key: int, _: object) -> None:
         if known := self._live.pop(key, None):
             known[0].died = self._now()
 
     def _forget_small(self) -> None:
         """A long loop must not fill the memory that it measures. What makes up the peak so far is kept."""
         so_far = Profile("")
-        so_far._fill(self._records, self._phases, self._now())
-        needed = {id(each) for each in so_far._alive(so_far._peak_time)}
+        so_far.fill(self._records, self._phases, self._now())
+        needed = {id(each) for each in so_far.alive_at(so_far.peak_time)}
         self._records.sort(key=lambda each: (each.died < math.inf and id(each) not in needed, -each.bytes))
         del self._records[max(_MOST_RECORDS // 2, len(self._live) + len(needed)) :]
 
@@ -152,7 +155,7 @@ class Tracker(TorchDispatchMode):
         self._last = max(time.perf_counter() - self._origin, self._last + 1e-9)
         return self._last
 
-    def _enter(self, module: nn.Module, inputs: Any) -> None:
+    def _enter(self, module: nn.Module, inputs: object) -> None:
         if module not in self._names:
             self.learn(module)
         # A module without weights that is called on its own, after the model, is a loss.
@@ -163,7 +166,7 @@ class Tracker(TorchDispatchMode):
         self._stack.append("" if is_loss else self._names[module])
         self._mark()
 
-    def _leave(self, module: nn.Module, inputs: Any, output: Any) -> None:
+    def _leave(self, module: nn.Module, inputs: object, output: object) -> None:
         del self._stack[-1:]
         self._mark()
         if not self._stack and self._phase == "forward":
@@ -174,7 +177,7 @@ class Tracker(TorchDispatchMode):
             self._node_numbers.append(torch.autograd._get_sequence_nr())
             self._node_owners.append(self._stack[-1] if self._stack else "")
 
-    def _stepped(self, optimizer: torch.optim.Optimizer, *_: Any) -> None:
+    def _stepped(self, optimizer: torch.optim.Optimizer, *_: object) -> None:
         for weight, state in optimizer.state.items():
             name = record.owner if (record := self._record(weight, new=False)) else ""
             self.label({f"{name}.{key}": tensor for key, tensor in state.items()}, "optimizer")

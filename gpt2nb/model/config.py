@@ -3,15 +3,15 @@
 import json
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 from ..errors import Error
+from ..files import MALFORMED
 
 FORMAT = 1
 """The version of what gpt2nb keeps under its own key in `config.json`."""
 
 _TANH_GELUS = ("gelu_new", "gelu_pytorch_tanh", "gelu_fast")
-_SIZES = ("n_layer", "n_embd", "n_head", "n_positions", "vocab_size")
+_SIZES = {"n_layer": 1024, "n_embd": 2**16, "n_head": 2**16, "n_positions": 2**24, "vocab_size": 2**24}  # at most
 _OPTIONS = ("n_inner", "layer_norm_epsilon", "activation_function", "scale_attn_weights",
             "scale_attn_by_inverse_layer_idx")  # fmt: skip
 
@@ -63,32 +63,51 @@ class Config:
             # DialoGPT's first configs name no model_type.
             kind = stored.get("model_type", "gpt2" if "n_embd" in stored else "unnamed")
             ours = stored.get("gpt2nb", {})
+            newer = ours.get("format", FORMAT) > FORMAT
             config = cls(
-                **{key: stored[key] for key in _SIZES + _OPTIONS if key in stored and kind == "gpt2"},
+                **{key: stored[key] for key in (*_SIZES, *_OPTIONS) if key in stored and kind == "gpt2"},
                 speakers=tuple(ours.get("speakers", ())),
                 segments=tuple(ours.get("segments", ())),
             )
-        except (OSError, ValueError, AttributeError, TypeError) as error:
+        except (OSError, *MALFORMED) as error:
             raise Error(f"{path} is missing or damaged: {error}. Copy or download it again.") from error
         remedy = "gpt2nb loads the GPT-2 family: distilgpt2, gpt2 to gpt2-xl, DialoGPT and their fine-tunes."
         if kind != "gpt2":
             raise Error(f"{path} describes a {kind!r} model. {remedy} For any other module, use gpt2nb.train.")
         if stored.get("add_cross_attention") or config.activation_function not in (*_TANH_GELUS, "gelu"):
             raise Error(f"{path} asks for cross-attention or an activation other than GELU. {remedy}")
-        if ours.get("format", FORMAT) > FORMAT:
+        if newer:
             raise Error(f"{path} was written by a newer gpt2nb. Upgrade gpt2nb to open it.")
-        for key in _SIZES:
-            if type(getattr(config, key)) is not int or getattr(config, key) < 1:
-                raise Error(f"{path} is damaged: {key} must be a positive whole number, not {stored[key]!r}.")
-        if config.n_embd % config.n_head:
-            raise Error(f"{path} is damaged: n_embd must be a multiple of n_head.")
+        if problem := config._problem():
+            raise Error(f"{path} is damaged: {problem}. Copy or download it again.")
         return config
 
-    def to_json(self, eos_id: int) -> dict[str, Any]:
+    def _problem(self) -> str | None:
+        sizes = _SIZES if self.n_inner is None else _SIZES | {"n_inner": 2**20}
+        for key, most in sizes.items():
+            if type(value := getattr(self, key)) is not int or not 1 <= value <= most:
+                return f"{key} must be a whole number from 1 to {most:,}, not {value!r:.40}"
+        if self.n_embd % self.n_head:
+            return "n_embd must be a multiple of n_head"
+        if type(self.layer_norm_epsilon) not in (int, float) or not 0 <= self.layer_norm_epsilon < 1:
+            return "layer_norm_epsilon must be a small number"
+        if not all(
+            type(each) in (bool, int) for each in (self.scale_attn_weights, self.scale_attn_by_inverse_layer_idx)
+        ):
+            return "the scale_attn options must be true or false"
+        if len(self.speakers) not in (0, 2) or not all(isinstance(each, str) for each in self.speakers):
+            return "speakers must be two strings"
+        if len(self.segments) not in (0, 3) or not all(
+            type(each) is int and 0 <= each < self.vocab_size for each in self.segments
+        ):
+            return "segments must be three token ids"
+        return None
+
+    def to_json(self, eos_id: int) -> dict[str, object]:
         return {
             "model_type": "gpt2",
             "architectures": ["GPT2DoubleHeadsModel" if self.head == "double" else "GPT2LMHeadModel"],
-            **{key: getattr(self, key) for key in _SIZES + _OPTIONS},
+            **{key: getattr(self, key) for key in (*_SIZES, *_OPTIONS)},
             "bos_token_id": eos_id,
             "eos_token_id": eos_id,
             "tie_word_embeddings": True,

@@ -10,9 +10,10 @@ import torch
 from torch import Tensor
 
 from ..errors import Error
-from ..files import Content, json_content, replace_file
-from ..tensorfile import TensorFile, tensor_content
+from ..files import MALFORMED, replace_files
+from ..tensorfile import TensorFile
 from ..tokenizer import Tokenizer
+from .base import CausalModel
 from .config import Config
 from .gpt2 import GPT2
 
@@ -32,7 +33,7 @@ def shard_names(path: Path) -> list[str]:
         return [path.name]
     try:
         return sorted({Path(shard).name for shard in json.loads(path.read_text("utf-8"))["weight_map"].values()})
-    except (OSError, ValueError, KeyError, TypeError, AttributeError) as error:
+    except (OSError, *MALFORMED) as error:
         raise Error(f"{path} is damaged: {error!r}. Copy or download it again.") from error
 
 
@@ -52,6 +53,10 @@ def load_module(folder: Path) -> GPT2:
                 "The two came untied while that model was trained; open it in transformers with "
                 "tie_word_embeddings=False."
             )
+    if f"transformer.h.{config.n_layer - 1}.ln_1.weight" not in stored:  # before so many blocks are built
+        raise Error(
+            f"{folder} lacks transformer.h.{config.n_layer - 1}, but config.json says n_layer={config.n_layer}."
+        )
     with torch.device("meta"):
         module = GPT2(config)
     expected = module.state_dict()
@@ -74,23 +79,25 @@ def load_module(folder: Path) -> GPT2:
     return module.eval()
 
 
-def model_files(module: GPT2, tokenizer: Tokenizer) -> dict[str, Content]:
-    """The files of a folder that transformers opens, by name. Adapters are not among them."""
-    weights = {name: each for name, each in module.state_dict().items() if ".lora_" not in name}
-    return {
-        "model.safetensors": tensor_content(weights),
-        **tokenizer.files(),
-        "config.json": json_content(module.config.to_json(tokenizer.eos_id)),
-    }
-
-
-def save_folder(folder: Path, module: GPT2, tokenizer: Tokenizer) -> None:
+def save_folder(folder: Path, module: CausalModel, tokenizer: Tokenizer) -> None:
+    """All or nothing. Only the files of an earlier model of this kind are replaced, and others stay as they are."""
+    files = module.files(tokenizer)
     try:
-        folder.mkdir(parents=True, exist_ok=True)
-        for name, content in model_files(module, tokenizer).items():
-            replace_file(folder / name, content)
+        if taken := [name for name in (*files, *WEIGHT_FILES) if (folder / name).exists()]:
+            _require_own_kind(folder, taken[0])
+        replace_files(folder, files)
     except OSError as error:
         raise Error(f"Could not save to {folder}: {error}. The model is still in memory; save it elsewhere.") from error
+
+
+def _require_own_kind(folder: Path, taken: str) -> None:
+    try:
+        Config.read(folder / "config.json")
+    except Error as error:
+        reason = str(error).partition(". ")[0]
+        raise Error(
+            f"{folder / taken} is not part of a GPT-2 model, so it is left alone: {reason}. Save to another folder."
+        ) from error
 
 
 def _stored_tensors(folder: Path) -> dict[str, tuple[Mapping[str, Tensor], str]]:

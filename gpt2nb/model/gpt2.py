@@ -4,21 +4,20 @@ The output layer has no weight of its own: it multiplies by the token embedding,
 """
 
 import math
-from collections.abc import Callable, Iterable, Sequence
-from typing import Any, NamedTuple, Protocol
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
 from ..errors import Error
-from ..tokenizer import IGNORED
+from ..files import Content, json_content
+from ..tensorfile import tensor_content
+from ..tokenizer import IGNORED, Tokenizer
+from .base import CausalModel, LayerCache, padding_mask
 from .config import Config
-
-
-class LayerCache(Protocol):
-    def extend(self, keys: Tensor, values: Tensor) -> tuple[Tensor, Tensor]:
-        """Store the new keys and values, and return all that the new tokens may attend to."""
 
 
 class Projection(nn.Module):
@@ -30,7 +29,8 @@ class Projection(nn.Module):
         self.bias = nn.Parameter(torch.zeros(outputs))
 
     def forward(self, x: Tensor) -> Tensor:
-        return F.linear(x, self.weight.t(), self.bias)
+        # F.linear would need the weight transposed, which Apple's GPUs get wrong (pytorch#162730).
+        return torch.addmm(self.bias, x.flatten(0, -2), self.weight).unflatten(0, x.shape[:-1])
 
     def extra_repr(self) -> str:
         return "{} -> {}".format(*self.weight.shape)
@@ -52,9 +52,10 @@ class Attention(nn.Module):
         q, k, v = (part.unflatten(-1, (self.heads, -1)).transpose(1, 2) for part in self.c_attn(x).chunk(3, dim=-1))
         if cache is not None:
             k, v = cache.extend(k, v)
-        return self.dropout(self.c_proj(self.attend(q, k, v, mask).transpose(1, 2).flatten(2)))
+        y = self.attention(q, k, v, mask).transpose(1, 2).flatten(2)
+        return self.dropout(self.c_proj(y))
 
-    def attend(self, q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None) -> Tensor:
+    def attention(self, q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None) -> Tensor:
         dropout = self.dropout.p if self.training else 0.0
         causal = mask is None and q.shape[2] > 1
         return F.scaled_dot_product_attention(q, k, v, mask, dropout, is_causal=causal, scale=self.scale)
@@ -104,23 +105,18 @@ class Transformer(nn.Module):
         mask: Tensor | None = None,
         *,
         caches: Sequence[LayerCache] | None = None,
-        embed: Callable[[Tensor], Tensor] | None = None,
         blocks: Sequence[Callable[..., Tensor]] | None = None,
+        lookup: Callable[[Tensor, Tensor], Tensor] | None = None,
     ) -> Tensor:
-        """Hidden states (B, T, C) for ids (B, T).
-
-        `mask` (B, 1, T, keys) replaces the causal one. `embed` and `blocks` stand in for this module's own, which is
-        how training saves memory without changing the model.
-        """
-        look_up: Callable[[Tensor], Tensor] = self.wte if embed is None else embed
+        """`CausalModel.hidden_states` explains the arguments."""
+        embed = self.wte if lookup is None else partial(lookup, self.wte.weight)
         if positions is None:
             positions = torch.arange(ids.shape[1], device=ids.device)
-        x = look_up(ids) + self.wpe(positions)
+        x = embed(ids) + self.wpe(positions)
         if segments is not None:
-            x = x + look_up(segments)
+            x = x + embed(segments)
         x = self.dropout(x)
-        layers: Iterable[Any] = blocks or self.h
-        for layer, block in enumerate(layers):
+        for layer, block in enumerate(blocks or list(self.h)):
             x = block(x, mask, caches[layer] if caches else None)
         return self.ln_f(x)
 
@@ -143,7 +139,7 @@ class Output(NamedTuple):
     mc_logits: Tensor | None = None
 
 
-class GPT2(nn.Module):
+class GPT2(CausalModel):
     """A new model's matrices are uninitialised: load weights into it, or call `randomise`."""
 
     def __init__(self, config: Config) -> None:
@@ -186,13 +182,40 @@ class GPT2(nn.Module):
                 mc_loss = F.cross_entropy(mc_logits.reshape(-1, mc_logits.shape[-1]).float(), mc_labels.flatten())
         return Output(loss, logits, mc_loss, mc_logits)
 
-    def logits(self, hidden: Tensor) -> Tensor:
-        return F.linear(hidden, self.transformer.wte.weight)
+    @property
+    def window(self) -> int:
+        return self.config.n_positions
 
-    def set_dropout(self, probability: float) -> None:
-        for module in self.modules():
-            if isinstance(module, nn.Dropout):
-                module.p = probability
+    @property
+    def blocks(self) -> Sequence[nn.Module]:
+        return list(self.transformer.h)
+
+    @property
+    def output_weight(self) -> Tensor:
+        return self.transformer.wte.weight
+
+    @property
+    def speakers(self) -> tuple[str, ...]:
+        return self.config.speakers
+
+    @property
+    def segments(self) -> tuple[int, ...]:
+        return self.config.segments
+
+    @property
+    def ranking_head(self) -> nn.Linear | None:
+        return None if self.multiple_choice_head is None else self.multiple_choice_head.summary
+
+    def hidden_states(self, ids: Tensor, *inputs: Tensor | None, **options: Any) -> Tensor:  # type: ignore[override]
+        return self.transformer(ids, *inputs, **options)
+
+    def files(self, tokenizer: Tokenizer) -> dict[str, Content]:
+        weights = {name: each for name, each in self.state_dict().items() if ".lora_" not in name}
+        return {
+            "model.safetensors": tensor_content(weights),
+            **tokenizer.files(),
+            "config.json": json_content(self.config.to_json(tokenizer.eos_id)),
+        }
 
     @torch.no_grad()
     def randomise(self, seed: int = 0) -> "GPT2":
@@ -203,12 +226,3 @@ class GPT2(nn.Module):
                 depth = math.sqrt(2 * self.config.n_layer) if name.endswith("c_proj.weight") else 1
                 parameter.normal_(0, 0.02 / depth, generator=generator)
         return self
-
-
-def padding_mask(keep: Tensor, queries: Tensor) -> Tensor:
-    """The causal mask (B, 1, T, keys) that hides the keys where `keep` (B, keys) is false.
-
-    `queries` (T) gives each query's place among the keys. Padding sees itself, since an empty row would give NaN.
-    """
-    keys, queries = torch.arange(keep.shape[1], device=keep.device), queries[:, None]
-    return (keep[:, None, None, :] & (keys <= queries)) | (keys == queries)

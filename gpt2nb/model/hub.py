@@ -1,21 +1,20 @@
-"""From a model's name to a local folder."""
+"""From a model's name to a local folder. huggingface_hub downloads and caches; what it has is used without asking."""
 
 import os
+from collections.abc import Sequence
 from pathlib import Path
 
 from ..errors import Error, did_you_mean
+from ..files import Name
 from .config import PUBLISHED, Config
 from .folder import WEIGHT_FILES, shard_names
-
-Name = str | os.PathLike[str]
 
 
 def config_of(name: Name) -> Config:
     """A model's sizes, with no weights and, for the published models, no network."""
-    if folder := _local_folder(name):
+    if folder := local_folder(name):
         return Config.read(folder / "config.json")
-    name = canonical(str(name))
-    return PUBLISHED.get(name) or Config.read((_cached_folder(name) or _fetch_config(name)) / "config.json")
+    return PUBLISHED.get(canonical(str(name))) or Config.read(_config_file(str(name)))
 
 
 def canonical(name: str) -> str:
@@ -25,25 +24,24 @@ def canonical(name: str) -> str:
 
 
 def fetch(name: Name, weights: bool = True) -> Path:
-    """The folder of a model. What is in the Hugging Face cache is used without asking the network."""
-    if folder := _local_folder(name):
+    """The folder of a model."""
+    if folder := local_folder(name):
         return folder
     name = str(name)
-    folder = _cached_folder(name)
-    if folder and _has_tokenizer(folder) and (not weights or _has_weights(folder)):
-        return folder
-    folder = _fetch_config(name)
-    Config.read(folder / "config.json")  # refuses another architecture before the long download
-    if not _download(name, "tokenizer.json"):
-        for file in ("vocab.json", "merges.txt", "added_tokens.json"):
-            _download(name, file)
-    if weights and (found := next(filter(None, (_download(name, file) for file in WEIGHT_FILES)), None)):
-        for shard in shard_names(found):
-            _download(name, shard)
-    return folder
+    config = _config_file(name)
+    Config.read(config)  # refuses another architecture before the long download
+    vocabulary = _first_of(name, ["tokenizer.json", "vocab.json"])
+    if vocabulary and vocabulary.name == "vocab.json" and not (config.parent / "merges.txt").exists():
+        _download(name, "added_tokens.json")
+        _download(name, "merges.txt")
+    if weights and (index := _first_of(name, WEIGHT_FILES)):
+        for shard in shard_names(index):
+            _first_of(name, [shard])
+    return config.parent
 
 
-def _local_folder(name: Name) -> Path | None:
+def local_folder(name: Name) -> Path | None:
+    """None if `name` is for the hub to answer."""
     if not isinstance(name, str | os.PathLike) or not str(name).strip():
         raise Error(f"A model is a name such as 'gpt2' or a folder, not {name!r:.80}.")
     folder = Path(name).expanduser()
@@ -60,32 +58,24 @@ def _local_folder(name: Name) -> Path | None:
     return None
 
 
-def _cached_folder(name: str) -> Path | None:
-    from huggingface_hub import try_to_load_from_cache
-
-    try:
-        found = try_to_load_from_cache(name, "config.json")
-    except ValueError:  # not a well-formed name, which the download will explain
-        return None
-    return Path(found).parent if isinstance(found, str) else None
-
-
-def _has_tokenizer(folder: Path) -> bool:
-    return (folder / "tokenizer.json").exists() or all((folder / f).exists() for f in ("vocab.json", "merges.txt"))
-
-
-def _has_weights(folder: Path) -> bool:
-    present = [folder / file for file in WEIGHT_FILES if (folder / file).exists()]
-    return bool(present) and all((folder / shard).exists() for shard in shard_names(present[0]))
-
-
-def _fetch_config(name: str) -> Path:
-    if found := _download(name, "config.json"):
-        return found.parent
+def _config_file(name: str) -> Path:
+    if found := _first_of(name, ["config.json"]):
+        return found
     raise Error(
         f"{name!r} is neither a folder nor a model that the Hugging Face Hub offers here."
         f"{did_you_mean(name, PUBLISHED.keys() - {name})} Check the name, or for a private model run `hf auth login`."
     )
+
+
+def _first_of(name: str, files: Sequence[str]) -> Path | None:
+    """The first of `files` that is in the cache, or else the first that the hub has."""
+    from huggingface_hub import errors, try_to_load_from_cache
+
+    try:
+        cached = [Path(found) for file in files if isinstance(found := try_to_load_from_cache(name, file), str)]
+        return cached[0] if cached else next(filter(None, (_download(name, file) for file in files)), None)
+    except errors.HFValidationError:
+        return None
 
 
 def _download(name: str, file: str) -> Path | None:

@@ -2,7 +2,7 @@
 
 Full logits are (tokens, vocabulary): 196 MiB for 1,024 tokens, and autograd keeps several such tensors. Here each
 chunk's logits become its gradient in place and are used at once, so there is one chunk alive and no second forward
-pass. The embedding's gradient, from both the output layer and the look-up, goes straight into its `.grad`.
+pass.
 """
 
 from typing import Any
@@ -12,19 +12,22 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from ..tokenizer import IGNORED
+from .base import LONGEST_SUM
+from .output import OutputLayer, compute_dtype
 
-_TILE = 256  # ids a thread
 
-
-def chunked_loss(hidden: Tensor, weight: Tensor, targets: Tensor, chunk: int, scale: Tensor | float = 1.0) -> Tensor:
+def chunked_loss(
+    hidden: Tensor, weight: Tensor, targets: Tensor, chunk: int, scale: float = 1.0, *, in_place: bool = False
+) -> Tensor:
     """The cross-entropy of `hidden @ weight.T` (N, vocabulary), summed over the targets (N) that are not IGNORED.
 
-    Where gradients are on, the caller must then run `(loss * scale).backward()`. The scale is needed this early
-    because the gradient is computed now, and in fp16 it would underflow without it.
+    The gradient is computed now, times `scale`, without which it would underflow in fp16. With `in_place`, the weight's
+    part goes straight into `weight.grad`. That saves a tensor of its size, but the caller must then run exactly
+    `(loss * scale).backward()`.
     """
-    if torch.is_grad_enabled() and hidden.requires_grad:
-        return _ChunkedLoss.apply(hidden, weight, targets, chunk, scale)
-    return _sum_chunks(hidden, weight, targets, chunk, None)[0]
+    if torch.is_grad_enabled() and (hidden.requires_grad or weight.requires_grad):
+        return _ChunkedLoss.apply(hidden, weight, targets, chunk, scale, in_place)
+    return _sum_chunks(hidden, weight, targets, chunk)[0]
 
 
 def lookup(weight: Tensor, ids: Tensor) -> Tensor:
@@ -38,58 +41,72 @@ def _gradient_of(weight: Tensor) -> Tensor:
     return weight.grad
 
 
+@torch.no_grad()
 def _sum_chunks(
-    hidden: Tensor, weight: Tensor, targets: Tensor, chunk: int, scale: Tensor | float | None
+    hidden: Tensor,
+    weight: Tensor,
+    targets: Tensor,
+    chunk: int,
+    scale: float | None = None,
+    weight_gradient: Tensor | None = None,
 ) -> tuple[Tensor, list[Tensor]]:
-    """The summed loss and, given a scale, each chunk's part of the scaled gradient of `hidden`."""
-    kind = hidden.device.type
-    dtype = torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else hidden.dtype
+    """The summed loss and, given a scale, each chunk's gradient of `hidden`. It adds to `weight_gradient`."""
+    dtype, chunk = compute_dtype(hidden), min(chunk, LONGEST_SUM)
     total = torch.zeros((), device=hidden.device)
-    gradients = []
-    with torch.no_grad(), torch.autocast(kind, enabled=False):
-        matrix = weight.to(dtype)
-        for rows, wanted in zip(hidden.split(chunk), targets[:, None].split(chunk)):
-            rows, labelled, wanted = rows.to(dtype), (wanted != IGNORED).float(), wanted.clamp(min=0)
-            scores = _log_softmax(_logits(rows, matrix).float())
+    hidden_gradients = []
+    with torch.autocast(hidden.device.type, enabled=False):
+        layer = OutputLayer(weight, dtype)
+        chunks = zip(
+            hidden.to(dtype).split(chunk),
+            targets[:, None].clamp(min=0).split(chunk),
+            (targets[:, None] != IGNORED).float().split(chunk),
+        )
+        for rows, wanted, labelled in chunks:
+            scores = _log_softmax(layer.scores(rows))
             total -= (scores.gather(1, wanted) * labelled).sum()
             if scale is not None:
-                # d loss / d logits = softmax - one-hot
-                scores = scores.exp_().scatter_add_(1, wanted, -labelled).mul_(labelled * scale).to(dtype)
-                gradients.append(scores @ matrix)
-                if weight.requires_grad and dtype == weight.dtype:
-                    _gradient_of(weight).addmm_(scores.t(), rows)
-                elif weight.requires_grad:
-                    _gradient_of(weight).add_(scores.t() @ rows)
+                scores.exp_().scatter_add_(1, wanted, -labelled)  # d loss / d logits = softmax - one-hot
+                scores = scores.mul_(labelled * scale).to(dtype)
+                hidden_gradients.append(layer.backward(scores))
+                if weight_gradient is not None:
+                    _add_product(weight_gradient, scores.t(), rows)
             del scores  # or it would still be alive beside the next chunk's
-    return total, gradients
+    return total, hidden_gradients
 
 
-def _logits(rows: Tensor, matrix: Tensor) -> Tensor:
-    if rows.device.type != "cpu" or rows.dtype != torch.float32:
-        return rows @ matrix.t()
-    logits = rows.new_empty(len(rows), len(matrix))
-    tile = _TILE * torch.get_num_threads()  # MKL is a third slower on the whole vocabulary at once
-    for part, place in zip(matrix.split(tile), logits.split(tile, 1)):
-        torch.mm(rows, part.t(), out=place)
-    return logits
+def _log_softmax(scores: Tensor) -> Tensor:
+    if scores.device.type != "cpu":
+        return scores.log_softmax(1, dtype=torch.float32)
+    scores = scores.float()
+    return torch.log_softmax(scores, 1, out=scores)  # the CPU's kernel finishes reading a row before it writes that row
 
 
-def _log_softmax(logits: Tensor) -> Tensor:
-    if logits.device.type == "cpu":  # whose kernel finishes reading a row before it writes that row
-        return torch.log_softmax(logits, 1, out=logits)
-    return logits.log_softmax(1)
+def _add_product(total: Tensor, left: Tensor, right: Tensor) -> None:
+    """`total += left @ right`, without the rows that pad `left`."""
+    if total.dtype == left.dtype:
+        total.addmm_(left[: len(total)], right)
+    else:
+        total.add_((left @ right)[: len(total)])
 
 
 class _ChunkedLoss(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, hidden: Tensor, weight: Tensor, targets: Tensor, chunk: int, scale: Tensor | float) -> Tensor:
-        total, gradients = _sum_chunks(hidden, weight, targets, chunk, scale)
-        ctx.save_for_backward(torch.cat(gradients).to(hidden.dtype))
+    def forward(
+        ctx: Any, hidden: Tensor, weight: Tensor, targets: Tensor, chunk: int, scale: float, in_place: bool
+    ) -> Tensor:
+        weight_gradient = None
+        if weight.requires_grad:
+            weight_gradient = _gradient_of(weight) if in_place else torch.zeros_like(weight)
+        total, hidden_gradients = _sum_chunks(hidden, weight, targets, chunk, scale, weight_gradient)
+        ctx.scale = scale
+        ctx.save_for_backward(torch.cat(hidden_gradients).to(hidden.dtype), None if in_place else weight_gradient)
         return total
 
     @staticmethod
-    def backward(ctx: Any, _scale: Tensor) -> tuple[Tensor | None, ...]:
-        return ctx.saved_tensors[0], None, None, None, None
+    def backward(ctx: Any, incoming: Tensor) -> tuple[Tensor | None, ...]:
+        factor = incoming / ctx.scale
+        of_hidden, of_weight = (None if each is None else each * factor for each in ctx.saved_tensors)
+        return of_hidden, of_weight, None, None, None, None
 
 
 class _Lookup(torch.autograd.Function):

@@ -3,7 +3,7 @@
 import atexit
 import os
 import pickle
-import shutil
+import signal
 import threading
 import time
 import traceback
@@ -12,48 +12,46 @@ from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
 
 import cloudpickle
-import psutil
+import torch
 
-from .mailbox import Outbox
-from .target import Target
-
-if TYPE_CHECKING:
-    from .worker import Worker
+from . import pickling
+from .backends import Backend
+from .mailbox import FOLDER_LOST, Outbox
+from .worker import Worker
 
 
 @dataclass(frozen=True)
 class Orders:
-    target: Target
+    backend: Backend
     folder: Path
-    caller: int
-    """The id of the process that waits for the results."""
     seed: int
+    stoppable: bool
+    """Whether the work heeds a request to stop, so that SIGTERM can be one."""
 
 
 class _FileLink:
     def __init__(self, outbox: Outbox, folder: Path) -> None:
         self._outbox, self._stop = outbox, folder / "stop"
 
-    def send(self, message: Any) -> None:
+    def send(self, message: object) -> None:
         self._outbox.put("message", message)
 
     def stop_requested(self) -> bool:
-        return self._stop.exists()
+        """With no way to reach the caller, all that is left to do is to save."""
+        return self._outbox.broken or self._stop.exists()
 
 
 def main(folder: str, index: str) -> None:
     orders: Orders = pickle.loads(Path(folder, "orders").read_bytes())
     finished = threading.Event()
-    atexit.register(_leave_if, finished)  # the first to be registered runs last
-    threading.Thread(target=_end_with_caller, args=(orders,), daemon=True).start()
-    import torch
-
+    atexit.register(_leave_if, finished)
+    if orders.stoppable:
+        signal.signal(signal.SIGTERM, lambda *_: (orders.folder / "stop").touch())
     # Tiny probabilities make denormal gradients, which x86 multiplies slowly. Threads inherit this, so it comes first.
     torch.set_flush_denormal(True)
-    orders.target.module.run(orders.target, int(index), orders.folder, partial(_work, orders))
+    orders.backend.run(int(index), orders.folder, partial(_work, orders))
     finished.set()
 
 
@@ -63,9 +61,7 @@ def _leave_if(finished: threading.Event) -> None:
         os._exit(0)
 
 
-def _work(orders: Orders, worker: "Worker") -> None:
-    from . import pickling
-
+def _work(orders: Orders, worker: Worker) -> None:
     outbox = Outbox(orders.folder / f"messages-{worker.rank}")
     worker.link = _FileLink(outbox, orders.folder)
     warnings.showwarning = partial(_forward_warning, outbox)
@@ -74,33 +70,27 @@ def _work(orders: Orders, worker: "Worker") -> None:
         worker.seed(orders.seed + worker.rank)
         result = function(worker, *arguments)
         worker.sync()
-        pickling.dump({"The result": result}, orders.folder / f"result-{worker.rank}", classes)
+        with outbox.writing():
+            pickling.dump({"The result": result}, orders.folder / f"result-{worker.rank}", classes)
         worker.barrier()  # a rank that left early would look to the others like a broken connection
     except BaseException as error:
-        original = None
-        with suppress(Exception):
-            original = cloudpickle.dumps(error)
-        frames = error.__traceback__.tb_next if error.__traceback__ else None
-        text = "".join(traceback.format_exception(type(error), error, frames))
-        outbox.put("error", (time.time(), text, original))
-        threading.Event().wait()  # the caller ends all ranks; leaving now would only make the others fail too
+        outbox.put("error", _failure(error))
+        if not outbox.broken:
+            threading.Event().wait()  # the caller ends all ranks; leaving now would only make the others fail too
     outbox.put("done", None)
+    if outbox.broken:
+        os._exit(FOLDER_LOST)
 
 
-def _forward_warning(outbox: Outbox, message: Any, category: type, filename: str, lineno: int, *_: Any) -> None:
+def _failure(error: BaseException) -> tuple[float, str, bytes | None]:
+    pickled = None
+    with suppress(Exception):
+        pickled = cloudpickle.dumps(error)
+    frames = error.__traceback__.tb_next if error.__traceback__ else None
+    return time.time(), "".join(traceback.format_exception(type(error), error, frames)), pickled
+
+
+def _forward_warning(outbox: Outbox, message: object, category: type, filename: str, lineno: int, *_: object) -> None:
     # The nearest class that the caller can name without importing anything, torch_xla above all.
     safe = next(each for each in category.__mro__ if each.__module__ in ("builtins", "gpt2nb.errors"))
     outbox.put("warning", (str(message), safe, filename, lineno))
-
-
-def _end_with_caller(orders: Orders) -> None:
-    """A killed kernel cannot clean up, so its workers watch it."""
-    with suppress(psutil.NoSuchProcess):
-        caller = psutil.Process(orders.caller)
-        while caller.is_running() and caller.status() != psutil.STATUS_ZOMBIE:
-            time.sleep(0.2)
-    for child in psutil.Process().children(recursive=True):
-        with suppress(psutil.Error):
-            child.kill()
-    shutil.rmtree(orders.folder, ignore_errors=True)
-    os._exit(1)

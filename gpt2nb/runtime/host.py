@@ -20,6 +20,8 @@ class Host:
     memory: int
     free: int
     cores: int
+    limited: bool = True
+    """Whether `memory` is a container's, past which a process is killed."""
 
 
 def inspect_host(root: Path, environ: Mapping[str, str]) -> Host:
@@ -44,7 +46,7 @@ def inspect_host(root: Path, environ: Mapping[str, str]) -> Host:
         me = psutil.Process()
         used = sum(process.memory_info().rss for process in (me, me.parent()) if process)
         memory, free = int(stated), min(free, int(stated) - used)
-    return Host(memory, max(free, 0), int(cores))
+    return Host(memory, max(free, 0), int(cores), limited=memory < machine.total)
 
 
 def _control_groups(root: Path) -> Iterator[Path]:

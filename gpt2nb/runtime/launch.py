@@ -7,19 +7,21 @@ import tempfile
 import threading
 import traceback
 from collections.abc import Callable, Sequence
+from contextlib import ExitStack
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 
 import torch
 
 from ..errors import Error, OutOfMemory
-from . import failures, pickling
+from . import pickling
+from .backends import Backend
 from .child import Orders
-from .crew import Crew
+from .choice import choose_backend
 from .placement import move
-from .target import Target, choose_target
-from .worker import Worker
+from .pool import WorkerPool
+from .worker import Link, Worker
 
 T = TypeVar("T")
 
@@ -32,70 +34,90 @@ def launch(fn: Callable[..., T], *args: Any, workers: int | None = None, device:
     """
     if not callable(fn):
         raise Error(f"launch needs a function, not {type(fn).__name__}. Write launch(fn, x), not launch(fn(x)).")
-    return run_on(choose_target(device, workers), fn, args, seed=int(torch.randint(2**31, ())))
+    backend, seed = choose_backend(device, workers), int(torch.randint(2**31, ()))
+    return run_on(backend, _call_users_function, (fn, *args), seed=seed, names=_argument_names(fn, len(args)))
+
+
+def _call_users_function(worker: Worker, fn: Callable[..., T], *args: object) -> T:
+    with worker.running_user_code():
+        return fn(worker, *args)
 
 
 def run_on(
-    target: Target,
+    backend: Backend,
     fn: Callable[..., T],
-    args: Sequence[Any],
+    args: Sequence[object],
     *,
     seed: int = 0,
+    names: Sequence[str] = (),
     on_message: Callable[[Any], None] = lambda message: None,
     on_idle: Callable[[], None] = lambda: None,
     stop: threading.Event | None = None,
 ) -> list[T]:
-    """`on_message` gets what workers send, on this thread. Setting `stop` asks them to finish early."""
-    stop = stop or threading.Event()
-    if target.inline:
-        return _run_here(target, fn, args, _DirectLink(on_message, stop.is_set))
-    with tempfile.TemporaryDirectory(prefix="gpt2nb-", ignore_cleanup_errors=True) as name:
-        folder = Path(name)
+    """`on_message` gets what workers send, on this thread. Setting `stop` asks them to finish early.
+
+    `names` say what each argument is, should it fail to pickle.
+    """
+    stoppable, stop = stop is not None, stop or threading.Event()
+    if backend.inline:
+        return _run_here(backend, fn, args, _DirectLink(on_message, stop.is_set))
+    backend.check_device_is_free()
+    parts = dict(zip(["The work", *(names or _argument_names(fn, len(args))[1:])], [fn, *args]))
+    with ExitStack() as stack:
         try:
-            classes = pickling.dump(_labelled(fn, args), folder / "work")
+            folder = Path(
+                stack.enter_context(tempfile.TemporaryDirectory(prefix="gpt2nb-", ignore_cleanup_errors=True))
+            )
+            classes = pickling.dump(parts, folder / "work")
         except OSError as error:
             raise Error(f"Could not write the workers' arguments: {error}. Free some disk, or set TMPDIR.") from error
-        Crew(Orders(target, folder, os.getpid(), seed), on_message).run(stop, on_idle)
-        return [pickling.load(folder / f"result-{rank}", classes)[0][0] for rank in range(target.workers)]
+        WorkerPool(Orders(backend, folder, seed, stoppable), on_message).run(stop, on_idle)
+        return [pickling.load(folder / f"result-{rank}", classes)[0][0] for rank in range(backend.workers)]
 
 
-def on_rank_zero(target: Target, fn: Callable[[], T]) -> T:
+def on_rank_zero(backend: Backend, fn: Callable[[], T]) -> T:
     """Call `fn` once. Where every rank runs the user's script, rank 0 calls it and all get its result or error."""
-    if not target.joined:
+    if not backend.joined:
         return fn()
 
-    def attempt(worker: Worker) -> Any:
+    def attempt(worker: Worker) -> T | Error | None:
         try:
             return fn() if worker.rank == 0 else None
         except Error as error:
             return error
 
-    outcome = run_on(target, attempt, ())[0]
+    outcome = run_on(backend, attempt, ())[0]
     if isinstance(outcome, Error):
         raise outcome
-    return outcome
+    return cast(T, outcome)
 
 
 @dataclass
 class _DirectLink:
-    send: Callable[[Any], None]
-    stop_requested: Callable[[], bool]
+    on_message: Callable[[object], None]
+    is_stopped: Callable[[], bool]
+
+    def send(self, message: object) -> None:
+        self.on_message(message)
+
+    def stop_requested(self) -> bool:
+        return self.is_stopped()
 
 
-def _run_here(target: Target, fn: Callable[..., T], args: Sequence[Any], link: Any) -> list[T]:
+def _run_here(backend: Backend, fn: Callable[..., T], args: Sequence[object], link: Link) -> list[T]:
     results: list[T] = []
 
     def work(worker: Worker) -> None:
         worker.link, worker.in_caller = link, True
         result = fn(worker, *args)
-        results.extend(worker.gather(result) if target.joined else [move(result, torch.device("cpu"))])
+        results.extend(worker.gather(result) if backend.joined else [move(result, torch.device("cpu"))])
 
-    if not target.joined:
-        os.environ.update(target.module.environment(target, os.environ))
+    if not backend.joined:
+        os.environ.update(backend.environments(os.environ)[0])
     try:
-        target.module.run(target, 0, None, work)
-    except (RuntimeError, MemoryError) as error:
-        if not failures.is_out_of_memory(repr(error)):
+        backend.run(0, None, work)
+    except (RuntimeError, ValueError, MemoryError) as error:  # XLA's compiler raises ValueError
+        if not backend.is_out_of_memory(repr(error)):
             raise
         # Only the text goes on: the exception's frames would keep every tensor of the failed step alive.
         text = "".join(traceback.format_exception(error))
@@ -105,13 +127,12 @@ def _run_here(target: Target, fn: Callable[..., T], args: Sequence[Any], link: A
     raise OutOfMemory(f"Memory ran out.\n\n{text.rstrip()}", 0)
 
 
-def _labelled(fn: Callable[..., Any], args: Sequence[Any]) -> dict[str, Any]:
-    """The function and its arguments, under the names that an error should use."""
+def _argument_names(fn: Callable[..., object], count: int) -> list[str]:
+    """What an error should call the function, and each of its arguments after the worker."""
     try:
         parameters = list(inspect.signature(fn).parameters.values())[1:]
     except (TypeError, ValueError):
         parameters = []
     names = [each.name for each in parameters if each.kind in (each.POSITIONAL_ONLY, each.POSITIONAL_OR_KEYWORD)]
-    names += [f"number {index + 1}" for index in range(len(names), len(args))]
-    label = f"The function {getattr(fn, '__name__', type(fn).__name__)}"
-    return {label: fn, **{f"The argument {name}": value for name, value in zip(names, args)}}
+    names += [f"number {index + 1}" for index in range(len(names), count)]
+    return [f"The function {getattr(fn, '__name__', type(fn).__name__)}", *(f"The argument {name}" for name in names)]

@@ -29,14 +29,14 @@ class _Pickler(cloudpickle.Pickler):
         self.sources: dict[str, list[str]] = {}
         self._known = {each: index for index, each in enumerate(known)}
 
-    def reducer_override(self, obj: Any) -> Any:
+    def reducer_override(self, obj: object) -> Any:
         if not isinstance(obj, CodeType):
             return super().reducer_override(obj)
         # A cell's text exists only in this process. With it and the code's own file name, tracebacks show the lines.
         self.sources[obj.co_filename] = linecache.getlines(obj.co_filename)
         return marshal.loads, (marshal.dumps(obj),)
 
-    def persistent_id(self, obj: Any) -> tuple[Any, ...] | None:
+    def persistent_id(self, obj: Any) -> tuple[object, ...] | None:
         if isinstance(obj, type):
             if obj in self._known:
                 return "class", self._known[obj]
@@ -68,7 +68,7 @@ class _Unpickler(pickle.Unpickler):
         return self._loaded[key]
 
 
-def dump(parts: Mapping[str, Any], path: Path, known: Sequence[type] = ()) -> list[type]:
+def dump(parts: Mapping[str, object], path: Path, known: Sequence[type] = ()) -> list[type]:
     """Store `parts`, whose keys say what each is in an error. Returns the classes that went by value.
 
     An answer should name those as `known`, on both sides. Sent back by value, they would overwrite the methods of
@@ -102,7 +102,7 @@ def load(path: Path, known: Sequence[type] = ()) -> tuple[list[Any], list[type]]
     return values, classes
 
 
-def to_bytes(obj: Any) -> bytes:
+def to_bytes(obj: object) -> bytes:
     """A small object as one message, with its tensors on the CPU."""
     pickler = _Pickler(buffer := io.BytesIO())
     pickler.dump(obj)
@@ -116,7 +116,7 @@ def from_bytes(message: bytes) -> Any:
         return _Unpickler(io.BytesIO(code), tensors).load()
 
 
-def _culprit(parts: Mapping[str, Any]) -> str | None:
+def _culprit(parts: Mapping[str, object]) -> str | None:
     """Follow the failure down to the innermost object that causes it."""
     seen: set[int] = set()
     trail: list[str] = []
@@ -128,7 +128,7 @@ def _culprit(parts: Mapping[str, Any]) -> str | None:
     return "".join(trail).replace("._modules", "") or None
 
 
-def _fails(obj: Any) -> bool:
+def _fails(obj: object) -> bool:
     try:
         _Pickler(io.BytesIO()).dump(obj)
     except Exception:
@@ -136,7 +136,7 @@ def _fails(obj: Any) -> bool:
     return False
 
 
-def _contents(obj: Any) -> Iterator[tuple[str, Any]]:
+def _contents(obj: object) -> Iterator[tuple[str, object]]:
     if inspect.isfunction(obj):
         used = inspect.getclosurevars(obj)
         yield from ((f" -> its variable {name}", value) for name, value in {**used.globals, **used.nonlocals}.items())

@@ -4,7 +4,7 @@ import copy
 import dataclasses
 from collections.abc import Callable, Mapping, MutableMapping
 from numbers import Number
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 import torch
@@ -12,15 +12,17 @@ from torch import Tensor, nn
 
 from ..errors import Error
 
+M = TypeVar("M", bound=nn.Module)
 
-def move(obj: Any, device: torch.device) -> Any:
+
+def move(obj: object, device: torch.device) -> Any:
     """`obj` with its tensors and modules on `device`. Containers are copied; modules move in place and stay tied."""
     moved: dict[int, tuple[Tensor, Tensor]] = {}  # holds each original too, so that its id is not reused
 
     def once(original: Tensor, result: Tensor) -> Tensor:
         return moved.setdefault(id(original), (original, result))[1]
 
-    def visit(item: Any) -> Any:
+    def visit(item: object) -> object:
         if isinstance(item, Tensor):
             return once(item, item.to(device))
         if not isinstance(item, nn.Module):
@@ -35,12 +37,20 @@ def move(obj: Any, device: torch.device) -> Any:
     return visit(obj)
 
 
-def as_tensors(data: Any, device: torch.device, dtype: torch.dtype | None = None) -> Any:
+def copy_on_cpu(module: M) -> M:
+    """A deep copy that never has a second set of weights on the device."""
+    memo: dict[int, Tensor] = {id(each): each.detach().to("cpu", copy=True) for each in module.buffers()}
+    for each in module.parameters():
+        memo[id(each)] = nn.Parameter(each.detach().to("cpu", copy=True), each.requires_grad)
+    return copy.deepcopy(module, memo)
+
+
+def as_tensors(data: object, device: torch.device, dtype: torch.dtype | None = None) -> Any:
     """`data` with its numbers, lists of numbers and arrays as tensors on `device`."""
     if isinstance(data, str | bytes):
         raise Error("A string cannot become a tensor. Turn it into ids first, with model.tokenizer.encode(text).")
 
-    def visit(item: Any) -> Any:
+    def visit(item: object) -> object:
         if isinstance(item, nn.Module):
             return move(item, device)
         if isinstance(item, Tensor):
@@ -67,7 +77,7 @@ def _shape_of_numbers(item: Any) -> tuple[int, ...] | None:
     return None if inner or shape is None else (len(item), *shape)
 
 
-def _rebuilt(item: Any, visit: Callable[[Any], Any]) -> Any:
+def _rebuilt(item: Any, visit: Callable[[object], Any]) -> object:
     """A container of the same type with `visit` applied to its contents. Anything else comes back as it is."""
     if isinstance(item, MutableMapping):
         twin = copy.copy(item)

@@ -1,1 +1,1 @@
-"""The training loop, what it minimises, how it updates weights, and what it stores."""
+"""The training loop, what it minimises, and how it updates weights."""

@@ -1,167 +1,227 @@
 """The training loop. It runs on every worker, and knows nothing of back ends, heads or memory techniques."""
 
-import copy
 import math
 import time
+from collections import deque
+from collections.abc import Callable
 from dataclasses import dataclass, replace
-from pathlib import Path
 from typing import Any
 
 from ..data.batches import Examples, Order
-from ..display import MiB
 from ..errors import Error
 from ..events import Event
+from ..runs.checkpoints import Checkpoint
+from ..runs.folder import RunFolder
+from ..runs.saving import Saver, Snapshot
+from ..runs.state import TrainState
 from ..runtime.host import keep_freed_memory, return_holes_above
 from ..runtime.worker import Worker
-from ..settings import Settings
-from .checkpoints import OPTIMIZER, Checkpoint, Shelf
-from .saving import Destination, Saver
-from .schedule import Position
-from .step import Stepper
-from .tasks import Task, restore
-from .updates import update_rule
+from ..settings import Resolved
+from .clock import Clock
+from .schedule import SavePolicy, lr_factor, validation_due
+from .step import Signals, Stepper, StepResult
+from .tasks import Task
 
-_MOST_SKIPPED_IN_A_ROW = 5
-_VALIDATIONS, _LEAST_GAP, _MOST_GAP = 5, 10, 200  # by default: so many a run, and so many steps apart
-_RETRY_SECONDS = 30
+_MOST_SKIPPED = 5  # in a row
 
 
-@dataclass
+@dataclass(frozen=True)
+class MemoryPlan:
+    """How the work is cut up to fit in memory. Sizes are one worker's, in bytes."""
+
+    settings: Resolved
+    limit: int
+    peak: int = 0
+    keep_freed: bool | None = None
+    """Whether the CPU's allocator keeps what is freed. None leaves it alone."""
+    unmeasured: int = 0
+    """The forecast of what the device's own gauge leaves out."""
+
+
+@dataclass(frozen=True)
 class Job:
     task: Task
     training: Examples
     validation: Examples | None
-    settings: Settings
-    """With every default filled in."""
-    destination: Destination
-    position: Position
-    checkpoint: Checkpoint | None = None
-    keep_freed: bool | None = None
-    forecast: int = 0
-    """The resident bytes that the plan expects."""
+    plan: MemoryPlan
+    saver: Saver
+    state: TrainState
+    checkpoint: Checkpoint | None
+    history: list[Event]
+    """Up to the checkpoint."""
+    schedule: Callable[[float], float] | None = None
+    """The user's own, from progress to a factor of the learning rate."""
 
 
-def run_job(worker: Worker, job: Job) -> Path:
+def run_job(worker: Worker, job: Job) -> RunFolder:
     """Train until the run is finished or asked to stop. On rank 0, returns the folder that has the last checkpoint."""
-    keep_freed_memory(False if job.keep_freed is not None else None)
-    loop = _Loop(worker, replace(job, task=copy.copy(job.task)))  # the caller's task must not hold on to the module
-    keep_freed_memory(job.keep_freed)
+    keep_freed_memory(None if job.plan.keep_freed is None else False)
+    loop = Loop(worker, job)
+    keep_freed_memory(job.plan.keep_freed)
     loop.run()
-    return loop.saver.destination.folder
+    return loop.saver.folder
 
 
-class _Loop:
+class Loop:
     def __init__(self, worker: Worker, job: Job) -> None:
-        self.worker, self.job, self.settings, self.position = worker, job, job.settings, replace(job.position)
-        checkpoint = job.checkpoint
-        objective = job.task.build(worker, job.settings, checkpoint.path if checkpoint else None)
-        update = update_rule(worker, objective.module, job.settings)
-        if checkpoint and checkpoint.has_optimizer:
-            restore(checkpoint.path / OPTIMIZER, update.optimizer.state)
-            update.restore(**checkpoint.manifest["scaler"])
+        self.worker, self.job, self.settings = worker, job, job.plan.settings
+        self.state, self.history, self.saver = job.state, list(job.history), replace(job.saver)
+        self.model = job.task.build(worker, self.settings, job.checkpoint)
+        self.stepper = Stepper(worker, self.model.objective, self.settings, self.model.make_optimizer)
+        if job.checkpoint:
+            self.stepper.update.restore(job.checkpoint)
         worker.sync()
-        self.history = checkpoint.history() if checkpoint else []
+        self.order = Order(job.training, self.settings.batch_size, self.settings.seed)
+        self.saves = self._save_policy()
         self.validations = [event for event in self.history if event.kind == "validation"]
-        self.stepper = Stepper(worker, objective, update, job.settings)
-        self.saver = Saver(job.destination, job.task, update, self.history, self.emit)
-        kept = Shelf(job.destination.folder).by_validation() if checkpoint else []
-        losses = (each.validation_loss or 0.0 for each in kept if each.position.step <= self.position.step)
-        self.best_loss = worker.gather(min(losses, default=math.inf))[0]
+        self.unreported: deque[tuple[int, float, float, StepResult]] = deque()
+        self.skipped = 0  # steps in a row
+        self.stop_requested = False
 
     def run(self) -> None:
-        worker, settings, position = self.worker, self.settings, self.position
-        order = Order(self.job.training, settings.batch_size or 1, settings.seed)
-        self.emit("start", text=worker.device.type, seconds=position.seconds, progress=position.progress)
-        if position.step == 0:
+        self.emit("start", text=self.worker.device.type, seconds=self.state.seconds, progress=self.state.progress)
+        if self.state.step == 0:
             self.validate()
-        origin = time.monotonic() - position.seconds
-        save_at, skipped, stop, pace = position.seconds + 60 * settings.save_minutes, 0, False, 0.0
-        while not (position.finished or stop):
-            began, progress = time.monotonic(), position.progress
-            lr = (settings.lr or 0) * position.lr_factor(settings.warmup)
-            # Rank 0's clock counts for all, read as it will stand at the end of this step.
-            clock = began - origin + pace
-            votes = [worker.link.stop_requested(), clock * (worker.rank == 0), clock >= save_at and worker.rank == 0]
-            votes += [worker.peak_memory() / MiB * (rank == worker.rank) for rank in range(worker.size)]
-            outcome = self.stepper.step(self.job.training, order.rows(position.step), lr, position.step, votes)
-            stop, save_now = bool(outcome.votes[0]), bool(outcome.votes[2])
-            if self.job.keep_freed:
-                return_holes_above(self.job.forecast)
-            took = time.monotonic() - began
-            pace = min(took, 2 * pace) if pace else took / 8  # a first step that compiles says little of the next
-            position.step, position.seconds = position.step + 1, max(position.seconds, outcome.votes[1])
-            self.emit(
-                "step",
-                loss=outcome.loss,
-                lr=lr,
-                grad_norm=outcome.grad_norm,
-                tokens=outcome.count,
-                step_seconds=took,
-                seconds=position.seconds,
-                progress=position.progress,
-                memory=[int(each * MiB) for each in outcome.votes[3:]],
+        self.clock = Clock(self.state.seconds, self.worker.compilations)
+        while not self.ending:
+            before = self.state
+            self.step()
+            if self.skipped and not self.ending:
+                continue  # the weights are in doubt, so they must not push a good checkpoint out
+            loss = self.validate() if self.validation_due(before) else None
+            if self.ending or self.saves.due(self.state, loss):
+                self.save(loss)
+        self.emit("end", text=self.ending, seconds=self.state.seconds, memory=self.worker.gather(self.peak_memory()))
+
+    @property
+    def ending(self) -> str:
+        """Why the loop ends, or "" while it goes on."""
+        if self.state.finished:
+            return "stopped early" if self.state.stopped_early else "finished"
+        return "interrupted" if self.stop_requested else ""
+
+    def step(self) -> None:
+        before, began = self.state, time.monotonic()
+        factor = self.job.schedule(before.progress) if self.job.schedule else lr_factor(before, self.settings.warmup)
+        lr = self.settings.lr * float(factor)
+        result = self.stepper.step(self.job.training, self.order.rows(before.step), lr, before.step, self.signals)
+        self.state = replace(before, step=before.step + 1)
+        self.unreported.append((self.state.step, lr, began, result))
+        self.report(leave=self.worker.lag)
+        if self.ending or self.skipped or self.validation_due(before) or self.saves.due(self.state):
+            self.report(leave=0)
+        if self.job.plan.keep_freed:
+            return_holes_above(self.job.plan.peak)
+
+    def signals(self) -> Signals:
+        """What this worker tells the others. It is asked late in a step, so that a stop need not wait for the next."""
+        return Signals(self.worker.link.stop_requested(), self.clock.read(), [self.peak_memory()])
+
+    def report(self, leave: int) -> None:
+        """Read the results of all steps but the last `leave`, and act on them."""
+        while len(self.unreported) > leave:
+            step, lr, began, result = self.unreported.popleft()
+            figures, agreed = result.figures, result.agreed
+            ended = self.unreported[0][2] if self.unreported else time.monotonic()
+            self.state = replace(self.state, seconds=max(self.state.seconds, agreed.seconds))
+            self.stop_requested |= agreed.stop
+            timing = {"step_seconds": ended - began, "seconds": self.state.seconds}
+            progress = replace(self.state, step=step).progress
+            self.emit("step", step, lr=lr, **figures, **timing, progress=progress, memory=agreed.memory)
+            self.skipped = self.skipped + 1 if result.skipped else 0
+            if self.skipped:
+                self.note_skipped(step)
+
+    def note_skipped(self, step: int) -> None:
+        last = self.state.finished and step == self.state.step
+        if self.skipped >= (min(2, step) if last else _MOST_SKIPPED):
+            raise Error(
+                f"Training stopped at step {step}: the loss or its gradient was NaN or infinite {self.skipped} times "
+                f"in a row. Checkpoints in {self.saver.folder.path} from before then are kept. Try a lower lr or "
+                "precision='fp32', and check the data for NaN."
             )
-            skipped = 0 if outcome.count else skipped + 1
-            if skipped:
-                self.give_up_or_go_on(skipped)
-                if not (position.finished or stop):
-                    continue  # the weights are in doubt, so they must not push a good checkpoint out
-            loss = self.validate() if self.validation_due(progress) else None
-            improved = loss is not None and loss < self.best_loss and self.job.destination.retention.best
-            final = position.finished or stop
-            if final or improved or save_now or position.step % (settings.save_every or math.inf) == 0:
-                saved = worker.rank != 0 or self.saver.save(position, loss, final)
-                save_at = time.monotonic() - origin + (60 * settings.save_minutes if saved else _RETRY_SECONDS)
-                if all(worker.gather(saved)) and loss is not None:
-                    self.best_loss = min(self.best_loss, loss)
-        ending = "stopped early" if position.stopped_early else "finished" if position.finished else "interrupted"
-        self.emit("end", text=ending, seconds=position.seconds, memory=worker.gather(worker.peak_memory()))
+        text = f"Step {step} was skipped: its loss or gradient was not finite."
+        if self.settings.step_in_backward:
+            text += " If its loss was finite, the weights whose own gradient was have moved all the same."
+        self.emit("notice", step, text=text)
 
-    def emit(self, kind: str, **fields: Any) -> Event:
-        event = Event(kind, self.position.step, **fields)
-        if self.worker.rank == 0:
-            self.history.append(event)
-            self.worker.link.send(event)
-        return event
-
-    def validation_due(self, progress_before: float) -> bool:
-        position = self.position
-        if position.finished:
-            return True
-        if self.settings.eval_every:
-            return position.step % self.settings.eval_every == 0
-        gap = position.step - (self.validations[-1].step if self.validations else 0)
-        at_mark = int(position.progress * _VALIDATIONS) > int(progress_before * _VALIDATIONS)
-        return gap >= _MOST_GAP or (at_mark and gap >= _LEAST_GAP)
+    def validation_due(self, before: TrainState) -> bool:
+        last = self.validations[-1].step if self.validations else 0
+        return validation_due(before, self.state, last, self.settings.eval_every)
 
     def validate(self) -> float | None:
         """Score the validation data, show a sample, and stop the run if patience has run out."""
         figures = self.stepper.evaluate(self.job.validation) if self.job.validation else {}
         loss = figures["loss"] if math.isfinite(figures.get("loss", math.nan)) else None
-        event = Event("validation", self.position.step)
         if figures:
-            # The pretrained model is the yardstick, not a candidate.
-            earlier = [each.loss or 0.0 for each in self.validations if each.best]
-            best = self.position.step > 0 and loss is not None and loss < min(earlier, default=math.inf)
-            event = self.emit("validation", **figures, best=best)
-        self.validations.append(event)
-        this_leg = [each for each in self.validations if each.step > self.position.leg_step]
-        if figures and (patience := self.settings.patience) and not self.position.finished:
-            self.position.stopped_early = len(this_leg) >= patience and not any(e.best for e in this_leg[-patience:])
+            to_beat = min((each.loss or 0.0 for each in self.validations if each.best), default=math.inf)
+            best = self.state.step > 0 and loss is not None and loss < to_beat  # step 0 is the yardstick, no candidate
+            self.validations.append(self.emit("validation", **figures, best=best))
+            if self.out_of_patience():
+                self.state = replace(self.state, stopped_early=True)
+        else:
+            self.validations.append(Event("validation", self.state.step))
         if self.worker.rank == 0:
-            try:
-                if sample := self.job.task.sample(self.worker, self.settings):
-                    self.emit("sample", prompt=sample[0], text=sample[1])
-            except Error as error:
-                self.emit("notice", text=f"There is no sample. {error}")
+            self.sample()
         self.worker.barrier()
         return loss
 
-    def give_up_or_go_on(self, skipped: int) -> None:
-        if skipped >= _MOST_SKIPPED_IN_A_ROW or (self.position.finished and skipped == self.position.step):
-            raise Error(
-                f"Training stopped at step {self.position.step}: the loss or its gradient was NaN or infinite "
-                f"{skipped} times in a row. Checkpoints in {self.job.destination.folder} from before then are kept. "
-                "Try a lower lr or precision='fp32', and check the data for NaN."
+    def out_of_patience(self) -> bool:
+        patience = self.settings.patience
+        latest = [each for each in self.validations if each.step > self.state.leg_step][-patience:]
+        return not self.state.finished and len(latest) == patience > 0 and not any(each.best for each in latest)
+
+    def sample(self) -> None:
+        try:
+            if sample := self.model.sample():
+                self.emit("sample", prompt=sample.prompt, text=sample.text)
+        except Error as error:
+            self.emit("notice", text=f"There is no sample. {error}")
+
+    def save(self, validation_loss: float | None) -> None:
+        saved = self.worker.rank == 0 and self.write_checkpoint(validation_loss)
+        saved, seconds = self.worker.gather((saved, self.clock.read()))[0]
+        if saved:
+            self.saves.saved(seconds, validation_loss)
+        else:
+            self.saves.failed(seconds)
+
+    def write_checkpoint(self, validation_loss: float | None) -> bool:
+        """Whether it worked. The last one goes wherever it can."""
+        update, folder = self.stepper.update, self.saver.folder
+        model_files = self.model.files, self.model.base_files
+        optimizer = update.optimizer.state_dict(), update.scaler.state_dict()
+        snapshot = Snapshot(self.state, validation_loss, *model_files, *optimizer, self.history)
+        try:
+            path = self.saver.save(snapshot)
+        except OSError as error:
+            problem = f"Could not save to {folder.path}: {error}."
+            if not self.ending:
+                self.emit("notice", text=f"{problem} Training goes on, and will try again.")
+                return False
+            path = self.saver.rescue(snapshot, problem)
+            remedy = (
+                "Resuming from them is inexact." if self.saver.folder == folder else "Keep them with run.model.save."
             )
-        self.emit("notice", text=f"Step {self.position.step} was skipped: its loss or gradient was not finite.")
+            self.emit("notice", text=f"{problem} The weights alone were saved to {self.saver.folder.path}. {remedy}")
+        self.emit("save", text=path.name)
+        return True
+
+    def _save_policy(self) -> SavePolicy:
+        retention, every = self.saver.retention, 60 * self.settings.save_minutes
+        best = self.saver.folder.checkpoints.best() if self.job.checkpoint else None
+        best_loss = math.inf if best is None or best.validation_loss is None else best.validation_loss
+        best_loss = self.worker.gather(best_loss if retention.best else -math.inf)[0]
+        return SavePolicy(
+            self.settings.save_every, every, retention.upload_seconds, best_loss, self.state.seconds + every
+        )
+
+    def peak_memory(self) -> int:
+        return self.worker.peak_memory() + self.job.plan.unmeasured
+
+    def emit(self, kind: str, step: int | None = None, **fields: Any) -> Event:
+        event = Event(kind, self.state.step if step is None else step, **fields)
+        if self.worker.rank == 0:
+            self.history.append(event)
+            self.worker.link.send(event)
+        return event

@@ -1,8 +1,8 @@
 """What the loop minimises: a summed loss, and the count that it is to be divided by."""
 
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
-from functools import partial
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
@@ -10,107 +10,119 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from ..data.batches import Choices, TextBatch
-from ..errors import Error
-from ..model.gpt2 import GPT2
+from ..errors import Error, notice
+from ..model.base import CausalModel, LayerCache
 from ..model.loss import chunked_loss, lookup
+from ..model.output import compute_dtype
 from ..runtime.worker import Worker
-from ..settings import Settings
+from ..settings import Resolved
 from ..tokenizer import IGNORED
+
+Loss = Callable[[Any, Any], object]
+Metrics = Callable[[Any, Any], Mapping[str, object]]
+"""Both take the user's module and a batch."""
 
 
 @dataclass
 class Measure:
     loss: Tensor
     count: Tensor
-    extras: Sequence[Tensor] = ()
+    extras: dict[str, Tensor] = field(default_factory=dict)
     """Further sums, which `Objective.report` turns into figures."""
 
+    def stacked(self) -> tuple[list[str], Tensor]:
+        """The names of all its sums, and their values as one tensor."""
+        sums = {"loss": self.loss, "count": self.count, **self.extras}
+        return list(sums), torch.stack([each.float() for each in sums.values()])
 
-class Objective:
+
+class Objective(ABC):
     module: nn.Module
-    extras = 0
+    is_ours = True
+    """If so, every rank runs the same operations, and a backward pass reaches each weight once."""
 
+    @abstractmethod
     def __call__(self, batch: Any, scale: float) -> Measure:
         """`scale` is what the loss will be multiplied by before the backward pass."""
-        raise NotImplementedError
 
-    def report(self, count: float, extras: Sequence[float]) -> dict[str, Any]:
+    def report(self, sums: Mapping[str, float]) -> dict[str, object]:
+        """More fields for the validation's event."""
         return {}
 
 
 class NextToken(Objective):
-    module: GPT2
+    module: CausalModel
 
-    def __init__(self, worker: Worker, module: GPT2, settings: Settings) -> None:
-        self.module, self._chunk = module, settings.loss_chunk or 1
+    def __init__(self, worker: Worker, module: CausalModel, settings: Resolved) -> None:
+        self.module, self._chunk = module, settings.loss_chunk
         # The first blocks are recomputed, as the last ones' activations are gone by the time theirs are needed.
-        recompute = settings.recompute or 0
-        self.blocks = [worker.recomputed(b) if i < recompute else b for i, b in enumerate(module.transformer.h)]
+        first, rest = module.blocks[: settings.recompute], module.blocks[settings.recompute :]
+        self.blocks: list[Callable[..., Tensor]] = [*map(worker.recomputed, first), *rest]
 
     def __call__(self, batch: TextBatch, scale: float) -> Measure:
         return self.language(self.hidden(batch), batch, scale)
 
-    def hidden(self, batch: TextBatch, positions: Tensor | None = None, **options: Any) -> Tensor:
-        body = self.module.transformer
+    def hidden(
+        self,
+        batch: TextBatch,
+        positions: Tensor | None = None,
+        mask: Tensor | None = None,
+        caches: Sequence[LayerCache] | None = None,
+    ) -> Tensor:
         blocks = self.blocks if torch.is_grad_enabled() else None
-        return body(
-            batch.ids, positions, batch.segments, embed=partial(lookup, body.wte.weight), blocks=blocks, **options
+        return self.module.hidden_states(
+            batch.ids, positions, batch.segments, mask, caches=caches, blocks=blocks, lookup=lookup
         )
 
     def language(self, hidden: Tensor, batch: TextBatch, scale: float) -> Measure:
         hidden, targets = hidden.flatten(0, 1), batch.targets.flatten()
         if batch.labelled is not None:
             hidden, targets = hidden.index_select(0, batch.labelled), targets[batch.labelled]
-        loss = chunked_loss(hidden, self.module.transformer.wte.weight, targets, self._chunk, scale)
+        loss = chunked_loss(hidden, self.module.output_weight, targets, self._chunk, scale, in_place=True)
         return Measure(loss, (targets != IGNORED).sum().float())
 
 
 class NextTokenAndChoice(NextToken):
     """The mean loss of a reply's tokens, plus `choice_weight` times the mean loss of picking that reply."""
 
-    extras = 3
-
-    def __init__(self, worker: Worker, module: GPT2, settings: Settings) -> None:
+    def __init__(self, worker: Worker, module: CausalModel, settings: Resolved) -> None:
         super().__init__(worker, module, settings)
         self._weight = settings.choice_weight
 
     def __call__(self, batch: TextBatch, scale: float) -> Measure:
-        choices, head = batch.choices, self.module.multiple_choice_head
+        choices, head = batch.choices, self.module.ranking_head
         assert choices is not None and head is not None
-        hidden = self.hidden(batch, choices.positions, mask=_branch_mask(choices))
+        hidden = self.hidden(batch, choices.positions, _branch_mask(choices, compute_dtype(head.weight)))
         language = self.language(hidden, batch, scale)
         # The bias cancels among candidates. Left in, Adam would turn its gradient's rounding noise into steps.
-        scores = (
-            F.linear(hidden, head.summary.weight)[..., 0]
-            .float()
-            .gather(1, choices.ends.flatten(1))
-            .view_as(choices.ends)
-        )
+        scores = F.linear(hidden, head.weight)[..., 0].float()
+        scores = scores.gather(1, choices.ends.flatten(1)).view_as(choices.ends)  # (B, replies, candidates)
         choice = -(F.log_softmax(scores, -1)[..., 0] * choices.present * choices.tokens_per_reply).sum()
         hits = ((scores[..., 0] > scores[..., 1:].amax(-1)) * choices.present).sum()
-        extras = language.loss.detach(), hits, choices.present.sum()
+        extras = {"reply_loss": language.loss.detach(), "hits": hits, "replies": choices.present.sum()}
         return Measure(language.loss + self._weight * choice, language.count, extras)
 
-    def report(self, count: float, extras: Sequence[float]) -> dict[str, Any]:
-        return {"reply_loss": extras[0] / count, "hits_at_1": extras[1] / max(extras[2], 1)}
+    def report(self, sums: Mapping[str, float]) -> dict[str, object]:
+        return {"reply_loss": sums["reply_loss"] / sums["count"], "hits_at_1": sums["hits"] / max(sums["replies"], 1)}
 
 
-def _branch_mask(choices: Choices) -> Tensor:
+def _branch_mask(choices: Choices, dtype: torch.dtype) -> Tensor:
     """(B, 1, T, T): a token sees its own branch so far, and the dialogue up to where that branch left it."""
     place = torch.arange(choices.branches.shape[1], device=choices.branches.device)
     own = (choices.branches[:, :, None] == choices.branches[:, None, :]) & (place <= place[:, None])
     seen = own | (place < choices.forks[:, :, None])
-    kind = seen.device.type
-    dtype = torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else torch.float32
     # As numbers, one mask serves all blocks. From booleans, attention would make and keep one in each.
     return torch.zeros_like(seen, dtype=dtype).masked_fill_(~seen, -torch.inf)[:, None]
 
 
 class UserLoss(Objective):
-    def __init__(self, module: nn.Module, loss: Callable[[Any, Any], Any]) -> None:
-        self.module, self._loss = module, loss
+    is_ours = False
 
-    def __call__(self, batch: tuple[Any, int], scale: float) -> Measure:
+    def __init__(self, module: nn.Module, loss: Loss, metrics: Metrics | None = None) -> None:
+        self.module, self._loss, self._metrics = module, loss, metrics
+        self._count_checked = False
+
+    def __call__(self, batch: tuple[object, int], scale: float) -> Measure:
         data, rows = batch
         result = self._loss(self.module, data)
         loss, count = result if isinstance(result, tuple | list) and len(result) == 2 else (result, None)
@@ -122,4 +134,38 @@ class UserLoss(Objective):
         loss = loss.float().reshape(())
         if count is None:
             loss, count = loss * rows, rows
-        return Measure(loss, torch.as_tensor(count).to(loss.device, torch.float32).reshape(()))
+        else:
+            self._warn_if_a_rate(count, rows)
+        extras = {} if torch.is_grad_enabled() else self._metric_sums(data, rows, loss.device)
+        return Measure(loss, _number(count, "The loss's count", loss.device), extras)
+
+    def _warn_if_a_rate(self, count: object, rows: int) -> None:
+        if not self._count_checked and rows > 1:
+            self._count_checked = True
+            value = float(_number(count, "The loss's count", torch.device("cpu")))
+            if value <= 1:
+                notice(
+                    f"The loss returned a pair, which is read as (sum, count), but its count for {rows} items is "
+                    f"{value:.3g}. If that is an accuracy or another rate, return the loss alone and pass metrics=."
+                )
+
+    def _metric_sums(self, data: object, rows: int, device: torch.device) -> dict[str, Tensor]:
+        values = self._metrics(self.module, data) if self._metrics else {}
+        if not isinstance(values, Mapping):
+            raise Error(f"metrics(module, batch) must return a dict of numbers, not {type(values).__name__}.")
+        sums = {}
+        for name, value in values.items():
+            sums[f"sum of {name}"] = rows * _number(value, f"The metric {name!r}", device)
+            sums[f"rows of {name}"] = torch.tensor(float(rows), device=device)
+        return sums
+
+    def report(self, sums: Mapping[str, float]) -> dict[str, object]:
+        names = [key.removeprefix("sum of ") for key in sums if key.startswith("sum of ")]
+        return {"metrics": {name: sums[f"sum of {name}"] / sums[f"rows of {name}"] for name in names}} if names else {}
+
+
+def _number(value: object, what: str, device: torch.device) -> Tensor:
+    try:
+        return torch.as_tensor(value).detach().reshape(()).to(device, torch.float32)
+    except (TypeError, ValueError, RuntimeError) as error:
+        raise Error(f"{what} must be one number, not {value!r:.60}.") from error

@@ -1,44 +1,62 @@
-"""Where a run stands, and the learning rate there."""
+"""The learning rate over a run, and when it validates and saves."""
 
 import math
 from dataclasses import dataclass
 
+from ..runs.state import TrainState
+
 _FLOOR = 0.1
+_VALIDATIONS, _LEAST_GAP, _MOST_GAP = 5, 10, 200  # by default: so many a run, and so many steps apart
+_RETRY_SECONDS = 30
+
+
+def lr_factor(state: TrainState, warmup: float) -> float:
+    """For the next step: a straight rise over the first `warmup` of the leg, then a cosine down to a tenth."""
+    taken = state.step - state.leg_step
+    if state.steps:
+        done, width = taken / (state.steps - state.leg_step), 1 / (state.steps - state.leg_step)
+    else:
+        done = (state.seconds - state.leg_seconds) / (state.total_seconds - state.leg_seconds)
+        width = done / taken if taken else warmup * _FLOOR  # a step's share of the time is not known at first
+    if done + width <= warmup and warmup:
+        return (done + width) / warmup
+    return _FLOOR + (1 - _FLOOR) * (1 + math.cos(math.pi * max(0.0, done - warmup) / (1 - warmup))) / 2
+
+
+def validation_due(before: TrainState, state: TrainState, last_validated: int, every: int) -> bool:
+    """After the step that led from `before` to `state`."""
+    if state.finished:
+        return True
+    if every:
+        return state.step % every == 0
+    gap = state.step - last_validated
+    passed_a_mark = int(state.progress * _VALIDATIONS) > int(before.progress * _VALIDATIONS)
+    return gap >= _MOST_GAP or (passed_a_mark and gap >= _LEAST_GAP)
 
 
 @dataclass
-class Position:
-    """A run's length is `steps` or `minutes`. Each change of it starts a new leg, with its own warm-up and decay."""
+class SavePolicy:
+    """All ranks hold the same values here, so they decide alike."""
 
-    steps: int | None
-    minutes: float | None
-    step: int = 0
-    seconds: float = 0.0
-    leg_step: int = 0
-    leg_seconds: float = 0.0
-    stopped_early: bool = False
+    every_steps: int
+    every_seconds: float
+    pause_seconds: float
+    """How long a new best waits after a save."""
+    best_loss: float
+    """Of the checkpoints so far."""
+    next_at: float
+    last_at: float = -math.inf
 
-    def aimed_at(self, steps: int | None, minutes: float | None) -> "Position":
-        if (steps, minutes) == (self.steps, self.minutes):
-            return self
-        return Position(steps, minutes, self.step, self.seconds, self.step, self.seconds)
+    def due(self, state: TrainState, validation_loss: float | None = None) -> bool:
+        if state.seconds >= self.next_at or (self.every_steps and state.step % self.every_steps == 0):
+            return True
+        improved = validation_loss is not None and validation_loss < self.best_loss
+        return improved and state.seconds >= self.last_at + self.pause_seconds
 
-    @property
-    def progress(self) -> float:
-        return min(1.0, self.step / self.steps if self.steps else self.seconds / (60 * (self.minutes or 1)))
+    def saved(self, seconds: float, validation_loss: float | None) -> None:
+        self.last_at, self.next_at = seconds, seconds + self.every_seconds
+        if validation_loss is not None:
+            self.best_loss = min(self.best_loss, validation_loss)
 
-    @property
-    def finished(self) -> bool:
-        return self.stopped_early or self.progress >= 1
-
-    def lr_factor(self, warmup: float) -> float:
-        """For the next step: a straight rise over the first `warmup` of the leg, then a cosine down to a tenth."""
-        taken = self.step - self.leg_step
-        if self.steps:
-            done, width = taken / (self.steps - self.leg_step), 1 / (self.steps - self.leg_step)
-        else:
-            done = (self.seconds - self.leg_seconds) / (60 * (self.minutes or 1) - self.leg_seconds)
-            width = done / taken if taken else warmup * _FLOOR  # a step's share of the time is not known at first
-        if done + width <= warmup and warmup:
-            return (done + width) / warmup
-        return _FLOOR + (1 - _FLOOR) * (1 + math.cos(math.pi * max(0.0, done - warmup) / (1 - warmup))) / 2
+    def failed(self, seconds: float) -> None:
+        self.next_at = seconds + _RETRY_SECONDS

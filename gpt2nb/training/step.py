@@ -1,86 +1,143 @@
 """One optimizer step, and one pass over the validation data."""
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any
+from functools import cached_property
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
+from torch import Tensor
 
 from ..data.batches import Examples, micro_batches
+from ..display import MiB
 from ..runtime.worker import Worker
-from ..settings import Settings
+from ..settings import Resolved
 from .objectives import Measure, Objective
-from .updates import Update
+from .optimizers import MakeOptimizer
+from .updates import Update, UpdateInBackward
 
 
-@dataclass(frozen=True)
-class Outcome:
-    loss: float
-    """NaN if the step was skipped."""
-    count: int
-    grad_norm: float
-    votes: list[float]
+class Signals(NamedTuple):
+    """What the ranks must agree on. It rides on the gradients' reduction, as numbers that are summed."""
+
+    stop: bool = False
+    """Whether any rank was asked to."""
+    seconds: float = 0.0
+    """Rank 0's clock counts for all."""
+    memory: Sequence[int] = (0,)
+    """A worker's own peak on the way in, and every worker's on the way out."""
+
+    def pack(self, worker: Worker) -> list[float]:
+        memory = [0.0] * worker.size
+        memory[worker.rank] = self.memory[0] / MiB
+        return [float(self.stop), self.seconds if worker.rank == 0 else 0.0, *memory]
+
+    @classmethod
+    def unpack(cls, stop: float, seconds: float, *memory: float) -> "Signals":
+        return cls(bool(stop), seconds, [int(each * MiB) for each in memory])
 
 
 @dataclass
-class Stepper:
-    worker: Worker
-    objective: Objective
-    update: Update
-    settings: Settings
+class StepResult:
+    """It stays on the device until something of it is asked for, and is then read in one piece."""
 
-    def step(self, examples: Examples, rows: Sequence[int], lr: float, number: int, votes: Sequence[float]) -> Outcome:
-        """Learn from `rows`. Each worker's `votes` ride on the gradients' reduction, and come back summed."""
-        worker, update = self.worker, self.update
-        self.objective.module.train()
+    packed: Tensor
+
+    @cached_property
+    def _numbers(self) -> list[float]:
+        return self.packed.cpu().tolist()
+
+    def wait(self) -> None:
+        self._numbers  # noqa: B018
+
+    @property
+    def skipped(self) -> bool:
+        return bool(self._numbers[0])
+
+    @property
+    def overflowed(self) -> bool:
+        """Whether only the gradient was not finite."""
+        skipped, _, loss, count = self._numbers[:4]
+        return bool(skipped and count and math.isfinite(loss))
+
+    @property
+    def figures(self) -> dict[str, Any]:
+        """For the step's event."""
+        skipped, grad_norm, loss, count = self._numbers[:4]
+        if skipped:
+            return {"loss": math.nan, "grad_norm": math.nan, "tokens": 0}
+        return {"loss": loss / count, "grad_norm": grad_norm, "tokens": round(count)}
+
+    @property
+    def agreed(self) -> Signals:
+        return Signals.unpack(*self._numbers[4:])
+
+
+class Stepper:
+    def __init__(
+        self, worker: Worker, objective: Objective, settings: Resolved, make_optimizer: MakeOptimizer | None = None
+    ) -> None:
+        self.worker, self.objective, self.settings = worker, objective, settings
+        kind = UpdateInBackward if settings.step_in_backward else Update
+        self.update = kind(worker, objective, settings, make_optimizer)
+        worker.set_precision(settings.precision)
+        worker.in_lockstep = objective.is_ours
+
+    def step(
+        self, examples: Examples, rows: Sequence[int], lr: float, number: int, signals: Callable[[], Signals] = Signals
+    ) -> StepResult:
+        """Learn from `rows`. In fp16, a step whose gradient overflows is taken again at a lower scale."""
+        scaler = self.update.scaler
         while True:
-            # Chance follows from the step's number, so a checkpoint needs no generator's state.
-            worker.seed(int(np.random.SeedSequence([self.settings.seed, number, worker.rank]).generate_state(1)[0]))
-            update.begin(lr)
-            totals = worker.tensor([0.0, 0.0, *votes])
-            for batch in self._batches(examples, rows):
-                measure = self._measure(batch)
-                update.backward(measure.loss, measure.count)
-                totals[:2] += torch.stack([measure.loss.detach(), measure.count])
-                del measure
-                worker.sync()
-            summed = torch.cat([update.reduce(totals)[None], totals])
-            worker.sync()
-            norm, loss, count, *tally = summed.cpu().tolist()
-            if count and math.isfinite(loss) and math.isfinite(norm):
-                update.apply(count, norm / count)
-                worker.sync()
-                return Outcome(loss / count, round(count), norm / count, tally)
-            again = update.discard(loss) and count
-            worker.sync()
-            if not again:
-                return Outcome(math.nan, 0, math.nan, tally)
+            result = self._attempt(examples, rows, lr, number, signals)
+            if not scaler.enabled or not scaler.adjust(result.skipped, result.overflowed):
+                return result
+
+    def _attempt(
+        self, examples: Examples, rows: Sequence[int], lr: float, number: int, signals: Callable[[], Signals]
+    ) -> StepResult:
+        worker, update = self.worker, self.update
+        # Chance follows from the step's number, so a checkpoint needs no generator's state.
+        worker.seed(int(np.random.SeedSequence([self.settings.seed, number, worker.rank]).generate_state(1)[0]))
+        self.objective.module.train()
+        update.begin(lr)
+        parts = self._micro_batches(rows)
+        for index, part in enumerate(parts):
+            if index:
+                worker.sync()  # the last micro-batch is one program with the update
+            if (batch := examples.batch(part, rows, worker.fixed_shapes)) is not None:
+                update.backward(self._measure(worker.move(batch)), last=index == len(parts) - 1)
+        packed = update.step(worker.numbers(signals().pack(worker)))
+        worker.sync()
+        return StepResult(packed)
 
     @torch.no_grad()
     def evaluate(self, examples: Examples) -> dict[str, Any]:
         """The loss over all of `examples`, each counted once, and whatever else the objective reports."""
-        self.objective.module.eval()
-        rows = (
-            range(len(examples)) if examples.lengths is None else np.argsort(examples.lengths, kind="stable").tolist()
-        )
-        totals = self.worker.tensor([0.0] * (2 + self.objective.extras))
-        for batch in self._batches(examples, rows):
-            measure = self._measure(batch)
-            totals += torch.stack([measure.loss, measure.count, *measure.extras])
-            self.worker.sync()
-        self.worker.add_up([totals])
-        self.worker.sync()
-        loss, count, *extras = totals.cpu().tolist()
-        return {"loss": loss / count, "tokens": round(count), **self.objective.report(count, extras)} if count else {}
-
-    def _batches(self, examples: Examples, rows: Sequence[int]) -> Iterator[Any]:
         worker = self.worker
-        for part in micro_batches(rows, worker.rank, worker.size, self.settings.micro_batch or 1, worker.compiles):
-            if (batch := examples.batch(part, rows, worker.compiles)) is not None:
-                yield worker.move(batch)
+        self.objective.module.eval()
+        rows = list(range(len(examples)))
+        if examples.lengths is not None:
+            rows = np.argsort(examples.lengths, kind="stable").tolist()
+        measured = []
+        for part in self._micro_batches(rows):
+            if (batch := examples.batch(part, rows, worker.fixed_shapes)) is not None:
+                measured.append(self._measure(worker.move(batch)).stacked())
+                worker.sync()
+        own = [dict(zip(names, values.cpu().tolist())) for names, values in measured]
+        sums: dict[str, float] = {}
+        for figures in (each for theirs in worker.gather(own) for each in theirs):
+            sums |= {name: sums.get(name, 0.0) + value for name, value in figures.items()}
+        if not sums.get("count"):
+            return {}
+        return {"loss": sums["loss"] / sums["count"], "tokens": round(sums["count"]), **self.objective.report(sums)}
 
-    def _measure(self, batch: Any) -> Measure:
-        with self.worker.autocast(self.settings.precision or "fp32"):
-            return self.objective(batch, self.update.scale)
+    def _micro_batches(self, rows: Sequence[int]) -> list[list[int]]:
+        worker = self.worker
+        return micro_batches(rows, worker.rank, worker.size, self.settings.micro_batch, worker.fixed_shapes)
+
+    def _measure(self, batch: object) -> Measure:
+        with self.worker.autocast(self.settings.precision):
+            return self.objective(batch, self.update.scaler.scale)

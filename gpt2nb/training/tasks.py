@@ -1,169 +1,149 @@
-"""What differs between fine-tuning GPT-2 and training any module: how it is built, stored and sampled."""
+"""What differs between fine-tuning a language model and training any module: how it is built, stored and sampled."""
 
-import copy
-import tempfile
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
-from dataclasses import dataclass
+from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
+from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
-from typing import Any, Protocol
+from typing import NamedTuple, Protocol
 
-import torch
-from torch import Tensor, nn
+from torch import nn
 
 from ..data.conversations import TurnFormat
 from ..errors import Error
-from ..files import Content, file_content
+from ..files import Content, Name
 from ..generation.chat import Conversation, answer
 from ..generation.decode import joined, write
 from ..generation.sampling import Sampling
 from ..model.config import Config
-from ..model.folder import load_module, model_files
+from ..model.folder import load_module
 from ..model.gpt2 import GPT2
 from ..model.grow import grow_into
+from ..model.hub import fetch
 from ..model.lora import add_lora
+from ..runs import weights
+from ..runs.checkpoints import Checkpoint
+from ..runtime.placement import copy_on_cpu
 from ..runtime.worker import Worker
-from ..settings import Settings
-from ..tensorfile import TensorFile, tensor_content
+from ..settings import Resolved
 from ..tokenizer import Tokenizer
-from .checkpoints import publish
-from .objectives import NextToken, NextTokenAndChoice, Objective, UserLoss
+from .objectives import Loss, Metrics, NextToken, NextTokenAndChoice, Objective, UserLoss
+from .optimizers import MakeOptimizer, TorchOptimizerOf, UsersOptimizer
 
-BASE, ADAPTER, STATE, PRETRAINED = "base", "adapter.safetensors", "state.safetensors", "pretrained"
 _SAMPLE_TOKENS = 40
 
 
+class Sample(NamedTuple):
+    prompt: str
+    text: str
+
+
+@dataclass(frozen=True)
+class ModelInTraining:
+    objective: Objective
+    files: Callable[[], AbstractContextManager[dict[str, Content]]]
+    """Those that hold the weights in a checkpoint, by name."""
+    base_files: Callable[[], dict[str, Content]] = dict
+    """What every checkpoint needs but none changes."""
+    sample: Callable[[], Sample | None] = lambda: None
+    make_optimizer: MakeOptimizer | None = None
+    """If it is not the one that the settings name."""
+
+
 class Task(Protocol):
-    def build(self, worker: Worker, settings: Settings, checkpoint: Path | None) -> Objective:
-        """The module on the worker's device, with the checkpoint's weights if there is one."""
+    def for_workers(self, needs_start: bool) -> "Task":
+        """In the caller: the task with the starting weights at hand, or without them if the run's folder has all."""
 
-    def files(self) -> Any:
-        """A context manager that gives the files that hold the weights in a checkpoint, by name."""
+    def build(self, worker: Worker, settings: Resolved, checkpoint: Checkpoint | None) -> ModelInTraining:
+        """On the worker's device, with the checkpoint's weights if there is one."""
 
-    def base_files(self) -> dict[str, Content]:
-        """What every checkpoint needs but none changes."""
-
-    def sample(self, worker: Worker, settings: Settings) -> tuple[str, str] | None:
-        """A prompt, and what the model makes of it."""
+    def base_files(self, seed: int) -> dict[str, Content]:
+        """In the caller: what `ModelInTraining.base_files` would give."""
 
 
-@dataclass
+@dataclass(frozen=True)
 class TextTask:
-    start: Path | GPT2 | None
-    """The pretrained model, or None if the run's folder has what is needed."""
+    start: Name | GPT2 | None
+    """The pretrained model."""
     config: Config
     tokenizer: Tokenizer
     chats: bool = False
+    frozen: frozenset[str] = frozenset()
+    """The weights that the user does not want trained."""
 
-    def build(self, worker: Worker, settings: Settings, checkpoint: Path | None) -> Objective:
-        stored = checkpoint and (checkpoint.parents[1] / BASE if settings.lora else checkpoint)
-        module = self._grown(self.start or stored, settings.seed, copied=worker.in_caller)
+    def for_workers(self, needs_start: bool) -> "TextTask":
+        if not needs_start:
+            return replace(self, start=None)
+        if self.start is None:
+            raise Error("This run needs the model that it began from, which is gone. Put that back, or start afresh.")
+        return self if isinstance(self.start, GPT2) else replace(self, start=fetch(self.start).resolve())
+
+    def build(self, worker: Worker, settings: Resolved, checkpoint: Checkpoint | None) -> ModelInTraining:
+        start = weights.model_folder(checkpoint) if self.start is None and checkpoint else self.start
+        module = self._grown(start, settings.seed, copy=worker.in_caller)
+        for name, parameter in module.named_parameters():
+            parameter.requires_grad_(name not in self.frozen)
         objective = text_objective(worker, module, settings)
-        self._module, self._adapted = module, bool(settings.lora)
-        if settings.lora and checkpoint:
-            restore(checkpoint / ADAPTER, _trainable(module))
-        return objective
+        sample = partial(self._sample, worker, module, settings)
+        if not settings.lora:
+            return ModelInTraining(objective, lambda: nullcontext(module.files(self.tokenizer)), sample=sample)
+        if checkpoint:
+            weights.restore_adapter(checkpoint, module)
+        base_files = partial(module.files, self.tokenizer)
+        return ModelInTraining(objective, lambda: nullcontext(weights.adapter_files(module)), base_files, sample)
 
-    def _grown(self, start: Path | GPT2 | None, seed: int, copied: bool) -> GPT2:
+    def base_files(self, seed: int) -> dict[str, Content]:
+        return self._grown(self.start, seed, copy=True).files(self.tokenizer)
+
+    def _grown(self, start: Name | GPT2 | None, seed: int, copy: bool) -> GPT2:
         assert start is not None
-        module = load_module(start) if isinstance(start, Path) else copy_on_cpu(start) if copied else start
-        grow_into(module.float().requires_grad_(), self.config, seed)
+        module = start if isinstance(start, GPT2) else load_module(Path(start))
+        if copy and module is start:
+            module = copy_on_cpu(module)
+        grow_into(module.float(), self.config, seed)
         return module
 
-    def write_base(self, run: Path, seed: int) -> None:
-        publish(run / BASE, model_files(self._grown(self.start, seed, copied=True), self.tokenizer), {})
-
-    @contextmanager
-    def files(self) -> Iterator[dict[str, Content]]:
-        if self._adapted:
-            yield {ADAPTER: tensor_content(_trainable(self._module))}
-        else:
-            yield model_files(self._module, self.tokenizer)
-
-    def base_files(self) -> dict[str, Content]:
-        return model_files(self._module, self.tokenizer) if self._adapted else {}
-
-    def sample(self, worker: Worker, settings: Settings) -> tuple[str, str] | None:
+    def _sample(self, worker: Worker, module: GPT2, settings: Resolved) -> Sample | None:
         if settings.prompt is False:
             return None
         prompt = settings.prompt if isinstance(settings.prompt, str) else ""
-        module, sync = self._module.eval(), worker.sync if worker.compiles else None
-        sampling = Sampling(_SAMPLE_TOKENS, seed=settings.seed)
+        sampling, sync = Sampling(_SAMPLE_TOKENS, seed=settings.seed), worker.sync if worker.compiles else None
+        module.eval()
         if self.chats:
-            turn_format = TurnFormat(self.tokenizer, self.config.speakers, self.config.segments)
-            return prompt + "\n", "".join(answer(module, turn_format, Conversation(), prompt, sampling, 1, sync))
+            turn_format = TurnFormat(self.tokenizer, module.speakers, module.segments)
+            return Sample(
+                prompt + "\n", "".join(answer(module, turn_format, Conversation(), prompt, sampling, 1, sync))
+            )
         pieces = write(module, self.tokenizer, [(self.tokenizer.encode(prompt), None)], sampling, sync=sync)
-        return prompt, joined(pieces, 1)[0]
+        return Sample(prompt, joined(pieces, 1)[0])
 
 
-def text_objective(worker: Worker, module: GPT2, settings: Settings) -> NextToken:
+def text_objective(worker: Worker, module: GPT2, settings: Resolved) -> NextToken:
     """Make `module` ready to train, on the worker's device."""
     module.set_dropout(settings.dropout)
     if settings.lora:
         add_lora(module, settings.lora, settings.seed)
-    return (NextTokenAndChoice if module.config.head == "double" else NextToken)(worker, worker.move(module), settings)
+    kind = NextToken if module.ranking_head is None else NextTokenAndChoice
+    return kind(worker, worker.move(module), settings)
 
 
-def _trainable(module: nn.Module) -> dict[str, Tensor]:
-    return {name: each for name, each in module.named_parameters() if each.requires_grad}
-
-
-@dataclass
+@dataclass(frozen=True)
 class ModuleTask:
     module: nn.Module
-    loss: Callable[[Any, Any], Any]
+    loss: Loss
+    metrics: Metrics | None = None
+    optimizer: TorchOptimizerOf | None = None
 
-    def build(self, worker: Worker, settings: Settings, checkpoint: Path | None) -> Objective:
-        if worker.in_caller:
-            self.module = copy_on_cpu(self.module)
+    def for_workers(self, needs_start: bool) -> "ModuleTask":
+        return self
+
+    def build(self, worker: Worker, settings: Resolved, checkpoint: Checkpoint | None) -> ModelInTraining:
+        module = copy_on_cpu(self.module) if worker.in_caller else self.module
         if checkpoint:
-            restore(checkpoint / STATE, state_of(self.module))
-        return UserLoss(worker.move(self.module), self.loss)
+            weights.restore_module(checkpoint, module)
+        objective = UserLoss(worker.move(module), self.loss, self.metrics)
+        make_optimizer = partial(UsersOptimizer, self.optimizer) if self.optimizer else None
+        return ModelInTraining(objective, partial(weights.module_files, module), make_optimizer=make_optimizer)
 
-    @contextmanager
-    def files(self) -> Iterator[dict[str, Content]]:
-        """The state dict, to resume from exactly, and the class's own files if it has a way to save and load them."""
-        files = {STATE: tensor_content(state_of(self.module))}
-        with tempfile.TemporaryDirectory(prefix="gpt2nb-") as name:
-            if has_own_format(self.module):
-                module: Any = self.module
-                if any(each.device.type == "xla" for each in module.parameters()):  # savers cannot read these
-                    module = copy_on_cpu(module)
-                module.save_pretrained(name)
-                for path in filter(Path.is_file, Path(name).rglob("*")):
-                    files[f"{PRETRAINED}/{path.relative_to(name).as_posix()}"] = file_content(path)
-            yield files
-
-    def base_files(self) -> dict[str, Content]:
+    def base_files(self, seed: int) -> dict[str, Content]:
         return {}
-
-    def sample(self, worker: Worker, settings: Settings) -> None:
-        return None
-
-
-def has_own_format(module: nn.Module) -> bool:
-    return hasattr(module, "save_pretrained") and hasattr(type(module), "from_pretrained")
-
-
-def copy_on_cpu(module: nn.Module) -> Any:
-    """A deep copy that never has a second set of weights on the device."""
-    memo: dict[int, Any] = {id(each): each.detach().to("cpu", copy=True) for each in module.buffers()}
-    for each in module.parameters():
-        memo[id(each)] = nn.Parameter(each.detach().to("cpu", copy=True), each.requires_grad)
-    return copy.deepcopy(module, memo)
-
-
-def state_of(module: nn.Module) -> dict[str, Tensor]:
-    """The tensors of the state dict, a tied one under its first name only."""
-    first = {id(each): (name, each) for name, each in reversed(module.state_dict(keep_vars=True).items())}
-    return {name: each for name, each in reversed(first.values()) if isinstance(each, Tensor)}
-
-
-@torch.no_grad()
-def restore(path: Path, tensors: dict[str, Tensor]) -> None:
-    """Overwrite `tensors` from a file, one at a time."""
-    stored = TensorFile(path)
-    if odd := sorted(stored.keys() ^ tensors.keys()):
-        raise Error(f"{odd[0]} is in only one of this module and {path}. Pass the kind of module that was trained.")
-    for name, tensor in tensors.items():
-        stored.read_into(name, tensor)

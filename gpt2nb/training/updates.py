@@ -1,102 +1,45 @@
-"""Update rules: how summed losses become a change of the weights."""
+"""Update rules: how summed losses become a change of the weights.
 
-import math
-from dataclasses import replace
+Whether a step is finite, and by how much it is clipped, is decided on the device. So nothing is read back before the
+weights have moved, and a device that compiles can run a whole step as one program.
+"""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
 from functools import partial
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
+from torch.linalg import vector_norm
 
 from ..errors import Error
-from ..runtime.target import Target
+from ..runs.checkpoints import Checkpoint
+from ..runs.weights import trainable
 from ..runtime.worker import Worker
-from ..settings import Settings
-from .optimizers import OPTIMIZERS, squares
+from ..settings import Resolved
+from ..tensorfile import TensorFile
+from .objectives import Measure, Objective
+from .optimizers import OPTIMIZERS, MakeOptimizer
 
 _FIRST_SCALE, _LEAST_SCALE, _MOST_SCALE, _STEPS_TO_GROW = 2.0**8, 2.0**-14, 2.0**15, 200
+_LONG_SUM = 2**18
 
 
-def settled(asked: Settings, examples: int, target: Target) -> Settings:
-    """With the defaults that follow from the data's size and from the device, or an error if they conflict."""
-    settings, precision = asked.with_defaults(examples), target.runtime.precision
-    if settings.step_in_backward and precision == "fp16":
-        precision = "fp32"
-    settings = replace(settings, precision=asked.precision or precision)
-    if settings.precision == "fp16" and target.backend == "xla":
-        raise Error("XLA has no fp16. Pass precision='bf16', which needs no scaling.")
-    if settings.step_in_backward and (conflict := _in_backward_conflict(settings, target.workers)):
-        raise Error(f"step_in_backward=True {conflict}.")
-    return settings
+@dataclass
+class LossScaler:
+    """What summed losses are multiplied by, to keep fp16 gradients from underflowing."""
 
+    enabled: bool
+    scale: float = 1.0
+    good_steps: int = 0
 
-def _in_backward_conflict(settings: Settings, workers: int) -> str | None:
-    """Why these settings cannot step inside the backward pass, where no whole gradient ever exists."""
-    if workers > 1:
-        return f"cannot add up the gradients of {workers} workers. Pass workers=1"
-    if settings.micro_batch and settings.batch_size and settings.micro_batch < settings.batch_size:
-        return "cannot accumulate over micro-batches. Lower batch_size in place of micro_batch"
-    if settings.precision == "fp16":
-        return "cannot take back a step that overflows in fp16. Pass precision='bf16' or 'fp32'"
-    return "cannot clip by the norm of all gradients. Leave `clip` out" if settings.clip else None
-
-
-class Update:
-    """Adds up the gradients of micro-batches and workers, divides by their count, clips, and steps."""
-
-    def __init__(self, worker: Worker, module: nn.Module, settings: Settings) -> None:
-        self._worker, self._clip = worker, settings.clip
-        self.parameters = {name: each for name, each in module.named_parameters() if each.requires_grad}
-        if not self.parameters:
-            raise Error("The module has no parameter with requires_grad=True, so there is nothing to train.")
-        self.optimizer = OPTIMIZERS[settings.optimizer](self.parameters, settings.weight_decay, worker.compiles)
-        self._scaling = settings.precision == "fp16"
-        self.scale = _FIRST_SCALE if self._scaling else 1.0
-        """What summed losses are multiplied by, to keep fp16 gradients from underflowing."""
-        self.good_steps = 0
-        self._buffers = list(module.buffers())
-        self._prepare()
-
-    def _prepare(self) -> None:
-        for parameter in self.parameters.values():  # kept for good, so that every micro-batch runs the same graph
-            parameter.grad = torch.zeros_like(parameter)
-
-    @property
-    def gradients(self) -> dict[str, Tensor]:
-        return {name: each.grad for name, each in self.parameters.items() if each.grad is not None}
-
-    def restore(self, scale: float, good_steps: int) -> None:
-        if self._scaling and scale != 1:
-            self.scale, self.good_steps = scale, good_steps
-
-    def begin(self, lr: float) -> None:
-        self._lr = self._worker.scalar(lr)
-        self._buffers_before = [each.clone() for each in self._buffers]
-
-    def backward(self, loss: Tensor, count: Tensor) -> None:
-        (loss * self.scale).backward()
-
-    def reduce(self, totals: Tensor) -> Tensor:
-        """Sum the gradients and `totals` over the workers, in one collective. Returns the summed gradient's norm."""
-        gradients = list(self.gradients.values())
-        self._worker.add_up([*gradients, totals])
-        return torch.stack([squares(each, -1).sum().float() for each in gradients]).sum().sqrt() / self.scale
-
-    def apply(self, count: float, norm: float) -> None:
-        """`norm` is that of the mean gradient."""
-        clipping = min(1.0, self._clip / (norm + 1e-6)) if self._clip else 1.0
-        factor, gradients = self._worker.scalar(clipping / (self.scale * count)), self.gradients
-        self.optimizer.step({name: each.mul_(factor) for name, each in gradients.items()}, self._lr)
-        self._clear()
-        self.good_steps += 1
-        if self._scaling and self.good_steps % _STEPS_TO_GROW == 0:
-            self.scale = min(2 * self.scale, _MOST_SCALE)
-
-    def discard(self, loss: float) -> bool:
-        """Undo a step that was not finite. Returns whether it may succeed if it is tried again, at a lower scale."""
-        self._clear()
-        for buffer, before in zip(self._buffers, self._buffers_before):
-            buffer.copy_(before)
-        if not self._scaling or not math.isfinite(loss):
+    def adjust(self, skipped: bool, overflowed: bool) -> bool:
+        """Returns whether the step may succeed if it is tried again."""
+        if not skipped:
+            self.good_steps += 1
+            if self.good_steps % _STEPS_TO_GROW == 0:
+                self.scale = min(2 * self.scale, _MOST_SCALE)
+        if not overflowed:
             return False
         self.scale, self.good_steps = self.scale / 2, 0
         if self.scale < _LEAST_SCALE:
@@ -104,40 +47,106 @@ class Update:
             return False
         return True
 
-    def _clear(self) -> None:
-        for gradient in self.gradients.values():
-            gradient.zero_()
+    def state_dict(self) -> dict[str, float]:
+        return {"scale": self.scale, "good_steps": self.good_steps}
+
+
+class Update:
+    """Adds up the gradients of micro-batches and workers, divides by their count, clips, and steps."""
+
+    def __init__(
+        self, worker: Worker, objective: Objective, settings: Resolved, make_optimizer: MakeOptimizer | None = None
+    ) -> None:
+        self._worker, self._clip = worker, settings.clip
+        self.parameters = trainable(objective.module)
+        if not self.parameters:
+            raise Error("The module has no parameter with requires_grad=True, so there is nothing to train.")
+        make_optimizer = make_optimizer or OPTIMIZERS[settings.optimizer]
+        self.optimizer = make_optimizer(self.parameters, settings.weight_decay, worker.fused_optimizer)
+        fp16 = settings.precision == "fp16" or any(each.dtype == torch.float16 for each in self.parameters.values())
+        scaling = fp16 and not settings.step_in_backward
+        self.scaler = LossScaler(scaling, _FIRST_SCALE if scaling else 1.0)
+        self._buffers = list(objective.module.buffers())
+        self._prepare(objective)
+
+    def _prepare(self, objective: Objective) -> None:
+        self._sum = self._worker.gradient_sum(self.parameters, one_backward=objective.is_ours)
+
+    def restore(self, checkpoint: Checkpoint) -> None:
+        if checkpoint.optimizer_file:
+            self.optimizer.load_state_dict(TensorFile(checkpoint.optimizer_file))
+            if self.scaler.enabled and checkpoint.scaler["scale"] != 1:
+                self.scaler = LossScaler(True, **checkpoint.scaler)
+
+    def begin(self, lr: float) -> None:
+        self._lr = self._worker.scalar(lr)
+        self._buffers_before = [each.clone() for each in self._buffers]
+        self._start_sums()
+
+    def _start_sums(self) -> None:
+        self._sum.begin(self._worker.numbers([0, 0]))
+
+    def backward(self, measure: Measure, last: bool) -> None:
+        self._sum.backward(measure.loss * self.scaler.scale, torch.stack([measure.loss.detach(), measure.count]), last)
+
+    @torch.no_grad()
+    def step(self, signals: Tensor) -> Tensor:
+        """Whether it was skipped, the gradient's norm, and then the summed loss, count and `signals` of all workers."""
+        gradients, totals = self._sum.reduce(signals)
+        loss, count = totals[0], totals[1]
+        divisor = count * self.scaler.scale
+        norm = total_norm(gradients.values()) / divisor
+        skip = _not_finite(loss + norm)
+        if self._clip:
+            divisor = divisor * ((norm + 1e-6) / self._clip).clamp(min=1)
+        self.optimizer.step(gradients, self._lr, divisor, skip)
+        self._sum.clear()
+        return self._finish(skip, norm, totals)
+
+    def _finish(self, skip: Tensor, norm: Tensor, totals: Tensor) -> Tensor:
+        for buffer, before in zip(self._buffers, self._buffers_before):
+            buffer.copy_(torch.where(skip > 0, before, buffer))
+        return torch.cat([torch.stack([skip, norm]), totals])
 
 
 class UpdateInBackward(Update):
-    """Steps each weight as soon as its gradient is whole, and frees that gradient."""
+    """Steps each weight as soon as its gradient is whole, and frees that gradient. It has one micro-batch."""
 
-    def _prepare(self) -> None:
+    def _prepare(self, objective: Objective) -> None:
         for name, parameter in self.parameters.items():
             parameter.grad = None
             parameter.register_post_accumulate_grad_hook(partial(self._step_one, name))
 
-    def backward(self, loss: Tensor, count: Tensor) -> None:
-        self._count, self._square = count, torch.zeros_like(count)
-        if math.isfinite(float(loss.detach() / count)):  # there is no undoing it later
-            loss.backward()
-            for name in self.gradients:  # those that the chunked loss wrote itself
-                self._step_one(name, self.parameters[name])
+    def _start_sums(self) -> None:
+        self._norms: list[Tensor] = []
 
+    def backward(self, measure: Measure, last: bool) -> None:
+        self._loss, self._count = measure.loss.detach(), measure.count
+        measure.loss.backward()
+        for name, parameter in self.parameters.items():  # those whose gradient the chunked loss wrote itself
+            self._step_one(name, parameter)
+
+    @torch.no_grad()
     def _step_one(self, name: str, parameter: Tensor) -> None:
         if parameter.grad is not None:
-            gradient = parameter.grad.to_dense().nan_to_num_(0, 0, 0)
-            self._square += squares(gradient, -1).sum()
-            self.optimizer.step({name: gradient.div_(self._count)}, self._lr)
-            parameter.grad = None
+            gradient, parameter.grad = parameter.grad.to_dense(), None
+            self._norms.append(total_norm([gradient]) / self._count)
+            self.optimizer.step({name: gradient}, self._lr, self._count, _not_finite(self._loss + self._norms[-1]))
 
-    def reduce(self, totals: Tensor) -> Tensor:
-        return self._square.sqrt()
-
-    def _clear(self) -> None:
-        for parameter in self.parameters.values():
-            parameter.grad = None
+    @torch.no_grad()
+    def step(self, signals: Tensor) -> Tensor:
+        norm = vector_norm(torch.stack(self._norms))
+        totals = torch.cat([torch.stack([self._loss, self._count]), signals])
+        return self._finish(_not_finite(self._loss + norm), norm, totals)
 
 
-def update_rule(worker: Worker, module: nn.Module, settings: Settings) -> Update:
-    return (UpdateInBackward if settings.step_in_backward else Update)(worker, module, settings)
+def total_norm(tensors: Iterable[Tensor]) -> Tensor:
+    """In fp32. A CPU adds a tensor up in one run, which is off by 0.4% for the embedding, so there rows go first."""
+    parts = [each.float() if each.itemsize < 4 else each for each in tensors]
+    parts = [vector_norm(each, dim=-1) if each.is_cpu and each.numel() > _LONG_SUM else each for each in parts]
+    return vector_norm(torch.stack(torch._foreach_norm(parts))).float()
+
+
+def _not_finite(value: Tensor) -> Tensor:
+    """1.0 or 0.0, which is the form that torch's fused optimizers take."""
+    return (~value.isfinite()).float()

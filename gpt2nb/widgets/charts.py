@@ -8,7 +8,7 @@ from itertools import groupby
 import numpy as np
 
 from ..display import GiB, MiB
-from ..events import Record
+from ..events import History
 from ..memory.measured import Profile
 from ..memory.parts import COLOURS, TENSOR_PARTS
 
@@ -42,10 +42,10 @@ class Chart:
     x_ticks: dict[float, str] | None = None
 
 
-def loss_chart(record: Record) -> Chart:
+def loss_chart(history: History) -> Chart:
     """Long runs are averaged over stretches of steps, so that the chart's size is bounded."""
-    chart = Chart("step", "loss (nats a token)" if record.of_text else "loss")
-    for name, colour, events in (("training", FIRST, record.steps), ("validation", SECOND, record.validations)):
+    chart = Chart("step", "loss (nats a token)" if history.of_text else "loss")
+    for name, colour, events in (("training", FIRST, history.steps), ("validation", SECOND, history.validations)):
         points = np.array([(e.step, e.loss) for e in events if e.loss is not None and math.isfinite(e.loss)])
         if len(points) > _MOST_POINTS and name == "training":
             edges = np.linspace(0, len(points), _MOST_POINTS + 1).astype(int)

@@ -9,12 +9,12 @@ import ipywidgets
 from ..display import html_text
 from ..generation.chat import Conversation
 from ..generation.sampling import Sampling
-from .pieces import Panel, busy, language_model, streamed
+from .pieces import Panel, Writer, busy, language_model, streamed
 
 _SHOWN_TURNS = 200
 
 
-def chat(model: Any, *, persona: str | Sequence[str] | None = None, best_of: int = 1, **options: Any) -> Panel:
+def chat(model: object, *, persona: str | Sequence[str] | None = None, best_of: int = 1, **options: Any) -> Panel:
     """Talk with a model or a run. The options are those of `model.chat`; the conversation is the widget's own."""
     Sampling.of({name: value for name, value in options.items() if name != "device"})
     return ChatPanel(language_model(model), Conversation(persona), {"best_of": best_of, **options})
@@ -23,7 +23,7 @@ def chat(model: Any, *, persona: str | Sequence[str] | None = None, best_of: int
 class ChatPanel(Panel):
     label = "chat"
 
-    def __init__(self, model: Any, conversation: Conversation, options: dict[str, Any]) -> None:
+    def __init__(self, model: Writer, conversation: Conversation, options: dict[str, Any]) -> None:
         self._model, self.conversation, self._options = model, conversation, options
         self.bubbles, self.messages = ipywidgets.HTML(), ipywidgets.HTML()
         self.message = ipywidgets.Text(placeholder="Say something", layout=ipywidgets.Layout(flex="1 1 auto"))
@@ -52,19 +52,19 @@ class ChatPanel(Panel):
             f'<div style="display:flex;flex-direction:column">{bubbles}</div></div>'
         )
 
-    def _send(self, _widget: Any) -> None:
+    def _send(self, _widget: object) -> None:
         if not (message := self.message.value.strip()):
             return
         before, self.message.value = len(self.conversation.turns), ""
         with busy(self.send_button, self.messages):
             self._show(message, "")
-            pieces = self._model._reply(self.conversation, message, **self._options)
+            pieces = self._model.stream_reply(self.conversation, message, **self._options)
             streamed(pieces, lambda reply: self._show(message, reply))
         if len(self.conversation.turns) == before:  # it failed, so the message goes back to be sent again
             self.message.value = message
         self._show()
 
-    def _reset(self, _button: Any) -> None:
+    def _reset(self, _button: object) -> None:
         self.conversation.reset()
         self.messages.value = ""
         self._show()

@@ -1,29 +1,28 @@
 """The training dashboard. When the run ends, a picture and a summary take its place, to stay in the saved notebook."""
 
 import time
-from typing import Any
 
 import ipywidgets
 from IPython.display import display
 
 from ..display import Card, html_text, size
-from ..events import Event, Record
+from ..events import Event, History
 from .charts import FIRST, loss_chart
 from .pieces import column, text_box, wrapping_row
-from .progress import View
 from .svg import svg
+from .view import Subject, View
 
 _LEAST_GAP, _SHARE_OF_TIME = 0.5, 0.003
 
 
 class Dashboard(View):
-    def __init__(self, title: str, record: Record, limit: int, data: Any) -> None:
-        super().__init__(title, record, limit, data)
-        self._bar = ipywidgets.FloatProgress(record.progress, max=1.0, style={"bar_color": FIRST})
+    def __init__(self, subject: Subject, history: History) -> None:
+        super().__init__(subject, history)
+        self._bar = ipywidgets.FloatProgress(history.progress, max=1.0, style={"bar_color": FIRST})
         self._status, self._sample = ipywidgets.HTML("Starting the workers…"), ipywidgets.HTML()
         self._chart, self._figures = ipywidgets.HTML(layout=column(420)), ipywidgets.HTML(layout=column())
         self._sample.layout.max_width = "980px"
-        heading = ipywidgets.HTML(f"<b>{html_text(title)}</b>")
+        heading = ipywidgets.HTML(f"<b>{html_text(subject.title)}</b>")
         rows = [heading, wrapping_row(self._bar, self._status), wrapping_row(self._chart, self._figures), self._sample]
         self.widget = ipywidgets.VBox(rows)
         self._changed, self._due, self._sample_text = False, 0.0, ""
@@ -33,7 +32,8 @@ class Dashboard(View):
         super().add(event)
         if event.kind == "sample":
             text, prompt = event.text or "", event.prompt or ""
-            self._sample.value = f"Sample at step {event.step:,}" + text_box(text, prompt, self.data.copied(text))
+            copying = None if self.subject.data is None else self.subject.data.copied(text)
+            self._sample.value = f"Sample at step {event.step:,}" + text_box(text, prompt, copying)
             self._sample_text = f"\nSample at step {event.step:,}:\n{prompt}{text}"
         self._changed = True
         self.tick()
@@ -45,21 +45,21 @@ class Dashboard(View):
     def tick(self) -> None:
         if not self._changed or (began := time.monotonic()) < self._due:
             return
-        record, effort = self.record, time.thread_time()
-        self._bar.value = record.progress
-        step = record.steps[-1].step if record.steps else 0
-        self._status.value = ", ".join(filter(None, [f"step {step:,}", f"{record.progress:.0%}", self.time_left()]))
-        self._chart.value = svg(loss_chart(record))
-        self._figures.value = Card("", record.summary()).table() + self._memory()
+        history, effort = self.history, time.thread_time()
+        self._bar.value = history.progress
+        step = history.steps[-1].step if history.steps else 0
+        self._status.value = ", ".join(filter(None, [f"step {step:,}", f"{history.progress:.0%}", self.status()]))
+        self._chart.value = svg(loss_chart(history))
+        self._figures.value = Card("", history.summary()).table() + self._memory()
         self._changed, self._due = False, began + max(_LEAST_GAP, (time.thread_time() - effort) / _SHARE_OF_TIME)
 
     def _memory(self) -> str:
         html = ""
-        for rank, used in enumerate(self.record.memory):
-            who = "memory" if len(self.record.memory) == 1 else f"worker {rank}"
-            share = min(100, 100 * used / max(self.limit, 1))
+        for rank, used in enumerate(self.history.memory):
+            who = "memory" if len(self.history.memory) == 1 else f"worker {rank}"
+            share = min(100, 100 * used / max(self.subject.limit, 1))
             html += (
-                f'<div style="line-height:1.5;margin-top:6px">{who}: {size(used)} of {size(self.limit)}'
+                f'<div style="line-height:1.5;margin-top:6px">{who}: {size(used)} of {size(self.subject.limit)}'
                 f'<div style="background:#8883"><div style="height:8px;width:{share:.1f}%;background:{FIRST}"></div>'
                 "</div></div>"
             )
@@ -68,13 +68,13 @@ class Dashboard(View):
     def close(self) -> None:
         from .figures import figure
 
-        record = self.record
-        rows = [("training", record.outline()), *record.summary()]
-        rows += [("memory", f"{size(max(record.memory))} of {size(self.limit)}")] if record.memory else []
-        card = Card(self.title, rows)
+        history = self.history
+        rows = [("training", history.outline()), *history.summary()]
+        rows += [("memory", f"{size(max(history.memory))} of {size(self.subject.limit)}")] if history.memory else []
+        card = Card(self.subject.title, rows)
         summary = {"text/plain": card.text() + self._sample_text, "text/html": card.html(after=self._sample.value)}
-        if record.steps:
-            picture = {"image/png": figure(loss_chart(record))._repr_png_(), "text/plain": "Loss by step"}
+        if history.steps:
+            picture = {"image/png": figure(loss_chart(history))._repr_png_(), "text/plain": "Loss by step"}
             self._output.update(picture, raw=True)
             display(summary, raw=True)
         else:

@@ -3,23 +3,37 @@
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, Protocol, runtime_checkable
 
 import ipywidgets
 
 from ..data.copying import Copying
+from ..data.loading import Data
 from ..display import html_text
 from ..errors import Error
+from ..generation.chat import Conversation
 
 _SECONDS_BETWEEN_PIECES = 0.05
 _SCROLLS = "max-height:260px;overflow-y:auto"
 
 
+@runtime_checkable
+class Writer(Protocol):
+    """What views need of a `LanguageModel`, which is in the layer above."""
+
+    name: str
+    trained_on: Data | None
+
+    def stream(self, prompt: str, **options: Any) -> Iterator[str]: ...
+
+    def stream_reply(self, conversation: Conversation, message: str, **options: Any) -> Iterator[str]: ...
+
+
 def text_box(text: str, before: str = "", copying: Copying | None = None) -> str:
     """What a model wrote, after its prompt, with what it copied marked."""
     prompt = f'<span style="opacity:.6">{html_text(before)}</span>'
-    body = copying._marked() if copying else html_text(text)
-    note = f'<div style="opacity:.7;font-size:.9em">{copying._headline()}</div>' if copying else ""
+    body = copying.marked() if copying else html_text(text)
+    note = f'<div style="opacity:.7;font-size:.9em">{copying.headline()}</div>' if copying else ""
     style = "white-space:pre-wrap;overflow-wrap:anywhere;padding:8px 10px;background:#8881;border-radius:6px"
     return f'<div style="line-height:1.45"><div style="{style};{_SCROLLS}">{prompt}{body}</div>{note}</div>'
 
@@ -52,15 +66,15 @@ def streamed(pieces: Iterator[str], show: Callable[[str], None]) -> str:
     return text
 
 
-def language_model(given: Any) -> Any:
+def language_model(given: object) -> Writer:
     """The model itself, or a run's best."""
-    model = given if hasattr(given, "stream") else getattr(given, "model", None)
-    if not hasattr(model, "stream"):
+    model = given if isinstance(given, Writer) else getattr(given, "model", None)
+    if not isinstance(model, Writer):
         raise Error(f"This widget needs a model or a run, not {type(given).__name__}. Pass gpt2nb.load(name).")
     return model
 
 
-def control(kind: type, label: str, **options: Any) -> Any:
+def control(kind: type, label: str, **options: object) -> ipywidgets.Widget:
     layout = ipywidgets.Layout(width="310px", height="28px", margin="2px")
     return kind(description=label, style={"description_width": "96px"}, layout=layout, **options)
 

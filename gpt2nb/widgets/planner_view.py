@@ -17,7 +17,7 @@ from .pieces import Panel, busy, column, control, problem, wrapping_row
 from .svg import svg
 
 
-def planner(model: Any = "gpt2", *, machine: str | None = None, **settings: Any) -> Panel:
+def planner(model: object = "gpt2", *, machine: str | None = None, **settings: Any) -> Panel:
     """Try settings against a machine's memory. The arguments are `plan`'s, and give the controls their first values."""
     return PlannerPanel(model, machine, settings)
 
@@ -27,7 +27,7 @@ class PlannerPanel(Panel):
 
     label = "planner"
 
-    def __init__(self, model: Any, machine: str | None, settings: dict[str, Any]) -> None:
+    def __init__(self, model: object, machine: str | None, settings: dict[str, Any]) -> None:
         name, config = describe(model)
         asked = Settings.of({"context": config.n_positions, **settings})
         self.plan = plan(model, machine=machine, **asked.changed())
@@ -80,7 +80,7 @@ class PlannerPanel(Panel):
         values |= self._others | changes
         return plan(self._models[values.pop("model")], **values)
 
-    def _redraw(self, _change: Any = None) -> None:
+    def _redraw(self, _change: object = None) -> None:
         if self._settling:
             return
         model = self._models[self.controls["model"].value]
@@ -93,23 +93,23 @@ class PlannerPanel(Panel):
             self.verdict.value, self.messages.value = "", problem(error)
             self.bars.value = self.curve.value = self.call.value = ""
             return
-        self.verdict.value = f'<b style="margin-left:8px">{"✓" if chosen.fits else "✗"} {chosen._verdict()}</b>'
-        self._rows = {"these settings": chosen.parts, "naive recipe": chosen._naive().parts}
-        self.bars.value = bars(self._rows, chosen.limit) + _small(chosen._caveat())
+        self.verdict.value = f'<b style="margin-left:8px">{"✓" if chosen.fits else "✗"} {chosen.verdict()}</b>'
+        self._rows = {"these settings": chosen.parts, "naive recipe": chosen.naive().parts}
+        self.bars.value = bars(self._rows, chosen.limit) + _small(chosen.work.backend.forecast_caveat)
         self.curve.value = svg(_curve(chosen), 480, 220)
         named = repr(model) if isinstance(model, str) else "model"
         call = f"run = gpt2nb.finetune({named}, data, {as_arguments(chosen.settings)})"
         style = "white-space:pre-wrap;user-select:all;line-height:1.4;padding:8px;max-width:960px;background:#8882"
         self.call.value = f'<pre style="{style};word-break:normal">{html_text(call)}</pre>'
 
-    def _make_it_fit(self, _button: Any) -> None:
+    def _make_it_fit(self, _button: object) -> None:
         with busy(self.make_it_fit, self.messages):
             best, change = self._plan(**dict.fromkeys(PLANNED)), dict[str, Any]()
             if not best.fits:
                 offered = (each for each in best.alternatives if each.keys() <= self.controls.keys())
                 if not (change := next(offered, {})):
-                    best._require_fit()
-                best = best._with(change)
+                    best.require_fit()
+                best = best.changed(change)
             self._set({name: value for name, value in best.settings.items() if name in PLANNED} | change)
             if change:
                 self.messages.value = _small(f"That took {as_arguments(change)}, which changes what is learned.")
@@ -126,7 +126,7 @@ class PlannerPanel(Panel):
             self._settling = False
         self._redraw()
 
-    def _measure(self, _button: Any) -> None:
+    def _measure(self, _button: object) -> None:
         with busy(self.measure, self.messages):
             # Another machine's precision may be one that this one can only emulate, very slowly.
             elsewhere = self.controls["machine"].value
@@ -140,8 +140,8 @@ class PlannerPanel(Panel):
 
 
 def _curve(chosen: Plan) -> Chart:
-    contexts = [max(1, chosen._work.config.n_positions * eighths // 8) for eighths in range(9)]
-    ours, naive = ([each._peak_at(context) for context in contexts] for each in (chosen, chosen._naive()))
+    contexts = [max(1, chosen.work.config.n_positions * eighths // 8) for eighths in range(9)]
+    ours, naive = ([each.peak_at(context) for context in contexts] for each in (chosen, chosen.naive()))
     top = max(min(naive[-1], 2.5 * chosen.limit), ours[-1], 1.1 * chosen.limit)
     name, unit = unit_for(top)
     chart = Chart("context (tokens)", f"peak memory ({name})", limit=chosen.limit / unit, top=top / unit)

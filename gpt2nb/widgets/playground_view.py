@@ -7,24 +7,25 @@ from typing import Any
 import ipywidgets
 
 from ..data.corpus import read
+from ..data.loading import Data
 from ..display import html_text
 from ..generation.sampling import Sampling
-from .pieces import Panel, busy, column, control, language_model, streamed, text_box, wrapping_row
+from .pieces import Panel, Writer, busy, column, control, language_model, streamed, text_box, wrapping_row
 
 
-def playground(model: Any, *others: Any, prompt: str = "", data: Any = None) -> Panel:
+def playground(model: object, *others: object, prompt: str = "", data: Any = None) -> Panel:
     """Stream text from models or runs, side by side, such as playground(base, run).
 
     What they copy from `data` is marked. A model fresh from `finetune` knows its own data.
     """
     models = [language_model(each) for each in (model, *others)]
-    return PlaygroundPanel(models, prompt, data if data is None or hasattr(data, "copied") else read(data))
+    return PlaygroundPanel(models, prompt, data if data is None or isinstance(data, Data) else read(data))
 
 
 class PlaygroundPanel(Panel):
     label = "playground"
 
-    def __init__(self, models: list[Any], prompt: str, data: Any) -> None:
+    def __init__(self, models: list[Writer], prompt: str, data: Data | None) -> None:
         self._models, self._data, usual = models, data, Sampling()
         layout = ipywidgets.Layout(width="auto", max_width="980px")
         self.prompt = ipywidgets.Textarea(prompt, placeholder="The start of a text, or nothing", rows=2, layout=layout)
@@ -48,15 +49,15 @@ class PlaygroundPanel(Panel):
         for index in range(len(self._models)):
             self._show(index, "")
 
-    def _show(self, index: int, text: str, data: Any = None) -> None:
+    def _show(self, index: int, text: str, data: Data | None = None) -> None:
         box = text_box(text, self.prompt.value or " " * (not text), None if data is None else data.copied(text))
         self.outputs[index].value = f"<b>{html_text(self._models[index].name)}</b>{box}"
 
-    def _write(self, _button: Any) -> None:
+    def _write(self, _button: object) -> None:
         options = {name: each.value for name, each in self.controls.items()}
         options["seed"] = abs(self.seed.value) or random.SystemRandom().randrange(2**31)  # the same for each model
         with busy(self.write, self.messages):
             self._clear()
             for index, model in enumerate(self._models):
                 text = streamed(model.stream(self.prompt.value, **options), partial(self._show, index))
-                self._show(index, text, model._trained_on if self._data is None else self._data)
+                self._show(index, text, model.trained_on if self._data is None else self._data)

@@ -39,7 +39,7 @@ class _Column(ipywidgets.VBox):
         heading = ipywidgets.HTML(f"<b>{html_text(profile.title)}</b>: peak {size(profile.peak)}")
         self.chart, self.tensors = ipywidgets.HTML(), ipywidgets.HTML()
         self._moments = [profile.seconds * index / _STOPS for index in range(_STOPS + 1)]
-        self._moments[nearest := round(_STOPS * profile._peak_time / (profile.seconds or 1))] = profile._peak_time
+        self._moments[nearest := round(_STOPS * profile.peak_time / (profile.seconds or 1))] = profile.peak_time
         self.slider = ipywidgets.IntSlider(nearest, max=_STOPS, readout=False)
         self.slider.layout = ipywidgets.Layout(width="auto", max_width="430px", margin="0 6px 0 44px")
         super().__init__([heading, self.chart, self.slider, self.tensors], layout=column(400))
@@ -53,13 +53,13 @@ class _Column(ipywidgets.VBox):
         view.observe(self._redraw, "value")
         self._redraw()
 
-    def _redraw(self, _change: Any = None) -> None:
+    def _redraw(self, _change: object = None) -> None:
         profile, by_block = self._profile, self._view.value == "Blocks"
-        now = self._timeline.cursor = profile._peak_time if by_block else self._moments[self.slider.value]
+        now = self._timeline.cursor = profile.peak_time if by_block else self._moments[self.slider.value]
         self.slider.disabled = by_block
         self.chart.value = svg(self._blocks if by_block else self._timeline, 490, 250)
         phase = profile.timeline[max(0, bisect_right(profile.timeline, now, key=lambda p: p["seconds"]) - 1)]["phase"]
-        alive = sum(each.bytes for each in profile._alive(now))
+        alive = sum(each.bytes for each in profile.alive_at(now))
         rows = "".join(
             f'<tr><td title="{each["part"]}" style="color:{COLOURS[each["part"]]};padding-right:4px">■</td>'
             f'<td style="text-align:right;white-space:nowrap;padding-right:10px">{size(each["bytes"])}</td>'

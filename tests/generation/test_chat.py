@@ -9,7 +9,7 @@ import torch.nn.functional as F
 import gpt2nb
 from gpt2nb.data.conversations import BOT, Conversations, Distractors, TurnFormat
 from gpt2nb.runtime.worker import Worker
-from gpt2nb.settings import Settings
+from gpt2nb.settings import Settings, resolve
 from gpt2nb.training.objectives import NextTokenAndChoice
 
 EOS = "<|endoftext|>"
@@ -72,7 +72,8 @@ def test_candidates_that_share_a_row_give_the_plain_losses_and_gradients():
     dialogues, turns = gpt2nb.read_dialogues(messages), TurnFormat(tiny.tokenizer(), (), (1, 2, 3))
     lean, plain = tiny.module(head="double"), tiny.module(head="double")
     rows = Conversations(dialogues, turns, 64, True, Distractors(dialogues, 2, seed=0))
-    objective = NextTokenAndChoice(Worker(0, 1, torch.device("cpu")), lean, Settings(loss_chunk=9, choice_weight=0.5))
+    settings = resolve(Settings(loss_chunk=9, choice_weight=0.5), len(rows))
+    objective = NextTokenAndChoice(Worker(0, 1, torch.device("cpu")), lean, settings)
     measure = objective(rows.batch(range(len(rows)), range(len(rows)), fixed=False), 1.0)
     measure.loss.backward()
     wrong, language, choice = Distractors(dialogues, 2, seed=0), [], []
@@ -143,14 +144,6 @@ def test_a_dialogue_file_is_recognised_and_its_format_is_saved(tmp_path):
     seen = prompts_seen(model)
     model.chat("hi", max_new_tokens=1)
     assert model.tokenizer.decode(seen[0]) == f"Q: hi{EOS}A:"
-
-
-def test_validation_holds_out_whole_dialogues_even_from_a_table():
-    from gpt2nb.api.finetune import _overlapping
-
-    talks = [[f"{name} {index}" for index in range(6)] for name in "abc"]
-    rows = [{"response": t[i], "context": t[i - 1], "context/0": t[i - 2]} for t in talks for i in range(2, 6)]
-    assert _overlapping(list(gpt2nb.read_dialogues(rows))).tolist() == [0] * 4 + [1] * 4 + [2] * 4
 
 
 def test_double_heads_match_one_worker_on_two():

@@ -7,7 +7,7 @@ from transformers import GPT2LMHeadModel
 from transformers.generation import logits_process as theirs
 
 import gpt2nb
-from gpt2nb.generation import products
+from gpt2nb.generation import cpu_kernels
 from gpt2nb.generation.decode import TextStream
 from gpt2nb.generation.sampling import Sampling
 
@@ -22,9 +22,9 @@ def oracle():
 @pytest.mark.parametrize("fast", [True, False])
 def test_greedy_equals_transformers_alone_and_in_batches(distilgpt2, oracle, fast, monkeypatch):
     if not fast:
-        monkeypatch.setattr(products, "has_onednn", lambda: False)
-    with products.decoding(distilgpt2.module, 4, 24, 0) as used:
-        assert (used is distilgpt2.module) != products.has_onednn()
+        monkeypatch.setattr(cpu_kernels, "has_onednn", lambda: False)
+    with cpu_kernels.decoding(distilgpt2.module, 4, 24, 0) as used:
+        assert (used is distilgpt2.module) != cpu_kernels.has_onednn()
     wanted, options = [], {"max_new_tokens": 24, "repetition_penalty": 1.3 if fast else 1.0}
     for prompt in PROMPTS:
         ids = torch.tensor([distilgpt2.tokenizer.encode(prompt)])
@@ -35,8 +35,8 @@ def test_greedy_equals_transformers_alone_and_in_batches(distilgpt2, oracle, fas
 
 
 def test_the_fast_path_is_dropped_if_its_operator_fails(monkeypatch):
-    monkeypatch.setattr(products, "_onednn", lambda *_: lambda x: x[:, :3])
-    assert not products.has_onednn.__wrapped__()
+    monkeypatch.setattr(cpu_kernels, "_onednn", lambda *_: lambda x: x[:, :3])
+    assert not cpu_kernels.has_onednn.__wrapped__()
 
 
 def test_generation_sees_changed_weights():

@@ -7,7 +7,7 @@ import tiny
 import torch
 
 import gpt2nb
-from gpt2nb.api import finetune, sitting
+from gpt2nb.api import start, trainer
 from gpt2nb.model.config import PUBLISHED
 from gpt2nb.training import step
 
@@ -106,7 +106,7 @@ def test_host_memory_and_disk_are_checked():
 
 
 def test_what_cannot_fit_is_refused_before_any_download(monkeypatch):
-    monkeypatch.setattr(finetune, "fetch", pytest.fail)
+    monkeypatch.setattr(start, "fetch", pytest.fail)
     with pytest.raises(gpt2nb.OutOfMemory, match="(?s)Does not fit.*lora=8"):
         gpt2nb.finetune("gpt2-large", tiny.TEXT, memory="5GiB", device="cpu")
     assert not os.listdir()
@@ -122,7 +122,7 @@ def test_a_run_keeps_its_budget_and_the_caller_holds_no_weights():
 
 def test_loading_holds_one_copy_of_the_weights():
     def growth(worker):
-        import gpt2nb.api.language_model
+        import gpt2nb.api.loading
 
         before = worker.peak_memory()
         weights = sum(each.nbytes for each in gpt2nb.load("gpt2").module.parameters())
@@ -162,7 +162,7 @@ def test_train_halves_its_micro_batch(scarce):
 
 @pytest.mark.skipif(not hasattr(signal, "SIGKILL"), reason="needs SIGKILL")
 def test_a_worker_that_the_system_kills_is_replaced(monkeypatch):
-    plain = sitting.run_job
+    plain = trainer.run_job
 
     def killed_once(worker, job):
         if not Path("killed").exists():
@@ -170,7 +170,7 @@ def test_a_worker_that_the_system_kills_is_replaced(monkeypatch):
             os.kill(os.getpid(), signal.SIGKILL)
         return plain(worker, job)
 
-    monkeypatch.setattr(sitting, "run_job", killed_once)
+    monkeypatch.setattr(trainer, "run_job", killed_once)
     with pytest.warns(gpt2nb.Notice, match="killed by the system"):
         assert len(tiny.finetune(workers=1).losses) == 6
 

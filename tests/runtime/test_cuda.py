@@ -1,10 +1,13 @@
 """These need a GPU, and nothing but pytest beside gpt2nb's own dependencies."""
 
+import subprocess
+
 import pytest
 import tiny
 import torch
 
 import gpt2nb
+from gpt2nb.generation.replay import Replayed
 
 pytestmark = pytest.mark.cuda
 UNEVEN = {"data": tiny.RECORDS, "batch_size": 5, "context": 48}
@@ -38,12 +41,62 @@ def test_half_precision(precision, more):
     torch.testing.assert_close(run.losses, tiny.finetune(**more).losses, rtol=0.03, atol=0)
 
 
-def test_generation_gives_the_gpu_back():
-    model = tiny.model()
+def test_generation_keeps_its_copy_until_training_needs_the_room(monkeypatch):
+    model = tiny.model(n_embd=512)
+    weights = tiny.flat(model).nbytes
     assert model.generate("a", seed=0) == model.generate("a", seed=0, device="cpu")
-    before = torch.cuda.memory_allocated()
-    model.generate("a")
-    assert torch.cuda.memory_allocated() == before and not next(model.module.parameters()).is_cuda
+    monkeypatch.setattr(subprocess, "run", pytest.fail)  # nvidia-smi
+    held = torch.cuda.memory_allocated()
+    torch.cuda.reset_peak_memory_stats()
+    model.chat("a")
+    assert torch.cuda.max_memory_allocated() < held + weights / 2 and not next(model.module.parameters()).is_cuda
+    monkeypatch.undo()
+    gpt2nb.launch(lambda worker: None)
+    assert torch.cuda.memory_allocated() <= held - weights
+
+
+def test_generation_sees_changed_weights():
+    model = tiny.model()
+    before = model.generate("a", seed=0)
+    model.module.transformer.ln_f.weight.data[3] = 50
+    assert before != model.generate("a", seed=0) == model.generate("a", seed=0, device="cpu")
+
+
+def test_a_graph_replays_each_token_to_the_cpus_text(monkeypatch):
+    replays, plain = [], torch.cuda.CUDAGraph.replay
+    monkeypatch.setattr(torch.cuda.CUDAGraph, "replay", lambda self: replays.append(plain(self)))
+    model, options = tiny.model(), {"max_new_tokens": 100, "temperature": 0, "repetition_penalty": 1.2}
+    prompts = ["a", tiny.TEXT[0][:40]]  # the window slides, too
+    assert model.generate(prompts, **options) == model.generate(prompts, device="cpu", **options)
+    assert len(replays) > 80
+
+
+def test_a_step_that_cannot_be_recorded_runs_as_it_is():
+    step = Replayed(lambda x: x * x.sum().item())
+    assert [step(torch.full((2,), n, device="cuda")).tolist() for n in (1.0, 2.0)] == [[2, 2], [8, 8]]
+    assert torch.randn(2, device="cuda").isfinite().all()
+
+
+@pytest.mark.parametrize("precision", ["fp32", "bf16", "fp16"])
+def test_a_resumed_run_follows_an_undisturbed_one(precision):
+    options = {"device": "cuda", "precision": precision, "dropout": 0.1, "micro_batch": 2}
+    tiny.finetune("run", on_event=tiny.stop_at(3), **options)
+    tiny.assert_same_run(tiny.finetune("run", **options), tiny.finetune("calm", **options), tolerance=5e-3)
+
+
+def test_running_out_of_memory_leads_to_a_smaller_plan():
+    def loss(net, x):
+        ballast = torch.empty(len(x) * int(0.4 * torch.cuda.mem_get_info()[1]), dtype=torch.uint8, device=x.device)
+        return net(x).square().mean() + 0 * len(ballast)
+
+    with pytest.warns(gpt2nb.Notice, match="Memory ran out"):
+        run = gpt2nb.train(torch.nn.Linear(2, 1), torch.randn(16, 2), loss, steps=2, batch_size=4, workers=1)
+    assert run.settings["micro_batch"] <= 2 and len(run.losses) == 2
+
+
+def test_the_selftest_passes():
+    assert (report := gpt2nb.selftest()).ok, report
+    print(report)
 
 
 def test_data_parallel():

@@ -144,7 +144,9 @@ def test_workers_match_one(workers, more):
     assert len(set(tiny.field(run, "tokens"))) > 2 and len(run.history[-1]["memory"]) == workers
 
 
-@pytest.mark.parametrize("device", ["cpu", pytest.param("xla", marks=pytest.mark.xla)])
+@pytest.mark.parametrize(
+    "device", ["cpu", *(pytest.param(each, marks=getattr(pytest.mark, each)) for each in ("xla", "torchtpu"))]
+)
 def test_a_hand_written_loop_over_transformers(device):
     from transformers import GPT2LMHeadModel
 

@@ -10,8 +10,8 @@ import torch
 
 import gpt2nb
 from gpt2nb import files
-from gpt2nb.api import run_folder
-from gpt2nb.training import checkpoints, loop
+from gpt2nb.runs import disks
+from gpt2nb.training import schedule
 
 WEIGHTS = 4 * len(tiny.flat(tiny.module()))
 
@@ -81,7 +81,7 @@ def disk(monkeypatch, tmp_path):
 
 @pytest.mark.parametrize(("fault", "message"), [("full", "No space left"), ("lossy", "did not keep")])
 def test_a_failed_save_warns_keeps_the_older_one_and_is_tried_again(disk, fault, message, monkeypatch):
-    monkeypatch.setattr(loop, "_RETRY_SECONDS", 0)
+    monkeypatch.setattr(schedule, "_RETRY_SECONDS", 0)
     shelves = {}
 
     def on_event(event):
@@ -140,9 +140,8 @@ def test_a_finished_run_drops_its_optimizer_and_can_still_go_on():
 
 def test_colab_warns_once_unless_the_run_is_on_a_mounted_drive(monkeypatch, recwarn, tmp_path):
     monkeypatch.setenv("COLAB_RELEASE_TAG", "release")
-    monkeypatch.setattr(run_folder, "_warned_of_colab", False)
-    for module in (run_folder, checkpoints):
-        monkeypatch.setattr(module, "DRIVE", tmp_path / "drive")
+    monkeypatch.setattr(disks, "_warned", set())
+    monkeypatch.setattr(disks, "DRIVE", tmp_path / "drive")
     with pytest.raises(gpt2nb.Error, match="not mounted"):
         tiny.finetune("drive/MyDrive/run")
     Path("drive/MyDrive").mkdir(parents=True)

@@ -12,9 +12,10 @@ import gpt2nb
 from gpt2nb.data.batches import Order
 from gpt2nb.data.tokens import tokenize
 from gpt2nb.data.windows import Windows, split, whole
+from gpt2nb.runs.state import TrainState
 from gpt2nb.training import updates
 from gpt2nb.training.optimizers import Adafactor
-from gpt2nb.training.schedule import Position
+from gpt2nb.training.schedule import lr_factor
 
 
 def test_the_loop_equals_a_plain_one_when_lengths_differ():
@@ -62,7 +63,7 @@ def test_adafactor_equals_transformers(shape):
     ours, peer = Adafactor({"w": mine}, 0.0, False), Theirs([theirs], 0.01, scale_parameter=False, relative_step=False)
     for step in range(5):
         theirs.grad = torch.randn(shape) * 10**step
-        ours.step({"w": theirs.grad.clone()}, 0.01)
+        ours.step({"w": theirs.grad.clone()}, 0.01, divisor=torch.ones(()), skip=torch.zeros(()))
         peer.step()
     torch.testing.assert_close(mine, theirs.detach())
 
@@ -113,7 +114,7 @@ def test_validation_never_overlaps_training(records):
 
 
 def test_the_schedule_warms_up_and_decays():
-    rates = [Position(100, None, step).lr_factor(0.05) for step in range(100)]
+    rates = [lr_factor(TrainState(100, None, step), 0.05) for step in range(100)]
     assert rates[:5] == pytest.approx([0.2, 0.4, 0.6, 0.8, 1])
     assert rates[5:] == sorted(rates[5:], reverse=True) and rates[-1] == pytest.approx(0.1, abs=0.001)
 

@@ -11,7 +11,7 @@ import tiny
 import torch
 
 import gpt2nb
-from gpt2nb.api import marker
+from gpt2nb.runs import lock
 
 
 @pytest.mark.parametrize("method", [{}, {"optimizer": "adafactor"}, {"lora": 2}, {"precision": "fp16"}], ids=str)
@@ -28,7 +28,7 @@ def test_a_resumed_run_equals_an_undisturbed_one_bit_for_bit(method):
     assert torch.equal(tiny.flat(run.model), tiny.flat(calm.model))
 
 
-def test_workers_and_the_plan_may_change_between_sittings():
+def test_workers_and_the_plan_may_change_between_calls():
     tiny.finetune("run", on_event=tiny.stop_at(2), micro_batch=3, recompute=1)
     assert tiny.finetune("run", on_event=tiny.stop_at(4)).settings.items() >= {("micro_batch", 3), ("recompute", 1)}
     tiny.assert_same_run(tiny.finetune("run", workers=2, memory="3GiB"), tiny.finetune("calm"))
@@ -93,10 +93,10 @@ def test_a_failing_callback_loses_no_work():
 
 
 def test_minutes_follow_the_clock(monkeypatch):
-    from gpt2nb.training import loop
+    from gpt2nb.training import clock
 
     now = [0.0]
-    monkeypatch.setattr(loop, "time", type("Clock", (), {"monotonic": staticmethod(lambda: now[0])}))
+    monkeypatch.setattr(clock, "time", type("Clock", (), {"monotonic": staticmethod(lambda: now[0])}))
 
     def a_step_passes(event):
         now[0] += 2 * (event.kind == "step")
@@ -146,7 +146,7 @@ def test_two_live_runs_are_refused():
 
 def test_a_marker_blocks_only_while_its_owner_lives(monkeypatch):
     Path("run").mkdir()
-    hold = "import sys, pathlib; from gpt2nb.api.marker import claimed\n"
+    hold = "import sys, pathlib; from gpt2nb.runs.lock import claimed\n"
     hold += "with claimed(pathlib.Path('run')): print(flush=True); sys.stdin.read()"
     with subprocess.Popen([sys.executable, "-c", hold], stdin=subprocess.PIPE, stdout=subprocess.PIPE) as other:
         other.stdout.readline()
@@ -154,9 +154,9 @@ def test_a_marker_blocks_only_while_its_owner_lives(monkeypatch):
             tiny.finetune("run")
         other.kill()
     assert Path("run/live.json").exists() and len(tiny.finetune("run").losses) == 6
-    monkeypatch.setattr(marker, "HEARTBEAT_SECONDS", 0.3)
-    with marker.claimed(Path("run").resolve()):
-        monkeypatch.setattr(marker.socket, "gethostname", lambda: "another machine")
+    monkeypatch.setattr(lock, "HEARTBEAT_SECONDS", 0.3)
+    with lock.claimed(Path("run").resolve()):
+        monkeypatch.setattr(lock.socket, "gethostname", lambda: "another machine")
         with pytest.raises(gpt2nb.Error, match="Another run"):
             tiny.finetune("run")
     Path("run/live.json").write_text(json.dumps({"host": "a dead machine", "pid": 1}), "utf-8")

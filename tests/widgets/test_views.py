@@ -12,9 +12,10 @@ from live_kernel import kernel, shown
 
 import gpt2nb
 from gpt2nb import widgets
-from gpt2nb.events import Event, Record
+from gpt2nb.events import Event, History
 from gpt2nb.memory.parts import COLOURS
 from gpt2nb.widgets import dashboard
+from gpt2nb.widgets.view import Subject
 
 pytestmark = pytest.mark.widgets
 NASTY = "<script>alert(1)</script> &amp; $x$ \\(y\\)"
@@ -127,7 +128,7 @@ def test_text_stays_text_everywhere(outputs):
     corpus, model = gpt2nb.read([NASTY, "other"]), Parrot(tiny.module(), tiny.tokenizer(), NASTY)
     playground = widgets.playground(model, prompt=NASTY, data=corpus)
     playground.write.click()
-    board = dashboard.Dashboard(NASTY, Record(), 100, corpus)
+    board = dashboard.Dashboard(Subject(NASTY, 100, corpus), History())
     board.add(Event("sample", 0, prompt=NASTY, text=NASTY))
     live = html_of(board.widget)
     board.close()
@@ -144,7 +145,7 @@ def test_the_dashboard_stays_small_over_10000_steps_and_leaves_matplotlib_alone(
     import matplotlib
 
     settings = {key: matplotlib.rcParams[key] for key in matplotlib.rcParams if key != "backend"}
-    board = dashboard.Dashboard("long", Record(), 100, None)
+    board = dashboard.Dashboard(Subject("long", 100), History())
     for step in range(1, 10_001):
         board.add(Event("step", step, loss=1 / step, tokens=8, step_seconds=1, progress=step / 10**4, memory=[50, 60]))
     board._due = 0

@@ -13,7 +13,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from ..model.gpt2 import GPT2, MLP, Attention, Projection
+from ..model.base import CausalModel
+from ..model.gpt2 import MLP, Attention, Projection
 
 _FEW_ROWS = 32
 _PACK_FROM_ROWS, _PACK_FROM_TOKENS = 3, 24  # packing takes as long as it saves in about so many tokens
@@ -21,14 +22,14 @@ _SMALL = 2**17  # weights in a matrix
 
 
 @contextmanager
-def decoding(module: GPT2, rows: int, tokens: int, spare: int) -> Iterator[GPT2]:
+def decoding(module: CausalModel, rows: int, tokens: int, spare: int) -> Iterator[CausalModel]:
     """A stand-in that shares `module`'s weights and gives the same results up to rounding, or else `module` itself.
 
     With `spare` bytes to spend, it may hold a repacked copy of them.
     """
-    embedding = module.transformer.wte.weight
+    embedding = module.output_weight
     plain_cpu = embedding.device.type == "cpu" and embedding.dtype == torch.float32
-    if not plain_cpu or module.config.n_embd**2 < _SMALL or torch.is_autocast_enabled("cpu") or not has_onednn():
+    if not plain_cpu or embedding.shape[1] ** 2 < _SMALL or torch.is_autocast_enabled("cpu") or not has_onednn():
         yield module
         return
     room = spare > 2 * sum(each.nbytes for each in module.parameters())
@@ -44,7 +45,7 @@ def decoding(module: GPT2, rows: int, tokens: int, spare: int) -> Iterator[GPT2]
             elif isinstance(child, Attention | MLP | nn.LayerNorm | nn.GELU | nn.Dropout):
                 vars(parent)[name] = _unchanged if isinstance(child, nn.Dropout) else child.forward
         if isinstance(parent, Attention) and rows > 1:
-            vars(parent)["attend"] = partial(_attend, parent.attend, parent.scale)
+            vars(parent)["attention"] = partial(_attention, parent.attention, parent.scale)
     vars(twin)["logits"] = _product(embedding.detach(), None, rows, pack)
     try:
         yield twin
@@ -57,7 +58,9 @@ def _unchanged(x: Tensor) -> Tensor:
     return x
 
 
-def _attend(plain: Callable[..., Tensor], scale: float, q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None) -> Tensor:
+def _attention(
+    plain: Callable[..., Tensor], scale: float, q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None
+) -> Tensor:
     """For one query a row, two batched products beat the fused kernel."""
     if q.shape[2] > 1:
         return plain(q, k, v, mask)

@@ -1,4 +1,4 @@
-"""One live run a folder. Drive has no locks, so a run leaves a marker and keeps touching it."""
+"""One live run a folder. Google Drive has no file locks, so a run leaves a marker and keeps touching it."""
 
 import json
 import socket
@@ -13,6 +13,7 @@ from typing import Any
 import psutil
 
 from ..errors import Error
+from ..files import MALFORMED
 
 MARKER = "live.json"
 HEARTBEAT_SECONDS = 5.0
@@ -20,48 +21,56 @@ _held: set[str] = set()
 
 
 @contextmanager
-def claimed(folder: Path) -> Iterator[None]:
-    path, me = folder / MARKER, psutil.Process()
-    mine = {"host": socket.gethostname(), "pid": me.pid, "started": me.create_time(), "token": uuid.uuid4().hex}
+def claimed(folder: Path) -> Iterator[str]:
+    """Gives the claim's token."""
+    path, me, token = folder / MARKER, psutil.Process(), uuid.uuid4().hex
+    mine = {"host": socket.gethostname(), "pid": me.pid, "started": me.create_time(), "token": token}
     while True:
         try:
             with path.open("x", encoding="utf-8") as file:
                 json.dump(mine, file)
             break
         except FileExistsError:
-            _remove_if_dead(path)
-    _held.add(str(mine["token"]))
+            if require_unclaimed(folder) == _read(path):
+                path.unlink(missing_ok=True)
+    _held.add(token)
     done = threading.Event()
-    heart = threading.Thread(target=_beat, args=(path, mine, done), daemon=True)
+    heart = threading.Thread(target=_beat, args=(folder, mine, done), daemon=True)
     heart.start()
     try:
-        yield
+        yield token
     finally:
         done.set()
         heart.join()
-        _held.discard(str(mine["token"]))
+        _held.discard(token)
         with suppress(OSError):
-            path.unlink()
+            if token_in(folder) in (None, token):
+                path.unlink()
+
+
+def token_in(folder: Path) -> str | None:
+    return _read(folder / MARKER).get("token")
+
+
+def require_unclaimed(folder: Path) -> dict[str, Any]:
+    """Returns what a dead run's marker says, if there is one."""
+    path = folder / MARKER
+    if path.exists() and not _read(path):
+        time.sleep(0.5)  # its owner may be in the middle of writing it
+    other = _read(path)
+    if other and (_process_lives(other) if other.get("host") == socket.gethostname() else _beats(path, other)):
+        raise Error(
+            f"Another run is training in {folder} now (process {other.get('pid')} on {other.get('host')}). "
+            "Stop it, wait for it, or pass another `out`."
+        )
+    return other
 
 
 def _read(path: Path) -> dict[str, Any]:
     try:
         return dict(json.loads(path.read_bytes()))
-    except (OSError, ValueError, TypeError):
+    except (OSError, *MALFORMED):
         return {}
-
-
-def _remove_if_dead(path: Path) -> None:
-    if not _read(path):
-        time.sleep(0.5)  # its owner may be in the middle of writing it
-    other = _read(path)
-    if other and (_process_lives(other) if other.get("host") == socket.gethostname() else _beats(path, other)):
-        raise Error(
-            f"Another run is training in {path.parent} now (process {other.get('pid')} on {other.get('host')}). "
-            "Stop it, wait for it, or pass another `out`."
-        )
-    if _read(path) == other:
-        path.unlink(missing_ok=True)
 
 
 def _process_lives(other: dict[str, Any]) -> bool:
@@ -83,7 +92,10 @@ def _beats(path: Path, other: dict[str, Any]) -> bool:
     return False
 
 
-def _beat(path: Path, mine: dict[str, Any], done: threading.Event) -> None:
+def _beat(folder: Path, mine: dict[str, Any], done: threading.Event) -> None:
+    """A marker that is gone stays gone: the folder may have been deleted, and be another run's by now."""
+    path = folder / MARKER
     while not done.wait(HEARTBEAT_SECONDS):
         with suppress(OSError):
-            path.write_text(json.dumps({**mine, "beat": time.time()}), "utf-8")
+            if path.exists() and token_in(folder) in (None, mine["token"]):
+                path.write_text(json.dumps({**mine, "beat": time.time()}), "utf-8")

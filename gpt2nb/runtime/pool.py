@@ -1,11 +1,11 @@
 """The worker processes of one launch, seen from the caller."""
 
-import json
 import os
 import pickle
 import signal
 import subprocess
 import sys
+import sysconfig
 import threading
 import time
 import warnings
@@ -15,28 +15,33 @@ from typing import Any
 
 import psutil
 
-from . import failures
+from . import failures, watchdog
+from .backends import Backend
 from .child import Orders
 from .mailbox import Echo, Inbox
 
 # Started with -c, a worker has no main module to import again, so a script needs no main guard.
 _START = (
-    "import json, sys; sys.path[:] = json.loads(sys.argv.pop()); "
-    "from gpt2nb.runtime.child import main; main(*sys.argv[1:])"
+    "import sys; sys.path[:] = sys.argv.pop().splitlines(); from gpt2nb.runtime.child import main; main(*sys.argv[1:])"
+)
+_WATCH = (  # by its file, since importing gpt2nb.runtime could import torch
+    "import sys; sys.path[:] = sys.argv.pop().splitlines(); "
+    "import runpy; runpy.run_path(sys.argv.pop(), run_name='__main__')"
 )
 _POLL_SECONDS = 0.01
 _SECONDS_TO_EXIT = 10
 
 
-class Crew:
+class WorkerPool:
     def __init__(self, orders: Orders, on_message: Callable[[Any], None]) -> None:
         self._orders, self._on_message = orders, on_message
         self._processes: list[subprocess.Popen[bytes]] = []
+        self._watchdogs: list[subprocess.Popen[bytes]] = []
         self._echoes: list[tuple[Echo, Echo]] = []
-        self._inboxes = [Inbox(orders.folder / f"messages-{rank}") for rank in range(orders.target.workers)]
+        self._inboxes = [Inbox(orders.folder / f"messages-{rank}") for rank in range(orders.backend.workers)]
         self._done: set[int] = set()
         self._errors: list[tuple[float, int, str, bytes | None]] = []
-        self._warned: set[tuple[Any, ...]] = set()
+        self._warned: set[object] = set()
 
     def run(self, stop: threading.Event, on_idle: Callable[[], None]) -> None:
         """Start the processes and relay what they say until all are done. However this ends, none is left."""
@@ -45,7 +50,8 @@ class Crew:
             while len(self._done) < len(self._inboxes):
                 time.sleep(_POLL_SECONDS)
                 if stop.is_set():
-                    (self._orders.folder / "stop").touch()
+                    with suppress(OSError):
+                        (self._orders.folder / "stop").touch()
                 self._check()
                 on_idle()
             deadline = time.monotonic() + _SECONDS_TO_EXIT
@@ -53,34 +59,20 @@ class Crew:
                 time.sleep(_POLL_SECONDS)
         finally:
             self._kill()
-            self._echo(finally_=True)
+            self._echo(flush=True)
 
     def _start(self) -> None:
-        target, folder = self._orders.target, self._orders.folder
+        backend, folder = self._orders.backend, self._orders.folder
         (folder / "orders").write_bytes(pickle.dumps(self._orders))
-        count = target.module.processes(target)
-        environment = target.module.environment(target, os.environ) | {"PYTHONIOENCODING": "utf-8:replace"}
-        environment.setdefault("OMP_NUM_THREADS", str(max(1, target.runtime.host.cores // target.workers)))
-        # An idle thread spins 30 times longer by default, which more than doubles the time on shared cores.
-        if "OMP_WAIT_POLICY" not in environment:
-            environment.setdefault("GOMP_SPINCOUNT", "10000")
-        if "inline" in environment.get("MPLBACKEND", ""):  # the kernel's, which needs a kernel
-            environment["MPLBACKEND"] = "agg"
-        # In a group of their own, workers do not get the kernel's interrupt: the caller decides what it means.
-        apart: dict[str, Any] = {"start_new_session": True}
-        if sys.platform == "win32":
-            apart = {"creationflags": subprocess.CREATE_NEW_PROCESS_GROUP}
-        search_path = json.dumps([str(entry) for entry in sys.path])
-        for index in range(count):
+        for index, environment in enumerate(backend.environments(os.environ)):
             out, err = folder / f"stdout-{index}", folder / f"stderr-{index}"
-            self._echoes.append((Echo(out), Echo(err)))
-            command = [sys.executable, "-u", "-X", "faulthandler", "-c", _START, str(folder), str(index), search_path]
+            self._echoes.append((Echo(out), Echo(err, backend.noise)))
             with out.open("ab") as stdout, err.open("ab") as stderr:
-                self._processes.append(
-                    subprocess.Popen(
-                        command, stdin=subprocess.DEVNULL, stdout=stdout, stderr=stderr, env=environment, **apart
-                    )
-                )
+                options = {"stdout": stdout, "stderr": stderr, "env": _for_a_worker(environment, backend)}
+                self._processes.append(_python(_START, folder, index, **options))
+        ids = [process.pid for process in self._processes]
+        quiet = {"stdout": subprocess.DEVNULL, "stderr": subprocess.DEVNULL}
+        self._watchdogs.append(_python(_WATCH, folder, os.getpid(), *ids, watchdog.__file__, **quiet))
 
     def _check(self) -> None:
         codes = [process.poll() for process in self._processes]  # first, so that their last words get read
@@ -93,10 +85,11 @@ class Crew:
         for index, code in enumerate(codes):
             finished = index in self._done if one_each else len(self._done) == len(self._inboxes)
             if code is not None and not finished:
-                self._echo(finally_=True)
-                raise failures.died(index if one_each else None, code, self._echoes[index][1].last_lines)
+                self._echo(flush=True)
+                rank, last_lines = index if one_each else None, self._echoes[index][1].last_lines
+                raise failures.died(self._orders.backend, rank, code, last_lines)
         if self._errors:
-            raise failures.raised(*min(self._errors)[1:])
+            raise failures.raised(self._orders.backend, *min(self._errors)[1:])
 
     def _read(self) -> None:
         self._echo()
@@ -112,10 +105,10 @@ class Crew:
                     self._warned.add(body)
                     warnings.warn_explicit(*body)
 
-    def _echo(self, finally_: bool = False) -> None:
+    def _echo(self, flush: bool = False) -> None:
         for out, err in self._echoes:
-            out.relay(sys.stdout, finally_)
-            err.relay(sys.stderr, finally_)
+            out.relay(sys.stdout, flush)
+            err.relay(sys.stderr, flush)
 
     def _kill(self) -> None:
         descendants: list[psutil.Process] = []
@@ -130,11 +123,38 @@ class Crew:
         for descendant in descendants:
             with suppress(psutil.Error):
                 descendant.kill()
-        for process in self._processes:
+        for process in self._watchdogs:
+            process.kill()
+        for process in (*self._processes, *self._watchdogs):
             process.wait()
         deadline = time.monotonic() + _SECONDS_TO_EXIT
         while any(map(_alive, descendants)) and time.monotonic() < deadline:  # they hold the device until they are gone
             time.sleep(_POLL_SECONDS)
+
+
+def _python(code: str, *arguments: object, **options: Any) -> subprocess.Popen[bytes]:
+    """A new interpreter with the caller's modules. The standard library comes before the user's own files."""
+    standard = sysconfig.get_path("stdlib")
+    search_path = sorted((os.path.abspath(entry) for entry in sys.path), key=lambda entry: entry != standard)
+    # In a group of its own, it does not get the kernel's interrupt: the caller decides what that means.
+    if sys.platform == "win32":
+        options["creationflags"] = subprocess.CREATE_NEW_PROCESS_GROUP
+    else:
+        options["start_new_session"] = True
+    command = [sys.executable, "-c", code, *map(str, arguments), "\n".join(search_path)]
+    return subprocess.Popen(command, stdin=subprocess.DEVNULL, **options)
+
+
+def _for_a_worker(environment: dict[str, str], backend: Backend) -> dict[str, str]:
+    """These are variables and not flags, so that they also reach the processes that a back end starts."""
+    result = environment | {"PYTHONIOENCODING": "utf-8:replace", "PYTHONUNBUFFERED": "1", "PYTHONFAULTHANDLER": "1"}
+    result.setdefault("OMP_NUM_THREADS", str(max(1, backend.runtime.host.cores // backend.workers)))
+    if "OMP_WAIT_POLICY" not in result:
+        # An idle thread spins 30 times longer by default, which more than doubles the time on shared cores.
+        result.setdefault("GOMP_SPINCOUNT", "10000")
+    if "inline" in result.get("MPLBACKEND", ""):  # the kernel's, which needs a kernel
+        result["MPLBACKEND"] = "agg"
+    return result
 
 
 def _alive(process: psutil.Process) -> bool:

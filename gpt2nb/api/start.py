@@ -1,0 +1,96 @@
+"""The model that `finetune` starts from, as far as it is known before any weights are read."""
+
+import os
+from dataclasses import astuple, dataclass, replace
+from pathlib import Path
+
+from ..errors import notice
+from ..files import Name
+from ..memory.planner import describe
+from ..model.config import PUBLISHED, Config
+from ..model.gpt2 import GPT2
+from ..model.hub import canonical, fetch, local_folder
+from ..runs import fingerprints
+from ..runs.description import Description, Identity, Source
+from ..runs.folder import RunFolder, is_run_folder, owning_run
+from ..runs.weights import model_folder
+from ..settings import Settings
+from ..tokenizer import Tokenizer
+from .language_model import LanguageModel
+from .loading import load
+from .run import Run
+
+
+@dataclass(frozen=True)
+class Start:
+    source: Source
+    details: dict[str, str]
+    config: Config
+    weights: Name | GPT2 | None
+    """None if they are gone, and the run must do with its own."""
+    tokenizer_from: Name | Tokenizer
+    origin: str = ""
+    frozen: frozenset[str] = frozenset()
+
+    def identity(self, data: dict[str, Source]) -> Identity:
+        return Identity("finetune", {"model": self.source, **data}, self.details, origin=self.origin)
+
+    def tokenizer(self) -> Tokenizer:
+        found = self.tokenizer_from
+        return found if isinstance(found, Tokenizer) else Tokenizer.from_folder(fetch(found, weights=False))
+
+
+def find_start(model: Name | LanguageModel | Run, data: dict[str, Source], out: Name | None, given: Settings) -> Start:
+    """`data`, `out` and `given` serve to find the run that is meant, where its model has gone or moved on."""
+    if isinstance(model, str | os.PathLike) and (start := _from_earlier_run(Path(model), data, out, given)):
+        return start
+    if isinstance(model, Run):
+        return _in_memory(model.language_model())
+    if isinstance(model, LanguageModel):
+        return _in_memory(model)
+    if is_run_folder(model):
+        return replace(_in_memory(load(model)), origin=Path(model).name)
+    name, config = describe(model)
+    if not (folder := local_folder(model)):  # a model from the hub goes by its name, so that resuming needs no download
+        return Start(Source(name, canonical(str(model))), {}, config, model, model)
+    details = {"model": fingerprints.digest([astuple(config), fingerprints.of_tokenizer_files(folder)])}
+    return Start(Source(name, fingerprints.of_weight_files(folder)), details, config, model, model, Path(model).name)
+
+
+def _in_memory(model: LanguageModel) -> Start:
+    module, tokenizer = model.module, model.tokenizer
+    frozen = [name for name, each in module.named_parameters() if not each.requires_grad]
+    if len(frozen) == len(list(module.parameters())):
+        frozen = []  # as for inference, and no choice among the weights
+    source = Source(model.name, f"{fingerprints.of_weights(module.state_dict()):08x}-{tokenizer.fingerprint[:8]}")
+    details = {"model": fingerprints.digest([astuple(module.config), frozen])}
+    return Start(source, details, module.config, module, tokenizer, frozen=frozenset(frozen))
+
+
+def _from_earlier_run(model: Path, data: dict[str, Source], out: Name | None, given: Settings) -> Start | None:
+    """A checkpoint is enough to go on. So a run outlives its model's folder, and a run that it began from."""
+    gone = not model.expanduser().exists() and canonical(str(model)) not in PUBLISHED
+    if not gone and (out is None or not owning_run(model)):
+        return None
+    for folder in RunFolder.defaults() if out is None else [RunFolder.at(out)]:
+        checkpoints = folder.checkpoints.listed()
+        stored = checkpoints[0].description if checkpoints else None
+        if not stored or not _began_from(stored, model):
+            continue
+        identity = replace(stored.identity, sources=stored.identity.sources | data)
+        if out is None and folder != RunFolder.default(identity, given):
+            continue
+        own = model_folder(checkpoints[0])
+        if not (own / "config.json").exists():
+            continue
+        if gone:
+            notice(f"{model} is gone, so the run in {folder.path} goes on from its own checkpoint.")
+        config = replace(Config.read(own / "config.json"), head=stored.settings["head"])
+        return Start(identity.sources["model"], identity.details, config, None, own, identity.origin)
+    return None
+
+
+def _began_from(stored: Description, model: Path) -> bool:
+    identity, source = stored.identity, stored.identity.sources["model"]
+    from_the_hub = source.fingerprint.rpartition("/")[2] == source.name
+    return identity.kind == "finetune" and not from_the_hub and model.name == (identity.origin or source.name)

@@ -1,0 +1,70 @@
+"""Where the caller's own process computes with a model: on its GPU if that has room, and otherwise on the CPU."""
+
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import cache
+from pathlib import Path
+
+import torch
+
+from ..errors import Error, notice
+from ..model.base import CausalModel
+from ..runtime import device_copies
+from ..runtime.backends import needs_worker
+from ..runtime.choice import choose_runtime
+from ..runtime.detect import detect
+from ..runtime.hardware import Runtime
+from ..runtime.host import inspect_host
+from .cpu_kernels import decoding
+
+_ROOM = 1.3  # times the weights
+_noticed: set[str] = set()
+
+
+@contextmanager
+def placed(module: CausalModel, device: str | None, rows: int = 0, tokens: int = 0) -> Iterator[CausalModel]:
+    """The module to compute with: in eval mode, on the device, and if `rows` are to be decoded, ready for that."""
+    place = _choose_device(module, device)
+    modes = [(each, each.training) for each in module.modules()]
+    try:
+        ready = module.eval() if place.type == module.device.type else device_copies.copy_on(module.eval(), place)
+        if rows and place.type == "cpu":
+            with decoding(ready, rows, tokens, spare=inspect_host(Path("/"), os.environ).free) as faster:
+                yield faster
+        else:
+            yield ready
+    finally:
+        for each, training in modes:
+            each.training = training
+
+
+@cache
+def _hardware(visible_gpus: str | None) -> Runtime:
+    """`detect` runs nvidia-smi, which is too slow for every turn of a chat."""
+    return detect()
+
+
+def _choose_device(module: CausalModel, device: str | None) -> torch.device:
+    if needs_worker(device):
+        raise Error(f"Only `generate` runs on device={device!r}. Leave `device` out to use this machine's CPU.")
+    found = _hardware(os.environ.get("CUDA_VISIBLE_DEVICES"))
+    if device:
+        return torch.device(choose_runtime(device, found).kind)
+    if module.device.type != "cpu" or found.kind not in ("cuda", "mps"):
+        return module.device
+    if found.fix:
+        if found.reason not in _noticed:
+            _noticed.add(found.reason)
+            notice(f"Generating on the CPU. {found.reason}")
+        return module.device
+    gpu = torch.device(found.kind)
+    if device_copies.holds(module, gpu) or _has_room(module):
+        return gpu
+    device_copies.release()  # of other models
+    return gpu if _has_room(module) else module.device
+
+
+def _has_room(module: CausalModel) -> bool:
+    free = torch.cuda.mem_get_info()[0] if torch.cuda.is_initialized() else detect().free
+    return _ROOM * sum(each.nbytes for each in module.parameters()) < free

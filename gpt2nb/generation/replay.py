@@ -1,0 +1,72 @@
+"""Decoding on a GPU waits for Python, which launches hundreds of tiny kernels a token. A CUDA graph launches one."""
+
+from collections.abc import Callable
+from functools import cache
+
+import torch
+from torch import Tensor, nn
+
+from ..model.base import CausalModel
+
+Step = Callable[[Tensor], Tensor]
+
+
+class Replayed:
+    """`step`, replayed from a recording if that gives what `step` itself gives.
+
+    `step` must take the same shapes each time, and do no harm if it is run twice on one input. A result holds until
+    the next call.
+    """
+
+    def __init__(self, step: Step) -> None:
+        self._step = step
+        self._chosen: Step | None = None
+
+    @staticmethod
+    def suits(module: CausalModel) -> bool:
+        return module.device.type == "cuda" and not _has_hooks(module)
+
+    def __call__(self, inputs: Tensor) -> Tensor:
+        if self._chosen:
+            return self._chosen(inputs)
+        wanted = self._step(inputs)
+        self._chosen = self._step
+        try:
+            replay = record(self._step, inputs)
+            if torch.allclose(replay(inputs), wanted, rtol=1e-4, atol=1e-3):
+                self._chosen = replay
+        except RuntimeError:  # something in the step cannot be recorded
+            pass
+        return wanted
+
+
+def _has_hooks(module: nn.Module) -> bool:
+    """A replay runs no Python, so it would leave them out."""
+    everywhere = nn.modules.module._global_forward_hooks or nn.modules.module._global_forward_pre_hooks
+    return bool(everywhere) or any(each._forward_hooks or each._forward_pre_hooks for each in module.modules())
+
+
+def record(step: Step, example: Tensor) -> Step:
+    inputs, graph, stream = example.clone(), torch.cuda.CUDAGraph(), _side_stream(example.device)
+    stream.wait_stream(torch.cuda.current_stream())
+    with torch.cuda.stream(stream):  # not torch.cuda.graph, which collects the garbage and empties the cache first
+        step(inputs)  # libraries set themselves up for a stream on first use, which cannot be recorded
+        graph.capture_begin(capture_error_mode="thread_local")
+        try:
+            outputs = step(inputs)
+        finally:
+            graph.capture_end()
+    torch.cuda.current_stream().wait_stream(stream)
+
+    def replay(new: Tensor) -> Tensor:
+        inputs.copy_(new)
+        graph.replay()
+        return outputs
+
+    return replay
+
+
+@cache
+def _side_stream(device: torch.device) -> torch.cuda.Stream:
+    """Always the same one, since cuBLAS keeps a workspace for each."""
+    return torch.cuda.Stream(device)

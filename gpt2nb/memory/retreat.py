@@ -1,0 +1,52 @@
+"""The plans that a run tries: the fastest that should fit, and then a leaner one each time that memory runs out."""
+
+import math
+from collections.abc import Iterator, Mapping
+from dataclasses import replace
+from functools import partial
+
+from ..errors import notice
+from ..model.config import Config
+from ..runtime.backends import Backend
+from ..settings import Resolved, Settings
+from ..training.loop import MemoryPlan
+from .planner import make_plan
+
+
+def by_forecast(
+    name: str,
+    config: Config,
+    width: int,
+    given: Settings,
+    settings: Resolved,
+    backend: Backend,
+    stored: Mapping[str, int],
+) -> Iterator[MemoryPlan]:
+    """The `stored` plan is kept while it fits, so that resuming is exact. The next goes half way to the leanest."""
+    given = replace(given, batch_size=settings.batch_size, context=settings.context)
+    plan_for = partial(make_plan, name, config, backend=backend, width=width)
+    plan = plan_for(Settings.of({**stored, **given.changed()}))
+    if not plan.fits:
+        plan = plan_for(given)
+    plan.require_fit()
+    if not plan.fits:
+        notice(f"{plan.verdict()} Training goes on as leanly as it can, but the system must swap. {plan.advice()}")
+    limit, leanest = max(plan.limit, plan.peak), plan_for(given, at_most=1).peak
+    own_allocator = backend.uses_host_allocator and not backend.inline
+    while True:
+        planned, keep_freed = plan.work.settings.planned, plan.work.keep_freed if own_allocator else None
+        yield MemoryPlan(replace(settings, **planned), limit, plan.peak, keep_freed, plan.unmeasured)  # type: ignore[arg-type]
+        failed, plan = plan, plan_for(given, at_most=plan.peak - (plan.peak - leanest) // 2 - 1)
+        if plan.peak >= failed.peak:
+            return
+
+
+def by_halving(
+    given: Settings, settings: Resolved, backend: Backend, stored: Mapping[str, int]
+) -> Iterator[MemoryPlan]:
+    """With no forecast, it starts with the whole batch and halves that."""
+    rows = given.micro_batch or stored.get("micro_batch") or settings.micro_batch
+    yield MemoryPlan(replace(settings, micro_batch=rows), backend.free)
+    while rows > 1 and not given.micro_batch and not settings.step_in_backward:
+        rows = math.ceil(rows / 2)
+        yield MemoryPlan(replace(settings, micro_batch=rows), backend.free)

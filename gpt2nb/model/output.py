@@ -1,0 +1,58 @@
+"""The output layer's weights, made ready for many products in the current precision."""
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from .base import LONGEST_SUM
+
+_ALIGNMENT = 64  # tensor cores need multiples of 8 and do best with 64, and GPT-2's vocabulary is odd
+_CPU_TILE = 256  # ids a thread
+
+
+def compute_dtype(tensor: Tensor) -> torch.dtype:
+    """The type in which products with `tensor` are made now."""
+    kind = tensor.device.type
+    autocasts = torch.amp.is_autocast_available(kind) and torch.is_autocast_enabled(kind)
+    return torch.get_autocast_dtype(kind) if autocasts else tensor.dtype
+
+
+class OutputLayer:
+    """In half precision it holds a centred and padded copy of `weight`. Use it with autocast and gradients off.
+
+    GPT-2's logits lie near -105, where bf16 can tell only halves apart. Taking the mean embedding from every row moves
+    all of a position's logits alike, to around 0, and leaves the softmax as it was.
+    """
+
+    def __init__(self, weight: Tensor, dtype: torch.dtype) -> None:
+        self.vocabulary, self.dtype = len(weight), dtype
+        self._matrix = weight
+        self._mean: Tensor | None = None
+        self._padding: Tensor | None = None
+        if dtype.itemsize < 4:
+            extra = -self.vocabulary % _ALIGNMENT
+            self._mean = weight.mean(0, dtype=torch.float32)
+            tiles = [(tile - self._mean).to(dtype) for tile in weight.split(LONGEST_SUM)]
+            self._matrix = torch.cat([*tiles, weight.new_zeros(extra, weight.shape[1], dtype=dtype)])
+            self._padding = F.pad(weight.new_zeros(self.vocabulary, dtype=dtype), (0, extra), value=-torch.inf)
+
+    def scores(self, hidden: Tensor) -> Tensor:
+        """(N, padded vocabulary), with the softmax of the logits. The padding scores minus infinity."""
+        if hidden.device.type != "cpu" or self.dtype != torch.float32:
+            return F.linear(hidden, self._matrix, self._padding)
+        scores = hidden.new_empty(len(hidden), self.vocabulary)
+        tile = _CPU_TILE * torch.get_num_threads()  # MKL is a third slower on the whole vocabulary at once
+        for part, place in zip(self._matrix.t().split(tile, 1), scores.split(tile, 1)):
+            torch.mm(hidden, part, out=place)
+        return scores
+
+    def logits(self, hidden: Tensor) -> Tensor:
+        """(N, vocabulary) in fp32, with the mean put back, since a repetition penalty depends on it."""
+        logits = self.scores(hidden.to(self.dtype))[:, : self.vocabulary].float()
+        return logits if self._mean is None else logits + (hidden * self._mean).sum(1, keepdim=True)
+
+    def backward(self, gradient: Tensor) -> Tensor:
+        """From the gradient of the scores to that of the hidden states, in fp32 or wider."""
+        tiles = zip(gradient.split(LONGEST_SUM, 1), self._matrix.split(LONGEST_SUM))
+        first, *rest = (part @ matrix for part, matrix in tiles)
+        return sum(rest, first.to(torch.promote_types(self.dtype, torch.float32)))

@@ -1,0 +1,228 @@
+"""Checkpoints: written aside, verified, then published. What cannot be read is set aside, and never deleted."""
+
+import json
+import os
+import re
+import shutil
+import time
+import uuid
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from ..errors import notice
+from ..events import Event
+from ..files import MALFORMED, Content, checksum, file_content, json_content, rename, replace_file, write_verified
+from . import disks
+from .description import FORMAT, Description, check_format
+from .disks import Retention
+from .history import HISTORY, read_archive, read_history
+from .state import TrainState
+
+MANIFEST, OPTIMIZER = "checkpoint.json", "optimizer.safetensors"
+_FOR_RESUMING = (OPTIMIZER, HISTORY)
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    path: Path
+    manifest: dict[str, Any]
+
+    @classmethod
+    def open(cls, path: Path) -> "Checkpoint | None":
+        """None if the folder has no whole manifest."""
+        try:
+            manifest = json.loads((path / MANIFEST).read_bytes())
+            check_format(manifest["format"], path)
+            return cls(path, manifest) if manifest.pop("crc32") == _seal(manifest) else None
+        except (OSError, *MALFORMED):
+            return None
+
+    @property
+    def run(self) -> Path:
+        return self.path.parents[1]
+
+    @property
+    def description(self) -> Description:
+        return Description.from_json(self.manifest["run"], self.path)
+
+    @property
+    def state(self) -> TrainState:
+        return TrainState(**self.manifest["position"])
+
+    @property
+    def scaler(self) -> dict[str, Any]:
+        return dict(self.manifest["scaler"])
+
+    @property
+    def validation_loss(self) -> float | None:
+        loss: float | None = self.manifest["validation_loss"]
+        return loss
+
+    def has(self, name: str) -> bool:
+        return name in self.manifest["files"]
+
+    @property
+    def optimizer_file(self) -> Path | None:
+        return self.path / OPTIMIZER if self.has(OPTIMIZER) else None
+
+    def history(self) -> list[Event]:
+        """With its own save, which happened after its events were written."""
+        events = read_archive(self.run, self.manifest.get("archive", ())) + read_history(self.path / HISTORY)
+        return [*events, Event("save", self.state.step, text=self.path.name)]
+
+    def damage(self, verify: bool = True) -> str | None:
+        """What keeps its weights from opening, if anything. Without `verify`, only the sizes are compared."""
+        return self._damage_in([name for name in self.manifest["files"] if name not in _FOR_RESUMING], verify)
+
+    def resuming_damage(self) -> str | None:
+        return self._damage_in(filter(self.has, _FOR_RESUMING), verify=True)
+
+    def _damage_in(self, names: Iterable[str], verify: bool) -> str | None:
+        for name in names:
+            expected = self.manifest["files"][name]
+            try:
+                if (length := (self.path / name).stat().st_size) != expected["bytes"]:
+                    return f"{name} has {length:,} bytes, not {expected['bytes']:,}"
+                if verify and checksum(file_content(self.path / name)) != expected:
+                    return f"{name} does not match its checksum"
+            except OSError:
+                return f"{name} cannot be read"
+        return None
+
+    def without_optimizer(self) -> "Checkpoint":
+        files = {name: sums for name, sums in self.manifest["files"].items() if name != OPTIMIZER}
+        return Checkpoint(self.path, self.manifest | {"files": files})
+
+    def drop_optimizer(self) -> None:
+        """The file goes first, which makes room for the new manifest on a full disk."""
+        if self.has(OPTIMIZER):
+            disks.delete_file(self.path / OPTIMIZER)
+            replace_file(self.path / MANIFEST, _manifest_content(self.without_optimizer().manifest))
+
+    def delete(self) -> None:
+        """Its own files. Whatever else someone has put there stays, and so the folder with it."""
+        own = {self.path / name for name in (*self.manifest["files"], MANIFEST)}
+        if all(each in own or each.is_dir() for each in self.path.rglob("*")):
+            rename(self.path, doomed := _partial(self.path))  # so that a kill leaves no damaged checkpoint
+            disks.delete_folder(doomed)
+        else:
+            for path in own:
+                disks.delete_file(path)
+
+
+def _seal(manifest: Mapping[str, object]) -> int:
+    return checksum([json.dumps(manifest, sort_keys=True).encode()])["crc32"]
+
+
+def _manifest_content(manifest: Mapping[str, object]) -> Content:
+    return json_content({**manifest, "crc32": _seal(manifest)})
+
+
+def _partial(path: Path) -> Path:
+    """An empty place beside `path`, for a folder on its way in or out."""
+    disks.delete_folder(aside := path.with_name(path.name + ".partial"))
+    return aside
+
+
+def publish(run: Path, path: Path, files: Mapping[str, Content], facts: Mapping[str, object]) -> None:
+    """Make `path` a folder of `files` with their manifest. It appears whole or not at all."""
+    clear(run, path)  # one that could not be resumed from, which the run has caught up with
+    aside = _partial(path)
+    try:
+        for name in files:
+            (aside / name).parent.mkdir(parents=True, exist_ok=True)
+        sums = {name: write_verified(aside / name, content) for name, content in files.items()}
+        write_verified(aside / MANIFEST, _manifest_content({"format": FORMAT, **facts, "files": sums}))
+        rename(aside, path)
+    finally:
+        shutil.rmtree(aside, ignore_errors=True)
+
+
+def clear(run: Path, path: Path) -> None:
+    """Make way at `path`, by deleting it if it is whole and ours, and otherwise by setting it aside."""
+    if (old := Checkpoint.open(path)) and not old.damage():
+        old.delete()
+    if path.exists():
+        set_aside(run, [path])
+
+
+def set_aside(run: Path, paths: Iterable[Path]) -> Path:
+    (aside := run / f"damaged-{uuid.uuid4().hex[:8]}").mkdir()
+    for path in paths:
+        rename(path, aside / path.name)
+    return aside
+
+
+@dataclass(frozen=True)
+class CheckpointStore:
+    """The checkpoints of one run."""
+
+    run: Path
+
+    def path(self, step: int) -> Path:
+        return self.run / "checkpoints" / f"step-{step:06d}"
+
+    def folders(self) -> list[Path]:
+        """Newest first."""
+        found = (path for path in self.run.glob("checkpoints/*") if re.fullmatch(r"step-\d+", path.name))
+        return sorted(found, key=lambda path: -int(path.name.removeprefix("step-")))
+
+    def listed(self) -> list[Checkpoint]:
+        """Newest first, and not verified."""
+        return list(filter(None, map(Checkpoint.open, self.folders())))
+
+    def by_validation(self) -> list[Checkpoint]:
+        """Those that were validated, best first."""
+        scored = [each for each in self.listed() if each.validation_loss is not None]
+        return sorted(scored, key=lambda each: each.validation_loss or 0.0)
+
+    def best(self) -> Checkpoint | None:
+        """Among those whose files are all there."""
+        return next((each for each in self.by_validation() if not each.damage(verify=False)), None)
+
+    def whole(self, folders: Iterable[Path]) -> Iterator[Checkpoint]:
+        """Those of `folders` whose weights verify, with a warning for each of the others."""
+        for folder in folders:
+            checkpoint = Checkpoint.open(folder)
+            damage = checkpoint.damage() if checkpoint else f"{MANIFEST} is missing or unreadable"
+            if checkpoint and not damage:
+                yield checkpoint
+            else:
+                notice(f"The checkpoint {folder} is damaged and was passed over: {damage}.")
+
+    def resume_point(self) -> Checkpoint | None:
+        """The newest checkpoint that can be resumed exactly, or else the newest whose weights are whole."""
+        folders = self.folders()
+        whole = self.whole(folders)
+        newest = next(whole, None)
+        if damaged := folders[: folders.index(newest.path)] if newest else folders:
+            aside = set_aside(self.run, damaged)
+            if not newest:
+                notice(f"No checkpoint in {self.run} is whole, so the run starts again. They are kept in {aside}.")
+        if not newest or not (damage := newest.resuming_damage()):
+            return newest
+        if exact := next((each for each in whole if each.optimizer_file and not each.resuming_damage()), None):
+            notice(f"The checkpoint {newest.path} is damaged and was passed over: {damage}.")
+            return exact
+        return newest.without_optimizer() if damage.startswith(OPTIMIZER) else newest
+
+    def prune(self, step: int, retention: Retention) -> None:
+        """Call this once the checkpoint of `step` is whole."""
+        readable = [each for each in self.listed() if each.state.step <= step and not each.damage(verify=False)]
+        kept = readable[: retention.recent]
+        if retention.upload_seconds and readable:
+            uploaded = (each for each in readable if _age(each) >= retention.upload_seconds)
+            kept.append(next(uploaded, readable[-1]))
+        best = self.best() if retention.best else None
+        for checkpoint in (each for each in readable if each not in kept):
+            with suppress(OSError):  # the save itself has worked
+                checkpoint.drop_optimizer() if checkpoint == best else checkpoint.delete()
+        for leftover in self.run.glob("checkpoints/step-*.partial"):
+            disks.delete_folder(leftover)
+
+
+def _age(checkpoint: Checkpoint) -> float:
+    return time.time() - os.path.getmtime(checkpoint.path / MANIFEST)

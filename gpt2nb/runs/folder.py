@@ -1,0 +1,165 @@
+"""A run's folder as the caller sees it: which one a call means, what it holds, and where to go on from."""
+
+import json
+import os
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+
+from ..errors import Error
+from ..events import Event
+from ..files import MALFORMED, Content, Name, json_content, replace_file
+from ..settings import Settings
+from . import lock
+from .checkpoints import MANIFEST, Checkpoint, CheckpointStore, clear, publish
+from .description import Description, Identity
+from .disks import Retention
+from .history import HISTORY, history_content, read_history
+
+RUN_FILE = "run.json"
+_DEFAULT_PARENT = Path("runs")
+_LITTER = (lock.MARKER, ".ipynb_checkpoints", ".DS_Store", "desktop.ini", "Thumbs.db")
+
+
+@dataclass(frozen=True)
+class RunFolder:
+    path: Path
+
+    @classmethod
+    def at(cls, out: object) -> "RunFolder":
+        if not isinstance(out, str | os.PathLike) or not str(out).strip():
+            raise Error(f"`out` must be the path of a folder, not {out!r:.80}.")
+        return cls(Path(out).expanduser().resolve())
+
+    @classmethod
+    def default(cls, identity: Identity, given: Settings) -> "RunFolder":
+        """The details count in the name only where a run that differs in nothing else has taken the plain one."""
+        plain, detailed = (cls.at(_DEFAULT_PARENT / identity.folder_name(given, each)) for each in (False, True))
+        stored = plain._read_description()
+        taken = stored and stored.identity.details not in ({}, identity.details)
+        return detailed if taken or detailed.path.exists() else plain
+
+    @classmethod
+    def defaults(cls) -> list["RunFolder"]:
+        """The runs that were made here without an `out`."""
+        return [cls.at(each.parent) for each in sorted(_DEFAULT_PARENT.glob(f"*/{RUN_FILE}"))]
+
+    @property
+    def checkpoints(self) -> CheckpointStore:
+        return CheckpointStore(self.path)
+
+    # What it holds
+
+    def description(self) -> Description | None:
+        """None if the folder is free for a new run. Any other folder that is no run is an error."""
+        if stored := self._read_description():
+            return stored
+        if copies := self.checkpoints.listed():  # run.json was lost or cut short, and each checkpoint has a copy
+            return copies[0].description
+        if self.path.is_file():
+            raise Error(f"{self.path} is a file. `out` must be a folder.")
+        if (self.path / RUN_FILE).exists():
+            raise Error(f"{self.path / RUN_FILE} is damaged or not ours, so it is left alone. Pass another `out`.")
+        if not all(each.name in _LITTER or each.name.startswith(f".{RUN_FILE}.") for each in self.path.glob("*")):
+            raise Error(f"{self.path} holds files that are not a gpt2nb run, so it is left alone. Pass another `out`.")
+        return None
+
+    def _read_description(self) -> Description | None:
+        with suppress(OSError, *MALFORMED):
+            return Description.from_json(json.loads((self.path / RUN_FILE).read_bytes()), self.path / RUN_FILE)
+        return None
+
+    def holds_run(self) -> bool:
+        return bool(self._read_description() or self.checkpoints.listed())
+
+    def looks_like_run(self) -> bool:
+        """Even if it is too damaged to open."""
+        return (self.path / RUN_FILE).is_file() or self.holds_run()
+
+    def started_run(self) -> Description | None:
+        """The description of a run that has learned something. Before that, nothing is at stake."""
+        description = self.description()
+        return description if self.checkpoints.folders() else None
+
+    def is_held_by(self, attempt: str) -> bool:
+        """False once the folder has been deleted and another run has moved in."""
+        stored = self._read_description()
+        return lock.token_in(self.path) in (None, attempt) and (stored is None or stored.attempt == attempt)
+
+    def begin(self, description: Description, events: Sequence[Event], resumes: bool) -> None:
+        self.describe(description)
+        self.write_history(events)
+        if not resumes:  # a first save that was cut short may have left another model's
+            clear(self.path, self.base)
+
+    def describe(self, description: Description) -> None:
+        replace_file(self.path / RUN_FILE, json_content(description.to_json()))
+
+    def drop_optimizer(self) -> None:
+        """Keep only the last and the best weights."""
+        lock.require_unclaimed(self.path)  # and no claim of our own, which a full disk would refuse
+        if last := next(self.checkpoints.whole(self.checkpoints.folders()), None):
+            self.checkpoints.prune(last.state.step, Retention(recent=1))
+            with suppress(OSError):  # a manifest that still lists the file does no harm
+                last.drop_optimizer()
+
+    # The frozen model of a LoRA run
+
+    @property
+    def base(self) -> Path:
+        return self.path / "base"
+
+    def has_base(self) -> bool:
+        return (self.base / MANIFEST).exists()
+
+    def base_is_sound(self) -> bool:
+        base = Checkpoint.open(self.base)
+        return bool(base and not base.damage())
+
+    def write_base(self, files: Mapping[str, Content]) -> None:
+        publish(self.path, self.base, files, {})
+
+    # Events
+
+    def history(self, until: Checkpoint | None = None) -> list[Event]:
+        """The caller's file runs ahead of the checkpoints' copies, unless it was lost or cut. So may a copy be."""
+        own = read_history(self.path / HISTORY)
+        if until is None:
+            return max([own, *(each.history() for each in self.checkpoints.listed()[:1])], key=len)
+        copy = until.history()
+        if sum(event.kind == "step" for event in copy) == until.state.step:
+            return copy
+        return max(copy, [event for event in own if event.step <= until.state.step], key=len)
+
+    def write_history(self, events: Sequence[Event]) -> None:
+        with suppress(OSError):  # the checkpoints have it too, and a save reports a failing disk
+            replace_file(self.path / HISTORY, history_content(events))
+
+    def append_history(self, events: Sequence[Event]) -> None:
+        """`events` is the whole history, of which the last is new."""
+        if not (self.path / HISTORY).exists():
+            if (self.path / RUN_FILE).exists():
+                self.write_history(events)
+            return
+        with suppress(OSError), (self.path / HISTORY).open("ab") as file:
+            file.writelines(history_content(events[-1:]))
+
+
+def is_run_folder(name: object) -> bool:
+    if not isinstance(name, str | os.PathLike) or not str(name).strip():
+        return False
+    folder = RunFolder.at(name)
+    if (folder.path / "config.json").is_file():  # a model, unless it was saved into a run that has its own
+        return bool(folder.checkpoints.listed())
+    return folder.looks_like_run()
+
+
+def owning_run(folder: Name) -> Path | None:
+    """The run whose own files are in `folder`, if any: a run itself, its base, or something among its checkpoints."""
+    path = Path(folder).expanduser().resolve()
+    for run in (path, *path.parents):
+        inside = path.relative_to(run).parts[:1]
+        if inside in ((), ("checkpoints",), ("base",)) and RunFolder(run).holds_run():
+            return run
+    return path if (path / MANIFEST).exists() and Checkpoint.open(path) else None

@@ -1,0 +1,60 @@
+"""What back ends share when their ranks meet through torch.distributed."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from datetime import timedelta
+from pathlib import Path
+from typing import Any
+
+import psutil
+import torch.distributed as distributed
+
+PATIENCE = timedelta(hours=6)
+"""For gloo, over which the others wait while rank 0 saves to a slow disk. It sees a dead peer at once."""
+
+DEVICE_PATIENCE = timedelta(minutes=5)
+"""For a device's own collectives, which learn of a dead peer only by waiting for it."""
+
+
+def on_loopback() -> dict[str, str]:
+    """The variables that keep gloo and NCCL off the network."""
+    for interface, addresses in psutil.net_if_addrs().items():
+        if any(each.address == "127.0.0.1" for each in addresses):
+            return {"GLOO_SOCKET_IFNAME": interface, "NCCL_SOCKET_IFNAME": interface, "NCCL_IB_DISABLE": "1"}
+    return {}
+
+
+def join(transport: str, rank: int, size: int, folder: Path | None) -> None:
+    """Our own ranks meet through a file. With no `folder` they are torchrun's, which meet by its variables."""
+    timeout = PATIENCE if transport == "gloo" else DEVICE_PATIENCE
+    if folder is None:
+        distributed.init_process_group(transport, timeout=timeout)
+    else:
+        store = distributed.FileStore(str(folder / "meeting"), size)
+        distributed.init_process_group(transport, timeout=timeout, store=store, rank=rank, world_size=size)
+
+
+def leave() -> None:
+    if distributed.is_initialized():
+        distributed.destroy_process_group()
+
+
+@contextmanager
+def group_of_one(folder: Path) -> Iterator[None]:
+    """So that code written for several workers, with a DistributedSampler say, also runs on one.
+
+    It gives way to a group that the code makes for itself.
+    """
+    plain = distributed.init_process_group
+
+    def replacing(*args: Sequence[Any], **kwargs: Any) -> None:
+        distributed.init_process_group = plain
+        leave()
+        plain(*args, **kwargs)  # type: ignore[arg-type]
+
+    join("gloo", 0, 1, folder)
+    distributed.init_process_group = replacing  # type: ignore[assignment]
+    try:
+        yield
+    finally:
+        distributed.init_process_group = plain

@@ -1,0 +1,110 @@
+"""What torch-xla and TorchTPU share. Both compile with XLA, for a TPU or, to be tested without one, for the CPU."""
+
+import itertools
+import time
+from abc import abstractmethod
+from collections.abc import Mapping
+from pathlib import Path
+from typing import ClassVar
+
+import torch
+
+from ...errors import Error
+from ...files import cache_folder
+from ..worker import Worker
+from .base import Backend, Environment
+
+_LAUNCH_BARRIER = "--xla_tpu_use_enhanced_launch_barrier"
+
+
+class TpuBackend(Backend):
+    compiles = True
+    out_of_memory_signs = (
+        *Backend.out_of_memory_signs,
+        "RESOURCE_EXHAUSTED",
+        "Error loading program",
+        "Error allocating device buffer",
+    )
+    title: ClassVar[str]
+    device_type: ClassVar[str]
+    """Of its tensors."""
+
+    @classmethod
+    @abstractmethod
+    def suits_torch(cls) -> bool:
+        """Whether some release of it works with the torch that is installed."""
+
+    @abstractmethod
+    def caller_holds_chip(self) -> bool: ...
+
+    @property
+    def on_tpu(self) -> bool:
+        return self.runtime.kind == "tpu"
+
+    def check(self) -> None:
+        if self.joined:
+            raise Error(f"{self.title} starts its own workers. Run this script with python, not torchrun.")
+        if self.on_tpu and self.workers not in (1, self.runtime.devices):
+            choices = " or ".join(f"workers={each}" for each in sorted({1, self.runtime.devices}))
+            raise Error(
+                f"{self.title} runs on one TPU device or on all {self.runtime.devices}, not on {self.workers}. "
+                f"Use {choices}."
+            )
+
+    def check_device_is_free(self) -> None:
+        if self.on_tpu and self.caller_holds_chip():
+            raise Error(
+                "This process has claimed the TPU, which serves one process at a time. Moving a tensor to it does "
+                "that, and so can torch.manual_seed or a call in torch.accelerator. Restart the kernel and leave those "
+                "to the functions that you launch, or pass workers=0 to train in this process."
+            )
+
+    def base_environment(self, environ: Mapping[str, str]) -> Environment:
+        environment = dict(environ)
+        if not self.on_tpu:
+            return environment | {"TPU_SKIP_MDS_QUERY": "1"}
+        # `import jax` turns this barrier on. It makes ranks run the same programs, but only rank 0 samples.
+        flags = [each for each in environ.get("LIBTPU_INIT_ARGS", "").split() if not each.startswith(_LAUNCH_BARRIER)]
+        environment["LIBTPU_INIT_ARGS"] = " ".join([*flags, f"{_LAUNCH_BARRIER}=false"])
+        if self.runtime.platform == "kaggle":  # these describe one process, and the runtime would not overwrite them
+            environment.pop("TPU_PROCESS_ADDRESSES", None)
+            environment.pop("CLOUD_TPU_TASK_ID", None)
+        return environment
+
+    def compile_cache(self) -> Path:
+        return cache_folder() / "compiled" / f"{self.name}-{self.runtime.kind}-torch-{torch.__version__}"
+
+    @property
+    def label(self) -> str:
+        return self.runtime.name if self.on_tpu else f"{self.runtime.name} through {self.title}"
+
+    @property
+    def precisions(self) -> tuple[str, ...]:
+        return self.runtime.precision, "fp32", "bf16"
+
+    @property
+    def gauge_misses_activations(self) -> bool:
+        return self.on_tpu  # the runtime counts buffers, and not the room that a running program reserves
+
+
+class TpuWorker(Worker):
+    compiles = True
+
+    def __init__(self, rank: int, size: int, device: torch.device, on_tpu: bool, folder: Path | None) -> None:
+        super().__init__(rank, size, device)
+        self.on_tpu, self.fixed_shapes = on_tpu, True
+        self._folder, self._rounds = folder, itertools.count()
+
+    def all_gather_bytes(self, data: bytes) -> list[bytes]:
+        """Through files, which compiles nothing."""
+        if self.size == 1 or self._folder is None:
+            return [data]
+        folder, now = self._folder, next(self._rounds)
+        aside = folder / f"exchange-{self.rank}"
+        aside.write_bytes(data)
+        aside.replace(folder / f"exchange-{now}-{self.rank}")
+        paths = [folder / f"exchange-{now}-{rank}" for rank in range(self.size)]
+        while not all(path.exists() for path in paths):
+            time.sleep(0.001)
+        (folder / f"exchange-{now - 1}-{self.rank}").unlink(missing_ok=True)  # everyone has read it by now
+        return [path.read_bytes() for path in paths]

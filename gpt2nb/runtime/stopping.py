@@ -1,0 +1,36 @@
+"""Turning an interrupt, or a scheduler's SIGTERM, into a request to save and stop."""
+
+import signal
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+
+
+@contextmanager
+def stopping_gently(stop: threading.Event, can_save: Callable[[], bool]) -> Iterator[None]:
+    """The first interrupt sets `stop`, and a second ends the work at once.
+
+    SIGTERM sets `stop` too, and takes its usual course when the block has ended.
+    """
+    if threading.current_thread() is not threading.main_thread():
+        yield
+        return
+    terminated = threading.Event()
+
+    def interrupt(*_: object) -> None:
+        if stop.is_set() or not can_save():
+            raise KeyboardInterrupt
+        stop.set()
+
+    def terminate(*_: object) -> None:
+        terminated.set()
+        stop.set()
+
+    on_interrupt, on_terminate = signal.signal(signal.SIGINT, interrupt), signal.signal(signal.SIGTERM, terminate)
+    try:
+        yield
+    finally:  # None stands for a handler that was not installed from Python
+        signal.signal(signal.SIGINT, signal.default_int_handler if on_interrupt is None else on_interrupt)
+        signal.signal(signal.SIGTERM, signal.SIG_DFL if on_terminate is None else on_terminate)
+        if terminated.is_set():
+            signal.raise_signal(signal.SIGTERM)

@@ -1,0 +1,340 @@
+"""Real torch-xla through the real `xmp.spawn`, and real TorchTPU, both on XLA's CPU devices."""
+
+import contextlib
+import itertools
+import os
+import signal
+import subprocess
+import sys
+import time
+from dataclasses import replace
+from pathlib import Path
+
+import pytest
+import tiny
+import torch
+
+import gpt2nb
+from gpt2nb.api import trainer
+from gpt2nb.runtime.choice import choose_backend
+from gpt2nb.runtime.launch import run_on
+from gpt2nb.training.loop import run_job
+
+UNEVEN = {"data": tiny.RECORDS, "batch_size": 5, "context": 48, "validation": 0.2}
+xla, torchtpu = pytest.mark.xla, pytest.mark.torchtpu
+
+
+@pytest.fixture(params=[pytest.param("xla", marks=xla), pytest.param("torchtpu", marks=torchtpu)])
+def device(request):
+    return request.param
+
+
+@pytest.fixture
+def counts(monkeypatch):
+    """After a run on a back end that compiles, `counts()` gives (kind, step, compiled, executed) for rank 0's events."""
+
+    def counted_job(worker, job):
+        def executed():
+            if worker.device.type == "tpu":
+                return sys.modules["torch_tpu._internal.device._device_module"].TpuDeviceModule._get_cache_requests()
+            import torch_xla.debug.metrics as metrics
+
+            assert not [name for name in metrics.counter_names() if name.startswith("aten::")], "fell back to the CPU"
+            return sum(metrics.counter_value(name) or 0 for name in ("CachedCompile", "UncachedCompile"))
+
+        seen, send = [], worker.link.send
+        if worker.compiles and worker.rank == 0:
+            worker.link.send = lambda e: (seen.append((e.kind, e.step, worker.compilations(), executed())), send(e))
+        result = run_job(worker, job)
+        if seen:
+            torch.save(seen, "counts")
+        return result
+
+    monkeypatch.setattr(trainer, "run_job", counted_job)
+    return lambda: torch.load("counts")
+
+
+@pytest.mark.parametrize(
+    ("device", "workers"),
+    [
+        *(pytest.param("xla", n, marks=xla) for n in (1, 2, 4)),
+        *(pytest.param("torchtpu", n, marks=torchtpu) for n in (1, 2)),
+    ],
+)
+def test_ranks_match_one_cpu_worker_and_stop_compiling(device, workers, counts, capfd):
+    options = {**UNEVEN, "steps": 10, "eval_every": 3}
+    run = tiny.finetune(
+        device=device, workers=workers, prompt="the" if workers < 4 else False, micro_batch=2, **options
+    )
+    assert len({compiled for _, step, compiled, _ in counts() if step > 3}) == 1, counts()
+    assert min(tiny.field(run, "tokens")[3:]) < 0.8 * max(tiny.field(run, "tokens"))  # a short batch came after that
+    assert len(set(tiny.field(run, "lr")[3:])) == 7
+    tiny.assert_same_run(run, tiny.finetune(**options))
+    assert capfd.readouterr() == ("", "")
+
+
+def test_a_step_is_few_programs_and_compiling_is_off_the_clock(device, counts):
+    run = tiny.finetune(device=device, workers=1, steps=9, validation=0)
+    steps = [executed for kind, _, _, executed in counts() if kind == "step"]
+    assert {after - before for before, after in zip(steps[2:], steps[3:7])} <= (
+        {1} if device == "xla" else set(range(1, 10))
+    )
+    slowest = max(tiny.field(run, "step_seconds"))
+    assert tiny.field(run, "seconds")[-1] < sum(tiny.field(run, "step_seconds")) - slowest / 2
+
+
+@xla
+def test_losses_are_read_a_step_late():
+    def loss(net, x):
+        print("forward")
+        return net(x).square().mean()
+
+    def echoing_job(worker, job):
+        send = worker.link.send
+        worker.link.send = lambda event: (print(event.kind, file=log, flush=True), send(event))
+        with open("log", "w", encoding="utf-8") as log, contextlib.redirect_stdout(log):
+            return run_job(worker, job)
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(trainer, "run_job", echoing_job)
+        gpt2nb.train(
+            torch.nn.Linear(2, 1), torch.randn(8, 2), loss, steps=3, validation=0, device="xla", progress=False
+        )
+    assert Path("log").read_text("utf-8").split()[1:7] == ["forward", "forward", "step", "forward", "step", "step"]
+
+
+@pytest.mark.parametrize(
+    "technique",
+    [
+        {"recompute": 2, "loss_chunk": 40, "lora": 2},
+        {"recompute": 1, "step_in_backward": True},
+        {"optimizer": "adafactor"},
+    ],
+    ids=str,
+)
+def test_techniques_match_the_cpu(device, technique):
+    run = tiny.finetune(device=device, workers=1, steps=4, **UNEVEN, **technique)
+    plain = tiny.finetune(steps=4, **UNEVEN, **technique | {"recompute": 0, "loss_chunk": None})
+    for name in ("loss", "grad_norm"):
+        torch.testing.assert_close(tiny.field(run, name), tiny.field(plain, name), rtol=1e-4, atol=0)
+
+
+def test_bf16(device):
+    half, full = tiny.finetune(device=device, workers=1, precision="bf16", recompute=1, steps=4), tiny.finetune(steps=4)
+    torch.testing.assert_close(half.losses, full.losses, rtol=0.02, atol=0)
+    assert max(abs(a - b) for a, b in zip(half.losses, full.losses)) > 1e-5
+
+
+def test_a_run_moves_to_the_device_and_back(device):
+    tiny.finetune("run", steps=9, on_event=tiny.stop_at(3))
+
+    def three_steps(worker, job):
+        asked = itertools.count(1)
+        worker.link.stop_requested = lambda: next(asked) >= 3 - worker.lag
+        return run_job(worker, job)
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(trainer, "run_job", three_steps)
+        assert tiny.finetune("run", steps=9, device=device, workers=1).resumed_from == 3
+    tiny.assert_same_run(run := tiny.finetune("run", steps=9), tiny.finetune("calm", steps=9))
+    assert run.resumed_from == 6
+
+
+def test_ranks_have_their_own_arguments_chance_and_tied_weights(device):
+    def work(worker, seen):
+        seen.append(worker.rank)
+        drawn = float(torch.rand(())), float(torch.rand((), device=worker.device))
+        torch.manual_seed(0)
+        net = torch.nn.Sequential(torch.nn.Embedding(300, 200), torch.nn.Linear(200, 300))
+        net[1].weight = net[0].weight
+        net, ids = worker.move(net), worker.tensor([1, 2])
+        assert net[1].weight is net[0].weight and ids.device.type in ("xla", "tpu") and ids.dtype == torch.int64
+        return seen, drawn, net[0].weight, worker.sum(ids)
+
+    first, second = gpt2nb.launch(work, [], workers=2, device=device)
+    assert (first[0], second[0]) == ([0], [1]) and all(a != b for a, b in zip(first[1], second[1]))
+    assert torch.equal(first[2], second[2]) and first[3].tolist() == [2, 4] and first[3].device.type == "cpu"
+
+
+def test_a_failing_rank_ends_the_others(device):
+    with pytest.raises(gpt2nb.WorkerError, match="(?s)rank 0.*ZeroDivisionError"):
+        gpt2nb.launch(lambda worker: worker.sum(1 / worker.rank), workers=2, device=device)
+
+
+@xla
+@pytest.mark.parametrize(("number", "kind"), [("SIGABRT", gpt2nb.WorkerError), ("SIGKILL", gpt2nb.OutOfMemory)])
+def test_a_rank_that_dies_inside_xmp_spawn_is_named_by_its_signal_and_keeps_its_prints(number, kind, capfd):
+    def work(worker):
+        if worker.rank:
+            print("last words")
+            os.kill(os.getpid(), getattr(signal, number))
+        worker.barrier()
+
+    with pytest.raises(gpt2nb.WorkerError, match=number) as caught:
+        gpt2nb.launch(work, workers=2, device="xla")
+    assert type(caught.value) is kind and "last words" in capfd.readouterr().out
+
+
+@xla
+def test_fp32_is_exact_and_a_tpus_programs_are_kept_for_each_rank(monkeypatch):
+    def work(worker):
+        import torch_xla
+
+        worker.set_precision("fp32")
+        x = worker.tensor([[1.0, 2.0], [3.0, 4.0]])
+        return torch_xla._XLAC._get_xla_tensors_hlo([x @ x]), os.environ["XLA_PERSISTENT_CACHE_PATH"]
+
+    class Pretending(type(on_cpu := choose_backend("xla", 1))):
+        def environments(self, environ):
+            return on_cpu.environments(environ)
+
+    hlo, cache = run_on(Pretending(replace(on_cpu.runtime, kind="tpu"), 1), work, ())[0]
+    assert "operand_precision={highest,highest}" in hlo
+    assert Path(cache).is_relative_to(os.environ["GPT2NB_CACHE"]) and Path(cache).name == "rank-0"
+
+
+@xla
+def test_a_tpus_sum_lowers_to_one_all_reduce(monkeypatch):
+    monkeypatch.setenv("XLA_ALWAYS_ALLREDUCE", "1")  # torch-xla skips it on a single device
+
+    def lowered(worker):
+        import torch_xla
+
+        worker.on_tpu, worker.size = True, 8
+        tensors = [worker.tensor([1.0, 2.0]), worker.tensor([[3.0]])]
+        worker.all_reduce(tensors)
+        hlo, worker.size = torch_xla._XLAC._get_xla_tensors_hlo(tensors), 1
+        torch_xla._XLAC._clear_pending_irs(str(worker.device))  # there are not really eight replicas to run it
+        return hlo
+
+    hlo = gpt2nb.launch(lowered, workers=1, device="xla")[0]
+    assert hlo.count(" all-reduce(") == 1 and "all-gather" not in hlo
+
+
+def test_sampling_does_not_compile_for_each_token(device):
+    def work(worker, model):
+        from gpt2nb.generation.decode import write
+        from gpt2nb.generation.sampling import Sampling
+
+        module, compiled, text = worker.move(model.module), [], ""
+        for _, piece in write(module, model.tokenizer, [([5, 6], None)], Sampling(30, 1.5, seed=0), sync=worker.sync):
+            text += piece
+            compiled.append(worker.compilations())
+        return text, compiled
+
+    model = tiny.model()
+    text, compiled = gpt2nb.launch(work, model, workers=1, device=device)[0]
+    assert len(compiled) > 10 and compiled[2] == compiled[-1] and (device != "xla" or 0 < compiled[-1] <= 3)
+    assert text == model.generate(model.tokenizer.decode([5, 6]), temperature=1.5, seed=0, max_new_tokens=30)
+    options = {"seed": 1, "max_new_tokens": 8}
+    assert model.generate(["a", "bcd"], device=device, **options) == model.generate(["a", "bcd"], **options)
+
+
+def test_double_heads_on_two_ranks(device):
+    options = {"data": gpt2nb.read_dialogues(tiny.DIALOGUES), "head": "double", "batch_size": 5, "steps": 4}
+    tiny.assert_same_run(tiny.finetune(device=device, workers=2, **options), tiny.finetune(**options))
+
+
+def test_train_takes_any_module_and_skips_a_step_that_is_not_finite(device):
+    def loss(net, x):
+        return (net(x) - 1).square().mean()
+
+    net, x = torch.nn.Linear(3, 1), torch.randn(11, 3)
+    x[4] = torch.nan
+    options = {"steps": 5, "batch_size": 5, "lr": 0.05, "validation": x[:3], "progress": False}
+    with pytest.warns(gpt2nb.Notice, match="skipped"):
+        runs = [gpt2nb.train(net, x, loss, device=d, workers=n, **options) for d, n in ((device, 2), ("cpu", 0))]
+    torch.testing.assert_close(*(run.losses for run in runs), rtol=1e-4, atol=0, equal_nan=True)
+    torch.testing.assert_close(*(tiny.flat(run.last) for run in runs), rtol=1e-4, atol=1e-6)
+
+
+def test_a_profile_and_track_say_what_is_only_forecast(device):
+    def tracked(worker):
+        with gpt2nb.track() as measured:
+            (worker.move(torch.ones(1024)) * 2).sum().item()
+        return measured
+
+    found = gpt2nb.profile(tiny.model(), device=device, batch_size=2, context=16)
+    assert found.device_peak > found.peak > 0 and "forecast" in found.notes[0]
+    measured = gpt2nb.launch(tracked, device=device)[0]
+    assert measured.peak == 4096 and "not counted" in measured.notes[-1]
+
+
+def test_the_selftest_passes(device):
+    assert (report := gpt2nb.selftest(device)).ok and device in report.title, report
+
+
+def test_distilgpt2_matches_the_cpu_and_learns(device, shared_data):
+    options = {"steps": 3, "batch_size": 2, "context": 32, "validation": 0.0002, "prompt": False, "progress": False}
+    text = shared_data / "tinyshakespeare.txt"
+    run, cpu = (gpt2nb.finetune("distilgpt2", text, device=each, **options) for each in (device, "cpu"))
+    torch.testing.assert_close(
+        (run.losses, run.validation_losses), (cpu.losses, cpu.validation_losses), atol=1e-3, rtol=0
+    )
+    assert run.validation_losses[3] < run.validation_losses[0]
+
+
+@xla
+def test_distilgpt2_learns_spanish_dialogues_on_two_replicas(shared_data, counts):
+    data = gpt2nb.read_dialogues(shared_data / "spanish_dialogues.jsonl")
+    options = {"steps": 10, "batch_size": 2, "context": 64, "lora": 8, "lr": 0.01, "prompt": False, "progress": False}
+    run = gpt2nb.finetune("distilgpt2", data, device="xla", workers=2, validation=data[:2], **options)
+    assert counts()[-1][2] <= 20 and run.validation_losses[10] < run.validation_losses[0] - 0.3
+    replies = [run.model.chat("Hola, ¿cómo estás?", reset=True, seed=seed, max_new_tokens=20) for seed in range(8)]
+    assert run.model.conversation.turns[0] == "Hola, ¿cómo estás?"
+    assert set("".join(replies)) & set("áéíóúñ¿¡") and "Ã" not in "".join(replies), replies
+
+
+@torchtpu
+def test_compiled_programs_are_kept_between_runs(tmp_path, monkeypatch):
+    def stored():
+        return {path: path.stat().st_mtime_ns for path in tmp_path.rglob("*") if path.is_file()}
+
+    def work(worker):
+        total = (worker.tensor([1.0, 2.0]) * 3).sum().item()
+        time.sleep(1)  # they are written in the background
+        return total
+
+    monkeypatch.setenv("GPT2NB_CACHE", str(tmp_path))
+    monkeypatch.setenv("TORCH_TPU_TIER2_COMPILATION_CACHE", f"test-{os.getpid()}")
+    assert gpt2nb.launch(work, device="torchtpu") == [9] and (first := stored())
+    assert gpt2nb.launch(work, device="torchtpu") == [9] and stored() == first
+
+
+@torchtpu
+def test_several_chips_get_torchtpus_own_launch_variables():
+    on_cpu = choose_backend("torchtpu", 4)
+    backend = replace(on_cpu, runtime=replace(on_cpu.runtime, kind="tpu", devices=4))
+    with pytest.raises(gpt2nb.Error, match="expected TPU devices.*workers=1"):
+        backend.environments(os.environ)
+    ranks = backend.environments(os.environ | {"TORCH_TPU_TOPOLOGY": "2,2,1"})  # which it would read off the PCI bus
+    assert [(each["RANK"], each["LOCAL_RANK"], each["WORLD_SIZE"]) for each in ranks] == [(r, r, "4") for r in "0123"]
+    (addresses,) = {each["TORCH_TPU_SLICEBUILDER_ADDRESSES"] for each in ranks}
+    assert [each.partition(":")[0] for each in addresses.split(",")] == ["localhost"] * 4
+
+
+KERNEL = """
+import dataclasses, torch, tiny, gpt2nb
+from gpt2nb.runtime import choice
+from torch_tpu import _loader
+model = tiny.model()
+_loader._init_device("tpu")  # as `import torch` does where there is a chip
+gpt2nb.plan(model), model.generate("a"), model.chat("a"), model.perplexity("a b")
+with gpt2nb.track():
+    run = tiny.finetune(start=model, device="torchtpu", workers=1, steps=1, validation=0)
+gpt2nb.load(run.model.save("saved"))
+gpt2nb.train(torch.nn.Linear(2, 1), torch.ones(4, 2), lambda net, x: net(x).sum(), steps=1, device="cpu")
+assert not torch.tpu.is_initialized()
+torch.ones(1, device="tpu").cpu()
+tpu = dataclasses.replace(gpt2nb.detect(), kind="tpu", backend="torchtpu")
+choice.detect = lambda: tpu
+gpt2nb.launch(print)
+"""
+
+
+@torchtpu
+def test_the_kernel_never_claims_the_chip_and_is_told_if_its_user_did():
+    plugin = choose_backend("torchtpu", 1).environments(os.environ)[0]["TPU_LIBRARY_PATH"]
+    environment = os.environ | {"TPU_LIBRARY_PATH": plugin, "PYTHONPATH": str(tiny.ROOT / "tests")}
+    done = subprocess.run([sys.executable, "-c", KERNEL], env=environment, capture_output=True, encoding="utf-8")
+    assert "Error: This process has claimed the TPU" in done.stderr and "Restart the kernel" in done.stderr, done.stderr
