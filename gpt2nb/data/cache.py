@@ -22,7 +22,7 @@ from ..display import MiB
 from ..errors import Error
 
 FORMAT = 1
-"""Goes up whenever the layout changes, or the same file would read as other documents."""
+"""Goes up whenever the layout changes."""
 
 _FOOTER = struct.Struct("<QI")
 _ABANDONED = 24 * 3600  # seconds after which a partial file has no writer any more

@@ -2,7 +2,7 @@
 
 import re
 from collections import defaultdict
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from itertools import groupby
 
@@ -57,8 +57,8 @@ class Copying:
         )
 
 
-def find_copies(text: str, blocks: Iterable[bytes], min_words: int = MIN_WORDS) -> Copying:
-    """Compare `text` with a stream of documents. The kind and amount of space between words makes no difference."""
+def find_copies(text: str, blocks: Callable[[], Iterable[bytes]], min_words: int, titled: bool = False) -> Copying:
+    """Compare `text` with a stream of documents, whose first lines may be titles. White space makes no difference."""
     if not isinstance(text, str):
         raise Error(f"copied takes one string, not {type(text).__name__}.")
     if not isinstance(min_words, int) or min_words < 1:
@@ -68,21 +68,33 @@ def find_copies(text: str, blocks: Iterable[bytes], min_words: int = MIN_WORDS) 
     wanted: dict[Phrase, list[range]] = defaultdict(list)  # the words of the text that each phrase would account for
     for start in range(len(words) - min_words + 1):
         wanted[tuple(words[start : start + min_words])].append(range(start, start + min_words))
-    for unit in _units(text, places):
-        if len(unit) < min_words:
-            wanted[(END, *words[unit.start : unit.stop], END)].append(unit)
-    copied = {index for phrase in _occurring(set(wanted), blocks) for run in wanted[phrase] for index in run}
+    for unit in _units(text, places, min_words):
+        wanted[(END, *words[unit.start : unit.stop], END)].append(unit)
+    found = set(_occurring(set(wanted), blocks()))
+    if titled:
+        found.update(_occurring({phrase for phrase in wanted if phrase[0] == END} - found, _without_titles(blocks())))
+    copied = {index for phrase in found for run in wanted[phrase] for index in run}
     runs = [list(run) for hit, run in groupby(range(len(words)), copied.__contains__) if hit]
     spans = tuple((places[run[0]].start(), places[run[-1]].end()) for run in runs)
     return Copying(text, len(copied) / len(words) if words else 0.0, spans)
 
 
-def _units(text: str, places: list[re.Match[str]]) -> Iterator[range]:
-    """The words that could be a whole record: all of them, and those of each line."""
+def _units(text: str, places: list[re.Match[str]], min_words: int) -> Iterator[range]:
+    """The words that could be a whole short record: those of one line, or of several in a row."""
     breaks = [index for index in range(1, len(places)) if "\n" in text[places[index - 1].end() : places[index].start()]]
-    if places:
-        yield range(len(places))
-        yield from map(range, [0, *breaks], [*breaks, len(places)])
+    edges = [0, *breaks, len(places)]
+    for index, start in enumerate(edges):
+        yield from (range(start, end) for end in edges[index : index + min_words] if 0 < end - start < min_words)
+
+
+def _without_titles(blocks: Iterable[bytes]) -> Iterator[bytes]:
+    """The documents, each without its first line."""
+    in_title = True
+    for block in blocks:
+        documents = block.split(END)
+        bodies = [document.partition(b"\n")[2] for document in documents]
+        yield END.join(bodies if in_title else documents[:1] + bodies[1:])
+        in_title = (in_title or len(documents) > 1) and b"\n" not in documents[-1]
 
 
 def _occurring(phrases: set[Phrase], blocks: Iterable[bytes]) -> Iterator[Phrase]:

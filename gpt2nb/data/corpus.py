@@ -15,15 +15,18 @@ from typing import Any
 from ..display import Card, MiB, Shown, counted, size
 from ..errors import Error
 from ..files import file_content
-from . import cache, decoding
+from ..tokenizer import END_OF_TEXT
+from . import cache, decoding, fields
 from .copying import MIN_WORDS, Copying, find_copies
 from .decoding import END, cleaned, unreadable, utf8
-from .fields import HEADER_NAMES, TEXT_NAMES, as_text, flattened, matching, plain, text_column, trimmed
+from .fields import Template, as_text, flattened, plain, trimmed
 from .formats import FORMATS, Part, Wanted, parts
-from .notes import Notes, announce, excerpt, listed
+from .notes import Notes, Preview, announce, example_rows, excerpt, learned, listed, unknown_markers
 from .sources import Source, find
 
-_SAMPLE_ROWS = 200
+_RULES = 2
+"""Part of a large file's name in the cache. It goes up whenever the same file would read as other documents."""
+
 BLOCK = MiB
 IN_MEMORY = 16 * MiB
 """The most bytes of documents that a corpus keeps in memory."""
@@ -55,7 +58,7 @@ class Corpus(Shown):
 
     def copied(self, text: str, min_words: int = MIN_WORDS) -> Copying:
         """What of `text` stands here verbatim: runs of `min_words` words or more, and whole shorter records."""
-        return find_copies(text, self._blocks(), min_words)
+        return find_copies(text, self._blocks, min_words, titled=self.records)
 
     def _blocks(self) -> Iterator[bytes]:
         stream = self._stream
@@ -69,45 +72,60 @@ class Corpus(Shown):
         end = END.decode("utf-8", "surrogateescape")
         return (decoder.decode(block).split(end) for block in self._blocks())
 
+    def _examples(self, count: int) -> list[str]:
+        *whole, start = next(self._parts())
+        return [END_OF_TEXT + learned(excerpt(text + END_OF_TEXT, 400)) for text in (whole or [start])[:count]]
+
     def _card(self) -> Card:
         facts = self._facts
         amount = counted(len(self), "record") if self.records else "one continuous text"
         rows = [("size", f"{amount}, {size(self._bytes - len(self))}")]
         rows += [("files", f"{facts['files']:,}")] if facts["files"] > 1 else []
         rows += [("column", listed(facts["columns"]))] if facts["columns"] else []
-        rows += [("" if index else "starts", text) for index, text in enumerate(facts["preview"])]
-        return Card(f"Corpus: {self.name}", rows, facts["notes"])
+        return Preview(f"Corpus: {self.name}", rows + example_rows(self._examples(2)), facts["notes"])
 
 
 def read(
-    source: Any, column: str | int | None = None, separator: str | None = None, encoding: str | None = None
+    source: Any,
+    column: str | int | None = None,
+    separator: str | None = None,
+    encoding: str | None = None,
+    template: str | None = None,
 ) -> Corpus:
-    """Read a file, folder, glob, DataFrame or iterable of strings. A string is always a path or a glob.
+    """Read a file, folder, glob, DataFrame, dataset or iterable of strings. A string is always a path or a glob.
 
-    `column` names the text in a table or in JSON records, if that is not obvious. `separator` splits text into
-    records: "\\n" for one a line, "\\n---\\n" for several lines each. `encoding` overrides what is detected.
-    Guesses and skips come as one `Notice` warning, and show when the corpus is displayed.
+    `column` names the text in a table or in JSON records, if that is not obvious, and `template` builds it from
+    several: "{title}: {lyrics}". `separator` splits text into records: "\\n" for one a line, "\\n---\\n" for several
+    lines each. `encoding` overrides what is detected. Guesses and skips come as one `Notice` warning.
     """
-    if isinstance(source, Corpus) and column is separator is encoding is None:
+    if isinstance(source, Corpus) and column is separator is encoding is template is None:
         return source
     if separator is not None and not (isinstance(separator, str) and separator):
         raise Error(f'The separator must be the text between records, such as "\\n" or "\\n---\\n", not {separator!r}.')
     if isinstance(column, bool) or not isinstance(column, str | int | None):
-        raise Error(f"column takes the name or number of one column, not {column!r}. Join several in a DataFrame.")
-    notes, reader = Notes(), _Reader(column, separator)
+        raise Error(f"column takes the name or number of one column, not {column!r}. Join several with template=.")
+    if template is not None and not (isinstance(template, str) and fields.placeholders(template) and column is None):
+        raise Error('template takes a text with columns in braces, such as "{title}: {body}", in place of column=.')
+    corpus = read_quietly(source, template or column, separator, encoding)
+    announce(corpus._facts["notes"] + unknown_markers(corpus._blocks(), [END_OF_TEXT], corpus.name))
+    return corpus
+
+
+def read_quietly(
+    source: Any, wanted: str | int | None = None, separator: str | None = None, encoding: str | None = None
+) -> Corpus:
+    """`read`, without its checks and its notice. `wanted` is a column or a template."""
+    notes, reader = Notes(), _Reader(wanted, separator)
     found = find(source, FORMATS, notes)
     name = source.name if isinstance(source, Corpus) else found.name or "text"
-    key = _key(found, column, separator, str(encoding), notes.lines()) if found.paths else ""
+    key = _key(found, _RULES, wanted, separator, str(encoding), notes.lines()) if found.paths else ""
     if key and (entry := cache.fetch(key)):
-        corpus = Corpus(name, entry, entry.facts)
-    else:
-        headings = HEADER_NAMES | {plain(column)} if isinstance(column, str) else HEADER_NAMES
-        wanted = Wanted(headings, reader.is_record, encoding, columns=column is not None)
-        documents = (reader.documents(part, as_given=not found.paths) for part in parts(found, wanted, notes))
-        corpus = _gather(chain.from_iterable(documents), name, reader, notes, len(found.paths), key)
+        return Corpus(name, entry, entry.facts)
+    sought = Wanted({*fields.HEADER_NAMES, *fields.named_in(wanted)}, reader.is_record, encoding, wanted is not None)
+    documents = (reader.documents(part, as_given=not found.paths) for part in parts(found, sought, notes))
+    corpus = _gather(chain.from_iterable(documents), name, reader, notes, len(found.paths), key)
     if not len(corpus):
         raise Error(" ".join([f"{found.label} is empty: it has no text to train on.", *notes.lines()]))
-    announce(corpus._facts["notes"])
     return corpus
 
 
@@ -115,67 +133,68 @@ def read(
 class _Reader:
     """The options of one reading, and what it has found: whether there were records, and in which columns."""
 
-    column: str | int | None
+    wanted: str | int | None
     separator: str | None
     records: bool = False
     columns: tuple[str, ...] = ()
 
     def documents(self, part: Part, as_given: bool) -> Iterator[bytes]:
         """UTF-8, with `END` after each document. Bare strings that the caller holds in memory are taken `as_given`."""
-        notes = part.notes
-        if part.text is None:
-            yield from self._records(self._texts(iter(part.rows), notes, as_given), notes)
-        elif self.separator is not None:
-            self.records = True
-            yield from (utf8(record, notes) + END for record in _split(part.text, self.separator, notes))
-        else:
+        notes, first = part.notes, part.head.lstrip().partition("\n")[0].strip()
+        if part.text and (plain(first) in fields.HEADER_NAMES or re.fullmatch(r"[a-z]+(_[a-z]+)+", first)):
+            notes.add(f"trains on its first line, {first!r}. If that names a column, pass column={first!r}")
+        if part.text and self.separator is None:
             yield from (utf8(piece, notes) for piece in part.text)
             yield END
+            return
+        self.records = True
+        texts = self._texts(iter(part.rows), notes, as_given)
+        if self.separator is not None:
+            groups = [part.text] if part.text else ([cleaned(text, notes)] for text in texts)
+            texts = (record for pieces in groups for record in _split(pieces, self.separator, notes))
+        yield from (utf8(text, notes) + END for text in texts)
 
     def is_record(self, value: Mapping[Any, Any]) -> bool:
         flat = flattened(value)
-        if self.column is not None and (found := matching(list(flat), self.column)):
+        if found := [key for name in fields.named_in(self.wanted) for key in fields.matching(list(flat), name)]:
             return isinstance(flat[found[0]], str)
-        texts = [text for key, text in flat.items() if plain(key) in TEXT_NAMES and isinstance(text, str)]
+        texts = [text for key, text in flat.items() if plain(key) in fields.TEXT_NAMES and isinstance(text, str)]
         wordy = any(text.count(" ") > 1 for text in texts)  # unlike {"message": "OK", "data": [...]}
         return wordy or isinstance(flat.get("text"), str) or "messages" in flat or "utterances" in flat
 
-    def _records(self, texts: Iterable[str], notes: Notes) -> Iterator[bytes]:
-        self.records = True
-        for text in texts:
-            if not text.strip():
-                notes.add("skipped {} without text", "record")
-            elif self.separator is None:
-                yield utf8(text, notes) + END
-            else:
-                yield from (utf8(part, notes) + END for part in _split([cleaned(text, notes)], self.separator, notes))
-
     def _texts(self, items: Iterator[Any], notes: Notes, as_given: bool) -> Iterator[str]:
-        sample = list(islice(items, _SAMPLE_ROWS))
+        sample = list(islice(items, fields.SAMPLE_ROWS))
         rows = [flattened(item) for item in sample if isinstance(item, Mapping) and item]
-        column = text_column(rows, self.column, notes) if rows else None
-        if column is not None and column not in self.columns:
-            self.columns += (column,)
-        if column is None and self.column is not None and sample:
-            notes.add(f"has no columns, so column={self.column!r} had no effect")
+        template = self._template(rows, notes) if rows else None
+        if not rows and sample and self.wanted is not None:
+            notes.add(f"has no columns, so naming {self.wanted!r} had no effect")
         for number, item in enumerate(chain(sample, items), 1):
-            if as_given and isinstance(item, str):
+            if not (as_given and isinstance(item, str)):
+                where = f"Record {number:,} of {notes.place}"
+                if isinstance(item, dict | Mapping) and item:  # the check for dict is much the faster
+                    row = flattened(item)
+                    template, rest = template or self._template([row], notes), dict(row)
+                    item = template.fill(row, rest, where)
+                    fields.leave_out(rest, notes)
+                item = trimmed(cleaned(as_text(item, where), notes))
+                if len(item) > decoding.RECORD_LIMIT and not as_given:
+                    raise decoding.too_long(where)
+            if item.strip():
                 yield item
-                continue
-            if isinstance(item, dict | Mapping) and item:  # the check for dict is much the faster
-                column = column or text_column([flattened(item)], self.column, notes)
-                item = item[column] if column in item else _cell(flattened(item), column)
-                if isinstance(item, list | tuple) and all(isinstance(line, str) for line in item):
-                    item = "\n".join(item)
-            text = item if isinstance(item, str) else as_text(item, f"Record {number:,} of {notes.place}")
-            if len(text) > decoding.RECORD_LIMIT and not as_given:
-                raise decoding.too_long(f"Record {number:,} of {notes.place}")
-            yield trimmed(cleaned(text, notes))
+            else:
+                notes.add("skipped {} without text", "record")
 
-
-def _cell(row: dict[str, Any], column: str) -> Any:
-    found = matching(list(row), column)
-    return row[found[0]] if found else None
+    def _template(self, rows: list[dict[str, Any]], notes: Notes) -> Template:
+        wanted = fields.text_column(rows, notes) if self.wanted is None else self.wanted
+        if wanted is None:
+            columns = listed(dict.fromkeys(key for row in rows for key in row))
+            raise Error(
+                f"Cannot tell which column of {notes.place} holds the text. Pass column= with one of {columns}, or "
+                "join several with template=. If the rows are conversations or instructions, use read_dialogues."
+            )
+        template = Template(wanted, rows, notes.place)
+        self.columns = tuple(dict.fromkeys([*self.columns, *template.columns.values()]))
+        return template
 
 
 def _split(pieces: Iterable[str], separator: str, notes: Notes) -> Iterator[str]:
@@ -236,14 +255,12 @@ def _gather(stream: Iterable[bytes], name: str, reader: _Reader, notes: Notes, f
             yield block
 
     def describe() -> tuple[str, dict[str, Any]]:
-        previews = [text.decode("utf-8", "ignore").strip("\n") for text in start[:8192].split(END)[:3]]
         facts = {
             **counts,
             "digest": digest.hexdigest(),
             "records": reader.records or counts["documents"] > 1,
             "files": files,
             "columns": list(reader.columns),
-            "preview": [excerpt("\n".join(text.split("\n")[:4]), 200) for text in previews if text],
             "notes": notes.lines(),
         }
         return key or cache.entry_name("text", facts), facts

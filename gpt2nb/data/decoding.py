@@ -44,7 +44,7 @@ _SIGNATURES = {
     rb"\xd0\xcf\x11\xe0": ("a Microsoft Office file", _EXPORT),
     rb"PK\x03\x04|PK\x05\x06": ("a zip archive", _UNPACK),
     rb"7z\xbc\xaf|Rar!\x1a|\x28\xb5\x2f\xfd|(?s:.{257})ustar[\0 ]": ("an archive", _UNPACK),
-    rb"PAR1[\0-\x1f]": ("a Parquet file", "Load it with pandas.read_parquet and pass the DataFrame."),
+    rb"PAR1[\0-\x1f]": ("a Parquet file", "Unpack it if it is packed, and name it .parquet."),
     rb"SQLite format 3\0": ("an SQLite database", _EXPORT),
     rb"\x89PNG|\xff\xd8\xff|GIF8[79]a": ("an image", "Pass a text file."),
 }
@@ -107,9 +107,6 @@ def cleaned(text: str, notes: Notes) -> str:
         if character in text:
             notes.add("removed {}", noun, text.count(character))
             text = text.replace(character, "")
-    for oddity, noun in _ODDITIES.items():
-        if oddity in text:
-            notes.add("kept {}, which the model will learn to write", noun, text.count(oddity))
     if unicodedata.is_normalized("NFC", text):
         return text
     notes.add("joined letters with their accents (Unicode NFC)")
@@ -123,7 +120,10 @@ def cleaned(text: str, notes: Notes) -> str:
 
 
 def utf8(text: str, notes: Notes) -> bytes:
-    """The bytes of `text`. Half a surrogate pair, as left by cutting an emoji in two, has none."""
+    """The bytes of a finished text. Half a surrogate pair, as left by cutting an emoji in two, has none."""
+    for oddity, noun in _ODDITIES.items():
+        if oddity in text:
+            notes.add("kept {}, which the model will learn to write", noun, text.count(oddity))
     try:
         return text.encode()
     except UnicodeEncodeError:

@@ -9,15 +9,16 @@ from itertools import chain, islice
 from typing import Any, overload
 
 from ..display import Card, Shown, counted
-from ..errors import Error
+from ..errors import Error, did_you_mean
+from ..tokenizer import END_OF_TEXT
 from .copying import MIN_WORDS, Copying, find_copies
 from .decoding import END, cleaned, lines
-from .fields import plain
+from .fields import SAMPLE_ROWS, Row, Template, flattened, is_list, leave_out, named_in, plain, text_column
 from .formats import FORMATS, Wanted, parts
-from .notes import Notes, announce, excerpt
+from .notes import Notes, Preview, announce, example_rows, excerpt, learned, listed
 from .sources import find
-from .transcripts import from_transcript, is_chat, starts_turn
-from .turns import BOTS, HEADER_NAMES, SYSTEMS, USERS, Dialogue, from_records, shape, speaker_of
+from .transcripts import from_lines, is_chat, starts_turn
+from .turns import HEADER_NAMES, PERSONAS, Dialogue, TurnReader, is_message, shape
 
 _GLANCE = 20  # records by which to recognise dialogues
 # An object around the records can be too large to parse for a glance.
@@ -50,7 +51,7 @@ class Dialogues(Shown):
 
     def copied(self, text: str, min_words: int = MIN_WORDS) -> Copying:
         """What of `text` stands here verbatim: runs of `min_words` words or more, and whole shorter turns."""
-        return find_copies(text, [self._turns], min_words)
+        return find_copies(text, lambda: [self._turns], min_words)
 
     @cached_property
     def _turns(self) -> bytes:
@@ -63,45 +64,70 @@ class Dialogues(Shown):
             ("size", f"{counted(len(self), 'dialogue')}, {counted(turns, 'turn')}, {replies:,} to learn as replies")
         ]
         rows += [("format", ", ".join(self._formats))] if self._formats else []
-        for first in self._dialogues[:1]:
-            rows += [("persona", excerpt(" ".join(first.persona), 200))] if first.persona else []
-            rows += [("" if index else "starts", excerpt(turn, 200)) for index, turn in enumerate(first.turns[:4])]
-        return Card(f"Dialogues: {self.name}", rows, self._notes)
+        return Preview(f"Dialogues: {self.name}", rows + example_rows(map(as_seen, self._dialogues[:2])), self._notes)
 
 
-def read_dialogues(source: Any, encoding: str | None = None) -> Dialogues:
-    """Read conversations from a file, folder, glob, DataFrame or list.
+def as_seen(dialogue: Dialogue, speakers: Sequence[str] = (), replies_only: bool = True) -> str:
+    """The start of a dialogue as `TurnFormat` lays it out, with the turns that are learned marked."""
+    side = dialogue.replies[0] % 2 if dialogue.replies else 1
+    texts = [excerpt(" ".join(dialogue.persona), 400) + END_OF_TEXT] if dialogue.persona else []
+    for index, turn in enumerate(dialogue.turns[: max(dialogue.replies, default=0) + 1 if replies_only else None]):
+        text = (speakers[index % 2 == side] if speakers else "") + excerpt(turn, 400) + END_OF_TEXT
+        is_reply = index in dialogue.replies and (not speakers or index % 2 == side)
+        texts.append(learned(text) if is_reply or (index and not replies_only) else text)
+    return "".join(texts[:16]) + ("..." if len(texts) > 16 else "")
 
-    They can be lists of turns, `messages` with roles, DialoGPT's table, PersonaChat's JSON, prompt and response
-    pairs, a table with one turn a row, or "Name: text" transcripts. Guesses and skips come as one `Notice` warning.
+
+def read_dialogues(
+    source: Any,
+    encoding: str | None = None,
+    prompt: str | int | None = None,
+    response: str | int | None = None,
+    bot: str | None = None,
+) -> Dialogues:
+    """Read conversations or instruction records from a file, folder, glob, DataFrame, dataset or list.
+
+    They can be lists of turns, `messages` with roles, instructions or prompts with their responses, DialoGPT's table,
+    PersonaChat's JSON, one turn a row, chat exports, or "Name: text" transcripts. `prompt` and `response` each take a
+    column's name or position, or a template such as "Translate: {english}". `bot` names the speaker whose turns are
+    learned. Guesses and skips come as one `Notice` warning.
     """
-    if isinstance(source, Dialogues):
+    if isinstance(source, Dialogues) and prompt is response is bot is None:
         return source
+    named = prompt is not None or response is not None
+    if named and not (isinstance(prompt, str | int) and isinstance(response, str | int)):
+        raise Error("Pass both prompt= and response=, each as a column's name, its position or a template.")
     notes = Notes()
-    found = find(source, FORMATS, notes)
-    formats: dict[str, None] = {}
+    found, reader = find(source, FORMATS, notes), TurnReader(notes, None if bot is None else str(bot))
+    wanted = Wanted(named_in(prompt, response) if named else HEADER_NAMES, _is_record, encoding, named, pairs=not named)
     dialogues: list[Dialogue] = []
-    for part in parts(found, Wanted(HEADER_NAMES, _is_record, encoding), notes):
-        if part.text is None:
-            dialogues += _from_items(iter(part.rows), formats, part.notes)
+    for part in parts(found, wanted, notes):
+        reader.notes = part.notes
+        if part.text:
+            dialogues += from_lines(lines(part.text, part.notes.place), reader)
+        elif prompt is not None and response is not None:
+            dialogues += _from_columns(iter(part.rows), prompt, response, reader)
         else:
-            formats["transcript"] = None
-            dialogues += from_transcript(list(lines(part.text, part.notes.place)), part.notes)
+            dialogues += _from_items(iter(part.rows), reader)
+    if bot is not None and plain(reader.bot) not in map(plain, reader.speakers):
+        known = f"Its speakers are {listed(reader.speakers)}" if reader.speakers else "It names none, so leave out bot="
+        raise Error(f"{found.label} has no speaker {bot!r}.{did_you_mean(str(bot), reader.speakers)} {known}.")
     if not dialogues:
         problem = f"{found.label} is empty: it has no dialogue with a turn and a reply to it."
         raise Error(" ".join([problem, *notes.lines()]))
     announce(notes.lines())
-    return Dialogues(dialogues, found.name or "dialogues", list(formats), notes.lines())
+    return Dialogues(dialogues, found.name or "dialogues", list(reader.formats), notes.lines())
 
 
 def holds_dialogues(source: Any) -> bool:
     """Whether the start of a source is plainly conversations. It consumes no iterator, and leaves faults to readers."""
-    if not isinstance(source, os.PathLike | Sequence | Set | Mapping) and not hasattr(source, "columns"):
+    is_table = hasattr(source, "columns") or hasattr(source, "column_names")
+    if not is_table and not isinstance(source, os.PathLike | Sequence | Set | Mapping):
         return isinstance(source, Dialogues)
     rows: list[Any] = []
-    with suppress(Error, OSError):  # what came before a fault, or before the end of a file's start, still tells
+    with suppress(Error, OSError):  # what came before a fault still tells
         found = find(source.head(_GLANCE) if hasattr(source, "head") else source, FORMATS, Notes())
-        for part in islice(parts(found, Wanted(HEADER_NAMES, _is_record, glance=True), Notes()), 1):
+        for part in islice(parts(found, Wanted(HEADER_NAMES, _is_record), Notes()), 1):
             if part.text is not None:
                 return is_chat(part.head.split("\n", 500)[:500])
             if _WRAPPED.match(part.head):
@@ -113,10 +139,12 @@ def holds_dialogues(source: Any) -> bool:
 def _are_dialogues(records: list[Any]) -> bool:
     def is_sure(record: Any) -> bool:
         kind = shape(record)
-        if kind == "one turn a row":  # quotations and plays have speakers too
-            return plain(speaker_of(record)) in USERS | BOTS | SYSTEMS
+        if kind == "one turn a row":
+            return is_message(Row(record))
+        if kind == "pairs" and "0" in Row(record):  # without a header, they might be a text and its label
+            return not text_column([Row(each) for each in records], Notes())
         if kind == "pairs":
-            return "text" not in map(plain, record)
+            return "text" not in Row(record)
         if kind and not isinstance(record, Mapping):
             return len(record) > 1 and all(isinstance(turn, str) or shape(turn) == "one turn a row" for turn in record)
         return kind is not None or isinstance(record, Dialogue)
@@ -129,29 +157,41 @@ def _is_record(value: Mapping[Any, Any]) -> bool:
     lists = [part for part in value.values() if isinstance(part, list) and part]
     if shape(value) in ("messages", "lists of turns"):
         return not any(shape(part[0]) not in (None, "one turn a row") for part in lists)
-    if shape(value) == "PersonaChat":
+    if shape(value) == "PersonaChat" or (shape(value) == "pairs" and "messages" in map(shape, lists)):
         return True
     return shape(value) is not None and any(isinstance(part, str) for part in value.values())
 
 
-def _from_items(items: Iterator[Any], formats: dict[str, None], notes: Notes) -> Iterator[Dialogue]:
-    start = list(islice(items, 1))
-    items = chain(start, items)
+def _from_columns(
+    items: Iterator[Any], prompt: str | int, response: str | int, reader: TurnReader
+) -> Iterator[Dialogue]:
+    rows = (flattened(dict(enumerate(item)) if is_list(item) else Row(item).rest) for item in items)
+    sample = list(islice(rows, SAMPLE_ROWS))
+    templates = [Template(wanted, sample, reader.notes.place) for wanted in (prompt, response) if sample]
+    reader.formats["pairs"] = None
+    for row in reader.numbered(chain(sample, rows)):
+        unused = dict(row)
+        asked, answered = (template.fill(row, unused, reader.where) for template in templates)
+        others = Row(unused)
+        yield from reader.exchange(asked, answered, list(filter(None, reader.texts(others.take(*PERSONAS)))))
+        leave_out(others.rest, reader.notes)
+
+
+def _from_items(items: Iterator[Any], reader: TurnReader) -> Iterator[Dialogue]:
+    start, notes = list(islice(items, 1)), reader.notes
     if not start or not isinstance(start[0], str | Dialogue):
-        yield from from_records(items, formats, notes)
+        yield from reader.records(chain(start, items))
         return
-    rest = list(items)
+    rest = [*start, *items]
     if all(isinstance(item, Dialogue) for item in rest):
         yield from rest
     elif not all(isinstance(item, str) for item in rest):
         raise Error(f"{notes.place} mixes bare strings or dialogues with other items. Make each a list of turns.")
     elif all(sum(map(starts_turn, item.splitlines())) > 1 for item in rest if item.strip()):
-        formats["transcript"] = None
         for item in filter(str.strip, rest):
-            yield from from_transcript(cleaned(item, notes).split("\n"), notes)
+            yield from from_lines(cleaned(item, notes).split("\n"), reader)
     elif all(starts_turn(item) for item in rest if item.strip()):
-        formats["transcript"] = None
-        yield from from_transcript([cleaned(item, notes).rstrip("\n") for item in rest], notes)
+        yield from from_lines([cleaned(item, notes).rstrip("\n") for item in rest], reader)
     else:
         notes.add("took the strings as the turns of one dialogue")
-        yield from from_records([rest], formats, notes)
+        yield from reader.records([rest])

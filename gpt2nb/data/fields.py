@@ -2,7 +2,8 @@
 
 import os
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
+from functools import lru_cache
 from numbers import Number
 from typing import Any
 
@@ -14,7 +15,86 @@ TEXT_NAMES |= {"tweet", "tweets", "poem", "poems", "lyrics", "message", "review"
 HEADER_NAMES = TEXT_NAMES | {"title", "titles", "headline", "headlines", "name", "names", "description", "id"}
 """A row with one of these is probably a header."""
 
+SAMPLE_ROWS = 200
+"""So many rows tell which columns there are."""
 
+_WORD = re.compile(r"(?<!\S)(?!\w+://)[^\w\s]*[^\W\d_]|[\u3040-\u9fff]{2}")
+_PLACEHOLDER = re.compile(r"\{\{|\}\}|\{([^{}]+)\}")
+
+
+class Row(dict[str, Any]):
+    """A record's values by `plain` name, or none if it is no mapping. `rest` has the fields not yet taken."""
+
+    def __init__(self, record: Any) -> None:
+        self.rest = dict(record) if isinstance(record, dict | Mapping) else {}
+        self._names = {plain(name): name for name in self.rest}
+        super().__init__({key: record[name] for key, name in self._names.items()})
+
+    def key(self, keys: Iterable[str]) -> str:
+        return next(filter(self.__contains__, keys), "")
+
+    def take(self, *keys: str) -> Any:
+        """The value of the first of these keys that the row has."""
+        if not (key := self.key(keys)):
+            return None
+        self.rest.pop(self._names[key], None)
+        return self[key]
+
+
+class Template:
+    """What to take from each row: a column, by name or position, or a text such as "{title}: {body}"."""
+
+    def __init__(self, wanted: str | int, sample: Sequence[Mapping[str, Any]], place: str) -> None:
+        columns = list(dict.fromkeys(key for row in sample for key in row))
+        self._text = str(wanted) if placeholders(wanted) and wanted not in columns else None
+        names = placeholders(wanted) if self._text else [str(wanted)]
+        self.columns = {name: _column(columns, name, place) for name in names}
+
+    def fill(self, row: dict[str, Any], rest: dict[str, Any], where: str) -> Any:
+        """The cell, or the text with its cells filled in. What is used goes from `rest`."""
+        cells = {}
+        for name, column in self.columns.items():
+            key = column if column in row else next(iter(matching(list(row), column)), column)
+            cell: Any = row.get(key)
+            cells[name] = "\n".join(cell) if is_list(cell) and all(isinstance(line, str) for line in cell) else cell
+            rest.pop(key, None)
+        if self._text is None:
+            return cells.popitem()[1]
+        texts = {name: trimmed(as_text(cell, where)) for name, cell in cells.items()}
+        filled = _PLACEHOLDER.sub(lambda found: texts[found[1]] if found[1] else found[0][0], self._text)
+        return filled if any(texts.values()) else ""
+
+
+def placeholders(template: object) -> list[str]:
+    return list(filter(None, _PLACEHOLDER.findall(str(template))))
+
+
+def named_in(*options: str | int | None) -> list[str]:
+    """The names of columns in these templates, names and positions."""
+    names = [name for option in options if isinstance(option, str) for name in placeholders(option) or [option]]
+    return [plain(name) for name in names if not name.isdigit()]
+
+
+def leave_out(fields: Mapping[Any, Any], notes: Notes) -> None:
+    """Report those of these unused fields that hold prose."""
+    for name, value in fields.items():
+        if name not in notes.left_out and has_prose(value):
+            notes.left_out[name] = notes.place
+
+
+def has_prose(value: Any) -> bool:
+    """Whether there are two words or more in a text, or in any text inside a list or mapping."""
+    if isinstance(value, str):
+        return _words(value) > 1
+    return any(map(has_prose, value.values() if isinstance(value, Mapping) else value if is_list(value) else ()))
+
+
+def is_list(value: Any) -> bool:
+    """Lists in a DataFrame that came from Parquet are numpy arrays."""
+    return isinstance(value, list | tuple) or getattr(value, "ndim", 0) == 1
+
+
+@lru_cache(4096, typed=True)
 def plain(name: object) -> str:
     """A column's name without its case, spaces, hyphens and underscores."""
     return "".join(str(name).split()).replace("_", "").replace("-", "").casefold()
@@ -56,33 +136,31 @@ def trimmed(text: str) -> str:
     return text[: len(text) - len(text.lstrip())].rpartition("\n")[2] + body
 
 
-def text_column(rows: Sequence[Mapping[str, Any]], wanted: str | int | None, notes: Notes) -> str:
-    """The column that was asked for, or else the one that plainly holds the text of these first rows."""
+def text_column(rows: Sequence[Mapping[str, Any]], notes: Notes) -> str | None:
+    """The column that plainly holds the text of these first rows."""
     columns = list(dict.fromkeys(key for row in rows for key in row))
-    if wanted is not None:
-        if matches := matching(columns, wanted):
-            return matches[0]
-        if isinstance(wanted, int) and -len(columns) <= wanted < len(columns):
-            return columns[wanted]
-        hint = did_you_mean(str(wanted), columns)
-        raise Error(f"{notes.place} has no column {wanted!r}.{hint} Its columns are {listed(columns)}.")
     texts = {column: [row[column] for row in rows if isinstance(row.get(column), str)] for column in columns}
+    words = {column: [_words(text) for text in texts[column] if text.strip()] for column in columns}
     if named := [column for column in columns if plain(column) == "text"]:
         return named[0]
     if len(columns) == 1 and texts[columns[0]]:
         return columns[0]
-    if column := _obvious({column: _mean_words(values) for column, values in texts.items()}):
+    if column := _obvious({column: sum(counts) / (len(counts) or 1) for column, counts in words.items()}):
         notes.add(f"took the text from column {column!r}", detail=f" of {listed(columns)}. Pass column= for another")
-        return column
-    raise Error(
-        f"Cannot tell which column of {notes.place} holds the text. Pass column= with one of {listed(columns)}. "
-        "If the rows are conversations, use read_dialogues."
-    )
+    return column
 
 
-def matching(columns: Sequence[str], wanted: str | int) -> list[str]:
+def _column(columns: Sequence[str], wanted: str, place: str) -> str:
+    if matches := matching(columns, wanted):
+        return matches[0]
+    if re.fullmatch(r"-?\d+", wanted) and -len(columns) <= int(wanted) < len(columns):
+        return columns[int(wanted)]
+    raise Error(f"{place} has no column {wanted!r}.{did_you_mean(wanted, columns)} Its columns are {listed(columns)}.")
+
+
+def matching(columns: Sequence[str], wanted: str) -> list[str]:
     """The columns that a name can mean, best first."""
-    exact = [column for column in columns if column == str(wanted)]
+    exact = [column for column in columns if column == wanted]
     loose = [column for column in columns if plain(column) == plain(wanted)]
     inner = [column for column in columns if plain(column.rpartition(".")[2]) == plain(wanted)]
     return exact or loose or (inner if len(inner) == 1 else [])
@@ -100,8 +178,6 @@ def _obvious(words: dict[str, float]) -> str | None:
     return None
 
 
-def _mean_words(values: list[str]) -> float:
+def _words(text: str) -> int:
     """Numbers, dates and addresses count as none; two characters of a script without spaces count as one."""
-    starts = [value[:2000] for value in values if value.strip()]
-    words = sum(len(re.findall(r"(?<!\S)(?!\w+://)[^\w\s]*[^\W\d_]|[\u3040-\u9fff]{2}", start)) for start in starts)
-    return words / len(starts) if starts else 0.0
+    return len(_WORD.findall(text, 0, 2000))

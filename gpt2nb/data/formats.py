@@ -1,6 +1,6 @@
 """From a source to its parts: each file as running text or as rows. Text and dialogues both start here.
 
-A new file format is one function that gives rows, and one line in `FORMATS`.
+A new file format is one function that gives rows, and one line in `_TEXT_FORMATS` or `_BINARY_FORMATS`.
 """
 
 import json
@@ -14,7 +14,7 @@ from typing import Any
 from ..display import MiB
 from ..errors import Error
 from . import decoding
-from .notes import Notes, listed
+from .notes import Notes, excerpt, listed
 from .sources import Source, suffix
 from .tables import table_rows
 
@@ -24,7 +24,12 @@ WRAPPER_LIMIT = 256 * MiB
 
 # Numbers stay as they were typed, so that a title such as 1984 or 3.10 is text.
 _DECODER = json.JSONDecoder(parse_int=str, parse_float=str, parse_constant=lambda _: None)
-_FILLER = re.compile(r"(?:[\s,]+|(?://|```)[^\n]*)+")  # what people leave between records
+_FILLER = re.compile(r"(?:[\s,;]+|(?://|```)[^\n]*)+")  # what people leave between records
+_ASSIGNMENT = re.compile(r'\s*(?:(?:export )?(?:var|let|const) )?[\w$.]+\s*=\s*(?=[{[]\s*[{["])')
+_TIME = r"[ \t]*(?:\d+:)?\d+:\d\d[,.]\d+[ \t]*"
+_CUE_NAME = r"[ \t]*\d+[ \t]*\n|(?<!.\n)\d+\s*\n|(?<=\n\n).+\n"
+_CUE = re.compile(rf"^(?:{_CUE_NAME})?{_TIME}-->{_TIME}.*$", re.MULTILINE)
+_STYLE = re.compile(r"</?(?:[biuvc]|font)\b[^<>\n]*>|<[\d:.]+>|\{\\[^{}\n]*\}|\n\n(?:NOTE|STYLE)\b(?:.|\n(?!\n))*")
 
 
 @dataclass(frozen=True)
@@ -38,8 +43,8 @@ class Wanted:
     encoding: str | None = None
     columns: bool = False
     """Columns were named, which makes a table of a text file that is given alone."""
-    glance: bool = False
-    """The start of each file is enough."""
+    pairs: bool = False
+    """Two columns need no header."""
 
 
 @dataclass(frozen=True)
@@ -65,6 +70,8 @@ def parts(source: Source, wanted: Wanted, notes: Notes) -> Iterator[Part]:
 
 
 def _opened(path: Path, wanted: Wanted, notes: Notes, alone: bool) -> Part | None:
+    if binary := _BINARY_FORMATS.get(suffix(path)):
+        return Part(notes, rows=binary(path, notes))
     pieces = decoding.text_pieces(path, wanted.encoding, notes)
     try:
         head = "".join(islice(pieces, 2))
@@ -78,37 +85,69 @@ def _opened(path: Path, wanted: Wanted, notes: Notes, alone: bool) -> Part | Non
     if not head.strip():
         notes.add("skipped, being empty", count=not alone)
         return None
-    text = chain([head], () if wanted.glance else pieces)
-    parse = _format(path, head, notes) or (_table if wanted.columns and alone else None)
+    text = chain([head], pieces)
+    parse = _format(path, head, wanted, notes) or (_table if wanted.columns and alone else None)
     return Part(notes, head, rows=parse(text, wanted, notes)) if parse else Part(notes, head, text)
 
 
-def _format(path: Path, head: str, notes: Notes) -> Format | None:
-    """What the suffix says, unless the first line plainly says otherwise."""
-    named = FORMATS.get(suffix(path))
-    first = head.lstrip().partition("\n")[0]
+def _format(path: Path, head: str, wanted: Wanted, notes: Notes) -> Format | None:
+    """What the suffix says, unless the first lines plainly say otherwise."""
+    named = _TEXT_FORMATS.get(suffix(path))
+    first, *others = head.strip().split("\n", 20)[:20]
     if named is not _json and re.match(r'\[?\s*[{[]\s*"', first) and _json_length(first) == len(first.rstrip()):
         notes.add("read as JSON, which its first line is")
         return _json
-    if not named and "\t" in first and {"text", "response"} & set(first.lower().split("\t")):
-        notes.add("read as a table, since its first line is a header with tabs")  # Excel's "Unicode Text"
+    if named:
+        return named
+    if suffix(path) in (".js", ".txt") and (assignment := _ASSIGNMENT.match(head)):
+        end = assignment.end() + _json_length(head[assignment.end() :])
+        is_cut = end == assignment.end() and len(head) > decoding.PIECE
+        return _json if is_cut or _past_filler(head, end) == len(head) else None  # a program goes on
+    if _CUE.match(head.lstrip()) or head.startswith("WEBVTT"):
+        return _subtitles
+    pairs = wanted.pairs and all(line.count("\t") == 1 and ":\t" not in line for line in [first, *others] if line)
+    if pairs or ("\t" in first and {"text", "response"} & set(first.lower().split("\t"))):
+        notes.add("read as a table, since its first line has tabs")  # Excel's "Unicode Text"
         return _table
-    return named
+    return None
 
 
 def _table(text: Iterator[str], wanted: Wanted, notes: Notes) -> Iterable[Any]:
-    return table_rows(text, wanted.headings, notes)
+    return table_rows(text, wanted.headings, wanted.pairs, notes)
 
 
 def _json(text: Iterator[str], wanted: Wanted, notes: Notes) -> Iterable[Any]:
     yield from _unwrapped(_json_values(text, notes.place), wanted, notes)
 
 
-FORMATS: dict[str, Format | None] = {
+def _subtitles(text: Iterator[str], wanted: Wanted, notes: Notes) -> Iterable[str]:
+    before, *cues = _CUE.split(_STYLE.sub("", "".join(text)))
+    notes.add("removed the numbers, times and styles of {}", "subtitle", len(cues))
+    notes.add(f"skipped {excerpt(before.strip())!r}, which has no times above it", count=bool(before.strip()))
+    return cues
+
+
+def _parquet(path: Path, notes: Notes) -> Iterable[dict[str, Any]]:
+    try:
+        import pyarrow.parquet  # type: ignore[import-untyped]
+    except ImportError:
+        raise Error(f"Reading {notes.place} needs pyarrow. Run `pip install pyarrow`, and then this again.") from None
+    try:
+        with pyarrow.parquet.ParquetFile(path, buffer_size=MiB, pre_buffer=False) as file:
+            for batch in file.iter_batches(256, use_threads=False):
+                yield from batch.to_pylist()
+    except (pyarrow.ArrowException, OSError) as error:
+        raise Error(f"{notes.place} is no Parquet file, or is damaged ({error}). Copy or download it again.") from error
+
+
+_TEXT_FORMATS: dict[str, Format | None] = {
     **dict.fromkeys((".txt", ".text", ".md", ".markdown", ".rst", ""), None),  # running text
     **dict.fromkeys((".csv", ".tsv", ".tab"), _table),
     **dict.fromkeys((".json", ".jsonl", ".ndjson"), _json),
+    **dict.fromkeys((".srt", ".vtt"), _subtitles),
 }
+_BINARY_FORMATS = dict.fromkeys((".parquet", ".pq"), _parquet)
+FORMATS = {**_TEXT_FORMATS, **_BINARY_FORMATS}
 
 
 def _json_values(pieces: Iterator[str], place: str) -> Iterator[Any]:
@@ -116,8 +155,10 @@ def _json_values(pieces: Iterator[str], place: str) -> Iterator[Any]:
 
     The standard decoder works on a window of the text, which is doubled when a value does not end inside it.
     """
-    text = _take(pieces, decoding.RECORD_LIMIT)
-    at, line = _past_filler(text, 0), 1
+    text, line = _take(pieces, decoding.PIECE), 1
+    if not text.startswith("{"):  # the first line must be whole, to tell one array from an array a line
+        text += _take(pieces, decoding.RECORD_LIMIT)
+    at = assignment.end() if (assignment := _ASSIGNMENT.match(text)) else _past_filler(text, 0)
     in_array = text.startswith("[", at) and not _is_one_of_several_lines(text, at)
     limit = WRAPPER_LIMIT if text.startswith("{", at) else decoding.RECORD_LIMIT
     at += in_array

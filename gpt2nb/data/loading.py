@@ -1,7 +1,8 @@
-"""What training asks of its data: reading it, its fingerprint, and which dialogues to hold out."""
+"""What training asks of its data: reading it, an example, its fingerprint, and which dialogues to hold out."""
 
 import hashlib
 import os
+from collections.abc import Sequence
 from itertools import pairwise
 from pathlib import Path
 from typing import Any
@@ -10,9 +11,12 @@ import numpy as np
 
 from ..display import counted
 from ..errors import notice
+from ..tokenizer import Tokenizer
 from .batches import held_out
-from .corpus import Corpus, read
-from .dialogues import Dialogues, holds_dialogues, read_dialogues
+from .corpus import Corpus, read_quietly
+from .dialogues import Dialogues, as_seen, holds_dialogues, read_dialogues
+from .notes import Preview, announce, example_rows, unknown_markers
+from .sources import has_splits
 from .turns import Dialogue
 from .windows import VALIDATION_SHARE
 
@@ -23,15 +27,37 @@ _MOST_HELD_OUT_DIALOGUES = 100
 
 def load_data(data: Any, validation: Any, *, dialogues: bool) -> tuple[Data, Data | float | None]:
     """The data, and the validation data or its share. Unless `dialogues` are needed, the data shows its own kind."""
+    split = next((name for name in ("validation", "valid", "val", "dev") if has_splits(data) and name in data), None)
+    if split and validation is None and "train" in data:
+        data, validation = {name: each for name, each in data.items() if name != split}, data[split]
     if not isinstance(data, Data):
         source, recognised = data, not dialogues and holds_dialogues(data)
-        data = read_dialogues(source) if dialogues or recognised else read(source)
+        data = read_dialogues(source) if dialogues or recognised else _read(source)
         if recognised and isinstance(source, str | os.PathLike):
             found = f"{Path(source).name} holds {counted(len(data), 'dialogue')}"
             notice(f"{found}, so the model learns to chat. To train on it as plain text, pass gpt2nb.read(path).")
     if not isinstance(validation, float | None):
-        validation = read_dialogues(validation) if isinstance(data, Dialogues) else read(validation)
+        validation = read_dialogues(validation) if isinstance(data, Dialogues) else _read(validation)
     return data, validation
+
+
+def _read(source: Any) -> Corpus:
+    """`read`, but it leaves markers to `report_markers`, which knows the model's own."""
+    if not isinstance(source, Corpus):
+        source = read_quietly(source)
+        announce(source._facts["notes"])
+    return source
+
+
+def report_markers(data: Data, tokenizer: Tokenizer) -> None:
+    blocks = data._blocks() if isinstance(data, Corpus) else [data._turns]
+    announce(unknown_markers(blocks, tokenizer.added_tokens, data.name))
+
+
+def example(data: Data, speakers: Sequence[str] = (), replies_only: bool = True) -> Preview:
+    """The first example as the model will see it, with the part that is learned marked."""
+    texts = data._examples(1) if isinstance(data, Corpus) else [as_seen(data[0], speakers, replies_only)]
+    return Preview(f"What the model sees of {data.name}", example_rows(texts))
 
 
 def fingerprint(data: Data) -> str:

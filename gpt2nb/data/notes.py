@@ -1,10 +1,15 @@
-"""What a reader guessed, skipped or changed, gathered so that each kind of thing is said once."""
+"""What a reader tells: each kind of guess, skip or change once, and examples as the model will see them."""
 
-from collections.abc import Iterable, Sequence
+import re
+from collections.abc import Container, Iterable, Sequence
 from dataclasses import dataclass, field, replace
+from itertools import islice
 
-from ..display import counted
+from ..display import Card, Shown, counted
 from ..errors import notice
+
+_MARKER = re.compile(rb"<\|[\w-]{1,30}\|>|</?(?:s|(?i:bos|eos|sos|sep|pad|start|end))>|\[/?(?:BOS|EOS|SEP|PAD|INST)\]")
+_OPEN, _CLOSE = "\ud800", "\ud801"  # halves of surrogate pairs, which no text that was read holds
 
 
 @dataclass
@@ -19,6 +24,8 @@ class Notes:
     """Remarks about `place`, the file or object being read. The views that `at` gives share one record."""
 
     place: str = "the data"
+    left_out: dict[str, str] = field(default_factory=dict)
+    """Each field whose prose is not trained on, and the place where it was first met."""
     _tallies: dict[tuple[str, str], _Tally] = field(default_factory=dict)
 
     def at(self, place: str) -> "Notes":
@@ -38,7 +45,44 @@ class Notes:
             place = f"{first} and {counted(len(others), 'other file')}" if others else first
             sentence = message.format(counted(tally.count, noun)) if noun else message
             lines.append(f"{place}: {sentence}{tally.detail}.")
+        for place in dict.fromkeys(self.left_out.values()):
+            names = ", ".join(repr(name) for name, at in self.left_out.items() if at == place)
+            remedy = "To train on it, name it in read's template=, or in read_dialogues' prompt= or response="
+            lines.append(f"{place}: left out the text in {names}. {remedy}.")
         return lines
+
+
+class Preview(Shown, Card):
+    """A card whose values may have parts that `learned` marked."""
+
+    def _card(self) -> Card:
+        return self
+
+    def text(self) -> str:
+        return super().text().replace(_OPEN, "[[").replace(_CLOSE, "]]")
+
+    def table(self) -> str:
+        mark = '<mark style="background:#22c55e44;color:inherit;border-radius:2px">'
+        return super().table().replace(_OPEN, mark).replace(_CLOSE, "</mark>")
+
+
+def learned(text: str) -> str:
+    return f"{_OPEN}{text}{_CLOSE}"
+
+
+def example_rows(examples: Iterable[str]) -> list[tuple[str, str]]:
+    return [*(("example", text) for text in examples), ("", f"The {learned('marked')} part is learned.")]
+
+
+def unknown_markers(blocks: Iterable[bytes], known: Container[str], place: str) -> list[str]:
+    """A note on markers such as <|startoftext|> in the first blocks that are not among the `known` tokens."""
+    found = dict.fromkeys(marker.decode() for block in islice(blocks, 4) for marker in _MARKER.findall(block))
+    if not (unknown := [marker for marker in found if marker not in known]):
+        return []
+    return [
+        f"{place}: the tokenizer does not know {listed(unknown)}, and will cut each into several tokens. Remove them "
+        "and pass separator= to mark where records end, or make each one token with the model's add_tokens."
+    ]
 
 
 def announce(lines: Sequence[str]) -> None:

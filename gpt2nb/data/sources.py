@@ -3,7 +3,7 @@
 import glob
 import os
 import re
-from collections.abc import Collection, Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from itertools import chain, islice
 from pathlib import Path
@@ -14,6 +14,7 @@ from .notes import Notes, excerpt, listed
 
 _PACKED = (".gz", ".bz2", ".xz")
 _LITTER = ("__MACOSX", "__pycache__", "Thumbs.db", "desktop.ini")
+_PAPERWORK = re.compile(r"(readme|licen[cs]e|dataset_infos?|_success|_(common_)?metadata)(\.|$)", re.IGNORECASE)
 
 
 @dataclass(frozen=True)
@@ -26,21 +27,21 @@ class Source:
     items: Iterable[Any] = ()
 
 
-def find(source: Any, suffixes: Collection[str], notes: Notes) -> Source:
-    """The files of a path, a glob or several `Path`s, or data in memory. A folder gives its files with `suffixes`."""
+def find(source: Any, formats: Mapping[str, object], notes: Notes) -> Source:
+    """The files of a path, a glob or several `Path`s, or data in memory. A folder gives those of known `formats`."""
     if isinstance(source, str | os.PathLike):
-        return _named(os.fsdecode(source), suffixes, notes)
+        return _named(os.fsdecode(source), formats, notes)
     if isinstance(source, Iterator):  # of paths, if it comes from Path.glob
         start = list(islice(source, 1))
         source = {*start, *source} if start and isinstance(start[0], os.PathLike) else chain(start, source)
     if isinstance(source, list | tuple | set | frozenset) and source:
         if all(isinstance(item, os.PathLike) for item in source):
             names = source if isinstance(source, list | tuple) else sorted(source, key=_natural)
-            paths = [path for name in names for path in find(name, suffixes, notes).paths.values()]
+            paths = [path for name in names for path in find(name, formats, notes).paths.values()]
             return Source(_unpacked(paths[0]).stem, "the list of files", {str(path): path for path in paths})
         if all(isinstance(item, str) and suffix(Path(item[-20:])) and os.path.isfile(item) for item in source):
             notes.add("these strings name files, but were taken as text. To read the files, pass Path objects")
-    return Source(items=_in_memory(source))
+    return Source(items=_in_memory(source, notes))
 
 
 def suffix(path: Path) -> str:
@@ -48,8 +49,21 @@ def suffix(path: Path) -> str:
     return _unpacked(path).suffix.lower()
 
 
-def _in_memory(source: Any) -> Iterable[Any]:
+def has_splits(source: Any) -> bool:
+    """Whether this is Hugging Face datasets by the names of their splits."""
+    return isinstance(source, Mapping) and any(hasattr(each, "column_names") for each in source.values())
+
+
+def _in_memory(source: Any, notes: Notes) -> Iterable[Any]:
     """The items of a source that is no file. The rows of a DataFrame come as dicts, and its gaps as None."""
+    if has_splits(source):
+        if "train" not in source and len(source) > 1:
+            raise Error(f"The dataset has no split 'train', only {listed(source)}. Pass the one that you want.")
+        others = [name for name in source if name != "train"] if "train" in source else []
+        notes.add(f"read the split 'train', and left out {listed(others)}", count=len(others))
+        source = source["train"] if "train" in source else next(iter(source.values()))
+    if hasattr(source, "with_format"):  # a dataset may be set to give tensors or tables
+        return source.with_format(None)
     if hasattr(source, "isna") and hasattr(source, "astype"):
         source = source.astype(object).where(~source.isna(), None)
         if hasattr(source, "itertuples"):
@@ -63,7 +77,7 @@ def _in_memory(source: Any) -> Iterable[Any]:
     return [source] if isinstance(source, Mapping) else source
 
 
-def _named(name: str, suffixes: Collection[str], notes: Notes) -> Source:
+def _named(name: str, formats: Mapping[str, object], notes: Notes) -> Source:
     if not name.strip() or "\0" in name:
         raise Error(f"{excerpt(name)!r} is not a path. Name a file or a folder, or pass text in a list: [text].")
     path = Path(os.path.expanduser(name))
@@ -71,14 +85,18 @@ def _named(name: str, suffixes: Collection[str], notes: Notes) -> Source:
         return Source(_unpacked(path).stem, path.name, {path.name: path})
     if os.path.isdir(path):
         found = list(_walk(path, notes))
-        known = [each for each in found if suffix(each) in suffixes]
+        known = [each for each in found if suffix(each) in formats]
         others = sorted({each.suffix for each in set(found) - set(known)})
         if not known:
             hint = (
                 f", only {listed(others)}. To read those as text, use a glob such as '*{others[0]}'" if others else ""
             )
-            raise Error(f"The folder {name} has no text, Markdown, CSV or JSON files{hint}.")
+            raise Error(f"The folder {name} has no text, Markdown, CSV, JSON or Parquet files{hint}.")
         notes.at(name).add("skipped {} of other kinds", "file", len(found) - len(known), f" ({listed(others)})")
+        data = [each for each in known if not _PAPERWORK.match(each.name)]
+        if len(known) > len(data) > 0 and all(formats[suffix(each)] for each in data):  # a dataset, with no plain text
+            notes.at(name).add(f"skipped {listed(each.name for each in known if each not in data)} beside the data")
+            known = data
         return Source(path.resolve().name or "text", name, _by_place(known, path))
     if re.search(r"[*?[]", name) and "\n" not in name and len(name) < 1000:
         matches = [Path(match) for match in glob.glob(str(path), recursive=True) if os.path.isfile(match)]

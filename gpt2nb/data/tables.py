@@ -9,8 +9,8 @@ from itertools import chain, islice, repeat
 
 from ..errors import Error
 from . import decoding
-from .fields import plain
-from .notes import Notes, excerpt
+from .fields import has_prose, plain
+from .notes import Notes, excerpt, listed
 
 _DELIMITERS = "\t;,|"
 _WHOLE_LINE = "\udfff"  # the delimiter of a table with one column: decoded text cannot hold it
@@ -25,8 +25,8 @@ class _Layout:
     width: int
 
 
-def table_rows(pieces: Iterable[str], names: Collection[str], notes: Notes) -> Iterator[dict[str, str]]:
-    """Each row by column name. `names`, in `plain` form, are those by which a header can be recognised."""
+def table_rows(pieces: Iterable[str], names: Collection[str], pairs: bool, notes: Notes) -> Iterator[dict[str, str]]:
+    """Each row by column name. A header is recognised by `names`; among `pairs` of short texts, by nothing else."""
     csv.field_size_limit(max(csv.field_size_limit(), decoding.RECORD_LIMIT))
     lines = decoding.lines(pieces, notes.place)
     sample, delimiters, first_line = _first_lines(lines), _DELIMITERS, 1
@@ -36,7 +36,7 @@ def table_rows(pieces: Iterable[str], names: Collection[str], notes: Notes) -> I
         sample, first_line = [line for line in sample if not line.startswith("```")], 2
     elif declared := re.fullmatch(r'"?sep=([^"])"?[,;\t ]*', sample[0]):  # Excel's hint
         lines, sample, delimiters, first_line = islice(lines, 1, None), sample[1:], declared[1], 2
-    layout = _layout(sample, delimiters, names)
+    layout = _layout(sample, delimiters, names, pairs)
     rows = _rows(lines, layout, first_line, notes)
     if layout.header is None:
         header = [str(index) for index in range(layout.width)]
@@ -46,6 +46,8 @@ def table_rows(pieces: Iterable[str], names: Collection[str], notes: Notes) -> I
         *titles, header = (cells for _, cells in islice(rows, layout.header + 1))
         for title in titles:
             notes.add("skipped {} above the header", "row", detail=f", such as {excerpt(' '.join(title).strip())!r}")
+        if has_prose(header) and not any(plain(cell) in names for cell in header):
+            notes.add(f"took {listed(header)} as the header")
     keys = _keys(header, notes)
     for line, cells in rows:
         if len(cells) > len(keys) and any(cell.strip() for cell in cells[len(keys) :]):
@@ -128,7 +130,7 @@ def _reader(lines: Iterable[str], delimiter: str, strict: bool = False) -> Itera
     return csv.reader(lines, delimiter=delimiter, skipinitialspace=delimiter != " ", strict=strict)
 
 
-def _layout(sample: list[str], delimiters: str, names: Collection[str]) -> _Layout:
+def _layout(sample: list[str], delimiters: str, names: Collection[str], pairs: bool) -> _Layout:
     """The best reading of the first lines: a header with a known name, any header, bare columns, or whole lines."""
     best, best_score = _Layout(_WHOLE_LINE, None, 1), (0, 0.0, 0)
     for delimiter in delimiters:
@@ -137,6 +139,9 @@ def _layout(sample: list[str], delimiters: str, names: Collection[str]) -> _Layo
             filled, below = _filled(row), rows[index + 1 :]
             named = any(plain(cell) in names for cell in filled)
             is_header = _is_header(filled, named) or (index == 0 and _heads_numbers(row, below))
+            if pairs and len(filled) == 2 and filled != ["0", "1"]:  # below other pairs, one name may be a short reply
+                is_first = all(len(_filled(above)) < 2 for above in rows[:index])
+                is_header = is_header and (named if is_first else all(plain(cell) in names for cell in filled))
             if not is_header or not all(_is_title(above, filled, named) for above in rows[:index]):
                 continue
             width = max(len(row), min(map(len, below), default=0) if not any(cells[-1] for cells in below) else 0)

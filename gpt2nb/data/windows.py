@@ -5,6 +5,7 @@ from collections.abc import Sequence
 import numpy as np
 import torch
 
+from ..errors import notice
 from ..settings import CONTEXT
 from ..tokenizer import IGNORED, Tokenizer
 from .batches import PADDING, TextBatch, held_out
@@ -76,6 +77,8 @@ def split(tokens: Tokens, records: bool, share: float | None, seed: int) -> tupl
     """The spans to train on and to validate on: whole records if there are enough, else the end of the text."""
     total, count = len(tokens.ids) - 1, len(tokens.starts) - 1
     wanted = min(VALIDATION_SHARE * total, VALIDATION_TOKENS) if share is None else share * total
+    if share is None and wanted < 4:
+        notice(f"The text has only {total} tokens, too few to hold any out for a validation loss. Add more text.")
     if not wanted or total < 2 or (share is None and wanted < 4):
         return whole(tokens), []
     if not records or count == 1 or total / count > max(2 * wanted, 1024):

@@ -1,6 +1,7 @@
 """The measure of what a sample copies, against a search by brute force."""
 
 import re
+from itertools import combinations
 from unittest.mock import patch
 
 import pytest
@@ -18,17 +19,18 @@ WORD = re.compile(r"語|[^ \n\t語]+")
 
 def brute_force(text, documents, least):
     """For each word of the text, whether it is copied."""
+    records = [WORD.findall(each) for document in documents for each in (document, document.partition("\n")[2])]
     words, documents = WORD.findall(text), [WORD.findall(document) for document in documents]
-    flags = [words in documents] * len(words)
+    flags = [False] * len(words)
     for start in range(len(words) - least + 1):
         run = words[start : start + least]
         if any(document[at : at + least] == run for document in documents for at in range(len(document))):
             flags[start : start + least] = [True] * least
-    start = 0
-    for line in map(WORD.findall, text.split("\n")):
-        if line in documents:
-            flags[start : start + len(line)] = [True] * len(line)
-        start += len(line)
+    lines = [WORD.findall(line) for line in text.split("\n")]
+    for first, last in combinations(range(len(lines) + 1), 2):
+        start, end = (sum(map(len, lines[:line])) for line in (first, last))
+        if words[start:end] in records:
+            flags[start:end] = [True] * (end - start)
     return flags
 
 
@@ -61,6 +63,13 @@ def test_a_short_record_counts_only_whole():
     titles = read(["Blue Moon", "Red Sky at Night"])
     assert [titles.copied(text).share for text in (" Blue Moon\n", "Red Sky", "A Blue Moon", "")] == [1, 0, 0, 0]
     assert titles.copied("Blue Moon\nGreen Sun").spans == ((0, 9),)
+
+
+def test_a_short_record_is_found_under_a_title():
+    titled, bare = read(["Frost\n\nwhite grass\nno birds", "Noon\n\nhot tin"]), read(["white grass\nno birds"])
+    sample = "Winter\n\nwhite grass\nno birds"
+    assert titled.copied(sample).spans == bare.copied(sample).spans == ((8, 28),)
+    assert [titled.copied(text).share for text in ("hot tin", "Noon", "white grass")] == [1, 0, 0]
 
 
 def test_dialogues_compare_turn_by_turn():

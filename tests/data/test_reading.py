@@ -176,7 +176,12 @@ def test_the_text_column_is_named_or_obvious(save):
         read(path)
     with pytest.raises(Error, match="Did you mean 'answer'"):
         read(path, column="anwser")
-    assert heard(path, column="ANSWER") == heard(path, column=1) == (["It is half past six."], "")
+    documents, notice = heard(path, column="ANSWER")
+    assert (documents, notice.partition(". To")[0]) == (
+        ["It is half past six."],
+        "a.csv: left out the text in 'question'",
+    )
+    assert heard(path, column=1) == (documents, notice)
     assert heard([{"url": "https://a.example/b", "by": "Ana", "said": "it was a fine day"}])[0] == ["it was a fine day"]
 
 

@@ -4,6 +4,7 @@ import csv
 import io
 import json
 import unicodedata
+import warnings
 from unittest.mock import patch
 
 import pytest
@@ -84,8 +85,55 @@ def test_dialogues_come_back(folder, dialogues, roles, as_lines, piece):
         assert [list(dialogue.turns) for dialogue in read_dialogues(folder / "a.json")] == dialogues
 
 
+NAMES = ["text", "title", "body", "id", "Notes", "instruction", "input", "output", "context", "question", "answer"]
+NAMES += ["prompt", "response", "system", "speaker", "role", "history", "date", "Answer", "What did you think?"]
+
+
+@settings(seeded, max_examples=400)
+@given(
+    st.lists(st.sampled_from(NAMES), min_size=1, max_size=5, unique=True),
+    st.sampled_from(["a.csv", "a.jsonl", "a.parquet", None]),
+    st.data(),
+)
+def test_each_prose_cell_is_trained_on_or_its_column_is_named(folder, columns, name, data):
+    kinds = st.sampled_from(["prose at {}", "much longer prose, at {}, goes on"])
+    kinds = [kinds if column in ("speaker", "role") else kinds | st.sampled_from(["", "7"]) for column in columns]
+    count = data.draw(st.integers(1, 4))
+    rows = [
+        {c: data.draw(kind).format(f"r{r}c{i}.") for i, (c, kind) in enumerate(zip(columns, kinds))}
+        for r in range(count)
+    ]
+    source = folder / name if name else rows
+    if name == "a.csv":
+        with source.open("w", encoding="utf-8", newline="") as file:
+            csv.writer(file).writerows([columns, *(row.values() for row in rows)])
+    elif name == "a.jsonl":
+        source.write_bytes("\n".join(map(json.dumps, rows)).encode())
+    elif name:
+        pytest.importorskip("pyarrow.parquet").write_table(
+            pytest.importorskip("pyarrow").Table.from_pylist(rows), source
+        )
+    readings = [(read, {}), (read, {"column": 0}), (read, {"template": "{0}/{-1}"})]
+    for reader, options in [*readings, (read_dialogues, {}), (read_dialogues, {"prompt": 0, "response": -1})]:
+        with warnings.catch_warnings(record=True) as caught:
+            warnings.simplefilter("always")
+            try:
+                found = reader(source, **options)
+            except Error:
+                continue
+        trained = " ".join(found if reader is read else (" ".join(each.turns + each.persona) for each in found))
+        notice = "".join(str(each.message) for each in caught)
+        named = "".join(line for line in notice.splitlines() if "left out the text in" in line)
+        headless = "found no header" in notice
+        for row in rows:
+            for index, (column, cell) in enumerate(row.items()):
+                if "prose" in cell and cell not in trained and repr(str(index) if headless else column) not in named:
+                    # What remains is who speaks, and whole dialogues that were counted as skipped.
+                    assert reader is read_dialogues and (column in ("speaker", "role") or "without a reply" in notice)
+
+
 KEYS = ["text", "messages", "role", "content", "response", "context", "context/0", "prompt"]
-KEYS += ["utterances", "history", "candidates", "data", "columns"]
+KEYS += ["utterances", "history", "candidates", "data", "columns", "instruction", "output", "from", "date", "type"]
 SCRAPS = [*(f'"{key}"' for key in KEYS), *KEYS, *'{}[],;:"\t\n\n 1é\0', "null", "User: ", "Bot: ", "```", "sep=", "//"]
 values = st.recursive(
     st.sampled_from([None, 1, 2.5, True, "", "user", "assistant", "Ana: hi\nBen: yo", "some words here", '["a"']),

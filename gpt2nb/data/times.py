@@ -1,0 +1,53 @@
+"""When messages were sent: their order, and the silences that part one dialogue from the next."""
+
+import re
+from calendar import timegm
+from collections.abc import Sequence
+from contextlib import suppress
+from datetime import datetime
+from itertools import pairwise
+
+import dateutil.parser  # type: ignore[import-untyped]
+
+SILENCE = 3 * 3600
+"""Seconds without a message, past which a new dialogue starts."""
+
+HALF_DAY = r"\s?(?:([AaPp])\.?\s?[Mm]\b\.?)?"
+# A clock may have dots only at the end, since dates have them too.
+_CLOCK = re.compile(rf"(\d\d?)(?::|[.h](?=\d\d(?:\.\d\d)?\D*$))(\d\d)(?:[:.](\d\d(?:\.\d+)?))?{HALF_DAY}")
+_ORDERS = (False, False), (True, False), (False, True)  # is the day first, is the year first
+
+
+def in_seconds(stamps: Sequence[str], fuzzy: bool) -> list[float] | None:
+    """The times, or None if one cannot be read. `fuzzy` passes over unknown words.
+
+    Whether 03/02 is in March or February follows from the others: the reading with the smallest leaps wins.
+    """
+    split = [_day_and_time(stamp) for stamp in stamps]
+    days, readings = list(dict.fromkeys(day for day, _ in split)), []
+    for order in _ORDERS:
+        with suppress(ValueError, OverflowError):
+            readings.append({day: _midnight(day, *order, fuzzy) if day else 0 for day in days})
+    best = min(readings, key=lambda each: sum(abs(b - a) for a, b in pairwise(each.values())), default=None)
+    return [best[day] + seconds for day, seconds in split] if best else None
+
+
+def _day_and_time(stamp: str) -> tuple[str, float]:
+    """The stamp with its clock set to midnight, which many share, and the seconds since then."""
+    if re.fullmatch(r"\d{1,20}(\.\d+)?", stamp):
+        seconds = float(stamp)
+        while seconds > 1e11:  # milliseconds since 1970, or finer
+            seconds /= 1000
+        return "", seconds
+    if not (clock := _CLOCK.search(stamp)):
+        return stamp, 0
+    hour = int(clock[1]) % 12 + (12 if clock[4] in "Pp" else 0) if clock[4] else int(clock[1])
+    return stamp.replace(clock[0], "00:00 "), 3600 * hour + 60 * int(clock[2]) + float(clock[3] or 0)
+
+
+def _midnight(day: str, day_first: bool, year_first: bool, fuzzy: bool) -> int:
+    if not re.search(r"[1-9]", day):
+        raise ValueError("a time without a date")
+    order = dateutil.parser.parserinfo(day_first and not re.match(r"\d{4}", day), year_first)
+    found = dateutil.parser.parse(day, order, default=datetime(2000, 1, 1), fuzzy=fuzzy, tzinfos=lambda _, zone: zone)
+    return timegm(found.utctimetuple())
