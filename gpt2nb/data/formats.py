@@ -102,7 +102,9 @@ def _format(path: Path, head: str, wanted: Wanted, notes: Notes) -> Format | Non
     if suffix(path) in (".js", ".txt") and (assignment := _ASSIGNMENT.match(head)):
         end = assignment.end() + _json_length(head[assignment.end() :])
         is_cut = end == assignment.end() and len(head) > decoding.PIECE
-        return _json if is_cut or _past_filler(head, end) == len(head) else None  # a program goes on
+        if is_cut or _past_filler(head, end) == len(head):
+            return _json
+        notes.add("read as plain text, since what follows its first = is not just valid JSON")
     if _CUE.match(head.lstrip()) or head.startswith("WEBVTT"):
         return _subtitles
     pairs = wanted.pairs and all(line.count("\t") == 1 and ":\t" not in line for line in [first, *others] if line)
@@ -121,7 +123,7 @@ def _json(text: Iterator[str], wanted: Wanted, notes: Notes) -> Iterable[Any]:
 
 
 def _subtitles(text: Iterator[str], wanted: Wanted, notes: Notes) -> Iterable[str]:
-    before, *cues = _CUE.split(_STYLE.sub("", "".join(text)))
+    before, *cues = _CUE.split(_STYLE.sub("", "\n".join(map(str.rstrip, decoding.lines(text, notes.place)))))
     notes.add("removed the numbers, times and styles of {}", "subtitle", len(cues))
     notes.add(f"skipped {excerpt(before.strip())!r}, which has no times above it", count=bool(before.strip()))
     return cues

@@ -139,7 +139,7 @@ def _layout(sample: list[str], delimiters: str, names: Collection[str], pairs: b
             filled, below = _filled(row), rows[index + 1 :]
             named = any(plain(cell) in names for cell in filled)
             is_header = _is_header(filled, named) or (index == 0 and _heads_numbers(row, below))
-            if pairs and len(filled) == 2 and filled != ["0", "1"]:  # below other pairs, one name may be a short reply
+            if pairs and len(filled) <= 2 and filled != ["0", "1"]:  # below other pairs, one name may be a short reply
                 is_first = all(len(_filled(above)) < 2 for above in rows[:index])
                 is_header = is_header and (named if is_first else all(plain(cell) in names for cell in filled))
             if not is_header or not all(_is_title(above, filled, named) for above in rows[:index]):
@@ -158,6 +158,7 @@ def _layout(sample: list[str], delimiters: str, names: Collection[str], pairs: b
         widths = Counter(map(len, rows)).most_common(1)
         if widths and widths[0][0] > 1 and not _is_prose(sample, delimiter, rows):
             (width, count), score = widths[0], (0, widths[0][1] / len(rows), widths[0][0])
+            count += sum(len(row) == 1 for row in rows) if pairs and width == 2 else 0  # titles
             if count >= 0.8 * len(rows) and score > best_score:
                 best, best_score = _Layout(delimiter, None, width), score
     return best

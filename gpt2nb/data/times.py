@@ -38,7 +38,7 @@ def _day_and_time(stamp: str) -> tuple[str, float]:
         seconds = float(stamp)
         while seconds > 1e11:  # milliseconds since 1970, or finer
             seconds /= 1000
-        return "", seconds
+        return "", seconds * 86400 if 2e4 < seconds < 8e4 and "." in stamp else seconds  # a spreadsheet counts days
     if not (clock := _CLOCK.search(stamp)):
         return stamp, 0
     hour = int(clock[1]) % 12 + (12 if clock[4] in "Pp" else 0) if clock[4] else int(clock[1])

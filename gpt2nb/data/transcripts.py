@@ -38,9 +38,11 @@ def from_lines(lines: Iterable[str], reader: TurnReader) -> Iterator[Dialogue]:
     start = list(islice(lines, 500))
     if _exported(start) and not _has_roles({plain(label[1]) for label in _labels(start).values()}):
         reader.formats["chat export"] = None
-        return reader.chat(_messages(chain(start, lines), reader), in_order=True)
-    reader.formats["transcript"] = None
-    return _transcript([*start, *lines], reader)
+        for said in _messages(chain(start, lines), _usual_gap(start, _labels(start)), reader):
+            yield from reader.chat(said, in_order=True)
+    else:
+        reader.formats["transcript"] = None
+        yield from _transcript([*start, *lines], reader)
 
 
 def _exported(lines: Sequence[str]) -> Counter[str]:
@@ -51,23 +53,37 @@ def _exported(lines: Sequence[str]) -> Counter[str]:
     return names if enough else Counter()
 
 
-def _messages(lines: Iterable[str], reader: TurnReader) -> list[Said]:
-    """A line without a date and time continues the message before."""
+def _messages(lines: Iterable[str], usual_gap: int, reader: TurnReader) -> Iterator[list[Said]]:
+    """The messages of an export, parted where a transcript would be. A line without a time continues the one before."""
     said: list[Said] = []
-    message: list[str] = []
-    opening = None
-    for line in chain(lines, [None]):
-        found = _STAMPED.match(line or "")
-        if opening and (found or line is None) and (text := reader.text("\n".join(message).strip())):
-            said.append(Said((opening["name"] or opening["nick"]).strip(" ~\u202a\u202c\u202f"), text, opening["time"]))
-        if found:
-            opening, message = found if found["text"] is not None else None, []
-        text = (found["text"] or "").strip() if found else line or ""
-        if (found and (not opening or _PLACEHOLDER.fullmatch(text))) or (not opening and text.strip()):
-            reader.notes.add("skipped {} that no person wrote", "line", detail=f", such as {excerpt(line or '')!r}")
+    for found, rest in _entries(lines):
+        first = (found["text"] or "").strip() if found else ""
+        name = found and (found["name"] or found["nick"])
+        skipped = [] if name else [line for line in rest if line.strip()]
+        if found and (not name or _PLACEHOLDER.fullmatch(first)):
+            first, skipped = "", [found.string, *skipped]
+        for line in skipped:
+            reader.notes.add("skipped {} that no person wrote", "line", detail=f", such as {excerpt(line)!r}")
+        text = "\n".join([first, *(line.rstrip() for line in rest if not _RULE.fullmatch(line))]).strip()
+        if found and name and (text := reader.text(text.removesuffix("<This message was edited>").rstrip("\u200e"))):
+            said.append(Said(name.strip(" ~\u202a\u202c\u202f"), text, found["time"]))
+        is_gap = _blank_lines_before(rest, len(rest)) > usual_gap and found and _LABEL.match(found.string)
+        if said and (is_gap or any(map(_RULE.fullmatch, rest))):
+            yield said
+            said = []
+    yield from filter(None, [said])
+
+
+def _entries(lines: Iterable[str]) -> Iterator[tuple[re.Match[str] | None, list[str]]]:
+    """Each line that starts with a time, and the lines up to the next. At first, those before any."""
+    opening, rest = None, list[str]()
+    for line in lines:
+        if found := _STAMPED.match(line):
+            yield opening, rest
+            opening, rest = found, []
         else:
-            message.append(text.removesuffix("<This message was edited>").rstrip("\u200e "))
-    return said
+            rest.append(line)
+    yield opening, rest
 
 
 def _transcript(lines: Sequence[str], reader: TurnReader) -> Iterator[Dialogue]:
@@ -78,13 +94,10 @@ def _transcript(lines: Sequence[str], reader: TurnReader) -> Iterator[Dialogue]:
             f'{notes.place} is not a transcript: too few of its lines start with a speaker, as in "Ana: Hello". '
             "For text that is no conversation, use read."
         )
-    gaps = {index: _blank_lines_before(lines, index) for index in list(labels)[1:]}
-    usual = min(gaps.values())
-    if usual == 0 and sum(map(bool, gaps.values())) > 0.6 * len(gaps):  # double spacing, with a slip or two
-        usual = min(filter(None, gaps.values()))
+    usual = _usual_gap(lines, labels)
     dialogues: list[list[tuple[str, list[str]]]] = [[]]
     for index, line in enumerate(lines):
-        if _RULE.fullmatch(line) or gaps.get(index, 0) > usual:
+        if _RULE.fullmatch(line) or (index in labels and _blank_lines_before(lines, index) > usual):
             dialogues.append([])
         if index in labels:
             dialogues[-1].append((labels[index][1], [line[labels[index].end() :]]))
@@ -131,6 +144,13 @@ def _labels(lines: Sequence[str]) -> dict[int, re.Match[str]]:
 
 def _has_roles(names: Collection[str]) -> bool:
     return not USERS.isdisjoint(names) and not BOTS.isdisjoint(names)
+
+
+def _usual_gap(lines: Sequence[str], labels: Iterable[int]) -> int:
+    """How many blank lines lie between two turns of one dialogue."""
+    gaps = [_blank_lines_before(lines, index) for index in labels][1:]
+    is_spaced = sum(map(bool, gaps)) > 0.6 * len(gaps)  # double spacing, with a slip or two
+    return min(filter(None, gaps) if is_spaced else gaps, default=0)
 
 
 def _blank_lines_before(lines: Sequence[str], index: int) -> int:

@@ -123,6 +123,8 @@ class TurnReader:
             timed = sorted(timed[::-1] if seconds[0] > seconds[-1] else timed, key=lambda pair: pair[0])
         people = BOTS.isdisjoint(plain(each.speaker) for each in said)
         starts = [at for at in range(1, len(timed)) if people and abs(timed[at][0] - timed[at - 1][0]) > SILENCE]
+        if starts and len(starts) == len(timed) - 1:
+            self.notes.add(f"has over {SILENCE // 3600} hours between any two messages, so each is a dialogue alone")
         for start, end in zip([0, *starts], [*starts, len(timed)]):
             yield from self.dialogue([each for _, each in timed[start:end]], persona)
 
@@ -287,7 +289,9 @@ def _turn_list(row: Row) -> Any:
 
 
 def _pair(row: Row) -> tuple[str, ...] | None:
-    if row.keys() == {"0", "1"}:  # two columns without a header
+    if (
+        "0" in row and "1" in row and not any(_has_content(row[key]) for key in row.keys() - {"0", "1"})
+    ):  # two columns without a header
         return "0", "1"
     return next((pair for pair in _PAIRS if pair[0] in row and pair[1] in row), None)
 

@@ -37,6 +37,7 @@ TIMES = {
     "timestamp_ms": lambda time: int(time.timestamp() * 1000),
     "ts": lambda time: f"{time.timestamp():.6f}",
     "date": lambda time: time.isoformat(),
+    "time": lambda time: 25569 + time.timestamp() / 86400,
     "created_at": lambda time: time.astimezone(timezone(timedelta(hours=time.minute % 7))).isoformat(),
     "Timestamp": lambda time: time.strftime("%d/%m/%Y %I:%M %p").replace("PM", "p. m."),
 }
@@ -71,6 +72,18 @@ def test_system_lines_and_placeholders_are_skipped_and_counted(save, told):
     found, notice = told(read_dialogues, save("a.txt", "".join(f"04/03/2024, 09:15 - {line}\n" for line in said)))
     assert [each.turns for each in found] == [("look", "our shed", "so red <3")]
     assert "skipped 5 lines that no person wrote" in notice
+
+
+@pytest.mark.parametrize(("end", "between"), [("\n", "\n"), ("\n", "---\n"), ("\n\n", "\n")])
+def test_a_typed_transcript_with_dates_is_parted_by_its_gaps(save, end, between):
+    talk = "".join(f"[2024-03-04 09:15] {line}{end}" for line in ("Ida: tea?", "Omar: yes", "Ida: good"))
+    found = read_dialogues(save("a.txt", between.join([talk] * 2)))
+    assert [each.turns for each in found] == [("tea?", "yes", "good")] * 2
+
+
+def test_messages_that_are_all_far_apart_are_explained():
+    with pytest.raises(Error, match="over 3 hours between any two messages"):
+        read_dialogues(["2024-03-04 09:15 Ida: tea?", "2024-03-05 09:15 Omar: too late"])
 
 
 def test_bot_chooses_whose_turns_are_learned(save, told):

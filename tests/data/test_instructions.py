@@ -143,6 +143,12 @@ def test_two_columns_without_a_header_are_prompt_and_response(save, told, name, 
     assert [each.turns for each in found] == PAIRS[first:] and "found no header" in notice
 
 
+@pytest.mark.parametrize(("title", "end"), [("Shop talk\n\n", "\n"), ("Shop talk\t\n", "\n"), ("", "\t\n")])
+def test_pairs_as_spreadsheets_save_them(save, told, title, end):
+    path = save("a.tsv", title + "".join("\t".join(pair) + end for pair in PAIRS[:3]))
+    assert [each.turns for each in told(read_dialogues, path)[0]] == PAIRS[:3]
+
+
 def test_bare_pairs_are_recognised_but_a_text_with_its_label_is_not(save):
     assert holds_dialogues(save("a.tsv", "is the bakery open ?\tnot on mondays .\nany bread left ?\tjust some rye .\n"))
     assert not holds_dialogues(save("b.tsv", "very good\tThe crust was crisp and the crumb was soft!\n" * 3))

@@ -94,8 +94,9 @@ def test_json_behind_an_assignment_is_json(save, told, name, form):
 @pytest.mark.parametrize(
     ("name", "code"), [("a.js", 'let a = ["x"];\nrun(a);\n'), ("a.js", "let a = [{x: 1}]"), ("a.py", 'a = ["x"]\n')]
 )
-def test_a_program_stays_text(save, name, code):
-    assert list(read(save(name, code))) == [code]
+def test_a_program_stays_text(save, told, name, code):
+    corpus, notice = told(read, save(name, code))
+    assert list(corpus) == [code] and ("read as plain text" in notice) == (name == "a.js")
 
 
 SRT = "1\n00:00:01,000 --> 00:00:02,500\n<i>Mind the step.</i>\n\n2\n00:00:03,000 --> 00:00:04,000\nRoom\n12\n\n"
@@ -108,6 +109,6 @@ VTT += "00:03.000 --> 00:04.000\nRoom\n12\n\n00:05.000 --> 00:06.000\n1984\n"
     ("name", "content"), [("a.srt", SRT), ("a.txt", SRT), ("a.vtt", VTT)], ids=["srt", "txt", "vtt"]
 )
 def test_subtitles_lose_their_numbers_and_times(save, told, name, content):
-    corpus, notice = told(read, save(name, content.replace("\n", "\r\n")))
+    corpus, notice = told(read, save(name, content.replace("\n", " \r\n")))
     assert list(corpus) == ["Mind the step.", "Room\n12", "1984"]
     assert "removed the numbers, times and styles of 3 subtitles" in notice
