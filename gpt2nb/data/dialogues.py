@@ -159,7 +159,7 @@ def _is_record(value: Mapping[Any, Any]) -> bool:
         return not any(shape(part[0]) not in (None, "one turn a row") for part in lists)
     if shape(value) == "PersonaChat" or (shape(value) == "pairs" and "messages" in map(shape, lists)):
         return True
-    return shape(value) is not None and any(isinstance(part, str) for part in value.values())
+    return shape(value) not in (None, "one turn a row") and any(isinstance(part, str) for part in value.values())
 
 
 def _from_columns(

@@ -22,9 +22,10 @@ _DAY = r"\d\d?(?:st|nd|rd|th|\.)?"
 _DATE = rf"\d{{1,4}}[-./年] ?\d\d?[-./月] ?\d{{1,4}}[.日]?|(?:{_DAY}[ -]{_WORD}|{_WORD} {_DAY}),?[ -]\d{{2,4}}"
 _CLOCK = rf"\d\d?[:.h]\d\d(?:[:.]\d\d(?:\.\d+)?)?{HALF_DAY}(?:Z|[+-]\d\d:?\d\d|UTC)?"
 _STAMP = rf"(?:{_WORD},? )?(?:{_DATE})[,\sT]+(?:{_WORD} ?)?{_CLOCK}|{_CLOCK}[,\s]+(?:{_DATE})"
+_SENDER = r'[^\s:："“]+(?:[^\S\t][^\s:："“]+){0,4}'  # five words at most, unlike a sentence about the chat
 _STAMPED = re.compile(
-    rf"\W{{0,4}}?(?P<time>{_STAMP})[])]?[-–—:|,\s]*"
-    r'(?:(?:<(?P<nick>[^<>\s]+)>|(?P<name>(?:[^\s:"“]+[^\S\t]?){1,5}?)(?::(?=\s|$)|：|\t))(?P<text>.*))?'
+    rf"\W{{0,4}}?(?P<time>{_STAMP})(?:(?: {_WORD}){{1,3}}(?= - ))?[])]?[-–—:|,\s]*"
+    rf"(?:(?:<(?P<nick>[^<>\s]+)>|(?P<name>{_SENDER}) ?(?::(?=\s|$)|：|\t))(?P<text>.*))?"
 )
 # Some apps put U+200E before what they write themselves.
 _PLACEHOLDER = re.compile(

@@ -118,10 +118,10 @@ class TurnReader:
         for each in said:
             time = next(times) if each.time else time
             timed.append((time, each))
-        if not in_order and seconds != sorted(seconds):
+        people = BOTS.isdisjoint(plain(each.speaker) for each in said)  # a bot's log has its own order, or the reverse
+        if not in_order and seconds != sorted(seconds) and (people or seconds == sorted(seconds, reverse=True)):
             self.notes.add("put the messages in the order of their times")
             timed = sorted(timed[::-1] if seconds[0] > seconds[-1] else timed, key=lambda pair: pair[0])
-        people = BOTS.isdisjoint(plain(each.speaker) for each in said)
         starts = [at for at in range(1, len(timed)) if people and abs(timed[at][0] - timed[at - 1][0]) > SILENCE]
         if starts and len(starts) == len(timed) - 1:
             self.notes.add(f"has over {SILENCE // 3600} hours between any two messages, so each is a dialogue alone")
@@ -250,9 +250,10 @@ class TurnReader:
         if not (row.key(_TEXTS) or time or row.keys() <= {*_SPEAKERS, "toolcalls", "functioncall"}):
             raise Error(f"{self.where} has a message with {listed(turn)}. Each needs 'role' and 'content'.")
         text = self._joined(text) if is_list(text) else text
-        if time and isinstance(text, str):
+        if time and isinstance(text, str) and not (speaker + text).isascii():
             with suppress(UnicodeError):  # some apps write each byte of UTF-8 as a character
                 speaker, text = speaker.encode("latin-1").decode(), text.encode("latin-1").decode()
+                self.notes.add("mended the garbled accents or emoji of {}", "message")
         text = self.text(text)
         self.notes.add("found no speaker for {}", "turn", bool(text) and not speaker)
         leave_out(row.rest, self.notes)

@@ -24,6 +24,8 @@ LINES = [
     "\u200e[%d.%m.%y, %H:%M:%S] {}: {}",
     "%d.%m.%Y %H.%M - {}: {}",
     "%d-%m-%Y %H:%M - {}: {}",
+    "%d/%m/%Y à %H:%M - {} : {}",
+    "%d/%m/%Y %H:%M Uhr - {}: {}",
     "%y/%m/%d %H:%M - {}: {}",
     "[%H:%M, %d/%m/%Y] {}: {}",
     "%Y-%m-%dT%H:%M:%SZ {}: {}",
@@ -79,6 +81,21 @@ def test_a_typed_transcript_with_dates_is_parted_by_its_gaps(save, end, between)
     talk = "".join(f"[2024-03-04 09:15] {line}{end}" for line in ("Ida: tea?", "Omar: yes", "Ida: good"))
     found = read_dialogues(save("a.txt", between.join([talk] * 2)))
     assert [each.turns for each in found] == [("tea?", "yes", "good")] * 2
+
+
+def test_a_wrapper_with_a_name_and_a_date_is_no_message(told):
+    found, notice = told(read_dialogues, {"name": "tea talks", "date": "2024-03-04", "data": [["a", "b"], ["c", "d"]]})
+    assert len(found) == 2 and "left out 'name', 'date'" in notice
+
+
+def test_a_bots_log_keeps_its_order_unless_it_is_reversed(told):
+    def turns(*times):
+        roles = ["user", "assistant", "user"]
+        return told(read_dialogues, [[{"role": r, "content": str(t), "ts": t} for r, t in zip(roles, times)]])[0][
+            0
+        ].turns
+
+    assert (turns(2, 1, 3), turns(3, 2, 1)) == (("2", "1", "3"), ("1", "2", "3"))
 
 
 def test_messages_that_are_all_far_apart_are_explained():
@@ -139,7 +156,7 @@ def test_parts_join_into_one_line_and_what_has_no_text_is_counted(told):
     said += [{"from": "Omar", "text": parts}]
     found, notice = told(read_dialogues, {"messages": [each | {"date": "2024-03-04T09:15:00"} for each in said]})
     assert [each.turns for each in found] == [("café?", "take the late bus (no. 4)")]
-    assert notice == "the data: skipped 2 turns without text."
+    assert "skipped 2 turns without text" in notice and "mended the garbled accents or emoji of 1 message" in notice
 
 
 def test_whole_blocks_of_a_message_stay_on_lines_of_their_own():
