@@ -65,8 +65,23 @@ def demo(**settings: Any) -> None:
 
 def finetune(file: str, model: str, **settings: Any) -> None:
     """Fine-tune a model on a file, folder or glob of text or dialogues. The same command again resumes."""
-    reading = {name: settings.pop(name) for name in ("column", "separator", "encoding") if name in settings}
-    run = gpt2nb.finetune(model, gpt2nb.read(file, **reading) if reading else file, **settings)
+    from .data.dialogues import holds_dialogues
+
+    reader: Callable[..., Any] = gpt2nb.read
+    names = ["column", "separator", "template", "encoding"]
+    if "response" in settings or "bot" in settings:  # without --response, --prompt is what samples start with
+        if odd := [name for name in names[:3] if name in settings]:
+            raise Error(f"--{odd[0]} is for text, and --response and --bot are for dialogues. Leave one of them out.")
+        reader = gpt2nb.read_dialogues
+        names = ["bot", "encoding", *(("prompt", "response") if "response" in settings else ())]
+    reading = {name: settings.pop(name) for name in names if name in settings}
+    for name in reading.keys() & {"prompt", "response", "template"}:
+        reading[name] = _unescaped(reading[name])
+    if isinstance(settings.get("validation"), str) and reading.keys() & {"template", "response", "bot"}:
+        settings["validation"] = reader(settings["validation"], **reading)
+    if reading.keys() == {"encoding"} and (settings.get("head") == "double" or holds_dialogues(file, **reading)):
+        reader = gpt2nb.read_dialogues
+    run = gpt2nb.finetune(model, reader(file, **reading) if reading else file, **settings)
     print(run)
     for sample in [each for each in run.history if each["kind"] == "sample"][-1:]:
         print(f"\nA sample:\n{sample.get('prompt', '')}{sample['text']}")
@@ -167,6 +182,9 @@ def _parser() -> argparse.ArgumentParser:
     sub.add_argument("file")
     sub.add_argument("--model", default=_MODEL, help="a name or a folder (default: %(default)s)")
     sub.add_argument("--separator", type=_unescaped, help=r'the text between records, such as "\n" or "\n---\n"')
+    sub.add_argument("--template", help=r'builds each record from columns, such as "{title}\n\n{lyrics}"')
+    sub.add_argument("--response", help="the column or template of the replies; --prompt then is that of the prompts")
+    sub.add_argument("--bot", help="the speaker whose turns are learned")
     sub = command(generate, [*_SAMPLING, "samples", "device"])
     sub.add_argument("prompt", nargs="?", default="")
     sub.add_argument("--model", default=_MODEL, help="a name, a folder or a run (default: %(default)s)")

@@ -8,7 +8,7 @@ from typing import Any
 from ..data.conversations import SEGMENT_TOKENS, Conversations, Distractors, TurnFormat
 from ..data.corpus import Corpus
 from ..data.dialogues import Dialogues
-from ..data.loading import Data, fingerprint, load_data, size_in_bytes, split_dialogues
+from ..data.loading import Data, example, fingerprint, load_data, report_markers, size_in_bytes, split_dialogues
 from ..data.tokens import tokenize
 from ..data.turns import Dialogue
 from ..data.windows import Windows, default_context, opening, split, whole
@@ -79,6 +79,7 @@ def _recipe(model: Name | LanguageModel | Run, source: object, out: Name | None,
     else:
         rows = _dialogue_rows(data, held_out, config, start.tokenizer(), wanted)
     wanted = replace(wanted, context=rows.context, prompt=rows.prompt if wanted.prompt is True else wanted.prompt)
+    report_markers(data, rows.tokenizer)
     settings = resolve(wanted, len(rows.training), backend.workers, backend.precisions)
     return Recipe(
         place,
@@ -92,6 +93,7 @@ def _recipe(model: Name | LanguageModel | Run, source: object, out: Name | None,
         retreat.by_forecast(start.source.name, rows.config, rows.width, wanted, settings, backend, place.stored_plan),
         sizes(rows.config, settings.lora, settings.optimizer),
         data=data,
+        example=example(data, rows.config.speakers, wanted.replies_only),
     )
 
 

@@ -8,6 +8,7 @@ from torch import nn
 
 from ..data.batches import Examples
 from ..data.loading import Data
+from ..display import Shown
 from ..errors import Error
 from ..files import Name
 from ..runs.description import Description, Identity
@@ -63,6 +64,8 @@ class Recipe:
     """The user's own, which `run.model` is a copy of."""
     data: Data | None = None
     """What samples can be copied from."""
+    example: Shown | None = None
+    """Of the data, as the model will see it."""
 
     def __post_init__(self) -> None:
         if self.settings.patience and not self.validation:

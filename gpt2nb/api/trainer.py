@@ -20,7 +20,7 @@ from ..runtime.stopping import stopping_gently
 from ..runtime.worker import own_random_state
 from ..settings import LENGTH, as_arguments
 from ..training.loop import Job, MemoryPlan, run_job
-from ..widgets.progress import watching
+from ..widgets.progress import show, watching
 from ..widgets.view import Subject, View
 from .recipe import Recipe, in_folder
 from .run import Run
@@ -98,6 +98,8 @@ class Trainer:
         retention = self.in_folder(
             lambda: disks.choose_retention(self.folder.path, recipe.sizes, bool(recipe.validation))
         )
+        if self.shown and recipe.example:
+            show(recipe.example)
         if recipe.given.batch_size is None and (advice := self.backend.batch_advice(recipe.settings.batch_size)):
             notice(advice)
         while True:

@@ -16,23 +16,15 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-import platformdirs
-
 from ..display import MiB
 from ..errors import Error
+from ..files import cache_folder
 
 FORMAT = 1
 """Goes up whenever the layout changes."""
 
 _FOOTER = struct.Struct("<QI")
 _ABANDONED = 24 * 3600  # seconds after which a partial file has no writer any more
-
-
-def cache_folder() -> Path:
-    """`$GPT2NB_CACHE`, or else gpt2nb's place in the user's cache folder."""
-    if chosen := os.environ.get("GPT2NB_CACHE"):
-        return Path(os.path.abspath(os.path.expanduser(chosen)))
-    return platformdirs.user_cache_path("gpt2nb", appauthor=False, opinion=False)
 
 
 @dataclass(frozen=True)

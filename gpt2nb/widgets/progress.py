@@ -51,6 +51,15 @@ def watching(shown: bool, subject: Subject, history: History) -> Iterator[View]:
         view.close()
 
 
+def show(card: object) -> None:
+    if _in_notebook():
+        from IPython.display import display
+
+        display(card)
+    else:
+        print(card, file=sys.stderr)
+
+
 @contextmanager
 def tokenizing() -> Iterator[Callable[[int, int], None]]:
     """A function to report bytes done and in all. Its bar appears only if the work takes a while."""

@@ -95,8 +95,8 @@ def test_running_out_of_memory_leads_to_a_smaller_plan():
 
 
 def test_the_selftest_passes():
-    assert (report := gpt2nb.selftest()).ok, report
-    print(report)
+    print(report := gpt2nb.selftest())
+    assert report.ok
 
 
 def test_data_parallel():

@@ -31,7 +31,7 @@ def device(request):
 
 @pytest.fixture
 def counts(monkeypatch):
-    """After a run on a back end that compiles, `counts()` gives (kind, step, compiled, executed) for rank 0's events."""
+    """After a run that compiles, `counts()` gives (kind, step, compiled, executed) for rank 0's events."""
 
     def counted_job(worker, job):
         def executed():
@@ -76,7 +76,7 @@ def test_ranks_match_one_cpu_worker_and_stop_compiling(device, workers, counts, 
 def test_a_step_is_few_programs_and_compiling_is_off_the_clock(device, counts):
     run = tiny.finetune(device=device, workers=1, steps=9, validation=0)
     steps = [executed for kind, _, _, executed in counts() if kind == "step"]
-    assert {after - before for before, after in zip(steps[2:], steps[3:7])} <= (
+    assert {after - before for before, after in itertools.pairwise(steps[2:7])} <= (
         {1} if device == "xla" else set(range(1, 10))
     )
     slowest = max(tiny.field(run, "step_seconds"))
@@ -184,7 +184,9 @@ def test_fp32_is_exact_and_a_tpus_programs_are_kept_for_each_rank(monkeypatch):
         x = worker.tensor([[1.0, 2.0], [3.0, 4.0]])
         return torch_xla._XLAC._get_xla_tensors_hlo([x @ x]), os.environ["XLA_PERSISTENT_CACHE_PATH"]
 
-    class Pretending(type(on_cpu := choose_backend("xla", 1))):
+    on_cpu = choose_backend("xla", 1)
+
+    class Pretending(type(on_cpu)):
         def environments(self, environ):
             return on_cpu.environments(environ)
 
