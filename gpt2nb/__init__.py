@@ -11,6 +11,7 @@ import sys
 from typing import TYPE_CHECKING, Any
 
 from .errors import Error, Notice, OutOfMemory, WorkerError
+from .runtime.autoload import keep_torch_importable
 
 if TYPE_CHECKING:
     from . import widgets
@@ -89,5 +90,6 @@ def load_ipython_extension(shell: Any) -> None:
     shell.register_magic_function(memory, "cell")
 
 
+keep_torch_importable()
 if (_ipython := sys.modules.get("IPython")) and (_shell := _ipython.get_ipython()):
     load_ipython_extension(_shell)

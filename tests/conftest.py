@@ -4,9 +4,13 @@ from pathlib import Path
 
 import pytest
 
+import gpt2nb  # before torch, which TorchTPU without libtpu would abort
+
 os.environ["TPU_SKIP_MDS_QUERY"] = "1"  # torch_xla would otherwise look for a metadata server
 # On tiny models, XLA would spend most of its time optimising machine code.
 os.environ.setdefault("XLA_FLAGS", "--xla_backend_optimization_level=0 --xla_llvm_disable_expensive_passes=true")
+# Idle threads that spin make tiny models many times slower when another process wants the cores.
+os.environ.setdefault("GOMP_SPINCOUNT", "10000")
 pytest.register_assert_rewrite("tiny")
 
 
@@ -64,6 +68,4 @@ def tokenizer():
 
 @pytest.fixture(scope="session")
 def distilgpt2():
-    import gpt2nb
-
     return gpt2nb.load("distilgpt2")

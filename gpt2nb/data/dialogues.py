@@ -119,7 +119,7 @@ def read_dialogues(
     return Dialogues(dialogues, found.name or "dialogues", list(reader.formats), notes.lines())
 
 
-def holds_dialogues(source: Any) -> bool:
+def holds_dialogues(source: Any, encoding: str | None = None) -> bool:
     """Whether the start of a source is plainly conversations. It consumes no iterator, and leaves faults to readers."""
     is_table = hasattr(source, "columns") or hasattr(source, "column_names")
     if not is_table and not isinstance(source, os.PathLike | Sequence | Set | Mapping):
@@ -127,7 +127,7 @@ def holds_dialogues(source: Any) -> bool:
     rows: list[Any] = []
     with suppress(Error, OSError):  # what came before a fault still tells
         found = find(source.head(_GLANCE) if hasattr(source, "head") else source, FORMATS, Notes())
-        for part in islice(parts(found, Wanted(HEADER_NAMES, _is_record), Notes()), 1):
+        for part in islice(parts(found, Wanted(HEADER_NAMES, _is_record, encoding), Notes()), 1):
             if part.text is not None:
                 return is_chat(part.head.split("\n", 500)[:500])
             if _WRAPPED.match(part.head):

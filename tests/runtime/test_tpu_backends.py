@@ -307,16 +307,17 @@ def test_compiled_programs_are_kept_between_runs(tmp_path, monkeypatch):
 def test_several_chips_get_torchtpus_own_launch_variables():
     on_cpu = choose_backend("torchtpu", 4)
     backend = replace(on_cpu, runtime=replace(on_cpu.runtime, kind="tpu", devices=4))
+    environment = on_cpu.environments(os.environ)[0]  # with the plugin in libtpu's place
     with pytest.raises(gpt2nb.Error, match="expected TPU devices.*workers=1"):
-        backend.environments(os.environ)
-    ranks = backend.environments(os.environ | {"TORCH_TPU_TOPOLOGY": "2,2,1"})  # which it would read off the PCI bus
+        backend.environments(environment)
+    ranks = backend.environments(environment | {"TORCH_TPU_TOPOLOGY": "2,2,1"})  # which it would read off the PCI bus
     assert [(each["RANK"], each["LOCAL_RANK"], each["WORLD_SIZE"]) for each in ranks] == [(r, r, "4") for r in "0123"]
     (addresses,) = {each["TORCH_TPU_SLICEBUILDER_ADDRESSES"] for each in ranks}
     assert [each.partition(":")[0] for each in addresses.split(",")] == ["localhost"] * 4
 
 
 KERNEL = """
-import dataclasses, torch, tiny, gpt2nb
+import dataclasses, torch, gpt2nb, tiny
 from gpt2nb.runtime import choice
 from torch_tpu import _loader
 model = tiny.model()
@@ -337,6 +338,6 @@ gpt2nb.launch(print)
 @torchtpu
 def test_the_kernel_never_claims_the_chip_and_is_told_if_its_user_did():
     plugin = choose_backend("torchtpu", 1).environments(os.environ)[0]["TPU_LIBRARY_PATH"]
-    environment = os.environ | {"TPU_LIBRARY_PATH": plugin, "PYTHONPATH": str(tiny.ROOT / "tests")}
+    environment = os.environ | {"TPU_LIBRARY_PATH": plugin, "TORCH_DEVICE_BACKEND_AUTOLOAD": "1", "PYTHONPATH": str(tiny.ROOT / "tests")}
     done = subprocess.run([sys.executable, "-c", KERNEL], env=environment, capture_output=True, encoding="utf-8")
     assert "Error: This process has claimed the TPU" in done.stderr and "Restart the kernel" in done.stderr, done.stderr
