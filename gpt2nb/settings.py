@@ -144,7 +144,9 @@ class Resolved:
         return {name: getattr(self, name) for name in PLANNED}
 
 
-def resolve(given: Settings, examples: int, workers: int = 1, precisions: Sequence[str] = ("fp32",)) -> Resolved:
+def resolve(
+    given: Settings, examples: int, workers: int = 1, precisions: Sequence[str] = _CHOICES["precision"]
+) -> Resolved:
     """Fill in what suits so many examples, on a device that has these `precisions`, its default first.
 
     The planned settings get their plainest values, which the planner then replaces.

@@ -16,6 +16,7 @@ pytest.register_assert_rewrite("tiny")
 
 def pytest_addoption(parser):
     parser.addoption("--require", default="", help="markers, such as xla,browser, whose tests may not be skipped")
+    parser.addoption("--xla-python", help="an interpreter with torch-xla, which cannot be installed beside TorchTPU")
 
 
 def pytest_runtest_setup(item):

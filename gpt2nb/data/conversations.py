@@ -116,7 +116,7 @@ class Conversations:
             room = self._context - _length(persona)
             longest = max(1, room * 3 // 4)
             row: _Row | None = None
-            seen = 0
+            seen, last = 0, max(learned, default=0)
             for index in sorted(learned):
                 self.shortened += len(turns[index][0]) > longest
                 turns[index] = turns[index][0][:longest], turns[index][1]
@@ -129,10 +129,9 @@ class Conversations:
                     if row:
                         yield row
                     # After a full row, half the room is left for the replies to come.
-                    later = row is not None and index < max(learned)
-                    row = _Row(
-                        persona + _latest(turns[:index], max(1, min(room - needed, room // 2 if later else room)))
-                    )
+                    later = row is not None and index < last
+                    before = turns[max(0, index - room) : index]  # each has a token at least, so no more can fit
+                    row = _Row(persona + _latest(before, max(1, min(room - needed, room // 2 if later else room))))
                 row.learned.append(len(row.turns))
                 if wrong:
                     row.wrong[len(row.turns)] = wrong
@@ -179,6 +178,8 @@ class Distractors:
     def __init__(self, dialogues: Sequence[Dialogue], count: int, seed: int) -> None:
         self.count, self._random = count, random.Random(seed)
         self._pool = [(dialogue, dialogue.turns[index]) for dialogue in dialogues for index in dialogue.replies]
+        self._left = [left for dialogue in dialogues for left in range(len(dialogue.replies), 0, -1)]
+        """For each place in the pool, how many of that dialogue's replies are there or after it."""
 
     def draw(self, dialogue: Dialogue, index: int) -> list[str]:
         chosen = {_plain(dialogue.turns[index]): ""}
@@ -193,11 +194,17 @@ class Distractors:
 
     def _offers(self, dialogue: Dialogue, index: int) -> Iterator[str]:
         yield from dialogue.distractors.get(index, ())
-        for attempt in range(20 * self.count + len(self._pool)):  # by chance at first, and then each in turn
-            place = int(self._random.random() * len(self._pool)) if attempt < 20 * self.count else attempt
-            other, text = self._pool[place % len(self._pool)]
+        size, tries = len(self._pool), 20 * self.count
+        for _ in range(tries):  # by chance at first
+            other, text = self._pool[int(self._random.random() * size)]
             if other is not dialogue:
                 yield text
+        place = tries
+        while place < tries + size:  # and then each in turn, with one leap over the dialogue's own
+            other, text = self._pool[place % size]
+            if other is not dialogue:
+                yield text
+            place += 1 if other is not dialogue else self._left[place % size]
 
 
 def _plain(text: str) -> str:

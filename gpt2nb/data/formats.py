@@ -179,8 +179,8 @@ def _json_values(pieces: Iterator[str], place: str) -> Iterator[Any]:
             raise _too_deep(where(start)) from None
         if end - start > limit:
             raise decoding.too_long(f"The JSON value on {where(start)}", limit)
-        if end > len(text) - 16 and (more := _take(pieces, len(text) - at)):  # even a number may go on
-            text, at, line = text[at:] + more, 0, line + text.count("\n", 0, at)
+        if end > len(text) - 16 and (more := _take(pieces, len(text) - start)):  # even a number may go on
+            text, at, line = text[start:] + more, 0, line + text.count("\n", 0, start)
         elif fault:
             break
         elif text.count("[", start, end) + text.count("{", start, end) > DEPTH_LIMIT and _is_deep(value):

@@ -123,8 +123,8 @@ class TurnReader:
             self.notes.add("put the messages in the order of their times")
             timed = sorted(timed[::-1] if seconds[0] > seconds[-1] else timed, key=lambda pair: pair[0])
         starts = [at for at in range(1, len(timed)) if people and abs(timed[at][0] - timed[at - 1][0]) > SILENCE]
-        if starts and len(starts) == len(timed) - 1:
-            self.notes.add(f"has over {SILENCE // 3600} hours between any two messages, so each is a dialogue alone")
+        if len(starts) == len(timed) - 1:  # as in letters, where every reply takes that long
+            starts = []
         for start, end in zip([0, *starts], [*starts, len(timed)]):
             yield from self.dialogue([each for _, each in timed[start:end]], persona)
 

@@ -17,7 +17,7 @@ from ..training.optimizers import OPTIMIZERS
 _FLOAT = 4
 _CPU_TORCH, _CUDA_TORCH, _XLA = 350 * MiB, 660 * MiB, 500 * MiB  # resident in a worker before its first tensor
 _CUDA_ON_HOST = 1500 * MiB  # more, once a GPU or TPU is in use
-_DEVICE_CONTEXT = 500 * MiB
+_DEVICE_CONTEXT, _TPU_PROGRAMS = 500 * MiB, 100 * MiB
 
 
 @dataclass(frozen=True)
@@ -76,6 +76,7 @@ def forecast(work: Workload, rows: int, chunk: int, recompute: int) -> dict[str,
     gradients, update = own.trained, own.trained * work.backend.gradient_copies
     if settings.step_in_backward:
         gradients = full * embedding
+    kept, loss, in_backward = (int(each * work.backend.activation_share) for each in (kept, loss, in_backward))
     moments = [
         {"optimizer": own.optimizer, "activations": kept, "loss": loss},
         {"optimizer": own.optimizer, "activations": in_backward, "loss": held},
@@ -115,6 +116,8 @@ def _mask(work: Workload, rows: int) -> int:
 
 def _runtime(work: Workload, tensors: int, passing: int) -> int:
     """Code, libraries and the allocator's waste. `passing` is the bytes that come and go within a step."""
+    if work.backend.runtime.kind == "tpu":  # whose compiler lays all tensors out beforehand
+        return _TPU_PROGRAMS
     if work.backend.runtime.kind != "cpu":
         return _DEVICE_CONTEXT + tensors // 50 + passing // 5
     base = process_size(work.backend) + 24 * MiB * min(8, work.backend.runtime.host.cores // work.backend.workers)

@@ -13,7 +13,7 @@ from torch import Tensor
 
 from ..tokenizer import IGNORED
 from .base import LONGEST_SUM
-from .output import OutputLayer, compute_dtype
+from .output import OutputLayer, compute_dtype, without_autocast
 
 
 def chunked_loss(
@@ -54,7 +54,7 @@ def _sum_chunks(
     dtype, chunk = compute_dtype(hidden), min(chunk, LONGEST_SUM)
     total = torch.zeros((), device=hidden.device)
     hidden_gradients = []
-    with torch.autocast(hidden.device.type, enabled=False):
+    with without_autocast(hidden):
         layer = OutputLayer(weight, dtype)
         chunks = zip(
             hidden.to(dtype).split(chunk),

@@ -1,5 +1,7 @@
 """The output layer's weights, made ready for many products in the current precision."""
 
+from contextlib import AbstractContextManager, nullcontext
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor
@@ -13,12 +15,20 @@ _CPU_TILE = 256  # ids a thread
 def compute_dtype(tensor: Tensor) -> torch.dtype:
     """The type in which products with `tensor` are made now."""
     kind = tensor.device.type
-    autocasts = torch.amp.is_autocast_available(kind) and torch.is_autocast_enabled(kind)
-    return torch.get_autocast_dtype(kind) if autocasts else tensor.dtype
+    return torch.get_autocast_dtype(kind) if _autocasts(kind) else tensor.dtype
+
+
+def without_autocast(tensor: Tensor) -> AbstractContextManager[object]:
+    kind = tensor.device.type
+    return torch.autocast(kind, enabled=False) if _autocasts(kind) else nullcontext()
+
+
+def _autocasts(kind: str) -> bool:
+    return torch.amp.is_autocast_available(kind) and torch.is_autocast_enabled(kind)
 
 
 class OutputLayer:
-    """In half precision it holds a centred and padded copy of `weight`. Use it with autocast and gradients off.
+    """In half precision it holds a centred and padded copy of `weight`. It is no part of autograd.
 
     GPT-2's logits lie near -105, where bf16 can tell only halves apart. Taking the mean embedding from every row moves
     all of a position's logits alike, to around 0, and leaves the softmax as it was.

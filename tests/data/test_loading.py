@@ -28,3 +28,8 @@ def test_rows_that_grow_from_one_dialogue_are_held_out_together():
     training, validation = split_dialogues(read_dialogues(rows), 0.25, seed=0)
     assert (len(training), len(validation)) == (12, 4)
     assert len({each.turns[0] for each in validation}) == 1
+
+
+def test_letters_that_are_all_days_apart_stay_one_dialogue():
+    rows = [{"from": "AB"[day % 2], "text": f"letter {day}", "date": f"2020-01-{day + 10}"} for day in range(4)]
+    assert [len(each.turns) for each in gpt2nb.read_dialogues(rows)] == [4]

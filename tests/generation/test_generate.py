@@ -24,7 +24,7 @@ def test_greedy_equals_transformers_alone_and_in_batches(distilgpt2, oracle, fas
     if not fast:
         monkeypatch.setattr(cpu_kernels, "has_onednn", lambda: False)
     with cpu_kernels.decoding(distilgpt2.module, 4, 24, 0) as used:
-        assert (used is distilgpt2.module) != cpu_kernels.has_onednn()
+        assert (used is not distilgpt2.module) == (fast and torch.backends.mkldnn.is_available())
     wanted, options = [], {"max_new_tokens": 24, "repetition_penalty": 1.3 if fast else 1.0}
     for prompt in PROMPTS:
         ids = torch.tensor([distilgpt2.tokenizer.encode(prompt)])

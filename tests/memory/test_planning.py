@@ -85,6 +85,8 @@ def test_every_size_trains_all_its_weights_on_a_free_t4(name):
     options = {"machine": "colab-t4", "context": 1024}
     forecast = gpt2nb.plan(name, **options)
     assert "not been measured" in repr(forecast)
+    assert forecast.fits == (name != "gpt2-xl")
+    assert forecast.fits or len(forecast.alternatives) > 1
     if not forecast.fits:
         assert "lora" not in (change := forecast.alternatives[0]) and "context" not in change
         assert all(gpt2nb.plan(name, **options | each).fits for each in forecast.alternatives)

@@ -268,3 +268,10 @@ assert not {"torch_xla", "ipywidgets", "matplotlib", "IPython", "transformers"} 
 assert not sys.modules["torch"].cuda.is_initialized()
 """
     subprocess.run([sys.executable, "-c", code], check=True)
+
+
+@pytest.mark.parametrize(("chips", "compiled"), [(1, 3074), (8, 2140)])
+def test_the_tpu_forecast_is_just_above_what_the_compiler_needed(machine, monkeypatch, chips, compiled):
+    found = machine(COLAB_TPU, ["0x0063"] * chips)
+    monkeypatch.setattr(choice, "detect", lambda: found)
+    assert 1 <= gpt2nb.plan("gpt2", batch_size=8, context=256).peak / 2**20 / compiled < 1.1

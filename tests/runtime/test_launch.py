@@ -155,7 +155,7 @@ def test_a_hand_written_loop_over_transformers(device):
         optimizer = torch.optim.SGD(net.parameters(), lr=0.5)
         for batch in batches:
             ids = worker.tensor(batch[worker.rank :: worker.size])
-            net(ids, labels=ids, use_cache=False).loss.backward()
+            net(ids, labels=ids, attention_mask=torch.ones_like(ids), use_cache=False).loss.backward()
             worker.step(optimizer)
             optimizer.zero_grad()
         return net

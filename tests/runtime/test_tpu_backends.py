@@ -74,10 +74,10 @@ def test_ranks_match_one_cpu_worker_and_stop_compiling(device, workers, counts, 
 
 
 def test_a_step_is_few_programs_and_compiling_is_off_the_clock(device, counts):
-    run = tiny.finetune(device=device, workers=1, steps=9, validation=0)
+    run = tiny.finetune(start=tiny.model(n_layer=5), device=device, workers=1, steps=9, validation=0)
     steps = [executed for kind, _, _, executed in counts() if kind == "step"]
     assert {after - before for before, after in itertools.pairwise(steps[2:7])} <= (
-        {1} if device == "xla" else set(range(1, 10))
+        {1} if device == "xla" else set(range(1, 16))
     )
     slowest = max(tiny.field(run, "step_seconds"))
     assert tiny.field(run, "seconds")[-1] < sum(tiny.field(run, "step_seconds")) - slowest / 2
@@ -125,9 +125,7 @@ def test_bf16(device):
     assert max(abs(a - b) for a, b in zip(half.losses, full.losses)) > 1e-5
 
 
-def test_a_run_moves_to_the_device_and_back(device):
-    tiny.finetune("run", steps=9, on_event=tiny.stop_at(3))
-
+def three_more_steps(device):
     def three_steps(worker, job):
         asked = itertools.count(1)
         worker.link.stop_requested = lambda: next(asked) >= 3 - worker.lag
@@ -135,9 +133,21 @@ def test_a_run_moves_to_the_device_and_back(device):
 
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(trainer, "run_job", three_steps)
-        assert tiny.finetune("run", steps=9, device=device, workers=1).resumed_from == 3
-    tiny.assert_same_run(run := tiny.finetune("run", steps=9), tiny.finetune("calm", steps=9))
-    assert run.resumed_from == 6
+        tiny.finetune("run", steps=12, device=device, workers=1)
+
+
+@torchtpu
+def test_a_run_moves_between_all_three_back_ends(pytestconfig):
+    if not (other := pytestconfig.getoption("xla_python")):
+        pytest.skip("needs --xla-python")
+    tiny.finetune("run", steps=12, on_event=tiny.stop_at(3))
+    code = "import test_tpu_backends; test_tpu_backends.three_more_steps('xla')"
+    search_path = os.pathsep.join(map(str, [tiny.ROOT / "tests", Path(__file__).parent]))
+    subprocess.run([other, "-c", code], env=os.environ | {"PYTHONPATH": search_path}, check=True)
+    three_more_steps("torchtpu")
+    tiny.assert_same_run(run := tiny.finetune("run", steps=12), tiny.finetune("calm", steps=12))
+    starts = list(zip(tiny.field(run, "step", "start"), tiny.field(run, "text", "start")))
+    assert starts == [(0, "cpu"), (3, "xla"), (6, "tpu"), (9, "cpu")]
 
 
 def test_ranks_have_their_own_arguments_chance_and_tied_weights(device):
@@ -185,12 +195,9 @@ def test_fp32_is_exact_and_a_tpus_programs_are_kept_for_each_rank(monkeypatch):
         return torch_xla._XLAC._get_xla_tensors_hlo([x @ x]), os.environ["XLA_PERSISTENT_CACHE_PATH"]
 
     on_cpu = choose_backend("xla", 1)
-
-    class Pretending(type(on_cpu)):
-        def environments(self, environ):
-            return on_cpu.environments(environ)
-
-    hlo, cache = run_on(Pretending(replace(on_cpu.runtime, kind="tpu"), 1), work, ())[0]
+    environments = on_cpu.environments(os.environ)
+    monkeypatch.setattr(type(on_cpu), "environments", lambda *_: environments)
+    hlo, cache = run_on(replace(on_cpu, runtime=replace(on_cpu.runtime, kind="tpu")), work, ())[0]
     assert "operand_precision={highest,highest}" in hlo
     assert Path(cache).is_relative_to(os.environ["GPT2NB_CACHE"]) and Path(cache).name == "rank-0"
 
@@ -338,6 +345,10 @@ gpt2nb.launch(print)
 @torchtpu
 def test_the_kernel_never_claims_the_chip_and_is_told_if_its_user_did():
     plugin = choose_backend("torchtpu", 1).environments(os.environ)[0]["TPU_LIBRARY_PATH"]
-    environment = os.environ | {"TPU_LIBRARY_PATH": plugin, "TORCH_DEVICE_BACKEND_AUTOLOAD": "1", "PYTHONPATH": str(tiny.ROOT / "tests")}
+    environment = os.environ | {
+        "TPU_LIBRARY_PATH": plugin,
+        "TORCH_DEVICE_BACKEND_AUTOLOAD": "1",
+        "PYTHONPATH": str(tiny.ROOT / "tests"),
+    }
     done = subprocess.run([sys.executable, "-c", KERNEL], env=environment, capture_output=True, encoding="utf-8")
     assert "Error: This process has claimed the TPU" in done.stderr and "Restart the kernel" in done.stderr, done.stderr

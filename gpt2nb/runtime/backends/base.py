@@ -89,6 +89,11 @@ class Backend(ABC):
         return 0
 
     @property
+    def activation_share(self) -> float:
+        """What is left of the activations and the loss once a compiler has fused them."""
+        return 1.0
+
+    @property
     def uses_host_allocator(self) -> bool:
         """Whether tensors come straight from the C library's heap."""
         return False

@@ -83,6 +83,16 @@ class TpuBackend(Backend):
         return self.runtime.precision, "fp32", "bf16"
 
     @property
+    def activation_share(self) -> float:
+        return 0.6 if self.on_tpu else 1.0  # docs/benchmarks.md has the compiler's figures
+
+    @property
+    def forecast_caveat(self) -> str:
+        if self.on_tpu:
+            return "This forecast follows two figures from the TPU's compiler, and has not been measured on a TPU."
+        return super().forecast_caveat
+
+    @property
     def gauge_misses_activations(self) -> bool:
         return self.on_tpu  # the runtime counts buffers, and not the room that a running program reserves
 

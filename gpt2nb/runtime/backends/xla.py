@@ -99,7 +99,7 @@ def _end_as_the_first_failing_child() -> None:
     code = min(codes, key=lambda each: each == -signal.SIGTERM)  # the pool sends that to the innocent
     if code < 0:
         faulthandler.disable()
-        os.kill(os.getpid(), -code)
+        signal.raise_signal(-code)
     os._exit(abs(code))
 
 
