@@ -2,6 +2,7 @@
 
 import pytest
 
+import gpt2nb
 from gpt2nb.data.corpus import Corpus
 from gpt2nb.data.dialogues import Dialogues, read_dialogues
 from gpt2nb.data.loading import load_data, split_dialogues

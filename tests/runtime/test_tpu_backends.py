@@ -264,7 +264,9 @@ def test_a_profile_and_track_say_what_is_only_forecast(device):
         return measured
 
     found = gpt2nb.profile(tiny.model(), device=device, batch_size=2, context=16)
-    assert found.device_peak > found.peak > 0 and "forecast" in found.notes[0]
+    forecast = gpt2nb.plan(tiny.model(), device=device, batch_size=2, context=16)
+    assert found.peak == forecast.peak - forecast.parts["runtime"] > 0 and not found.timeline
+    assert 0.5 * forecast.peak < found.device_peak < 1.15 * forecast.peak and "forecast" in found.notes[0]
     measured = gpt2nb.launch(tracked, device=device)[0]
     assert measured.peak == 4096 and "not counted" in measured.notes[-1]
 
