@@ -49,13 +49,10 @@ def _has_hooks(module: nn.Module) -> bool:
 def record(step: Step, example: Tensor) -> Step:
     inputs, graph, stream = example.clone(), torch.cuda.CUDAGraph(), _side_stream(example.device)
     stream.wait_stream(torch.cuda.current_stream())
-    with torch.cuda.stream(stream):  # not torch.cuda.graph, which collects the garbage and empties the cache first
+    with torch.cuda.stream(stream):
         step(inputs)  # libraries set themselves up for a stream on first use, which cannot be recorded
-        graph.capture_begin(capture_error_mode="thread_local")
-        try:
+        with torch.cuda.graph(graph, stream=stream, capture_error_mode="thread_local"):
             outputs = step(inputs)
-        finally:
-            graph.capture_end()
     torch.cuda.current_stream().wait_stream(stream)
 
     def replay(new: Tensor) -> Tensor:

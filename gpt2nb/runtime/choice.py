@@ -7,7 +7,7 @@ from ..errors import Error, notice
 from ..settings import Settings
 from . import device_copies
 from .backends import BACKENDS, BY_DEVICE, DEVICES, Backend
-from .backends.base import group_size
+from .backends.group import group_size
 from .detect import detect
 from .hardware import Runtime
 

@@ -50,4 +50,5 @@ def _signature(tensor: Tensor) -> object:
     """Writing through `.data` or NumPy leaves no other trace, so every byte is added up. It beats an upload."""
     data = tensor.detach().contiguous().flatten().view(torch.uint8)
     words = data.view(torch.int64) if len(data) % 8 == 0 and data.storage_offset() % 8 == 0 else data
-    return tensor.shape, tensor.dtype, tensor.data_ptr(), tensor._version, int(words.sum())
+    version = 0 if tensor.is_inference() else tensor._version
+    return tensor.shape, tensor.dtype, tensor.data_ptr(), version, int(words.sum())

@@ -41,7 +41,7 @@ def find_gpus(cpu: Runtime, environ: Mapping[str, str]) -> Runtime | None:
         return None
     try:
         present = _cards(_output(program, *_QUERY), cpu)
-        slices = _slices(_output(program, "-L"), present)
+        slices = _slices(_output(program, "-L"), present) if any(gpu.capability >= 8 for gpu in present) else []
     except (OSError, subprocess.SubprocessError):
         reason = "nvidia-smi is installed but finds no working GPU. If there is one, update its driver."
         return replace(cpu, reason=reason)

@@ -135,7 +135,7 @@ class WorkerPool:
 def _python(code: str, *arguments: object, **options: Any) -> subprocess.Popen[bytes]:
     """A new interpreter with the caller's modules. The standard library comes before the user's own files."""
     standard = sysconfig.get_path("stdlib")
-    search_path = sorted((os.path.abspath(entry) for entry in sys.path), key=lambda entry: entry != standard)
+    search_path = sorted((str(entry) or os.curdir for entry in sys.path), key=lambda entry: entry != standard)
     # In a group of its own, it does not get the kernel's interrupt: the caller decides what that means.
     if sys.platform == "win32":
         options["creationflags"] = subprocess.CREATE_NEW_PROCESS_GROUP

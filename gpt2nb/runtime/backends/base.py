@@ -14,6 +14,7 @@ import torch.distributed as distributed
 from ...display import counted
 from ..hardware import Runtime, Trouble
 from ..worker import Worker
+from .group import in_group
 
 Environment = dict[str, str]
 Work = Callable[[Worker], None]
@@ -124,7 +125,7 @@ class Backend(ABC):
         """Whether this process is the one that hears from rank 0."""
         if not self.joined:
             return True
-        return distributed.get_rank() == 0 if _in_group() else os.environ.get("RANK") == "0"
+        return distributed.get_rank() == 0 if in_group() else os.environ.get("RANK") == "0"
 
     @property
     def local_workers(self) -> int:
@@ -148,17 +149,6 @@ class Backend(ABC):
             f"The default batch of {counted(batch_size, 'row')} gives each of {self.workers} devices one row at most. "
             f"batch_size={8 * self.workers} would keep them busy, but changes what is learned, so the choice is yours."
         )
-
-
-def group_size() -> int | None:
-    """The size of the process group that the caller is in, or that torchrun started it for."""
-    if _in_group():
-        return distributed.get_world_size()
-    return int(os.environ["WORLD_SIZE"]) if "TORCHELASTIC_RUN_ID" in os.environ else None
-
-
-def _in_group() -> bool:
-    return distributed.is_available() and distributed.is_initialized()
 
 
 def release_of(package: str) -> tuple[int, ...] | None:

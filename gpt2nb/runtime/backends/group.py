@@ -1,7 +1,8 @@
 """What back ends share when their ranks meet through torch.distributed."""
 
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from datetime import timedelta
 from pathlib import Path
 from typing import Any
@@ -14,6 +15,8 @@ PATIENCE = timedelta(hours=6)
 
 DEVICE_PATIENCE = timedelta(minutes=5)
 """For a device's own collectives, which learn of a dead peer only by waiting for it."""
+
+_stand_ins: list[object] = []
 
 
 def on_loopback() -> dict[str, str]:
@@ -47,14 +50,28 @@ def group_of_one(folder: Path) -> Iterator[None]:
     """
     plain = distributed.init_process_group
 
-    def replacing(*args: Sequence[Any], **kwargs: Any) -> None:
+    def replacing(*args: Any, **kwargs: Any) -> None:
         distributed.init_process_group = plain
         leave()
-        plain(*args, **kwargs)  # type: ignore[arg-type]
+        plain(*args, **kwargs)
 
-    join("gloo", 0, 1, folder)
-    distributed.init_process_group = replacing  # type: ignore[assignment]
+    with suppress(RuntimeError):  # most code needs no group
+        join("gloo", 0, 1, folder)
+        _stand_ins.append(distributed.group.WORLD)
+    distributed.init_process_group = replacing
     try:
         yield
     finally:
         distributed.init_process_group = plain
+
+
+def in_group() -> bool:
+    """The group of one does not count, so a lone worker can still start workers of its own."""
+    return distributed.is_available() and distributed.is_initialized() and distributed.group.WORLD not in _stand_ins
+
+
+def group_size() -> int | None:
+    """The size of the process group that the caller is in, or that torchrun started it for."""
+    if in_group():
+        return distributed.get_world_size()
+    return int(os.environ["WORLD_SIZE"]) if "TORCHELASTIC_RUN_ID" in os.environ else None
