@@ -48,12 +48,12 @@ def _has_hooks(module: nn.Module) -> bool:
 
 def record(step: Step, example: Tensor) -> Step:
     inputs, graph, stream = example.clone(), torch.cuda.CUDAGraph(), _side_stream(example.device)
-    stream.wait_stream(torch.cuda.current_stream())
+    stream.wait_stream(torch.cuda.current_stream(example.device))
     with torch.cuda.stream(stream):
         step(inputs)  # libraries set themselves up for a stream on first use, which cannot be recorded
         with torch.cuda.graph(graph, stream=stream, capture_error_mode="thread_local"):
             outputs = step(inputs)
-    torch.cuda.current_stream().wait_stream(stream)
+    torch.cuda.current_stream(example.device).wait_stream(stream)
 
     def replay(new: Tensor) -> Tensor:
         inputs.copy_(new)

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from safetensors import SafetensorError
 from torch import Tensor, nn
 
 from ..errors import Error
@@ -62,7 +63,10 @@ def module_files(module: Any) -> Iterator[dict[str, Content]]:
         return
     with tempfile.TemporaryDirectory(prefix="gpt2nb-") as name:
         unreadable = any(each.device.type in LAZY_DEVICE_TYPES for each in module.parameters())
-        (copy_on_cpu(module) if unreadable else module).save_pretrained(name)
+        try:
+            (copy_on_cpu(module) if unreadable else module).save_pretrained(name)
+        except SafetensorError as error:  # how it reports a full disk
+            raise OSError(str(error)) from error
         for path in filter(Path.is_file, Path(name).rglob("*")):
             files[f"{_PRETRAINED}/{path.relative_to(name).as_posix()}"] = file_content(path)
         yield files

@@ -8,7 +8,7 @@ import threading
 import time
 import traceback
 import warnings
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -28,7 +28,7 @@ class Orders:
     folder: Path
     seed: int
     stoppable: bool
-    """Whether the work heeds a request to stop, so that SIGTERM can be one."""
+    """Whether the work is a training run, which heeds a request to stop. SIGTERM is then one."""
 
 
 class _FileLink:
@@ -66,9 +66,10 @@ def _work(orders: Orders, worker: Worker) -> None:
     worker.link = _FileLink(outbox, orders.folder)
     warnings.showwarning = partial(_forward_warning, outbox)
     try:
-        (function, *arguments), classes = pickling.load(orders.folder / "work")
-        worker.seed(orders.seed + worker.rank)
-        result = function(worker, *arguments)
+        with nullcontext() if orders.stoppable else worker.running_user_code():
+            (function, *arguments), classes = pickling.load(orders.folder / "work")
+            worker.seed(orders.seed + worker.rank)
+            result = function(worker, *arguments)
         worker.sync()
         with outbox.writing():
             pickling.dump({"The result": result}, orders.folder / f"result-{worker.rank}", classes)

@@ -2,6 +2,7 @@
 
 import copy
 import weakref
+import zlib
 from dataclasses import dataclass
 from typing import TypeVar
 
@@ -9,6 +10,7 @@ import torch
 from torch import Tensor, nn
 
 M = TypeVar("M", bound=nn.Module)
+_SUMMED = 256  # bytes
 
 
 @dataclass
@@ -47,8 +49,8 @@ def release() -> None:
 
 
 def _signature(tensor: Tensor) -> object:
-    """Writing through `.data` or NumPy leaves no other trace, so every byte is added up. It beats an upload."""
+    """Writing through `.data` or NumPy leaves no trace but the bytes. Short sums of them are quicker than an upload."""
     data = tensor.detach().contiguous().flatten().view(torch.uint8)
-    words = data.view(torch.int64) if len(data) % 8 == 0 and data.storage_offset() % 8 == 0 else data
-    version = 0 if tensor.is_inference() else tensor._version
-    return tensor.shape, tensor.dtype, tensor.data_ptr(), version, int(words.sum())
+    if len(data) % _SUMMED == 0 and data.storage_offset() % 8 == 0:
+        data = data.view(torch.int64).view(-1, _SUMMED // 8).sum(1)
+    return tensor.shape, tensor.dtype, zlib.crc32(data.cpu().numpy().data)

@@ -34,13 +34,7 @@ def launch(fn: Callable[..., T], *args: Any, workers: int | None = None, device:
     """
     if not callable(fn):
         raise Error(f"launch needs a function, not {type(fn).__name__}. Write launch(fn, x), not launch(fn(x)).")
-    backend, seed = choose_backend(device, workers), int(torch.randint(2**31, ()))
-    return run_on(backend, _call_users_function, (fn, *args), seed=seed, names=_argument_names(fn, len(args)))
-
-
-def _call_users_function(worker: Worker, fn: Callable[..., T], *args: object) -> T:
-    with worker.running_user_code():
-        return fn(worker, *args)
+    return run_on(choose_backend(device, workers), fn, args, seed=int(torch.randint(2**31, ())))
 
 
 def run_on(
@@ -49,20 +43,16 @@ def run_on(
     args: Sequence[object],
     *,
     seed: int = 0,
-    names: Sequence[str] = (),
     on_message: Callable[[Any], None] = lambda message: None,
     on_idle: Callable[[], None] = lambda: None,
     stop: threading.Event | None = None,
 ) -> list[T]:
-    """`on_message` gets what workers send, on this thread. Setting `stop` asks them to finish early.
-
-    `names` say what each argument is, should it fail to pickle.
-    """
+    """`on_message` gets what workers send, on this thread. Setting `stop` asks them to finish early."""
     stoppable, stop = stop is not None, stop or threading.Event()
     if backend.inline:
         return _run_here(backend, fn, args, _DirectLink(on_message, stop.is_set))
     backend.check_device_is_free()
-    parts = dict(zip(["The work", *(names or _argument_names(fn, len(args))[1:])], [fn, *args]))
+    parts = dict(zip(_argument_names(fn, len(args)), [fn, *args]))
     with ExitStack() as stack:
         try:
             folder = Path(

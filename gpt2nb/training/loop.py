@@ -74,8 +74,8 @@ class Loop:
         self.order = Order(job.training, self.settings.batch_size, self.settings.seed)
         self.saves = self._save_policy()
         self.validations = [event for event in self.history if event.kind == "validation"]
-        self.unreported: deque[tuple[int, float, float, StepResult]] = deque()
-        self.skipped = 0  # steps in a row
+        self.pending: deque[tuple[int, float, float, StepResult]] = deque()
+        self.skipped_in_a_row = 0
         self.stop_requested = False
 
     def run(self) -> None:
@@ -86,7 +86,7 @@ class Loop:
         while not self.ending:
             before = self.state
             self.step()
-            if self.skipped and not self.ending:
+            if self.skipped_in_a_row and not self.ending:
                 continue  # the weights are in doubt, so they must not push a good checkpoint out
             loss = self.validate() if self.validation_due(before) else None
             if self.ending or self.saves.due(self.state, loss):
@@ -106,10 +106,10 @@ class Loop:
         lr = self.settings.lr * float(factor)
         result = self.stepper.step(self.job.training, self.order.rows(before.step), lr, before.step, self.signals)
         self.state = replace(before, step=before.step + 1)
-        self.unreported.append((self.state.step, lr, began, result))
-        self.report(leave=self.worker.lag)
-        if self.ending or self.skipped or self.validation_due(before) or self.saves.due(self.state):
-            self.report(leave=0)
+        self.pending.append((self.state.step, lr, began, result))
+        self.read_results(keep_pending=self.worker.lag)
+        if self.ending or self.skipped_in_a_row or self.validation_due(before) or self.saves.due(self.state):
+            self.read_results(keep_pending=0)
         if self.job.plan.keep_freed:
             return_holes_above(self.job.plan.peak)
 
@@ -117,28 +117,28 @@ class Loop:
         """What this worker tells the others. It is asked late in a step, so that a stop need not wait for the next."""
         return Signals(self.worker.link.stop_requested(), self.clock.read(), [self.peak_memory()])
 
-    def report(self, leave: int) -> None:
-        """Read the results of all steps but the last `leave`, and act on them."""
-        while len(self.unreported) > leave:
-            step, lr, began, result = self.unreported.popleft()
+    def read_results(self, keep_pending: int) -> None:
+        """Read the results of all steps but the last `keep_pending`, report them, and take in what the ranks agreed."""
+        while len(self.pending) > keep_pending:
+            step, lr, began, result = self.pending.popleft()
             figures, agreed = result.figures, result.agreed
-            ended = self.unreported[0][2] if self.unreported else time.monotonic()
+            ended = self.pending[0][2] if self.pending else time.monotonic()
             self.state = replace(self.state, seconds=max(self.state.seconds, agreed.seconds))
             self.stop_requested |= agreed.stop
             timing = {"step_seconds": ended - began, "seconds": self.state.seconds}
             progress = replace(self.state, step=step).progress
             self.emit("step", step, lr=lr, **figures, **timing, progress=progress, memory=agreed.memory)
-            self.skipped = self.skipped + 1 if result.skipped else 0
-            if self.skipped:
+            self.skipped_in_a_row = self.skipped_in_a_row + 1 if result.skipped else 0
+            if self.skipped_in_a_row:
                 self.note_skipped(step)
 
     def note_skipped(self, step: int) -> None:
         last = self.state.finished and step == self.state.step
-        if self.skipped >= (min(2, step) if last else _MOST_SKIPPED):
+        if self.skipped_in_a_row >= (min(2, step) if last else _MOST_SKIPPED):
             raise Error(
-                f"Training stopped at step {step}: the loss or its gradient was NaN or infinite {self.skipped} times "
-                f"in a row. Checkpoints in {self.saver.folder.path} from before then are kept. Try a lower lr or "
-                "precision='fp32', and check the data for NaN."
+                f"Training stopped at step {step}: the loss or its gradient was NaN or infinite "
+                f"{self.skipped_in_a_row} times in a row. Checkpoints in {self.saver.folder.path} from before then are "
+                "kept. Try a lower lr or precision='fp32', and check the data for NaN."
             )
         text = f"Step {step} was skipped: its loss or gradient was not finite."
         if self.settings.step_in_backward:

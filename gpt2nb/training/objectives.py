@@ -38,8 +38,10 @@ class Measure:
 
 class Objective(ABC):
     module: nn.Module
-    is_ours = True
-    """If so, every rank runs the same operations, and a backward pass reaches each weight once."""
+    same_on_all_ranks = True
+    """Whether every rank runs the same operations."""
+    one_backward = True
+    """Whether a backward pass reaches each weight once at most."""
 
     @abstractmethod
     def __call__(self, batch: Any, scale: float) -> Measure:
@@ -116,7 +118,7 @@ def _branch_mask(choices: Choices, dtype: torch.dtype) -> Tensor:
 
 
 class UserLoss(Objective):
-    is_ours = False
+    same_on_all_ranks = one_backward = False
 
     def __init__(self, module: nn.Module, loss: Loss, metrics: Metrics | None = None) -> None:
         self.module, self._loss, self._metrics = module, loss, metrics

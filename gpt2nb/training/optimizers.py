@@ -46,7 +46,7 @@ class Optimizer(ABC):
 
     @torch.no_grad()
     def step(self, gradients: Mapping[str, Tensor], lr: Rate, divisor: Tensor, skip: Tensor) -> None:
-        """Move the weights that `gradients` names by `gradient / divisor`, unless `skip` is 1. It overwrites them."""
+        """Move each named weight by its `gradient / divisor`, unless `skip` is 1. It overwrites `gradients`."""
         halves = [name for name in gradients if name in self._halves]
         self._step({**gradients, **{name: gradients[name].float() for name in halves}}, lr, divisor, skip)
         for name in halves:
@@ -178,6 +178,7 @@ class UsersOptimizer(Optimizer):
     ) -> None:
         super().__init__(parameters, weight_decay, fused)
         self._inner = make(list(self.weights.values()))
+        self._storable = False
         first = float(self._inner.param_groups[0]["lr"])
         self._proportions = [float(group["lr"]) / first for group in self._inner.param_groups]
 
@@ -192,6 +193,8 @@ class UsersOptimizer(Optimizer):
         self._inner.step()
         for name, weight in self.weights.items():
             weight.grad = held[name]
+        if not self._storable:
+            self._storable = bool(self.state_dict())  # which raises now, and not at the end of the run
 
     def state_dict(self) -> dict[str, Tensor]:
         """Its tensors by their place, and all else as JSON in one more."""

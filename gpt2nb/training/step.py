@@ -16,7 +16,7 @@ from ..runtime.worker import Worker
 from ..settings import Resolved
 from .objectives import Measure, Objective
 from .optimizers import MakeOptimizer
-from .updates import Update, UpdateInBackward
+from .updates import Totals, Update, UpdateInBackward
 
 
 class Signals(NamedTuple):
@@ -46,33 +46,34 @@ class StepResult:
     packed: Tensor
 
     @cached_property
-    def _numbers(self) -> list[float]:
-        return self.packed.cpu().tolist()
+    def _read(self) -> tuple[Totals, Signals]:
+        skipped, grad_norm, loss, tokens, *signals = self.packed.cpu().tolist()
+        return Totals(skipped, grad_norm, loss, tokens), Signals.unpack(*signals)
 
-    def wait(self) -> None:
-        self._numbers  # noqa: B018
+    def wait(self) -> Totals:
+        return self._read[0]
+
+    @property
+    def agreed(self) -> Signals:
+        return self._read[1]
 
     @property
     def skipped(self) -> bool:
-        return bool(self._numbers[0])
+        return bool(self.wait().skipped)
 
     @property
     def overflowed(self) -> bool:
         """Whether only the gradient was not finite."""
-        skipped, _, loss, count = self._numbers[:4]
-        return bool(skipped and count and math.isfinite(loss))
+        totals = self.wait()
+        return bool(totals.skipped and totals.tokens and math.isfinite(totals.loss))
 
     @property
     def figures(self) -> dict[str, Any]:
         """For the step's event."""
-        skipped, grad_norm, loss, count = self._numbers[:4]
-        if skipped:
+        totals = self.wait()
+        if totals.skipped:
             return {"loss": math.nan, "grad_norm": math.nan, "tokens": 0}
-        return {"loss": loss / count, "grad_norm": grad_norm, "tokens": round(count)}
-
-    @property
-    def agreed(self) -> Signals:
-        return Signals.unpack(*self._numbers[4:])
+        return {"loss": totals.loss / totals.tokens, "grad_norm": totals.grad_norm, "tokens": round(totals.tokens)}
 
 
 class Stepper:
@@ -83,7 +84,7 @@ class Stepper:
         kind = UpdateInBackward if settings.step_in_backward else Update
         self.update = kind(worker, objective, settings, make_optimizer)
         worker.set_precision(settings.precision)
-        worker.in_lockstep = objective.is_ours
+        worker.in_lockstep = objective.same_on_all_ranks
 
     def step(
         self, examples: Examples, rows: Sequence[int], lr: float, number: int, signals: Callable[[], Signals] = Signals
@@ -99,7 +100,7 @@ class Stepper:
         self, examples: Examples, rows: Sequence[int], lr: float, number: int, signals: Callable[[], Signals]
     ) -> StepResult:
         worker, update = self.worker, self.update
-        # Chance follows from the step's number, so a checkpoint needs no generator's state.
+        # The random generators are seeded from the step's number, so a checkpoint needs none of their state.
         worker.seed(int(np.random.SeedSequence([self.settings.seed, number, worker.rank]).generate_state(1)[0]))
         self.objective.module.train()
         update.begin(lr)

@@ -7,6 +7,7 @@ weights have moved, and a device that compiles can run a whole step as one progr
 from collections.abc import Iterable
 from dataclasses import dataclass
 from functools import partial
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -23,6 +24,15 @@ from .optimizers import OPTIMIZERS, MakeOptimizer
 
 _FIRST_SCALE, _LEAST_SCALE, _MOST_SCALE, _STEPS_TO_GROW = 2.0**8, 2.0**-14, 2.0**15, 200
 _LONG_SUM = 2**18
+
+
+class Totals(NamedTuple):
+    """Of one step, over all workers."""
+
+    skipped: float
+    grad_norm: float
+    loss: float
+    tokens: float
 
 
 @dataclass
@@ -66,11 +76,11 @@ class Update:
         fp16 = settings.precision == "fp16" or any(each.dtype == torch.float16 for each in self.parameters.values())
         scaling = fp16 and not settings.step_in_backward
         self.scaler = LossScaler(scaling, _FIRST_SCALE if scaling else 1.0)
-        self._buffers = list(objective.module.buffers())
+        self._buffers = [each for each in objective.module.buffers() if _is_writable(each)]
         self._prepare(objective)
 
     def _prepare(self, objective: Objective) -> None:
-        self._sum = self._worker.gradient_sum(self.parameters, one_backward=objective.is_ours)
+        self._sum = self._worker.gradient_sum(self.parameters, objective.one_backward)
 
     def restore(self, checkpoint: Checkpoint) -> None:
         if checkpoint.optimizer_file:
@@ -91,7 +101,7 @@ class Update:
 
     @torch.no_grad()
     def step(self, signals: Tensor) -> Tensor:
-        """Whether it was skipped, the gradient's norm, and then the summed loss, count and `signals` of all workers."""
+        """Returns the fields of `Totals`, and then the `signals` of all workers, summed."""
         gradients, totals = self._sum.reduce(signals)
         loss, count = totals[0], totals[1]
         divisor = count * self.scaler.scale
@@ -145,6 +155,11 @@ def total_norm(tensors: Iterable[Tensor]) -> Tensor:
     parts = [each.float() if each.itemsize < 4 else each for each in tensors]
     parts = [vector_norm(each, dim=-1) if each.is_cpu and each.numel() > _LONG_SUM else each for each in parts]
     return vector_norm(torch.stack(torch._foreach_norm(parts))).float()
+
+
+def _is_writable(buffer: Tensor) -> bool:
+    """A sparse or expanded one is a constant, such as a graph's edges or the positions."""
+    return buffer.layout == torch.strided and 0 not in buffer.stride()
 
 
 def _not_finite(value: Tensor) -> Tensor:

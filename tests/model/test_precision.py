@@ -120,11 +120,13 @@ def test_a_devices_copy_is_kept_until_the_weights_change_or_workers_start():
     def uploaded():
         return device_copies.copy_on(net, torch.device("meta")).output_weight
 
-    net = tiny.module()
+    net = tiny.module(n_embd=64)
     first = uploaded()
     assert first.is_meta and uploaded() is first and not net.output_weight.is_meta
     net.transformer.h[1].mlp.c_fc.weight.data[3, 4] += 1e-6
     second = uploaded()
     assert second is not first and uploaded() is second
+    net.output_weight.data[[0, 1]] = net.output_weight.data[[1, 0]]
+    third = uploaded()
     gpt2nb.launch(lambda worker: None, workers=0, device="cpu")
-    assert uploaded() is not second
+    assert second is not third is not uploaded()

@@ -12,12 +12,14 @@ import time
 from dataclasses import replace
 from datetime import timedelta
 from pathlib import Path
+from unittest.mock import Mock
 
 import psutil
 import pytest
 import tiny
 import torch
 import torch.distributed as distributed
+from torch.distributed import init_process_group
 
 import gpt2nb
 from gpt2nb.api import trainer
@@ -84,13 +86,15 @@ def test_on_windows_a_worker_caps_its_share_of_the_gpu(monkeypatch):
 
 
 def test_nccl_gives_up_in_minutes_while_ranks_still_wait_hours_for_a_save(monkeypatch, tmp_path):
-    timeouts = {}
-    monkeypatch.setattr(distributed, "init_process_group", lambda name, timeout, **_: timeouts.update({name: timeout}))
-    monkeypatch.setattr(distributed, "new_group", lambda backend, timeout: timeouts.update({backend: timeout}))
+    timeouts = []
+    monkeypatch.setattr(distributed, "init_process_group", lambda name, timeout, **_: timeouts.append(timeout))
+    monkeypatch.setattr(distributed, "new_group", lambda timeout: timeout)
     monkeypatch.setattr(distributed, "get_backend", lambda: "cpu:gloo,cuda:nccl")
+    monkeypatch.setattr(distributed, "all_reduce", lambda _, group, async_op: timeouts.append(group) or Mock())
+    monkeypatch.setattr(group, "impatient", group.impatient.__wrapped__)
     group.join("cpu:gloo,cuda:nccl", 0, 2, tmp_path)
-    eager._patient_group.__wrapped__(None)
-    assert timeouts["cpu:gloo,cuda:nccl"] <= timedelta(minutes=5) and timeouts["gloo"] >= timedelta(hours=1)
+    eager.GroupWorker(0, 2, torch.device("cpu")).all_reduce([torch.ones(2)])
+    assert timeouts == [timedelta(hours=6), timedelta(minutes=5)]
 
 
 def test_large_gradients_leave_during_the_backward_pass_to_the_same_result(monkeypatch):
@@ -117,7 +121,7 @@ def test_large_gradients_leave_during_the_backward_pass_to_the_same_result(monke
 def test_one_worker_has_a_group_takes_shards_and_ignores_the_users_json_py(monkeypatch):
     def work(worker):
         sampled = list(torch.utils.data.DistributedSampler(range(3), shuffle=False))
-        distributed.init_process_group("gloo", store=distributed.HashStore(), rank=0, world_size=1)  # one's own, too
+        init_process_group("gloo", store=distributed.HashStore(), rank=0, world_size=1)  # one's own, too
         return sampled
 
     for name in ("json", "random"):

@@ -165,6 +165,13 @@ def test_metrics_are_averaged_over_uneven_batches_and_workers_and_are_shown():
     assert f"{wanted:.4g}" in repr(run) and "&lt;b&gt;" in run._repr_html_()
 
 
+def test_constant_buffers_may_be_sparse_or_expanded():
+    net = line()
+    net.register_buffer("edges", torch.eye(3).to_sparse(), persistent=False)
+    net.register_buffer("positions", torch.arange(3).expand(2, 3))
+    assert train(net=net).losses == train().losses
+
+
 def test_a_peft_module_comes_back():
     peft = pytest.importorskip("peft")
     net = peft.get_peft_model(nn.Sequential(line()), peft.LoraConfig(r=1, target_modules=["0"]))

@@ -5,8 +5,8 @@ import os
 import sys
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
-from functools import cache
 from pathlib import Path
+from typing import Any
 
 import torch
 import torch.distributed as distributed
@@ -103,13 +103,20 @@ class SingleWorker(Worker):
 
 
 class GroupWorker(Worker):
+    def __init__(self, rank: int, size: int, device: torch.device) -> None:
+        super().__init__(rank, size, device)
+        self._group = group.impatient(distributed.group.WORLD)
+
+    def _start_sum(self, tensor: Tensor) -> distributed.Work:
+        return distributed.all_reduce(tensor, group=self._group, async_op=True)
+
     def all_reduce(self, tensors: Sequence[Tensor]) -> None:
         # Small tensors travel together, as each collective has a fixed cost. Large ones are not worth a copy.
         small = [each for each in tensors if _is_small(each)]
-        pending = [distributed.all_reduce(each, async_op=True) for each in tensors if not _is_small(each)]
+        pending = [self._start_sum(each) for each in tensors if not _is_small(each)]
         if small:
             bundle = torch.cat([each.reshape(-1) for each in small])
-            distributed.all_reduce(bundle)
+            self._start_sum(bundle).wait()
             parts = bundle.split([each.numel() for each in small])
             torch._foreach_copy_(small, [part.view_as(each) for part, each in zip(parts, small)])
         for each in pending:
@@ -117,19 +124,13 @@ class GroupWorker(Worker):
 
     def all_gather_bytes(self, data: bytes) -> list[bytes]:
         gathered = [b""] * self.size
-        distributed.all_gather_object(gathered, data, _patient_group(distributed.group.WORLD))
+        distributed.all_gather_object(gathered, data)
         return gathered
 
     def gradient_sum(self, parameters: Mapping[str, Tensor], one_backward: bool) -> GradientSum:
-        return (OverlappedSum if one_backward else GradientSum)(parameters, self.all_reduce)
-
-
-@cache
-def _patient_group(world: distributed.ProcessGroup) -> distributed.ProcessGroup:
-    """Where ranks wait for each other, so that the device's own collectives can have a short timeout."""
-    return (
-        world if distributed.get_backend() == "gloo" else distributed.new_group(timeout=group.PATIENCE, backend="gloo")
-    )
+        if one_backward:
+            return OverlappedSum(parameters, self.all_reduce, self._start_sum)
+        return GradientSum(parameters, self.all_reduce)
 
 
 def _is_small(tensor: Tensor) -> bool:
@@ -142,8 +143,14 @@ class OverlappedSum(GradientSum):
     All ranks must send in one order, even a rank that had no rows. So a gradient waits for those ahead in the queue.
     """
 
-    def __init__(self, parameters: Mapping[str, Tensor], all_reduce: Callable[[Sequence[Tensor]], None]) -> None:
+    def __init__(
+        self,
+        parameters: Mapping[str, Tensor],
+        all_reduce: Callable[[Sequence[Tensor]], None],
+        start_sum: Callable[[Any], distributed.Work],
+    ) -> None:
         super().__init__(parameters, all_reduce)
+        self._start_sum = start_sum
         self._large = [each for each in parameters.values() if not _is_small(each)]
         self._last = False
         for parameter in self._large:
@@ -166,7 +173,7 @@ class OverlappedSum(GradientSum):
                 self._send_next()
 
     def _send_next(self) -> None:
-        self._pending.append(distributed.all_reduce(self._queue.pop().grad, async_op=True))
+        self._pending.append(self._start_sum(self._queue.pop().grad))
 
     def reduce(self, signals: Tensor) -> tuple[dict[str, Tensor], Tensor]:
         while self._queue:

@@ -1,9 +1,10 @@
 """What back ends share when their ranks meet through torch.distributed."""
 
 import os
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from datetime import timedelta
+from functools import cache
 from pathlib import Path
 from typing import Any
 
@@ -11,10 +12,10 @@ import psutil
 import torch.distributed as distributed
 
 PATIENCE = timedelta(hours=6)
-"""For gloo, over which the others wait while rank 0 saves to a slow disk. It sees a dead peer at once."""
+"""The others wait while rank 0 saves to a slow disk. gloo sees a dead peer at once all the same."""
 
 DEVICE_PATIENCE = timedelta(minutes=5)
-"""For a device's own collectives, which learn of a dead peer only by waiting for it."""
+"""For our own sums through NCCL, which learns of a dead peer only by waiting for it."""
 
 _stand_ins: list[object] = []
 
@@ -29,12 +30,17 @@ def on_loopback() -> dict[str, str]:
 
 def join(transport: str, rank: int, size: int, folder: Path | None) -> None:
     """Our own ranks meet through a file. With no `folder` they are torchrun's, which meet by its variables."""
-    timeout = PATIENCE if transport == "gloo" else DEVICE_PATIENCE
     if folder is None:
-        distributed.init_process_group(transport, timeout=timeout)
+        distributed.init_process_group(transport, timeout=PATIENCE)
     else:
         store = distributed.FileStore(str(folder / "meeting"), size)
-        distributed.init_process_group(transport, timeout=timeout, store=store, rank=rank, world_size=size)
+        distributed.init_process_group(transport, timeout=PATIENCE, store=store, rank=rank, world_size=size)
+
+
+@cache
+def impatient(world: distributed.ProcessGroup) -> distributed.ProcessGroup:
+    """The same ranks, for sums that follow at once on waiting for each other. Every rank must call this."""
+    return world if distributed.get_backend() == "gloo" else distributed.new_group(timeout=DEVICE_PATIENCE)
 
 
 def leave() -> None:
@@ -50,19 +56,22 @@ def group_of_one(folder: Path) -> Iterator[None]:
     """
     plain = distributed.init_process_group
 
+    def install(function: Callable[..., None]) -> None:
+        distributed.init_process_group = distributed.distributed_c10d.init_process_group = function
+
     def replacing(*args: Any, **kwargs: Any) -> None:
-        distributed.init_process_group = plain
+        install(plain)
         leave()
         plain(*args, **kwargs)
 
     with suppress(RuntimeError):  # most code needs no group
         join("gloo", 0, 1, folder)
         _stand_ins.append(distributed.group.WORLD)
-    distributed.init_process_group = replacing
+    install(replacing)
     try:
         yield
     finally:
-        distributed.init_process_group = plain
+        install(plain)
 
 
 def in_group() -> bool:

@@ -108,7 +108,7 @@ def _replica(rank: int, backend: XlaBackend, folder: Path | None, work: Work) ->
     import torch_xla.runtime as xr
 
     if backend.on_tpu and "XLA_PERSISTENT_CACHE_PATH" not in os.environ:  # XLA's CPU devices cannot store programs
-        with suppress(OSError):
+        with suppress(OSError, AssertionError):  # it is too late where the caller has computed, under workers=0
             (cache := backend.compile_cache() / f"rank-{rank}").mkdir(parents=True, exist_ok=True)
             xr.initialize_cache(str(cache))
     worker = XlaWorker(rank, backend.workers, torch_xla.device(), backend.on_tpu, folder)
