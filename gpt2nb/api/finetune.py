@@ -2,6 +2,7 @@
 
 import os
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -18,6 +19,7 @@ from ..files import Name
 from ..memory import retreat
 from ..memory.forecast import sizes
 from ..memory.planner import checked_context, make_plan
+from ..memory.timing import text_step_seconds
 from ..model.config import Config
 from ..model.hub import local_folder
 from ..runs.description import Description, Source
@@ -94,6 +96,7 @@ def _recipe(model: Name | LanguageModel | Run, source: object, out: Name | None,
         sizes(rows.config, settings.lora, settings.optimizer),
         data=data,
         example=example(data, rows.config.speakers, wanted.replies_only),
+        step_seconds=partial(text_step_seconds, rows.config, rows.training, backend),
     )
 
 

@@ -66,6 +66,8 @@ class Recipe:
     """What samples can be copied from."""
     example: Shown | None = None
     """Of the data, as the model will see it."""
+    step_seconds: Callable[[MemoryPlan], float | None] | None = None
+    """An estimate for a step under a plan."""
 
     def __post_init__(self) -> None:
         if self.settings.patience and not self.validation:

@@ -1,7 +1,6 @@
 """`train`: any module, dataset and loss. It builds a `Recipe`, and hands that to the `Trainer` that `finetune` uses."""
 
 import math
-from collections.abc import Callable, Iterator, Sized
 from dataclasses import replace
 from numbers import Real
 from typing import Any
@@ -9,32 +8,21 @@ from typing import Any
 import numpy as np
 import torch
 from torch import nn
-from torch.utils.data import DataLoader, IterableDataset, default_collate
 
-from ..data.batches import DatasetExamples, held_out
-from ..data.windows import VALIDATION_SHARE
 from ..errors import Error
 from ..files import Name
 from ..memory import retreat
 from ..runs import fingerprints
 from ..runs.description import Description, Identity, Source
-from ..runs.disks import Sizes
-from ..runs.weights import has_own_format, state_of, trainable
+from ..runs.weights import state_of, trainable
 from ..runtime.choice import choose_backend
-from ..runtime.worker import own_random_state
-from ..settings import DIALOGUE, Settings, resolve
+from ..settings import resolve
+from ..training.module_call import Collate, ModuleCall, Schedule, checkpoint_sizes, require_dataset
 from ..training.objectives import Loss, Metrics
-from ..training.optimizers import OPTIMIZERS, TorchOptimizerOf
-from ..training.tasks import ModuleTask
+from ..training.optimizers import TorchOptimizerOf
 from .recipe import Place, Recipe
 from .run import Run
 from .trainer import OnEvent, Trainer
-
-Collate = Callable[[list[Any]], object]
-Schedule = Callable[[float], float]
-
-_FOR_GPT2 = ("context", "dropout", "lora", "prompt", "loss_chunk", "recompute", *DIALOGUE)
-_MOST_HELD_OUT, _LEAST_TO_SPLIT = 512, 10
 
 
 def train(
@@ -58,45 +46,17 @@ def train(
     `(sum, count)`. The same call again resumes.
 
     `optimizer(parameters)` makes a torch optimizer, `schedule(progress)` gives a factor of the learning rate, and
-    `metrics(module, batch)` gives a dict of means, which are averaged over the validation data.
+    `metrics(module, batch)` gives a dict of means, which are averaged over the validation data. With `memory`,
+    a step is traced first, and the micro-batch is the largest that keeps to that budget.
     """
-    own_optimizer = optimizer if callable(optimizer) else None
-    given = Settings.of(settings if own_optimizer else settings | {"optimizer": optimizer})
-    if isinstance(given.validation, Iterator):
-        given = replace(given, validation=list(given.validation))
-    task = ModuleTask(module, loss, metrics, own_optimizer)
-    _check(task, schedule, given)
-    return Trainer(_recipe(task, dataset, collate, schedule, out, given), on_event, progress).run()
+    call = ModuleCall.of(
+        module, dataset, loss, collate=collate, optimizer=optimizer, schedule=schedule, metrics=metrics, **settings
+    )
+    return Trainer(_recipe(call, out), on_event, progress).run()
 
 
-def _check(task: ModuleTask, schedule: Schedule | None, given: Settings) -> None:
-    if not isinstance(task.module, nn.Module):
-        raise Error(
-            f"train needs a torch.nn.Module, not {type(task.module).__name__}. For GPT-2 on text, use finetune."
-        )
-    functions = [("loss", "(module, batch)", task.loss), ("metrics", "(module, batch)", task.metrics)]
-    for name, arguments, function in [*functions, ("schedule", "the progress from 0 to 1", schedule)]:
-        if not callable(function) and (function is not None or name == "loss"):
-            raise Error(f"{name} must be a function of {arguments}, not {type(function).__name__}.")
-    changed = given.changed()
-    if odd := [name for name in _FOR_GPT2 if name in changed]:
-        raise Error(f"{odd[0]} is a setting of finetune. train leaves what happens inside your module to you.")
-    if given.memory:
-        raise Error("memory needs a forecast, which exists only for GPT-2. To use less, lower micro_batch.")
-    if task.optimizer and (odd := [name for name in ("weight_decay", "step_in_backward") if name in changed]):
-        raise Error(f"{odd[0]} is for gpt2nb's own optimizers. Leave it out, or name one: optimizer='adamw'.")
-    if schedule and "warmup" in changed:
-        raise Error("warmup is part of the default schedule. Leave it out, and warm up in your own.")
-
-
-def _recipe(
-    task: ModuleTask,
-    dataset: Any,
-    collate: Collate | None,
-    schedule: Schedule | None,
-    out: Name | None,
-    given: Settings,
-) -> Recipe:
+def _recipe(call: ModuleCall, out: Name | None) -> Recipe:
+    task, dataset, collate, schedule, given = call.task, call.dataset, call.collate, call.schedule, call.given
     backend, module = choose_backend(given.device, given.workers), task.module
     shapes = {name: list(each.shape) for name, each in state_of(module).items()}
     sources = {
@@ -119,8 +79,8 @@ def _recipe(
     wanted = place.with_stored_defaults(given, identity.kind)
     wanted = replace(wanted, lr=wanted.lr or own_lr)
     if not place.stored:
-        _require_a_batch(dataset, collate or default_collate)
-    training, validation = _split(dataset, collate or default_collate, wanted)
+        call.require_a_batch()
+    training, validation = call.split(wanted)
     if task.metrics and not validation:
         raise Error("metrics are taken on the validation data, and there is none. Pass validation=.")
     settings = resolve(wanted, len(training), backend.workers, backend.precisions)
@@ -133,23 +93,15 @@ def _recipe(
         task,
         training,
         validation,
-        retreat.by_halving(given, settings, backend, place.stored_plan),
-        _sizes(module, settings.optimizer),
+        retreat.for_a_module(replace(call, given=wanted), settings, backend, place.stored_plan),
+        checkpoint_sizes(module, settings.optimizer),
         schedule,
         module,
     )
 
 
 def _data_source(dataset: Any) -> Source:
-    if isinstance(dataset, DataLoader):
-        raise Error("train makes its own batches. Pass loader.dataset, with batch_size= and collate=.")
-    indexed = hasattr(dataset, "__len__") and hasattr(dataset, "__getitem__")
-    if isinstance(dataset, IterableDataset | str) or not indexed:
-        raise Error(
-            f"A dataset needs a length and items by index, and a {type(dataset).__name__} has not. Pass a list."
-        )
-    if not len(dataset):
-        raise Error("The dataset is empty, so there is nothing to train on.")
+    require_dataset(dataset)
     return Source(f"{len(dataset)} items", fingerprints.of_dataset(dataset))
 
 
@@ -184,36 +136,3 @@ def _schedule_source(schedule: Schedule) -> Source:
             raise Error(f"schedule({progress}) must be a factor of 0 or more, not {factor!r:.60}.")
         factors.append(f"{float(factor):.6g}")
     return Source("your own", fingerprints.digest(factors))
-
-
-def _require_a_batch(dataset: Any, collate: Collate) -> None:
-    try:
-        with own_random_state():
-            collate([dataset[0]])
-    except Exception as error:
-        raise Error(f"The dataset's first item does not make a batch: {error!r}. Pass collate=.") from error
-
-
-def _split(dataset: Any, collate: Collate, given: Settings) -> tuple[DatasetExamples, DatasetExamples | None]:
-    count, validation = len(dataset), given.validation
-    everything = DatasetExamples(dataset, np.arange(count), collate)
-    if isinstance(validation, Sized):
-        return everything, DatasetExamples(validation, np.arange(len(validation)), collate)
-    if isinstance(validation, float):
-        wanted = validation * count
-    else:
-        wanted = min(VALIDATION_SHARE * count, _MOST_HELD_OUT) if count >= _LEAST_TO_SPLIT else 0
-    if not wanted or count < 2:
-        return everything, None
-    chosen = held_out(count, wanted, given.seed)
-    return replace(everything, indices=np.flatnonzero(~chosen)), replace(everything, indices=np.flatnonzero(chosen))
-
-
-def _sizes(module: nn.Module, optimizer: str) -> Sizes:
-    copies = 2 if has_own_format(module) else 1
-    weights = copies * sum(each.nbytes for each in state_of(module).values())
-    state = 0
-    for each in trainable(module).values():
-        master = each.numel() if each.itemsize < 4 else 0
-        state += (OPTIMIZERS[optimizer].state_size(each.shape) + master) * max(4, each.itemsize)
-    return Sizes(weights, weights, state)

@@ -9,6 +9,7 @@ from typing import TypeVar
 
 from ..errors import Error, OutOfMemory, notice
 from ..events import Event, History
+from ..memory.timing import Expectation
 from ..runs import disks, lock
 from ..runs.checkpoints import Checkpoint
 from ..runs.description import Description
@@ -100,6 +101,8 @@ class Trainer:
         )
         if self.shown and recipe.example:
             show(recipe.example)
+        if self.shown and (expected := self.expected_time(plan, checkpoint)):
+            show(expected)
         if recipe.given.batch_size is None and (advice := self.backend.batch_advice(recipe.settings.batch_size)):
             notice(advice)
         while True:
@@ -121,6 +124,13 @@ class Trainer:
                 if self.stop.is_set() or self.state_at(checkpoint).finished:
                     self.events = self.folder.history(until=checkpoint)
                     return self.folder.write_history(self.events)
+
+    def expected_time(self, plan: MemoryPlan, checkpoint: Checkpoint | None) -> Expectation | None:
+        """A run of so many minutes needs no estimate."""
+        state, estimate = self.state_at(checkpoint), self.recipe.step_seconds
+        if not state.steps or not estimate or not (seconds := estimate(plan)):
+            return None
+        return Expectation(state.steps - state.step, seconds)
 
     def description_with(self, plan: MemoryPlan) -> Description:
         planned = plan.settings.planned

@@ -81,9 +81,14 @@ def forecast(work: Workload, rows: int, chunk: int, recompute: int) -> dict[str,
         {"optimizer": own.optimizer, "activations": in_backward, "loss": held},
         {"optimizer": own.optimizer + update, "activations": 0, "loss": 0},
     ]
-    parts = {"weights": own.weights, "gradients": gradients, **max(moments, key=lambda each: sum(each.values()))}
+    if "logits" in naive and full:  # the tied embedding gets a gradient from each of its uses, and then their sum
+        moments[1] |= {"gradients": gradients + embedding, "loss": held - embedding}
+        cache = ("cache" in naive) * config.n_layer * 2 * tokens * config.n_embd * item
+        moments.append(moments[1] | {"gradients": gradients + 3 * embedding, "activations": cache})
+    moments = [{"gradients": gradients, **each} for each in moments]
+    parts = {"weights": own.weights, **max(moments, key=lambda each: sum(each.values()))}
     passing = parts["activations"] + parts["loss"]
-    return {**parts, "runtime": _runtime(work, sum(parts.values()), passing)}
+    return {**parts, "runtime": runtime_size(work, sum(parts.values()), passing)}
 
 
 def _block(work: Workload, rows: int, item: int) -> tuple[int, int]:
@@ -113,7 +118,7 @@ def _mask(work: Workload, rows: int) -> int:
     return rows * work.width**2 if work.config.head == "double" else 0
 
 
-def _runtime(work: Workload, tensors: int, passing: int) -> int:
+def runtime_size(work: Workload, tensors: int, passing: int) -> int:
     """Code, libraries and the allocator's waste. `passing` is the bytes that come and go within a step."""
     if work.backend.runtime.kind != "cpu":
         return _DEVICE_CONTEXT + tensors // 50 + passing // 5

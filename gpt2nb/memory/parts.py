@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 
-from ..display import html_text, size
+from ..display import KiB, MiB, html_text, size
 
 COLOURS = {
     "weights": "#0072B2",
@@ -10,11 +10,22 @@ COLOURS = {
     "optimizer": "#009E73",
     "activations": "#E69F00",
     "loss": "#CC79A7",
+    "other": "#BBAA88",
     "runtime": "#999999",
 }
-"""From Okabe and Ito's palette, which stays distinct under the common kinds of colour blindness."""
+"""But for "other", from Okabe and Ito's palette, which stays distinct under the common kinds of colour blindness."""
 
-TENSOR_PARTS = tuple(part for part in COLOURS if part != "runtime")
+STEP_PARTS = ("weights", "gradients", "optimizer", "activations", "loss")
+"""Every tensor of a training step is one of these."""
+TENSOR_PARTS = (*STEP_PARTS, "other")
+
+
+def fine_size(count: float) -> str:
+    """As `size`, but to three digits however small it is, such as "1.53 MiB"."""
+    for name, unit in (("MiB", MiB), ("KiB", KiB)):
+        if unit <= count < 100 * unit:
+            return f"{count / unit:.3g} {name}"
+    return size(count)
 
 
 def bars(rows: Mapping[str, Mapping[str, int]], limit: int | None = None) -> str:
@@ -27,12 +38,12 @@ def bars(rows: Mapping[str, Mapping[str, int]], limit: int | None = None) -> str
     html = ""
     for label, parts in rows.items():
         pieces = "".join(
-            f'<div title="{part}: {size(count)}" style="width:{100 * count / scale:.2f}%;background:{COLOURS[part]}">'
-            "</div>"
+            f'<div title="{part}: {fine_size(count)}" '
+            f'style="width:{100 * count / scale:.2f}%;background:{COLOURS[part]}"></div>'
             for part, count in parts.items()
         )
         html += (
-            f"<div>{html_text(label)}{': ' if label else ''}<b>{size(sum(parts.values()))}</b></div>"
+            f"<div>{html_text(label)}{': ' if label else ''}<b>{fine_size(sum(parts.values()))}</b></div>"
             f'<div style="position:relative;padding:3px 0"><div style="display:flex;height:18px;background:#8882">'
             f"{pieces}</div>{mark}</div>"
         )

@@ -1,113 +1,84 @@
 """`plan`: the fastest settings that fit, among those that leave the result unchanged."""
 
 import math
-import shutil
 from collections.abc import Collection, Iterator
 from dataclasses import dataclass, replace
-from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from ..display import Card, Shown, counted, size
-from ..errors import Error, OutOfMemory
+from torch import nn
+
+from ..display import counted
+from ..errors import Error
 from ..model.config import Config
 from ..model.hub import config_of
-from ..runs.disks import Retention
+from ..runs.disks import Sizes
 from ..runtime.backends import Backend
 from ..runtime.choice import choose_backend
 from ..runtime.host import tunable_allocator
-from ..settings import CONTEXT, PLANNED, Settings, as_arguments, resolve
-from .forecast import Workload, forecast, process_size, sizes
+from ..settings import CONTEXT, PLANNED, Resolved, Settings, resolve
+from ..training.module_call import ModuleCall
+from ..training.objectives import Loss
+from .costs import Cost, text_step_cost
+from .forecast import Workload, forecast, sizes
 from .machines import named_machine
+from .module_plan import plan_module
 from .naive import HABITS, habits
-from .parts import bars
+from .plans import Change, Plan, limits
 from .search import fastest
+from .tracing import Tracer
 
-_MARGIN = 0.97  # of the free memory. A budget is taken as it is given.
-_SYSTEMS_SHARE = 0.2  # of a laptop's memory, which cannot be swapped out
-_FREE_DRIVE = 15 * 10**9
 _PLENTY = 10**6  # examples, where the data is not known
-
-Change = dict[str, Any]
-"""Settings by name."""
+_NOT_OF_THE_STEP = ("out", "on_event", "progress")  # arguments of `train`
 
 
 @dataclass(frozen=True, repr=False)
-class Plan(Shown):
-    """A forecast for one worker. Sizes are in bytes. docs/memory.md lists the members that are public."""
+class TextPlan(Plan):
+    """For `finetune`, from a formula."""
 
-    parts: dict[str, int]
-    limit: int
-    """The `memory` budget, or what is free."""
-    name: str
     work: Workload
-    given: Settings
+
+    chosen = ("batch_size", "context", "precision", *PLANNED)
 
     @property
-    def peak(self) -> int:
-        return sum(self.parts.values())
+    def backend(self) -> Backend:
+        return self.work.backend
 
     @property
-    def fits(self) -> bool:
-        return self.peak <= self.limit and self.host <= self._host_limit
+    def resolved(self) -> Resolved:
+        return self.work.settings
 
     @property
-    def settings(self) -> Change:
-        """Keyword arguments for `finetune`: those given, and those chosen."""
-        chosen = ("batch_size", "context", "precision", *PLANNED)
-        return self.given.changed() | {name: getattr(self.work.settings, name) for name in chosen}
+    def steps(self) -> int | None:
+        return self.given.steps
 
     @property
-    def host(self) -> int:
-        """What the workers take of the host's memory. A device's weights pass through it."""
-        backend = self.work.backend
-        each = self.peak if self._in_host_memory else process_size(backend) + self.parts["weights"]
-        return each * backend.local_workers
+    def sizes(self) -> Sizes:
+        return sizes(self.work.config, self.resolved.lora, self.resolved.optimizer)
 
     @property
-    def disk(self) -> int:
-        """The most that the run's folder takes, with two full checkpoints and the best model."""
-        settings = self.work.settings
-        return Retention().bytes_needed(sizes(self.work.config, settings.lora, settings.optimizer))
+    def cost(self) -> Cost:
+        return text_step_cost(self.work)
 
-    @cached_property
-    def alternatives(self) -> list[Change]:
-        """If it does not fit, changes that would, the mildest first. Most change what is learned."""
-        found: list[Change] = []
-        for change in () if self.fits else self._changes():
-            has_a_milder = any(change.items() >= each.items() for each in found)
-            if not has_a_milder and self._fits_with(change):
-                found.append(change)
-        return found
+    def techniques(self) -> dict[str, tuple[Change, Change]]:
+        settings, layers = self.resolved, self.work.config.n_layer
+        chunk, blocks, rank = min(settings.loss_chunk, 128), settings.recompute or layers, settings.lora or 8
+        tokens = settings.micro_batch * self.work.width
+        return {
+            **super().techniques(),
+            f"loss_chunk={chunk}": ({"loss_chunk": max(tokens, chunk)}, {"loss_chunk": chunk}),
+            f"recompute={blocks}": ({"recompute": 0}, {"recompute": blocks}),
+            f"lora={rank}": ({"lora": None}, {"lora": rank}),
+        }
 
-    # For the trainer and the widgets
-
-    @property
-    def fits_by_swapping(self) -> bool:
-        """Whether only a laptop's other programs are in the way, which its system can compress or swap out."""
-        runtime = self.work.backend.runtime
-        if runtime.host.limited or runtime.platform != "local" or self.peak > (self.given.memory or math.inf):
-            return False
-        on_device = self.peak <= (runtime.memory if self._in_host_memory else self.limit)
-        return on_device and self.host <= (1 - _SYSTEMS_SHARE) * runtime.host.memory
-
-    def require_fit(self) -> None:
-        if not self.fits and not self.fits_by_swapping:
-            raise OutOfMemory(f"{self.title} on {self.work.backend.label}. {self.verdict()} {self.advice()}")
-
-    @property
-    def unmeasured(self) -> int:
-        """What the device's own gauge will leave out."""
-        return self.parts["activations"] + self.parts["loss"] if self.work.backend.gauge_misses_activations else 0
-
-    def changed(self, change: Change) -> "Plan":
+    def changed(self, change: Change) -> "TextPlan":
         work = self.work
         given = replace(self.given, **{"batch_size": work.settings.batch_size, **change})
         backend = replace(work.backend, workers=change.get("workers", work.backend.workers))
         width = min(work.width, change.get("context", work.width))
         return make_plan(self.name, work.config, given, backend, width=width, naive=work.naive)
 
-    def naive(self) -> "Plan":
+    def naive(self) -> "TextPlan":
         """The same model, batch and precision, with none of the techniques."""
         work = self.work
         plain = Settings(batch_size=work.settings.batch_size, context=work.width, precision=work.settings.precision)
@@ -124,103 +95,64 @@ class Plan(Shown):
             return f"{title}, naive"
         return f"{title}, naive {' and '.join(sorted(naive))}" if naive else title
 
-    def verdict(self) -> str:
-        if self.peak > self.limit:
-            return f"Does not fit: needs {size(self.peak)}, and there is {size(self.limit)}."
-        if not self.fits:
-            return f"Does not fit: needs {size(self.host)} of the host's memory, and {size(self._host_limit)} is free."
-        return f"Fits: {size(self.peak)} of {size(self.limit)}."
-
-    def advice(self) -> str:
-        lines = [as_arguments(change) for change in self.alternatives]
-        if lines:
-            return "\n    ".join(["Any one of these would fit:", *lines])
-        return "Close other programs." if self.fits_by_swapping else "Choose a smaller model."
-
-    @property
-    def _in_host_memory(self) -> bool:
-        return self.work.backend.runtime.kind in ("cpu", "mps")
-
-    @property
-    def _host_limit(self) -> int:
-        return int(self.work.backend.runtime.host.free * _MARGIN)
-
-    def _fits_with(self, change: Change) -> bool:
-        try:
-            return self.changed(change).fits
-        except Error:  # these settings conflict with those given
-            return False
-
     def _changes(self) -> Iterator[Change]:
-        given, work = self.given, self.work
-        replanned = {name: None for name in PLANNED if getattr(given, name) is not None}
-        alone: Change = {"workers": 1} if work.backend.workers > 1 and not work.backend.joined else {}
-        one_row: Change = {"batch_size": 1} if work.settings.batch_size != 1 else {}
-        in_backward = {"step_in_backward": True, **alone}
-        leaner: list[Change] = [
-            {},
-            {"memory": None},
-            alone,
-            {"optimizer": "adafactor"},
-            in_backward,
-            in_backward | one_row,
-            {"optimizer": "adafactor"} | in_backward | one_row,
-            {"lora": 8},
-        ]
-        for each in leaner:
-            if change := {name: value for name, value in (replanned | each).items() if getattr(given, name) != value}:
-                yield change
+        yield from super()._changes()
+        yield self._replanned | {"lora": 8}
         for extra in ({}, {"lora": 8}):
-            shorter = ({**replanned, **extra, "context": n} for n in (512, 256, 128, 64) if n < work.width)
+            shorter = ({**self._replanned, **extra, "context": n} for n in (512, 256, 128, 64) if n < self.work.width)
             yield from [change for change in shorter if self._fits_with(change)][:1]
 
-    def _notes(self) -> list[str]:
-        backend = self.work.backend
-        notes = ["" if self.fits else self.advice(), backend.forecast_caveat]
-        if self.given.batch_size is None:
-            notes.append(backend.batch_advice(self.work.settings.batch_size))
-        if backend.runtime.platform == "colab" and self.disk > _FREE_DRIVE:
-            notes.append("A free Google Drive has 15 GB, so a run there will keep fewer or lighter checkpoints.")
-        elif backend.runtime.present and self.disk > shutil.disk_usage(Path.cwd()).free:
-            notes.append("This disk has less than that free, so a run here will keep fewer or lighter checkpoints.")
-        return list(filter(None, notes))
-
-    def _techniques(self) -> str:
-        settings = self.work.settings
-        words = [
-            settings.precision,
-            settings.optimizer,
+    def _how(self) -> list[str]:
+        settings = self.resolved
+        return [
+            *super()._how(),
             f"LoRA of rank {settings.lora}" if settings.lora else "",
-            "step in backward" if settings.step_in_backward else "",
-            f"micro-batch {settings.micro_batch}",
             "" if "logits" in self.work.naive else f"loss in chunks of {settings.loss_chunk:,}",
             f"{counted(settings.recompute, 'block')} recomputed" if settings.recompute else "",
         ]
-        return ", ".join(filter(None, words))
-
-    def _card(self) -> Card:
-        rows = [("verdict", self.verdict()), ("how", self._techniques())]
-        rows += [(part, size(count)) for part, count in self.parts.items()]
-        if self.host != self.peak:
-            rows.append(("host memory", size(self.host)))
-        rows.append(("disk", size(self.disk)))
-        return Card(f"{self.title}, on {self.work.backend.label}", rows, self._notes())
-
-    def _repr_html_(self) -> str:
-        return self._card().html(bars({"": self.parts}, self.limit))
 
 
 def plan(
-    model: object, *, machine: str | None = None, naive: bool | str | Collection[str] = False, **settings: Any
+    model: object,
+    dataset: Any = None,
+    loss: Loss | None = None,
+    *,
+    machine: str | None = None,
+    naive: bool | str | Collection[str] = False,
+    **settings: Any,
 ) -> Plan:
-    """Forecast the memory that `finetune` would take with these settings, here or on a named machine.
+    """Forecast the memory and time that training would take with these settings, here or on a named machine.
 
-    `model` is a name, a folder or a `LanguageModel`. No weights are read.
+    For `finetune`, `model` is a name, a folder or a `LanguageModel`, and no weights are read. For `train`, pass what
+    that takes. A step is then traced on tensors that have no memory, so the module may be on the "meta" device.
     """
+    if call := module_call(model, dataset, loss, naive, settings):
+        backend = choose_backend(call.given.device, call.given.workers, named_machine(machine))
+        return plan_module(Tracer(call), call.given, backend)
     given = Settings.of(settings)
     name, config = describe(model)
     backend = choose_backend(given.device, given.workers, named_machine(machine))
     return make_plan(name, replace(config, head=given.head), given, backend, naive=habits(naive))
+
+
+def module_call(model: object, dataset: Any, loss: Loss | None, naive: object, settings: Change) -> ModuleCall | None:
+    """The arguments as `train` would take them, or None if they are meant for `finetune`."""
+    if not isinstance(model, nn.Module):
+        if dataset is not None or loss is not None:
+            raise Error(
+                f"A dataset and a loss go with a torch.nn.Module, not a {type(model).__name__}. "
+                "For GPT-2, leave them out and pass batch_size= and context=."
+            )
+        return None
+    if dataset is None or loss is None:
+        raise Error(
+            f"A {type(model).__name__}'s memory depends on its batches. Pass a dataset and a loss, as to train."
+        )
+    if naive:
+        raise Error("naive is a recipe for GPT-2. Leave it out: your module runs as you wrote it.")
+    call = ModuleCall.of(model, dataset, loss, **{k: v for k, v in settings.items() if k not in _NOT_OF_THE_STEP})
+    call.require_a_batch()
+    return call
 
 
 def describe(model: Any) -> tuple[str, Config]:
@@ -240,26 +172,25 @@ def make_plan(
     width: int | None = None,
     naive: frozenset[str] = frozenset(),
     at_most: float = math.inf,
-) -> Plan:
+) -> TextPlan:
     """If nothing fits, the plan is the leanest there is."""
     if naive and config.head == "double":
         raise Error("The naive recipe has one head only. Leave `head` out.")
     context = checked_context(given.context or min(CONTEXT, config.n_positions), config)
     settings = resolve(replace(given, context=context), _PLENTY, backend.workers, backend.precisions)
-    free = int(backend.free * _MARGIN)
-    limit = min(given.memory or free, at_most)
-    if backend.runtime.present:  # for a named machine, a budget may stand for a larger card of its kind
-        limit = min(limit, free)
+    limit, target = (min(each, at_most) for each in limits(given, backend))
     work = Workload(config, settings, backend, width or context, naive)
-    choice = fastest(work, given, limit)
+    choice = fastest(work, given, target)
     work = replace(work, settings=replace(settings, **choice._asdict()))
     parts = forecast(work, *choice)
-    if backend.uses_host_allocator and not backend.inline and tunable_allocator() and not naive:
+    # Gradients that come and go would leave holes of every size, which no forecast can follow.
+    steady = not naive and not settings.step_in_backward
+    if backend.uses_host_allocator and not backend.inline and tunable_allocator() and steady:
         roomy = forecast(faster := replace(work, keep_freed=True), *choice)
         holes = roomy["runtime"] - parts["runtime"]
         if sum(parts.values()) * 17 // 16 + 4 * holes <= limit:  # they are hard to foresee
             work, parts = faster, roomy
-    return Plan(parts, int(limit), name, work, given)
+    return TextPlan(parts, int(limit), name, given, work)
 
 
 def checked_context(context: int, config: Config) -> int:

@@ -1,44 +1,94 @@
-"""`profile`: real training steps in a worker, with the code that `finetune` runs."""
+"""`profile`: real training steps in a worker, with the code that `finetune` and `train` run."""
 
 import time
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 import torch
-from torch import Tensor
 
 from ..data.batches import Choices, TextBatch
 from ..errors import Error
 from ..model.gpt2 import GPT2
+from ..runtime.backends import Backend
+from ..runtime.choice import choose_backend
 from ..runtime.host import keep_freed_memory
 from ..runtime.launch import run_on
-from ..runtime.worker import Worker
-from ..training.objectives import NextToken, Objective
+from ..runtime.worker import Worker, own_random_state
+from ..settings import Resolved, resolve
+from ..training.module_call import ModuleCall
+from ..training.objectives import Loss, NextToken, Objective
 from ..training.step import Stepper
-from ..training.tasks import text_objective
+from ..training.tasks import ModuleTask, text_objective
 from .forecast import Workload
-from .measured import Profile
+from .measured import Profile, child_of
+from .module_plan import ModulePlan
 from .naive import Naive, attention_kernel
-from .parts import TENSOR_PARTS
-from .planner import Plan, plan
-from .tracking import Tracker
+from .parts import STEP_PARTS
+from .planner import TextPlan, module_call, plan
+from .plans import Plan
+from .steps import LargestFirst, tracker_of
 
 
-def profile(model: object, *, naive: bool | str | Collection[str] = False, **settings: Any) -> Profile:
-    """Measure the second of two training steps, on random weights and tokens, which take the same memory as real ones.
+def profile(
+    model: object,
+    dataset: Any = None,
+    loss: Loss | None = None,
+    *,
+    naive: bool | str | Collection[str] = False,
+    **settings: Any,
+) -> Profile:
+    """Measure the second of two training steps. A module takes what `train` takes, and is left as it was.
 
-    `naive=True` measures the naive recipe; a list of "cache", "attention" and "logits" keeps only those of its habits.
+    GPT-2 runs on random weights and tokens, which take the same memory as real ones. `naive=True` measures the naive
+    recipe; a list of "cache", "attention" and "logits" keeps only those of its habits.
     """
     if "machine" in settings:
         raise Error("profile measures this machine. For another one, forecast with gpt2nb.plan(model, machine=...).")
-    return measure(plan(model, naive=naive, **settings))
+    call = module_call(model, dataset, loss, naive, settings)
+    if not call or call.given.memory:
+        return measure(plan(model, dataset, loss, naive=naive, **settings))
+    backend = choose_backend(call.given.device, call.given.workers)
+    examples = call.split(call.given)[0]
+    return _measure_module(call, resolve(call.given, len(examples), backend.workers, backend.precisions), backend)
 
 
 def measure(forecast: Plan) -> Profile:
     forecast.require_fit()
-    return run_on(forecast.work.backend, _profile_steps, (forecast,))[0]
+    if isinstance(forecast, ModulePlan):
+        return _measure_module(forecast.tracer.call, forecast.resolved, forecast.backend)
+    return run_on(forecast.backend, _profile_steps, (forecast,))[0]
+
+
+def _measure_module(call: ModuleCall, settings: Resolved, backend: Backend) -> Profile:
+    if any(each.is_meta for each in call.task.module.parameters()):
+        raise Error("A module on the 'meta' device has no weights to run. Forecast it with gpt2nb.plan.")
+    with own_random_state():
+        arguments = call.task, LargestFirst.of(call.split(call.given)[0]), settings, backend
+        return run_on(backend, _profile_module, arguments, names=("The module", "The dataset", "settings", "backend"))[
+            0
+        ]
+
+
+def _profile_module(
+    worker: Worker, task: ModuleTask, examples: LargestFirst, settings: Resolved, backend: Backend
+) -> Profile:
+    result = Profile(f"{type(task.module).__name__}, batches of {settings.batch_size:,}")
+    keep_freed_memory(False if backend.uses_host_allocator and not worker.in_caller else None)
+    model = task.build(worker, settings, None)
+    stepper = Stepper(worker, model.objective, settings, model.make_optimizer)
+    rows = range(min(settings.batch_size, len(examples)))
+    stepper.step(examples, rows, settings.lr, 0).wait()
+    if worker.compiles:
+        result.notes.append("The compiler decides which tensors exist, so only the device's own figure is known.")
+    else:
+        tracker = tracker_of(stepper)
+        with tracker.watching():
+            stepper.step(examples, rows, settings.lr, 1).wait()
+        tracker.report(result, child_of(model.objective.module))
+    result.device_peak = worker.peak_memory()
+    return result
 
 
 @dataclass
@@ -72,7 +122,7 @@ def random_training(worker: Worker, work: Workload) -> tuple[Stepper, _RandomRow
     return stepper, _RandomRows(work)
 
 
-def _profile_steps(worker: Worker, forecast: Plan) -> Profile:
+def _profile_steps(worker: Worker, forecast: TextPlan) -> Profile:
     work, result = forecast.work, Profile(forecast.title)
     stepper, examples = random_training(worker, work)
 
@@ -84,29 +134,13 @@ def _profile_steps(worker: Worker, forecast: Plan) -> Profile:
         if worker.compiles:
             began = time.perf_counter()
             step(1)
-            parts = {part: forecast.parts[part] for part in TENSOR_PARTS}
+            parts = {part: forecast.parts[part] for part in STEP_PARTS}
             result = replace(result, parts=parts, peak=sum(parts.values()), seconds=time.perf_counter() - began)
             result.notes.append("The compiler decides which tensors exist, so their figures here are a forecast.")
         else:
-            tracker = _tracker_of(stepper)
+            tracker = tracker_of(stepper)
             with tracker.watching():
                 step(1)
             tracker.report(result)
     result.device_peak = worker.peak_memory() + forecast.unmeasured
     return result
-
-
-def _tracker_of(stepper: Stepper) -> Tracker:
-    tracker, optimizer = Tracker(), stepper.update.optimizer
-    tracker.learn(stepper.objective.module)
-    tracker.label(optimizer.state, "optimizer")
-    plain_step = optimizer.step
-
-    def announced_step(gradients: Mapping[str, Tensor], lr: Tensor | float, divisor: Tensor, skip: Tensor) -> None:
-        tracker.updating(True)
-        tracker.label(gradients, "gradients")
-        plain_step(gradients, lr, divisor, skip)
-        tracker.updating(not stepper.settings.step_in_backward)
-
-    optimizer.step = announced_step  # type: ignore[method-assign]
-    return tracker

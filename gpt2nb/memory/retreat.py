@@ -10,7 +10,10 @@ from ..model.config import Config
 from ..runtime.backends import Backend
 from ..settings import Resolved, Settings
 from ..training.loop import MemoryPlan
+from ..training.module_call import ModuleCall
+from .module_plan import plan_module
 from .planner import make_plan
+from .tracing import Tracer
 
 
 def by_forecast(
@@ -41,12 +44,33 @@ def by_forecast(
             return
 
 
-def by_halving(
-    given: Settings, settings: Resolved, backend: Backend, stored: Mapping[str, int]
+def for_a_module(
+    call: ModuleCall, settings: Resolved, backend: Backend, stored: Mapping[str, int]
 ) -> Iterator[MemoryPlan]:
-    """With no forecast, it starts with the whole batch and halves that."""
+    """It starts with the whole batch, or what keeps to a budget, and halves that.
+
+    Tracing runs the user's code in the caller, so that is done only for a budget.
+    """
+    given = call.given
     rows = given.micro_batch or stored.get("micro_batch") or settings.micro_batch
-    yield MemoryPlan(replace(settings, micro_batch=rows), backend.free)
+    first = MemoryPlan(replace(settings, micro_batch=rows), backend.free)
+    if given.memory:
+        first = _within_budget(call, settings, backend, stored)
+        rows = first.settings.micro_batch
+    yield first
     while rows > 1 and not given.micro_batch and not settings.step_in_backward:
         rows = math.ceil(rows / 2)
-        yield MemoryPlan(replace(settings, micro_batch=rows), backend.free)
+        yield replace(first, settings=replace(settings, micro_batch=rows))
+
+
+def _within_budget(call: ModuleCall, settings: Resolved, backend: Backend, stored: Mapping[str, int]) -> MemoryPlan:
+    given, tracer = replace(call.given, batch_size=settings.batch_size), Tracer(call)
+    plan = plan_module(tracer, replace(given, micro_batch=given.micro_batch or stored.get("micro_batch")), backend)
+    if not plan.fits:
+        plan = plan_module(tracer, given, backend)
+    plan.require_fit()
+    if plan.batch_norm_warning and not given.micro_batch:
+        notice(plan.batch_norm_warning)
+    keep_freed = False if backend.uses_host_allocator and not backend.inline else None
+    settings = replace(settings, micro_batch=plan.resolved.micro_batch)
+    return MemoryPlan(settings, plan.limit, plan.peak, keep_freed, plan.unmeasured)

@@ -1,5 +1,6 @@
 """Counting live tensors on any device that runs operators one by one, by watching every operator that torch runs."""
 
+import gc
 import math
 import time
 import weakref
@@ -18,14 +19,20 @@ from torch.utils._pytree import tree_leaves
 
 from ..runtime.backends import LAZY_DEVICE_TYPES
 from ..runtime.host import resident_peak
-from .measured import Allocation, Profile
+from ..runtime.launch import worker_peaks
+from .measured import Allocation, Profile, block_of
+from .parts import STEP_PARTS, TENSOR_PARTS
 
 _MOST_RECORDS = 200_000
+_IN_WORKERS = (
+    "Workers are processes of their own, so only their totals are known here. gpt2nb.profile splits a worker's step "
+    "into parts."
+)
 
 
 @contextmanager
 def track() -> Iterator[Profile]:
-    """Measure the tensors that a block of code makes or uses, in this process.
+    """Measure the tensors that a block of code makes or uses in this process, and the peak of any workers it starts.
 
     with gpt2nb.track() as measured:
         model(batch).sum().backward()
@@ -35,12 +42,14 @@ def track() -> Iterator[Profile]:
     if torch.cuda.is_initialized():
         torch.cuda.reset_peak_memory_stats()
     try:
-        with tracker.watching():
+        with worker_peaks(profile.workers), tracker.watching():
             yield profile
     finally:
         tracker.report(profile)
         on_gpu = "cuda" in tracker.devices
         profile.device_peak = torch.cuda.max_memory_reserved() if on_gpu else resident_peak()
+        if profile.workers:
+            profile.notes.append(_IN_WORKERS)
         if not on_gpu:
             profile.notes.append("The figure with the runtime is this process's highest since it started.")
         if tracker.devices & LAZY_DEVICE_TYPES:
@@ -50,11 +59,17 @@ def track() -> Iterator[Profile]:
 
 
 class Tracker(TorchDispatchMode):
-    """Keeps one `Allocation` for each storage. Modules and optimizers that run tell it what their tensors are."""
+    """Keeps one `Allocation` for each storage. Modules and optimizers that run tell it what their tensors are.
 
-    def __init__(self) -> None:
+    In `one_step` of training, whatever is not labelled beforehand belongs to the batch, so nothing is "other".
+    Tensors that have a size but no memory count only if `fakes` do.
+    """
+
+    def __init__(self, one_step: bool = False, fakes: bool = False) -> None:
         super().__init__()
         self.devices: set[str] = set()
+        self._one_step, self._fakes = one_step, fakes
+        self._unknown = "activations" if one_step else "other"
         self._records: list[Allocation] = []
         self._live: dict[int, tuple[Allocation, weakref.ref[Any]]] = {}
         self._names: weakref.WeakKeyDictionary[nn.Module, str] = weakref.WeakKeyDictionary()
@@ -78,15 +93,20 @@ class Tracker(TorchDispatchMode):
                 self._origin, self._last = time.perf_counter(), 0.0
                 yield
 
-    def report(self, profile: Profile) -> None:
+    def report(self, profile: Profile, block_of: Callable[[str], str] = block_of) -> None:
         self._label_gradients()
+        seconds = self._now()
+        if not self._one_step:
+            self._label_survivors()
         self._live.clear()
-        profile.fill(self._records, self._phases, self._now())
+        for record in self._records:  # what was freed during the search had outlived the code
+            record.died = record.died if record.died <= seconds else math.inf
+        profile.fill(self._records, self._phases, seconds, STEP_PARTS if self._one_step else TENSOR_PARTS, block_of)
 
     def label(self, tensors: Mapping[str, Tensor | None], part: str) -> None:
         for name, tensor in tensors.items():
             if isinstance(tensor, Tensor) and (record := self._record(tensor, new=False)):
-                record.part, record.owner, record.shape = part, name, tuple(tensor.shape)
+                record.part, record.owner, record.shape, record.operation = part, name, tuple(tensor.shape), ""
 
     def learn(self, root: nn.Module, prefix: str = "") -> None:
         self._roots.add(root)
@@ -94,44 +114,111 @@ class Tracker(TorchDispatchMode):
         self.label({**dict(root.named_buffers(prefix)), **dict(root.named_parameters(prefix))}, "weights")
         self._label_gradients()
 
+    @property
+    def phase(self) -> str:
+        return self._phases[-1][1]
+
     def updating(self, now: bool) -> None:
         self._updating = now
         if now:
             self._label_gradients()
 
-    def __torch_dispatch__(self, func: Callable[..., Any], types: object, args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_dispatch__(self, func: Any, types: object, args: Any = (), kwargs: Any = None) -> Any:
+        if func is torch.ops.prim.device.default:  # a fake tensor is only being asked where it is
+            return func(*args)
         node = torch._C._current_autograd_node()
-        owner = self._stack[-1] if self._stack else ""
-        if node is not None and not owner:
+        owner = self._owner()
+        if node is not None and not self._stack:
             owner = self._node_owners[bisect_right(self._node_numbers, node._sequence_nr()) - 1]
         phase = "update" if self._updating else "backward" if node is not None else self._phase
         if phase != self._phases[-1][1]:
             self._phases.append((self._now(), phase))
         if phase == "backward":
             self._phase = phase
-        part = "optimizer" if phase == "update" else "loss" if phase != "forward" and not owner else "activations"
-        for tensor in tree_leaves((args, kwargs)):
-            # torch.tensor and torch.from_numpy make their storage unseen, and then announce it with this operator.
-            self._record(tensor, func is torch.ops.aten.lift_fresh.default, "activations", "")
+        inputs = [each for each in tree_leaves((args, kwargs)) if isinstance(each, Tensor)]
+        # torch.tensor and torch.from_numpy make their storage unseen, and then announce it with this operator.
+        announced = func is torch.ops.aten.lift_fresh.default
+        for tensor in inputs:
+            self._label_leaf(tensor, self._record(tensor, announced or self._one_step, self._unknown, "input"))
         result = func(*args, **(kwargs or {}))
+        part, operation = self._part(phase, owner, inputs), func.__name__.partition(".")[0].strip("_")
         for tensor in tree_leaves(result):
-            self._record(tensor, True, part, owner or ("loss" if part == "loss" else phase))
+            record = self._record(tensor, True, part, "update" if phase == "update" else owner, operation)
+            if record and "empty" in record.operation and func._schema.is_mutable:
+                record.operation = operation  # what fills a tensor says more than what reserved it
+            if record and phase == "backward" and record.part not in ("weights", "gradients", "optimizer"):
+                self._label_if_a_gradient(tensor, record, node)
         return result
 
-    def _record(self, tensor: object, new: bool, part: str = "activations", owner: str = "") -> Allocation | None:
+    def _owner(self) -> str:
+        if self._stack:
+            return self._stack[-1]
+        return "loss" if self._phase == "loss" else ""
+
+    def _part(self, phase: str, owner: str, inputs: list[Tensor]) -> str:
+        """What an operator's results are, as far as can be told when they are made."""
+        if phase == "update":
+            return "optimizer"
+        differentiated = torch.is_grad_enabled() and any(each.requires_grad for each in inputs)
+        if self._one_step or self._stack or differentiated or phase == "backward":
+            return "loss" if owner == "loss" else "activations"
+        return "other"
+
+    def _label_leaf(self, tensor: Tensor, record: Allocation | None) -> None:
+        is_leaf = tensor.requires_grad and tensor.is_leaf
+        if (
+            record
+            and record.part != "weights"
+            and (isinstance(tensor, nn.Parameter) or (is_leaf and record.part == "other"))
+        ):
+            record.part, record.owner = "weights", ""
+
+    def _label_if_a_gradient(self, tensor: Tensor, record: Allocation, node: Any) -> None:
+        """A gradient may never get to `.grad`: a tied weight has one for each use, and they are added on the way."""
+        for each in (node, *(following for following, _ in getattr(node, "next_functions", ()))):
+            weight = getattr(each, "variable", None)
+            known = self._known(weight) if isinstance(weight, Tensor) and weight.shape == tensor.shape else None
+            if known and known.part == "weights":
+                record.part, record.owner = "gradients", known.owner
+
+    def _label_survivors(self) -> None:
+        """Weights that were made but never used show no sign of what they are, so they are looked for."""
+        for each in gc.get_objects():
+            if issubclass(type(each), nn.Module):
+                for buffer in vars(each).get("_buffers", {}).values():
+                    if record := self._known(buffer):
+                        record.part = "weights"
+            elif type(each) in (Tensor, nn.Parameter) and each.is_leaf and (record := self._known(each)):
+                self._label_leaf(each, record)
+                if gradient := self._known(each.grad):
+                    gradient.part = "gradients"
+
+    def _counts(self, tensor: object) -> bool:
+        if not isinstance(tensor, Tensor) or tensor.layout != torch.strided or tensor.device.type in LAZY_DEVICE_TYPES:
+            return False
+        try:
+            return self._fakes or tensor.untyped_storage().device.type != "meta"
+        except RuntimeError:  # a wrapper, such as vmap's, has no storage of its own
+            return False
+
+    def _known(self, tensor: Any) -> Allocation | None:
+        known = self._live.get(id(tensor.untyped_storage())) if self._counts(tensor) else None
+        return known[0] if known else None
+
+    def _record(
+        self, tensor: object, new: bool, part: str = "weights", owner: str = "", operation: str = ""
+    ) -> Allocation | None:
         if not isinstance(tensor, Tensor):
             return None
         self.devices.add(tensor.device.type)
-        if tensor.layout != torch.strided or tensor.device.type in ("meta", *LAZY_DEVICE_TYPES):
+        if not self._counts(tensor):
             return None
         storage = tensor.untyped_storage()
         if known := self._live.get(key := id(storage)):
             known[0].bytes = max(known[0].bytes, storage.nbytes())
             return known[0]
-        if isinstance(tensor, nn.Parameter):
-            part = "weights"
         born, dtype = self._now() if new else 0.0, str(tensor.dtype).removeprefix("torch.")
-        record = Allocation(storage.nbytes(), tuple(tensor.shape), dtype, part, owner or "input", born)
+        record = Allocation(storage.nbytes(), tuple(tensor.shape), dtype, part, owner, born, operation=operation)
         self._live[key] = record, weakref.ref(storage, partial(self._freed, key))
         self._records.append(record)
         if len(self._records) > _MOST_RECORDS + 2 * len(self._live):
@@ -163,19 +250,19 @@ class Tracker(TorchDispatchMode):
         if not self._stack and not is_loss and torch._C._current_autograd_node() is None:
             self._phase, self._updating = "forward", False
             self._label_gradients()
-        self._stack.append("" if is_loss else self._names[module])
+        self._stack.append("loss" if is_loss else self._names[module])
         self._mark()
 
     def _leave(self, module: nn.Module, inputs: object, output: object) -> None:
         del self._stack[-1:]
-        self._mark()
         if not self._stack and self._phase == "forward":
             self._phase = "loss"
+        self._mark()
 
     def _mark(self) -> None:
         if torch.is_grad_enabled() and torch._C._current_autograd_node() is None:
             self._node_numbers.append(torch.autograd._get_sequence_nr())
-            self._node_owners.append(self._stack[-1] if self._stack else "")
+            self._node_owners.append(self._owner())
 
     def _stepped(self, optimizer: torch.optim.Optimizer, *_: object) -> None:
         for weight, state in optimizer.state.items():

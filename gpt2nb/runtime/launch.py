@@ -6,9 +6,11 @@ import os
 import tempfile
 import threading
 import traceback
-from collections.abc import Callable, Sequence
-from contextlib import ExitStack
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from contextvars import ContextVar
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any, TypeVar, cast
 
@@ -24,6 +26,7 @@ from .pool import WorkerPool
 from .worker import Link, Worker
 
 T = TypeVar("T")
+_peak_lists: ContextVar[tuple[list[int], ...]] = ContextVar("peak_lists", default=())
 
 
 def launch(fn: Callable[..., T], *args: Any, workers: int | None = None, device: str | None = None) -> list[T]:
@@ -63,6 +66,8 @@ def run_on(
         return _run_here(backend, fn, args, _DirectLink(on_message, stop.is_set))
     backend.check_device_is_free()
     parts = dict(zip(["The work", *(names or _argument_names(fn, len(args))[1:])], [fn, *args]))
+    if _peak_lists.get():
+        parts["The work"], on_message = partial(_then_send_peak, fn), partial(_note_peak, on_message)
     with ExitStack() as stack:
         try:
             folder = Path(
@@ -73,6 +78,36 @@ def run_on(
             raise Error(f"Could not write the workers' arguments: {error}. Free some disk, or set TMPDIR.") from error
         WorkerPool(Orders(backend, folder, seed, stoppable), on_message).run(stop, on_idle)
         return [pickling.load(folder / f"result-{rank}", classes)[0][0] for rank in range(backend.workers)]
+
+
+@contextmanager
+def worker_peaks(peaks: list[int]) -> Iterator[None]:
+    """Within this block, `peaks` collects the most memory that the worker process of each rank has taken."""
+    token = _peak_lists.set((*_peak_lists.get(), peaks))
+    try:
+        yield
+    finally:
+        _peak_lists.reset(token)
+
+
+@dataclass(frozen=True)
+class _Peak:
+    rank: int
+    bytes: int
+
+
+def _then_send_peak(fn: Callable[..., T], worker: Worker, *args: object) -> T:
+    result = fn(worker, *args)
+    worker.link.send(_Peak(worker.rank, worker.peak_memory()))
+    return result
+
+
+def _note_peak(on_message: Callable[[Any], None], message: object) -> None:
+    if not isinstance(message, _Peak):
+        return on_message(message)
+    for peaks in _peak_lists.get():
+        peaks += [0] * (message.rank + 1 - len(peaks))
+        peaks[message.rank] = max(peaks[message.rank], message.bytes)
 
 
 def on_rank_zero(backend: Backend, fn: Callable[[], T]) -> T:

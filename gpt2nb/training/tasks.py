@@ -142,8 +142,11 @@ class ModuleTask:
         if checkpoint:
             weights.restore_module(checkpoint, module)
         objective = UserLoss(worker.move(module), self.loss, self.metrics)
-        make_optimizer = partial(UsersOptimizer, self.optimizer) if self.optimizer else None
-        return ModelInTraining(objective, partial(weights.module_files, module), make_optimizer=make_optimizer)
+        return ModelInTraining(objective, partial(weights.module_files, module), make_optimizer=self.make_optimizer)
+
+    @property
+    def make_optimizer(self) -> MakeOptimizer | None:
+        return partial(UsersOptimizer, self.optimizer) if self.optimizer else None
 
     def base_files(self, seed: int) -> dict[str, Content]:
         return {}

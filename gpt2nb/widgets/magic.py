@@ -1,8 +1,10 @@
 """`%%memory`."""
 
+import ast
 
-def memory(line: str, cell: str) -> None:
-    """Run the cell and show the memory that its tensors took. `%%memory name` also keeps the `Profile` as `name`."""
+
+def memory(line: str, cell: str) -> object:
+    """Run the cell and show the memory that it took. `%%memory name` also keeps the `Profile` as `name`."""
     from IPython.core.getipython import get_ipython
     from IPython.display import display
 
@@ -14,10 +16,25 @@ def memory(line: str, cell: str) -> None:
         raise Error(f"%%memory takes a variable's name or nothing, not {name!r}.")
     assert shell is not None
     code = shell.transform_cell(cell)
-    compiled = compile(code, shell.compile.cache(code), "exec")
+    filename = shell.compile.cache(code)
+    statements, last = _split_off_last_expression(code, filename)
     with track() as measured:
         if name:
             shell.user_ns[name] = measured
         measured.title = "This cell"
-        exec(compiled, shell.user_global_ns, shell.user_ns)
+        exec(compile(statements, filename, "exec"), shell.user_global_ns, shell.user_ns)
+        value = eval(compile(last, filename, "eval"), shell.user_global_ns, shell.user_ns) if last else None
     display(measured)
+    return value
+
+
+def _split_off_last_expression(code: str, filename: str) -> tuple[ast.Module, ast.Expression | None]:
+    """That is the one whose value a notebook shows, unless a semicolon follows it."""
+    statements = ast.parse(code, filename)
+    if not statements.body or not isinstance(last := statements.body[-1], ast.Expr):
+        return statements, None
+    rest_of_line = code.encode().splitlines()[(last.end_lineno or 1) - 1][last.end_col_offset :]
+    if rest_of_line.lstrip().startswith(b";"):
+        return statements, None
+    statements.body.pop()
+    return statements, ast.Expression(last.value)

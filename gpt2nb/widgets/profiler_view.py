@@ -4,11 +4,13 @@ from bisect import bisect_right
 from typing import Any
 
 import ipywidgets
+from torch import nn
 
-from ..display import html_text, size
+from ..display import html_text
 from ..errors import Error
 from ..memory.measured import Profile
-from ..memory.parts import COLOURS, bars
+from ..memory.parts import COLOURS, fine_size
+from ..memory.profiler import profile
 from .charts import blocks_chart, timeline_chart
 from .pieces import Panel, column, wrapping_row
 from .svg import svg
@@ -16,8 +18,15 @@ from .svg import svg
 _STOPS = 400
 
 
-def profiler(*profiles: Profile) -> Panel:
-    """Move through a step and see which tensors are alive. Several profiles stand side by side, to one scale."""
+def profiler(*profiles: Any, **settings: Any) -> Panel:
+    """Move through a step and see which tensors are alive. Several profiles stand side by side, to one scale.
+
+    Given a module, a dataset and a loss, as `train` is, it profiles those first.
+    """
+    if profiles and isinstance(profiles[0], nn.Module):
+        return ProfilerPanel((profile(*profiles[:3], **settings),))
+    if settings:
+        raise Error(f"These profiles are already measured. Pass {next(iter(settings))} to gpt2nb.profile.")
     if not profiles or not all(isinstance(each, Profile) for each in profiles):
         raise Error("profiler needs one or more profiles, such as profiler(gpt2nb.profile('distilgpt2')).")
     return ProfilerPanel(profiles)
@@ -36,7 +45,7 @@ class ProfilerPanel(Panel):
 
 class _Column(ipywidgets.VBox):
     def __init__(self, profile: Profile, view: ipywidgets.ToggleButtons, top: int, block_top: int) -> None:
-        heading = ipywidgets.HTML(f"<b>{html_text(profile.title)}</b>: peak {size(profile.peak)}")
+        heading = ipywidgets.HTML(f"<b>{html_text(profile.title)}</b>: peak {fine_size(profile.peak)}")
         self.chart, self.tensors = ipywidgets.HTML(), ipywidgets.HTML()
         self._moments = [profile.seconds * index / _STOPS for index in range(_STOPS + 1)]
         self._moments[nearest := round(_STOPS * profile.peak_time / (profile.seconds or 1))] = profile.peak_time
@@ -44,9 +53,11 @@ class _Column(ipywidgets.VBox):
         self.slider.layout = ipywidgets.Layout(width="auto", max_width="430px", margin="0 6px 0 44px")
         super().__init__([heading, self.chart, self.slider, self.tensors], layout=column(400))
         if not profile.timeline:  # as on XLA
-            heading.value += bars({"": profile.parts}) + html_text(" ".join(profile.notes))
+            heading.value = profile._repr_html_()
             self.children = [heading]
             return
+        if profile.workers:
+            heading.value += f" here, and {', '.join(map(fine_size, profile.workers))} in the workers"
         self._profile, self._view = profile, view
         self._timeline, self._blocks = timeline_chart(profile, top), blocks_chart(profile, block_top)
         self.slider.observe(self._redraw, "value")
@@ -62,17 +73,17 @@ class _Column(ipywidgets.VBox):
         alive = sum(each.bytes for each in profile.alive_at(now))
         rows = "".join(
             f'<tr><td title="{each["part"]}" style="color:{COLOURS[each["part"]]};padding-right:4px">■</td>'
-            f'<td style="text-align:right;white-space:nowrap;padding-right:10px">{size(each["bytes"])}</td>'
+            f'<td style="text-align:right;white-space:nowrap;padding-right:10px">{fine_size(each["bytes"])}</td>'
             f'<td style="white-space:nowrap;padding-right:10px">{" × ".join(map(str, each["shape"]))}</td>'
             f'<td style="overflow-wrap:anywhere">{html_text(_describe(each))}</td></tr>'
             for each in profile.largest(now)
         )
         self.tensors.value = (
-            f'<div style="line-height:1.5">At {now:.2f} s, in {phase}: <b>{size(alive)}</b>. The largest tensors:'
+            f'<div style="line-height:1.5">At {now:.3g} s, in {phase}: <b>{fine_size(alive)}</b>. The largest tensors:'
             f'<table style="font-size:.92em">{rows}</table></div>'
         )
 
 
 def _describe(tensor: dict[str, Any]) -> str:
-    owner = tensor["owner"].removeprefix("transformer.")
-    return str(owner) if owner == tensor["part"] else f"{owner} ({tensor['part']})"
+    name = str(tensor["name"]).removeprefix("transformer.")
+    return name if tensor["owner"] == tensor["part"] else f"{name} ({tensor['part']})"

@@ -17,7 +17,11 @@ def svg(chart: Chart, width: int = 520, height: int = 240) -> str:
     xs, ys = [x for each in series for x in each.x] or [0, 1], [y for each in chart.lines for y in each.y] or [0, 1]
     left, right = min(xs), max(xs) if max(xs) > min(xs) else min(xs) + 1
     margin = (max(ys) - min(ys)) * 0.08 or abs(ys[0]) / 10 or 0.5
-    low, high = (min(ys) - margin, max(ys) + margin) if chart.top is None else (0, 1.04 * chart.top or 1)
+    low, high = (
+        (min(ys) - margin, max(ys) + margin)
+        if chart.top is None
+        else (0, (1.1 if chart.peak else 1.04) * chart.top or 1)
+    )
 
     def across(x: float) -> float:
         return round(_LEFT + (x - left) / (right - left) * (width - _LEFT - _RIGHT), 1)
@@ -56,6 +60,10 @@ def svg(chart: Chart, width: int = 520, height: int = 240) -> str:
         marks.append(_text(_LEFT + 4, up(chart.limit) - 5, "limit", "start"))
     if chart.cursor is not None:
         marks.append(_line(across(chart.cursor), _TOP, across(chart.cursor), height - _BOTTOM, 0.9))
+    if chart.peak is not None:
+        x, y = across(chart.peak[0]), up(chart.peak[1])
+        side, anchor = (-8, "end") if x > width / 2 else (8, "start")
+        marks += [f'<circle cx="{x}" cy="{y}" r="3.5"/>', _text(x + side, y - 4, chart.peak[2], anchor)]
     marks.append(_text((_LEFT + width - _RIGHT) / 2, height - 5, chart.x_label))
     marks.append(f'<g transform="rotate(-90)">{_text(-(_TOP + height - _BOTTOM) / 2, 12, chart.y_label)}</g>')
     return (

@@ -59,3 +59,25 @@ def test_an_error_leaves_a_profile_and_no_hooks():
     with pytest.raises(RuntimeError), gpt2nb.track() as measured:
         nn.Linear(4, 4)(torch.ones(5))
     assert measured.parts["weights"] == 80 and not nn.modules.module._global_forward_hooks
+
+
+def counted_parts(measured):
+    return {part: count for part, count in measured.parts.items() if count}
+
+
+def test_a_model_that_is_only_built_is_weights_and_plain_data_is_other():
+    with gpt2nb.track() as measured:
+        net = nn.Sequential(nn.Linear(300, 500), nn.BatchNorm1d(500))
+        unused, data = torch.ones(1000, requires_grad=True), torch.randn(700, 300)
+    weights = unused.nbytes + sum(each.nbytes for each in net.state_dict().values())
+    assert counted_parts(measured) == {"weights": weights, "other": data.nbytes}
+    assert "tensors peak at 1.39 MiB" in repr(measured) and "by phase" not in repr(measured)
+
+
+def test_a_leaf_is_weights_and_its_grad_is_gradients_even_if_both_are_gone():
+    with gpt2nb.track() as measured:
+        w = torch.randn(512, 512, requires_grad=True)
+        (torch.randn(64, 512) @ w).tanh().sum().backward()
+        del w
+    assert measured.parts["weights"] == measured.parts["gradients"] == MiB
+    assert measured.parts["activations"] >= measured.parts["other"] == MiB // 8 and measured.parts["loss"] == 0

@@ -45,7 +45,7 @@ class Parrot(gpt2nb.LanguageModel):
 
 def test_the_planner_follows_its_controls_and_makes_it_fit():
     panel = widgets.planner("gpt2-medium", machine="colab-t4", batch_size=1)
-    assert "Fits" in panel.verdict.value and all(colour in panel.bars.value for colour in COLOURS.values())
+    assert "Fits" in panel.verdict.value and all(COLOURS[part] in panel.bars.value for part in panel.plan.parts)
     panel.controls["batch_size"].value = panel.controls["micro_batch"].value = 32
     assert "Does not fit" in panel.verdict.value
     panel.make_it_fit.click()

@@ -1,0 +1,74 @@
+"""What watching a training step needs, whether its tensors are real or fake: a tracker that knows it, and batches."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+from torch import Tensor
+from torch.utils._python_dispatch import _disable_current_modes
+from torch.utils._pytree import tree_leaves
+from torch.utils.data import TensorDataset
+
+from ..data.batches import DatasetExamples
+from ..runtime.worker import own_random_state
+from ..training.step import Stepper
+from .tracking import Tracker
+
+_SAMPLE = 64  # items whose sizes are compared
+
+
+@dataclass
+class LargestFirst:
+    """A dataset with its largest items in front, as far as a sample shows them: a padded batch follows its longest."""
+
+    examples: DatasetExamples
+    vary: bool
+    bytes_held: int
+    """By a dataset that is known to be in memory."""
+    lengths: np.ndarray | None = None
+
+    @classmethod
+    def of(cls, examples: DatasetExamples) -> "LargestFirst":
+        count, dataset = len(examples), examples.dataset
+        sample = np.unique(np.linspace(0, count - 1, _SAMPLE).astype(int))
+        with own_random_state(), _disable_current_modes():
+            sizes = np.array([_bytes_in(examples.batch([row], [], False)) for row in sample])
+        order = np.concatenate([sample[np.argsort(-sizes, kind="stable")], np.setdiff1d(np.arange(count), sample)])
+        held = (
+            int(sizes.mean() * len(dataset))
+            if isinstance(dataset, list | tuple | Tensor | np.ndarray | TensorDataset)
+            else 0
+        )
+        return cls(replace(examples, indices=examples.indices[order]), len(set(sizes)) > 1, held)
+
+    def __len__(self) -> int:
+        return len(self.examples)
+
+    def batch(self, rows: Sequence[int], among: Sequence[int], fixed: bool) -> Any:
+        """Out of the tracker's sight, or one row of a tensor would make the whole dataset count."""
+        with _disable_current_modes():
+            return self.examples.batch(rows, among, fixed)
+
+
+def _bytes_in(batch: object) -> int:
+    leaves = tree_leaves(batch)
+    nested = sum(_bytes_in(list(each.values())) for each in leaves if isinstance(each, Mapping))
+    return nested + sum(each.nbytes for each in leaves if isinstance(each, Tensor | np.ndarray))
+
+
+def tracker_of(stepper: Stepper, fakes: bool = False) -> Tracker:
+    tracker, optimizer = Tracker(one_step=True, fakes=fakes), stepper.update.optimizer
+    tracker.learn(stepper.objective.module)
+    with _disable_current_modes():
+        tracker.label(optimizer.state_dict(), "optimizer")
+    plain_step = optimizer.step
+
+    def announced_step(gradients: Mapping[str, Tensor], lr: Tensor | float, divisor: Tensor, skip: Tensor) -> None:
+        tracker.updating(True)
+        tracker.label(gradients, "gradients")
+        plain_step(gradients, lr, divisor, skip)
+        tracker.updating(not stepper.settings.step_in_backward)
+
+    optimizer.step = announced_step  # type: ignore[method-assign]
+    return tracker

@@ -1,0 +1,63 @@
+import pytest
+import tiny
+
+import gpt2nb
+from gpt2nb.files import cache_folder
+from gpt2nb.memory import timing
+
+HERE = {"device": "cpu", "workers": 0}
+
+
+def test_a_named_machine_is_timed_by_its_published_rate_and_says_so(monkeypatch):
+    monkeypatch.setattr(timing, "run_on", pytest.fail)
+    t4, a100 = (gpt2nb.plan("gpt2", machine=each, context=1024, steps=100) for each in ("colab-t4", "a100"))
+    at_the_published_rate = 6 * 124e6 * 8 * 1024 / 65e12
+    assert at_the_published_rate < t4.step_seconds < 10 * at_the_published_rate
+    assert t4.seconds == 100 * t4.step_seconds > 3 * a100.seconds and "unmeasured" in repr(t4)
+    assert gpt2nb.plan("gpt2", machine="l4", minutes=2).seconds == 120
+    assert gpt2nb.plan("gpt2", machine="tpu-v5e", epochs=1).seconds is None
+    prices = t4.prices()
+    assert prices["recompute=12"].time > 0.1 and prices["lora=8"].time < 0 and prices["lora=8"].bytes < -(2**30)
+
+
+def test_this_machine_is_measured_once_and_a_damaged_cache_again(monkeypatch, tmp_path):
+    monkeypatch.setenv("GPT2NB_CACHE", str(tmp_path))
+    monkeypatch.setattr(timing, "_PROBE_SECONDS", 0)
+    calls, plain = [], timing.run_on
+    monkeypatch.setattr(timing, "run_on", lambda *args: calls.append(1) or plain(*args))
+
+    def in_a_new_kernel():
+        timing._rates.clear()
+        return gpt2nb.plan("gpt2", **HERE).step_seconds
+
+    assert in_a_new_kernel() == in_a_new_kernel() > 0 and len(calls) == 1
+    next((cache_folder() / "rates").iterdir()).write_text("[1, ", "utf-8")
+    assert in_a_new_kernel() > 0 and len(calls) == 2
+
+
+def test_finetune_says_how_long_before_its_first_step(capsys):
+    said = []
+    tiny.finetune("run", progress=True, on_event=lambda event: said.append(capsys.readouterr().err))
+    assert "Expect about" in said[0] and "for 6 steps" in said[0]
+    tiny.finetune("run", progress=True, steps=8)
+    assert "for 2 steps" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(("name", "more"), [("gpt2-medium", {}), ("gpt2-xl", {"optimizer": "adafactor"})])
+def test_the_planner_leaves_a_margin(name, more):
+    least = 0.08 if gpt2nb.plan(name, machine="colab-t4").backend.forecast_caveat else 0.04
+    for batch_size in (4, 8, 32, 64):
+        forecast = gpt2nb.plan(name, machine="colab-t4", context=1024, batch_size=batch_size, **more)
+        assert forecast.limit - forecast.peak >= least * forecast.limit
+
+
+def test_gradients_that_come_and_go_get_no_heap_that_keeps_holes():
+    assert not gpt2nb.plan("distilgpt2", device="cpu", step_in_backward=True).work.keep_freed
+
+
+def test_the_naive_recipe_at_a_short_context_peaks_on_the_embeddings_gradients():
+    model = tiny.model(n_embd=128, vocab_size=6000)
+    options = {"naive": True, "batch_size": 1, "context": 16, **HERE}
+    forecast, found = gpt2nb.plan(model, **options), gpt2nb.profile(model, **options)
+    assert forecast.peak - forecast.parts["runtime"] == pytest.approx(found.peak, rel=0.01)
+    assert found.parts["gradients"] - found.parts["weights"] >= 3 * 4 * 6000 * 128 > 100 * found.parts["activations"]

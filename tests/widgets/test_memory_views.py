@@ -1,0 +1,84 @@
+import re
+
+import pytest
+import tiny
+from live_browser import chromium, jupyterlab
+
+import gpt2nb
+from gpt2nb.widgets.charts import timeline_chart
+
+OWN = """import gpt2nb, tiny, torch
+from torch import nn
+net = nn.ModuleDict({'$in$ <b>': nn.Linear(64, 256), 'curve': nn.GELU(), 'out': nn.Linear(256, 1)})
+data, loss = torch.randn(64, 32, 64), lambda net, x: nn.Sequential.forward(net.values(), x).square().mean()
+"""
+CELLS = [
+    OWN + "gpt2nb.widgets.planner('gpt2-medium', machine='colab-t4', batch_size=32)",
+    "gpt2nb.widgets.planner(net, data, loss, batch_size=16, workers=0, device='cpu')",
+    "gpt2nb.widgets.profiler(gpt2nb.profile(tiny.model(), naive=True, workers=0, device='cpu'))",
+    "%%memory\nw = torch.randn(600, 600, requires_grad=True)\n(torch.ones(8, 600) @ w).sum().backward()\nw.grad.shape",
+    "%%memory\ngpt2nb.launch(lambda worker: len(torch.ones(2**27 * worker.rank)), workers=2, device='cpu');",
+]
+
+
+@pytest.mark.widgets
+def test_the_timeline_holds_its_peak_long_enough_to_be_seen():
+    found = gpt2nb.profile(tiny.model(), workers=0, device="cpu")
+    chart = timeline_chart(found, found.peak)
+    totals, edges = list(map(sum, zip(*(layer.y for layer in chart.layers)))), chart.layers[0].x
+    at = totals.index(max(totals))
+    assert max(totals) == pytest.approx(chart.top) and edges[at + 1] - edges[at] > found.seconds / 400
+    assert edges[at] <= found.peak_time <= edges[at + 1]
+
+
+@pytest.mark.browser
+def test_the_memory_views_in_jupyterlab(tmp_path):
+    expect = pytest.importorskip("playwright.sync_api").expect
+    if not chromium():
+        pytest.skip("needs Chromium on the PATH")
+    expect.set_options(timeout=120_000)
+    with jupyterlab(tmp_path) as lab:
+        lab.open("memory.ipynb", *CELLS)
+
+        def slider(view, label):
+            return view.locator(".widget-slider").filter(has=lab.page.get_by_text(label, exact=True))
+
+        def enter(view, label, value):
+            (readout := slider(view, label).locator(".widget-readout")).fill(str(value))
+            readout.press("Enter")
+
+        planner = lab.run(0)
+        expect(planner).to_contain_text(re.compile(r"Does not fit.*unmeasured.*recompute=24.*\+\d+%", re.DOTALL))
+        planner.get_by_role("button", name="Make it fit").click()
+        expect(planner).to_contain_text("Fits: ")
+        taken, limit = map(float, re.search(r"Fits: (\S+) GiB of (\S+) GiB", planner.inner_text()).groups())
+        assert limit - taken > 0.5
+
+        own = lab.run(1)
+        expect(own).to_contain_text(re.compile(r"\$in\$ <b>.*gpt2nb.train\(.*micro_batch=16", re.DOTALL))
+        for batch in (4, 32):  # the micro-batch must come down with the batch, and the two must go on agreeing
+            enter(own, "batch", batch)
+            expect(own).to_contain_text(f"batch_size={batch},")
+            expect(own.locator("pre")).to_contain_text("micro_batch=4")
+            expect(slider(own, "micro-batch").locator(".widget-readout")).to_have_text("4")
+        own.get_by_role("button", name="Measure").click()
+        expect(own).to_contain_text("measured on this machine")
+
+        planner.get_by_label("precision").select_option(label="fp16")
+        planner.get_by_label("step in backward").check()
+        expect(planner).to_contain_text("overflows in fp16")
+        planner.get_by_role("button", name="Measure").click()
+
+        profiler = lab.run(2)  # which runs only once that click has been dealt with
+        expect(profiler.locator("svg")).to_contain_text(re.compile(r"peak [\d.]+ MiB"))
+        expect(profiler).to_contain_text(re.compile(r"512 × 257\s*loss: log_softmax"))
+        expect(planner).to_contain_text("overflows in fp16")
+        expect(planner).not_to_contain_text("these settings")
+
+        expect(lab.run(3)).to_contain_text(
+            re.compile(r"weights\s*1.37 MiB\s*gradients\s*1.37 MiB.*Size\(\[600", re.DOTALL)
+        )
+        expect(launched := lab.run(4)).to_contain_text("2 workers took up to")
+        first, second = map(int, re.findall(r"(\d+) MiB with its runtime", launched.inner_text()))
+        assert second - first == pytest.approx(512, abs=30) and "134217728" not in launched.inner_text()
+        assert not lab.page.locator("mjx-container").count()
