@@ -68,9 +68,9 @@ def lstm():
 
 
 def t5(**sizes):
-    """t5-small's sizes, by default."""
     from transformers import T5Config, T5ForConditionalGeneration
 
+    sizes = {"d_model": 256, "d_ff": 1024, "num_heads": 4, "num_layers": 4} | sizes
     net = T5ForConditionalGeneration(T5Config(decoder_start_token_id=0, **sizes))
     items = [{"input_ids": ids, "labels": ids[:32]} for ids in torch.randint(32000, (16, 64), device="cpu")]
     return net, items, lambda net, batch: net(**batch).loss, 4

@@ -47,7 +47,7 @@ def text_step_cost(work: Workload) -> Cost:
 
     own = sizes(config, settings.lora, settings.optimizer)
     # The gradient's norm and its clearing, and then AdamW's one pass over four tensors or Adafactor's many over two.
-    sweeps, operators = (9, 0) if settings.optimizer == "adamw" else (19, 30)
+    sweeps, operators = (9, 0) if settings.optimizer == "adamw" else (30, 30)
     fresh = own.trained if settings.step_in_backward else 0
     cost = cost.plus(Cost(moved=sweeps * own.trained, fresh=fresh, operators=operators * len(config.shapes)))
     return cost._replace(fresh=0) if work.keep_freed or work.backend.inline else cost
@@ -64,12 +64,17 @@ def _block_costs(work: Workload) -> tuple[Cost, Cost]:
     if "attention" in work.naive or not work.backend.fuses_attention(bool(settings.dropout)):
         made += (5 if settings.dropout else 2) * scores * _FLOAT
     drawn = scores + 2 * narrow if settings.dropout else 0
-    read = weights * _FLOAT
-    gradients = 0 if settings.lora else read
+    read = _sweeps_a_product(work) * weights * _FLOAT
+    gradients = 0 if settings.lora else weights * _FLOAT
     forward = Cost(projections + attention, 2.5 * made + read, made, wide + scores, drawn, 20)
     products = (1 if settings.lora else 2) * projections + 2.5 * attention
     backward = Cost(products, 3 * made + read + 4 * gradients, made + gradients, wide + scores, 0, 50)
     return forward, backward
+
+
+def _sweeps_a_product(work: Workload) -> int:
+    """A CPU reads a weight, writes it in the order that its kernel wants, and reads that."""
+    return 3 if work.backend.runtime.kind == "cpu" else 1
 
 
 def _loss_cost(work: Workload) -> Cost:
@@ -78,7 +83,7 @@ def _loss_cost(work: Workload) -> Cost:
     logits, products = tokens * config.vocab_size, 2 if settings.lora else 3
     chunks = 1 if "logits" in work.naive else math.ceil(tokens / settings.loss_chunk)
     fresh = (4 * logits + 3 * embedding if "logits" in work.naive else logits) * _FLOAT
-    moved = (8 * logits + chunks * (2 * products - 2) * embedding) * _FLOAT + fresh
+    moved = (8 * logits + chunks * products * _sweeps_a_product(work) * embedding) * _FLOAT + fresh
     return Cost(2 * products * tokens * embedding, moved, fresh, logits, 0, 20 * chunks)
 
 

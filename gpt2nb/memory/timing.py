@@ -6,6 +6,7 @@ import json
 import math
 import os
 import platform
+import statistics
 import sys
 import time
 from collections.abc import Callable
@@ -82,7 +83,7 @@ def rates_of(backend: Backend, precision: str) -> Rates | None:
             with own_random_state(), _disable_current_modes():  # and in a context of its own, so `track` sees nothing
                 each = contextvars.Context().run(run_on, backend, _measure, (precision,))[0]
         except Error:  # the device is taken or full, which training will report
-            return _published(backend, precision)
+            return _rates.setdefault(path, _published(backend, precision))
         _rates[path] = Rates(each, measured=True)
         with suppress(OSError):
             path.parent.mkdir(parents=True, exist_ok=True)
@@ -116,19 +117,18 @@ def _measure(worker: Worker, precision: str) -> Cost:
     keep_freed_memory(True if own_allocator else None)
 
     def seconds(action: Callable[[], object], repeats: int = 1) -> float:
-        """The best of a few tries, as other programs can only slow it down."""
-        best, deadline = math.inf, time.perf_counter() + _PROBE_SECONDS
-        for tries in range(1000):
+        """The median of a few tries."""
+        tries: list[float] = []
+        deadline = time.perf_counter() + _PROBE_SECONDS
+        while len(tries) < 3 or time.perf_counter() < deadline:
             began = clock()
             for _ in range(repeats):
                 action()
             few[0].item()  # which waits for the device
-            best = min(best, (clock() - began) / repeats or math.inf)
-            if tries and best < math.inf and time.perf_counter() > deadline:
-                break
-        return best
+            tries.append((clock() - began) / repeats)
+        return statistics.median(tries)
 
-    few, some, large = (torch.ones(each, device=device) for each in (8, count, 24 * MiB))
+    few, some, large = (torch.ones(each, device=device) for each in (8, count, 48 * MiB))  # past any cache
     numbers, dtype = torch.randn(count, device=device), HALF_TYPES.get(precision, torch.float32)
     left, right = (torch.randn(shape, device=device).to(dtype) for shape in ((rows, width), (width, 2 * width)))
     first, second = large.chunk(2)

@@ -9,8 +9,9 @@ from gpt2nb.widgets.charts import timeline_chart
 
 OWN = """import gpt2nb, tiny, torch
 from torch import nn
-net = nn.ModuleDict({'$in$ <b>': nn.Linear(64, 256), 'curve': nn.GELU(), 'out': nn.Linear(256, 1)})
-data, loss = torch.randn(64, 32, 64), lambda net, x: nn.Sequential.forward(net.values(), x).square().mean()
+net = nn.Sequential(nn.Linear(64, 256), nn.GELU())
+net.add_module('$out$ <b>', nn.Linear(256, 1))
+data, loss = torch.randn(64, 32, 64), lambda net, x: net(x).square().mean()
 """
 CELLS = [
     OWN + "gpt2nb.widgets.planner('gpt2-medium', machine='colab-t4', batch_size=32)",
@@ -43,9 +44,9 @@ def test_the_memory_views_in_jupyterlab(tmp_path):
         def slider(view, label):
             return view.locator(".widget-slider").filter(has=lab.page.get_by_text(label, exact=True))
 
-        def enter(view, label, value):
-            (readout := slider(view, label).locator(".widget-readout")).fill(str(value))
-            readout.press("Enter")
+        def drag(view, label, share):
+            track = slider(view, label).locator(".slider")
+            track.click(position={"x": share * track.bounding_box()["width"], "y": 2})
 
         planner = lab.run(0)
         expect(planner).to_contain_text(re.compile(r"Does not fit.*unmeasured.*recompute=24.*\+\d+%", re.DOTALL))
@@ -55,9 +56,9 @@ def test_the_memory_views_in_jupyterlab(tmp_path):
         assert limit - taken > 0.5
 
         own = lab.run(1)
-        expect(own).to_contain_text(re.compile(r"\$in\$ <b>.*gpt2nb.train\(.*micro_batch=16", re.DOTALL))
-        for batch in (4, 32):  # the micro-batch must come down with the batch, and the two must go on agreeing
-            enter(own, "batch", batch)
+        expect(own).to_contain_text(re.compile(r"\$out\$ <b>.*gpt2nb.train\(.*micro_batch=16", re.DOTALL))
+        for batch, share in ((4, 2 / 8), (32, 5 / 8)):  # the micro-batch comes down with the batch, and stays
+            drag(own, "batch", share)
             expect(own).to_contain_text(f"batch_size={batch},")
             expect(own.locator("pre")).to_contain_text("micro_batch=4")
             expect(slider(own, "micro-batch").locator(".widget-readout")).to_have_text("4")
