@@ -146,7 +146,9 @@ class Tracker(TorchDispatchMode):
             record = self._record(tensor, True, part, "update" if phase == "update" else owner, operation)
             if record and "empty" in record.operation and func._schema.is_mutable:
                 record.operation = operation  # what fills a tensor says more than what reserved it
-            if record and phase == "backward" and record.part not in ("weights", "gradients", "optimizer"):
+            # A node with several inputs also takes views of what it saved, which may have a weight's shape by chance.
+            is_output = not func.is_view or len(getattr(node, "next_functions", ())) <= 1
+            if record and phase == "backward" and is_output and record.part in ("activations", "loss", "other"):
                 self._label_if_a_gradient(tensor, record, node)
         return result
 

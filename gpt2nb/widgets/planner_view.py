@@ -148,7 +148,7 @@ class PlannerPanel(Panel):
 
     def _measure(self, _button: object) -> None:
         with busy(self.measure, self.messages):
-            self.plan = here = self._plan()
+            here = self._plan()  # which raises again if the controls conflict
             self._draw_bars({}, here.caveats())
             rows = {}
             if self.controls["machine"].value:  # whose precision this one may only emulate, very slowly

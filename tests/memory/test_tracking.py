@@ -81,3 +81,10 @@ def test_a_leaf_is_weights_and_its_grad_is_gradients_even_if_both_are_gone():
         del w
     assert measured.parts["weights"] == measured.parts["gradients"] == MiB
     assert measured.parts["activations"] >= measured.parts["other"] == MiB // 8 and measured.parts["loss"] == 0
+
+
+def test_an_activation_with_the_shape_of_a_weight_is_no_gradient():
+    with gpt2nb.track() as measured:
+        first, second = (torch.randn(shape, requires_grad=True) for shape in ((8, 64), (64, 256)))
+        (torch.randn(256, 8) @ first @ second).sum().backward()
+    assert max(point["gradients"] for point in measured.timeline) == first.nbytes + second.nbytes

@@ -71,7 +71,7 @@ def test_the_memory_views_in_jupyterlab(tmp_path):
         planner.get_by_role("button", name="Measure").click()
 
         profiler = lab.run(2)  # which runs only once that click has been dealt with
-        expect(profiler.locator("svg")).to_contain_text(re.compile(r"peak [\d.]+ MiB"))
+        expect(profiler.get_by_role("img", name="live tensors")).to_contain_text(re.compile(r"peak [\d.]+ MiB"))
         expect(profiler).to_contain_text(re.compile(r"512 × 257\s*loss: log_softmax"))
         expect(planner).to_contain_text("overflows in fp16")
         expect(planner).not_to_contain_text("these settings")
