@@ -10,6 +10,7 @@ import io
 import re
 import sys
 import tempfile
+import time
 from pathlib import Path
 
 import nbformat
@@ -19,6 +20,8 @@ ROOT = Path(__file__).parents[1]
 sys.path.insert(0, str(ROOT / "tests"))
 
 from live_browser import jupyterlab  # noqa: E402
+
+from gpt2nb.widgets.pieces import RELOAD_HINT  # noqa: E402
 
 NOTEBOOKS = sorted((ROOT / "notebooks").glob("*.ipynb"))
 WIDGET = "application/vnd.jupyter.widget-view+json"
@@ -51,10 +54,13 @@ def notebooks(*chosen: str) -> None:
     """GitHub shows no live widgets, so a picture of each takes its place."""
     for path in (each for each in NOTEBOOKS if each.name.startswith(chosen or "")):
         with tempfile.TemporaryDirectory() as name, jupyterlab(Path(name)) as lab:
+            began = time.monotonic()
             stored, ran = nbformat.read(path, 4), lab.run_all(path.name)
+            minutes = (time.monotonic() - began) / 60
             for index, (cell, result) in enumerate(zip(stored.cells, ran.cells)):
                 if cell.cell_type == "code":
-                    cell.execution_count, cell.outputs = result.execution_count, result.outputs
+                    cell.execution_count = result.execution_count
+                    cell.outputs = [each for each in result.outputs if RELOAD_HINT not in str(each)]
                 for output in cell.get("outputs", ()):
                     if WIDGET in output.get("data", ()):
                         output.data = {
@@ -64,7 +70,7 @@ def notebooks(*chosen: str) -> None:
                     elif output.output_type == "stream":  # a warning starts with the path of the cell's temporary file
                         output.text = re.sub(r"(?m)^\S+\.py:\d+: ", "", output.text).replace(name + "/", "")
         nbformat.write(stored, path)
-        print("refreshed", path.name, flush=True)
+        print(f"refreshed {path.name}, which ran for {minutes:.1f} minutes", flush=True)
 
 
 def pictures() -> None:

@@ -17,6 +17,7 @@ if TYPE_CHECKING:
     from .api.finetune import finetune
     from .api.language_model import LanguageModel
     from .api.loading import load, open_run
+    from .api.new import new
     from .api.run import Run
     from .api.selftest import selftest
     from .api.train import train
@@ -41,6 +42,7 @@ __all__ = [
     "finetune",
     "launch",
     "load",
+    "new",
     "open_run",
     "plan",
     "profile",
@@ -61,6 +63,7 @@ _HOMES = {
     "finetune": "api.finetune",
     "train": "api.train",
     "load": "api.loading",
+    "new": "api.new",
     "LanguageModel": "api.language_model",
     "open_run": "api.loading",
     "selftest": "api.selftest",

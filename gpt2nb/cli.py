@@ -18,7 +18,8 @@ import gpt2nb
 from .errors import Error, Notice
 from .settings import Settings
 
-_SAMPLING = ("max_new_tokens", "temperature", "top_k", "top_p", "repetition_penalty", "seed")
+_SAMPLING = ("max_new_tokens", "temperature", "top_k", "top_p", "repetition_penalty", "seed",
+             "min_new_tokens", "no_repeat_ngram_size", "min_p")  # fmt: skip
 _SWITCHES = ("step_in_backward", "replies_only")
 _WORDS = ("prompt", "optimizer", "head", "device", "precision")
 _SETTINGS = tuple(field.name for field in fields(Settings))

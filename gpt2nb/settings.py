@@ -6,7 +6,7 @@ A new setting is a field in both, and a line in one of the tables of checks.
 import math
 import re
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, fields, replace
 from numbers import Integral, Real
 from typing import Any
 
@@ -25,6 +25,9 @@ CONTEXT, BATCH_SIZE = 256, 8
 
 _LOSS_CHUNK = 512
 _LEARNING_RATES = {"adamw": 1e-4, "adafactor": 3e-4, "lora": 3e-3}  # measured in docs/memory.md
+_UNTRAINED_LR_TIMES_WIDTH, _UNTRAINED_MOST_LR = 0.4, 5e-3  # measured in docs/inside.md
+_UNTRAINED_BATCH_SIZE, _UNTRAINED_EPOCHS, _UNTRAINED_LEAST_STEPS = 16, 10, 200
+_MOST_STEPS = 2000  # by default
 _CHOICES = {
     "precision": ("fp32", "bf16", "fp16"),
     "optimizer": ("adamw", "adafactor"),
@@ -166,12 +169,23 @@ def resolve(given: Settings, examples: int, workers: int = 1, precisions: Sequen
     return resolved
 
 
+def for_untrained(given: Settings, width: int, examples: int) -> Settings:
+    """A model that has nothing to forget takes far larger steps, and many more of them."""
+    batch_size = 1 if given.step_in_backward else max(1, min(_UNTRAINED_BATCH_SIZE, examples // 4))
+    lr = min(_UNTRAINED_LR_TIMES_WIDTH / width, _UNTRAINED_MOST_LR)
+    batch_size, lr = given.batch_size or batch_size, given.lr or lr
+    if any(getattr(given, name) for name in LENGTH):
+        return replace(given, batch_size=batch_size, lr=lr)
+    steps = max(_UNTRAINED_EPOCHS * math.ceil(examples / batch_size), _UNTRAINED_LEAST_STEPS)
+    return replace(given, batch_size=batch_size, lr=lr, steps=min(steps, _MOST_STEPS))
+
+
 def _steps(given: Settings, epoch: int) -> int:
     if given.epochs:
         return math.ceil(given.epochs * epoch)
     if given.steps or given.minutes:
         return given.steps or 0
-    return min(2000, max(epoch, min(60, 4 * epoch)))  # one pass over large data, a few over small
+    return min(_MOST_STEPS, max(epoch, min(60, 4 * epoch)))  # one pass over large data, a few over small
 
 
 def _precision(given: Settings, offered: Sequence[str]) -> str:

@@ -14,6 +14,16 @@ END_OF_TEXT = "<|endoftext|>"
 IGNORED = -100
 """The label of a position that adds nothing to the loss."""
 
+_VISIBLE = [*range(33, 127), *range(161, 173), *range(174, 256)]
+_HIDDEN = [byte for byte in range(256) if byte not in _VISIBLE]
+_LETTERS = {byte: chr(byte) for byte in _VISIBLE} | {byte: chr(256 + index) for index, byte in enumerate(_HIDDEN)}
+_LONGEST_CHARACTER = 4  # bytes
+
+
+def spelled(text: str) -> str:
+    """As in GPT-2's vocabulary, where each byte is a visible letter."""
+    return "".join(_LETTERS[byte] for byte in text.encode())
+
 
 class Tokenizer:
     """Text to ids and back. Immutable.
@@ -55,12 +65,11 @@ class Tokenizer:
         return cls._byte_level(vocabulary, [line for line in lines if line and not line.startswith("#version")], added)
 
     @classmethod
-    def of_bytes(cls) -> "Tokenizer":
-        """One token for each byte, and the end of text."""
-        visible = [*range(33, 127), *range(161, 173), *range(174, 256)]
-        letters = [*visible, *range(256, 512 - len(visible))]  # GPT-2 spells the other bytes with the next letters
-        vocabulary = {text: index for index, text in enumerate([*map(chr, letters), END_OF_TEXT])}
-        return cls._byte_level(vocabulary, [], {END_OF_TEXT: vocabulary[END_OF_TEXT]})
+    def of_bytes(cls, merges: Sequence[Sequence[str]] = ()) -> "Tokenizer":
+        """One token for each byte, one for each pair of `spelled` tokens in `merges`, and the end of text."""
+        tokens = dict.fromkeys([*_LETTERS.values(), *map("".join, merges), END_OF_TEXT])
+        vocabulary = {text: index for index, text in enumerate(tokens)}
+        return cls._byte_level(vocabulary, [" ".join(pair) for pair in merges], {END_OF_TEXT: vocabulary[END_OF_TEXT]})
 
     @classmethod
     def _byte_level(cls, vocabulary: dict[str, int], merges: list[str], added: dict[str, int]) -> "Tokenizer":
@@ -96,6 +105,12 @@ class Tokenizer:
         return hashlib.sha256(self._definition.encode()).hexdigest()
 
     @cached_property
+    def vocabulary_fingerprint(self) -> str:
+        """The same for tokenizers that have the same tokens, however their files were written."""
+        tokens = {*map(str, json.loads(self._definition)["model"]["vocab"]), *self.added_tokens}
+        return hashlib.sha256(json.dumps(sorted(tokens)).encode()).hexdigest()
+
+    @cached_property
     def added_tokens(self) -> dict[str, int]:
         """The strings that always become one id."""
         return {token["content"]: token["id"] for token in json.loads(self._definition).get("added_tokens") or []}
@@ -123,6 +138,17 @@ class Tokenizer:
     def decode(self, ids: Iterable[int]) -> str:
         """The text of `ids`, special tokens included."""
         return str(self._engine.decode([int(each) for each in ids], skip_special_tokens=False))
+
+    def pieces(self, ids: Sequence[int]) -> list[str]:
+        """The text of each id. They join to `decode(ids)`: a character that spans several goes to the last of them."""
+        pieces, start, given = [], 0, 0
+        for end in range(1, len(ids) + 1):
+            text = self.decode(ids[start:end])
+            after = ids[end : end + _LONGEST_CHARACTER]
+            is_cut = text.endswith("\ufffd") and text + self.decode(after) != self.decode([*ids[start:end], *after])
+            pieces.append(text[given:-1] if is_cut else text[given:])
+            start, given = (start, len(text) - 1) if is_cut else (end, 0)
+        return pieces
 
     def with_tokens(self, tokens: Iterable[str]) -> "Tokenizer":
         """A tokenizer in which each of `tokens` is one id. Those that already are stay as they are."""

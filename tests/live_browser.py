@@ -77,7 +77,7 @@ def jupyterlab(folder, theme="JupyterLab Light", environment=None, size=(1180, 1
     variables = {
         "JUPYTER_CONFIG_DIR": str(home),
         "JUPYTER_RUNTIME_DIR": str(home),
-        "PYTHONPATH": str(Path(__file__).parent),
+        "PYTHONPATH": os.pathsep.join(map(str, Path(__file__).parents[:2])),  # the tests, and this checkout
     }
     command = [sys.executable, "-m", "gpt2nb", "lab", str(folder), "--jupyter", "--no-browser", "--allow-root"]
     command += ["--ip=127.0.0.1", f"--port={port}", f"--IdentityProvider.token={token}", "--expose-app-in-browser"]

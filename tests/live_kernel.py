@@ -35,7 +35,7 @@ def shown(messages, kind="text/plain"):
 
 @contextmanager
 def kernel():
-    manager, client = start_new_kernel(env=os.environ | {"PYTHONPATH": str(tiny.ROOT / "tests")})
+    manager, client = start_new_kernel(env=os.environ | {"PYTHONPATH": f"{tiny.ROOT / 'tests'}{os.pathsep}{tiny.ROOT}"})
     try:
         yield Kernel(manager, client)
     finally:

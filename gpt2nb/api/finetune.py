@@ -23,7 +23,7 @@ from ..model.hub import local_folder
 from ..runs.description import Description, Source
 from ..runtime.backends import Backend
 from ..runtime.choice import choose_backend
-from ..settings import CONTEXT, DIALOGUE, Settings, resolve
+from ..settings import CONTEXT, DIALOGUE, Settings, for_untrained, resolve
 from ..tokenizer import Tokenizer
 from ..training.tasks import TextTask
 from ..widgets.progress import tokenizing
@@ -70,16 +70,20 @@ def _recipe(model: Name | LanguageModel | Run, source: object, out: Name | None,
     identity = start.identity(sources)
     place = Place.find(out, identity, given, backend)
     wanted = place.with_stored_defaults(given, identity.kind)
+    if start.config.untrained:
+        wanted = _with_whole_window(wanted, start.config)
     if not place.stored:
         _refuse_what_cannot_fit(start, data, wanted, backend)
 
-    config = replace(start.config, head=wanted.head)
+    config = replace(start.config, head=wanted.head, untrained=False)
     if isinstance(data, Corpus):
         rows = _text_rows(data, held_out, config, start.tokenizer(), wanted)
     else:
         rows = _dialogue_rows(data, held_out, config, start.tokenizer(), wanted)
     wanted = replace(wanted, context=rows.context, prompt=rows.prompt if wanted.prompt is True else wanted.prompt)
     report_markers(data, rows.tokenizer)
+    if start.config.untrained:
+        wanted = for_untrained(wanted, config.n_embd, len(rows.training))
     settings = resolve(wanted, len(rows.training), backend.workers, backend.precisions)
     return Recipe(
         place,
@@ -99,6 +103,18 @@ def _recipe(model: Name | LanguageModel | Run, source: object, out: Name | None,
 
 def _source(data: Data | float | None) -> Source:
     return Source(data.name, fingerprint(data)) if isinstance(data, Data) else Source(str(data), str(data))
+
+
+def _with_whole_window(given: Settings, config: Config) -> Settings:
+    """An untrained model learns only the positions that it is trained at."""
+    if given.lora:
+        raise Error("lora adapts what a model already knows, and this one is untrained. Leave `lora` out.")
+    if given.context and given.context < config.n_positions:
+        notice(
+            f"The model reads {config.n_positions:,} tokens, but will learn only the first {given.context:,} "
+            f"positions, and write badly beyond them. Make it with gpt2nb.new(..., context={given.context})."
+        )
+    return replace(given, context=given.context or config.n_positions)
 
 
 def _refuse_what_cannot_fit(start: Start, data: Data, given: Settings, backend: Backend) -> None:

@@ -14,11 +14,11 @@ from ..data.loading import Data
 from ..display import Card, Shown, counted, size
 from ..errors import Error, notice
 from ..files import Name
-from ..generation import scoring
+from ..generation import inside, scoring
 from ..generation.chat import Conversation, answer, sentences
 from ..generation.decode import Prompt, joined, write
 from ..generation.placing import placed
-from ..generation.sampling import Sampling
+from ..generation.sampling import PLAIN, Sampling
 from ..model.folder import save_folder
 from ..model.gpt2 import GPT2
 from ..model.grow import grow_vocabulary
@@ -52,8 +52,8 @@ class LanguageModel(Shown):
     ) -> Any:
         """The new text alone: a string for a string, a list for a list. With `samples`, each is a list of so many.
 
-        The options are `max_new_tokens`, `temperature` (0 is greedy), `top_k`, `top_p`, `repetition_penalty`, `stop`
-        and `seed`.
+        The options are `max_new_tokens`, `min_new_tokens`, `temperature` (0 is greedy), `top_k`, `top_p`, `min_p`,
+        `repetition_penalty`, `no_repeat_ngram_size`, `stop` and `seed`.
         """
         sampling, each = Sampling.of(options), _at_least_one(1 if samples is None else samples, "samples")
         prompts = [self._prompt(text) for text in sentences(prompt, "prompt") for _ in range(each)]
@@ -116,6 +116,42 @@ class LanguageModel(Shown):
             notice(f"This scores the string {text!r}. To score the file of that name, pass Path({text!r}).")
         with placed(self.module, device) as module:
             return scoring.perplexity(module, self.tokenizer.encode(text), stride)
+
+    def tokens(self, text: str) -> list[str]:
+        """One piece for each token. They join to `text`: a character that spans several is in the last of them."""
+        return self.tokenizer.pieces(self.tokenizer.encode(text))
+
+    def next_tokens(
+        self, prompt: str = "", k: int = 10, *, device: str | None = None, **options: Any
+    ) -> list[tuple[str, float]]:
+        """The `k` likeliest next pieces, with their probabilities.
+
+        With no options these are the plain softmax. With any, they are what `generate` would draw from with the same
+        options, so its defaults count for the others.
+        """
+        sampling, count = Sampling.of(options) if options else PLAIN, _at_least_one(k, "k")
+        ids = self._prompt(prompt)[0] or [self.tokenizer.eos_id]
+        with placed(self.module, device) as module:
+            return inside.likeliest(
+                inside.next_logits(module, self.tokenizer, ids), self.tokenizer, ids, sampling, count
+            )
+
+    def surprise(self, text: str, *, device: str | None = None) -> list[tuple[str, float]]:
+        """Each predicted piece with its loss. Their mean is the log of `perplexity(text)`."""
+        ids = self.tokenizer.encode(text)
+        pieces = self.tokenizer.pieces(ids)
+        with placed(self.module, device) as module:
+            return [(pieces[index], loss) for index, loss in scoring.token_losses(module, ids).items()]
+
+    def attention(self, text: str, *, device: str | None = None) -> torch.Tensor:
+        """(layers, heads, tokens, tokens). Each row says how much that token takes from each one, and sums to 1."""
+        with placed(self.module, device) as module:
+            return inside.attention(module, self.tokenizer.encode(text))
+
+    def inspect(self, ids: list[int]) -> inside.Inspection:
+        """All that `widgets.inspector` shows."""
+        with placed(self.module, None) as module:
+            return inside.inspect(module, self.tokenizer, ids)
 
     def add_tokens(self, tokens: str | Sequence[str]) -> list[int]:
         """Make each string one token, and return their ids. The model says the same as before until it is trained."""

@@ -42,6 +42,11 @@ class Run(Shown):
         self._loaded: dict[Path, LanguageModel | nn.Module] = {}
 
     @property
+    def description(self) -> Description:
+        """What the run was made from, for views."""
+        return self._description
+
+    @property
     def history(self) -> list[dict[str, Any]]:
         """Every event as a dict, as in `history.jsonl`."""
         return [event.record() for event in self._events]

@@ -1,7 +1,7 @@
 """The model that `finetune` starts from, as far as it is known before any weights are read."""
 
 import os
-from dataclasses import astuple, dataclass, replace
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from ..errors import notice
@@ -53,7 +53,7 @@ def find_start(model: Name | LanguageModel | Run, data: dict[str, Source], out: 
     name, config = describe(model)
     if not (folder := local_folder(model)):  # a model from the hub goes by its name, so that resuming needs no download
         return Start(Source(name, canonical(str(model))), {}, config, model, model)
-    details = {"model": fingerprints.digest([astuple(config), fingerprints.of_tokenizer_files(folder)])}
+    details = {"model": fingerprints.digest([config.computation, fingerprints.of_tokenizer_files(folder)])}
     return Start(Source(name, fingerprints.of_weight_files(folder)), details, config, model, model, Path(model).name)
 
 
@@ -63,8 +63,8 @@ def _in_memory(model: LanguageModel) -> Start:
     if len(frozen) == len(list(module.parameters())):
         frozen = []  # as for inference, and no choice among the weights
     source = Source(model.name, f"{fingerprints.of_weights(module.state_dict()):08x}-{tokenizer.fingerprint[:8]}")
-    details = {"model": fingerprints.digest([astuple(module.config), frozen])}
-    return Start(source, details, module.config, module, tokenizer, frozen=frozenset(frozen))
+    details = {"model": fingerprints.digest([module.config.computation, frozen])}
+    return Start(source, details, module.current_config(), module, tokenizer, frozen=frozenset(frozen))
 
 
 def _from_earlier_run(model: Path, data: dict[str, Source], out: Name | None, given: Settings) -> Start | None:

@@ -20,7 +20,7 @@ from ..runtime.stopping import stopping_gently
 from ..runtime.worker import own_random_state
 from ..settings import LENGTH, as_arguments
 from ..training.loop import Job, MemoryPlan, run_job
-from ..widgets.progress import show, watching
+from ..widgets.progress import show, show_finished, watching
 from ..widgets.view import Subject, View
 from .recipe import Recipe, in_folder
 from .run import Run
@@ -50,6 +50,9 @@ class Trainer:
             start = self.state_at(checkpoint)
             if start.finished:
                 self.events = self.in_folder(self.folder.history)
+                if self.shown:
+                    identity = self.description.identity
+                    show_finished(identity.title, History(self.events, identity.kind))
             else:
                 self.train(checkpoint)
         if self.callback_error and not isinstance(self.callback_error, KeyboardInterrupt):

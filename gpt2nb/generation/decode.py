@@ -55,13 +55,14 @@ class _Row:
     segments: list[int] | None
     generator: torch.Generator
     text: TextStream
+    eos_id: int
     start: int = 0
     """Where the part that the model sees begins."""
+    written: int = 0
 
     def slide(self, window: int) -> int:
-        """How many tokens the model sees. A full window drops its oldest quarter, so it is seldom computed anew."""
-        if len(self.ids) - self.start > window:
-            self.start = len(self.ids) - max(1, window * 3 // 4)
+        """How many tokens the model sees."""
+        self.start = len(self.ids) - len(visible_part(self.ids[self.start :], window))
         return len(self.ids) - self.start
 
     def unread(self, whole: bool) -> tuple[list[int], list[int]]:
@@ -71,7 +72,8 @@ class _Row:
 
     def add(self, logits: torch.Tensor, sampling: Sampling, segment: int | None, last: bool) -> str:
         """Draw the next token, and return the text that is now certain."""
-        self.ids.append(sampling.choose(logits, self.ids, self.generator))
+        self.ids.append(sampling.choose(logits, self.ids, self.written, self.eos_id, self.generator))
+        self.written += 1
         if self.segments and segment is not None:
             self.segments.append(segment)
         return self.text.add(self.ids[-1], last)
@@ -101,6 +103,7 @@ def write(
                 segments and list(segments),
                 torch.Generator().manual_seed(int(seeds[index])),
                 TextStream(tokenizer, sampling.stops),
+                tokenizer.eos_id,
             )
             for index, (ids, segments) in enumerate(prompts[first : first + _ROWS_AT_ONCE], first)
         ]
@@ -115,7 +118,7 @@ def write(
                     if sync:
                         sync()
                     left -= 1
-                    for row, scores in zip(rows, _allowed(logits, module, tokenizer)):
+                    for row, scores in zip(rows, allowed(logits, module, tokenizer)):
                         if not row.text.ended and (piece := row.add(scores, sampling, segment, last=not left)):
                             yield row.index, piece
                     if all(row.text.ended for row in rows):
@@ -130,7 +133,12 @@ def joined(pieces: Iterator[tuple[int, str]], count: int) -> list[str]:
     return texts
 
 
-def _allowed(logits: torch.Tensor, module: CausalModel, tokenizer: Tokenizer) -> torch.Tensor:
+def visible_part(ids: Sequence[int], window: int) -> Sequence[int]:
+    """What the model sees. A full window drops its oldest quarter, so it is seldom computed anew."""
+    return ids if len(ids) <= window else ids[-max(1, window * 3 // 4) :]
+
+
+def allowed(logits: torch.Tensor, module: CausalModel, tokenizer: Tokenizer) -> torch.Tensor:
     """On the CPU, without the ids that are no text."""
     logits = logits.cpu().float()[:, : len(tokenizer)]
     if not logits.sum().isfinite():

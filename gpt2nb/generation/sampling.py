@@ -21,18 +21,30 @@ class Sampling:
     repetition_penalty: float | None = None
     stop: str | Sequence[str] | None = None
     seed: int | None = None
+    min_new_tokens: int = 0
+    no_repeat_ngram_size: int = 0
+    min_p: float | None = None
 
     @classmethod
     def of(cls, given: Mapping[str, Any]) -> "Sampling":
         names = [field.name for field in fields(cls)]
         for name in given.keys() - names:
             raise Error(f"There is no option {name!r}.{did_you_mean(name, names)} The options are: {', '.join(names)}.")
-        return cls(**{name: value for name, value in given.items() if value is not None or name == "top_k"})
+        sampling = cls(**{name: value for name, value in given.items() if value is not None or name == "top_k"})
+        if sampling.min_new_tokens > sampling.max_new_tokens:
+            raise Error(
+                f"min_new_tokens={sampling.min_new_tokens} is more than max_new_tokens={sampling.max_new_tokens}. "
+                "Raise max_new_tokens."
+            )
+        return sampling
 
     def __post_init__(self) -> None:
         whole = "a whole number, 0 or more"
         for name, kind, low, high, wanted in (
             ("max_new_tokens", Integral, 0, math.inf, whole),
+            ("min_new_tokens", Integral, 0, math.inf, whole),
+            ("no_repeat_ngram_size", Integral, 0, math.inf, whole),
+            ("min_p", Real, 0, 1, "from 0 to 1"),
             ("top_k", Integral, 0, math.inf, whole),
             ("seed", Integral, 0, math.inf, whole),
             ("temperature", Real, 0, 1e9, "a number, 0 for greedy or more"),
@@ -65,11 +77,34 @@ class Sampling:
         if self.top_p is not None and self.top_p < 1:
             kept = int((chances.cumsum(0) - chances < self.top_p).sum())
             ids, chances = ids[:kept], chances[:kept] / chances[:kept].sum()
+        if self.min_p:
+            kept = int((chances >= self.min_p * chances[0]).sum())
+            ids, chances = ids[:kept], chances[:kept] / chances[:kept].sum()
         return ids, chances
 
-    def choose(self, logits: Tensor, seen: Sequence[int], generator: torch.Generator) -> int:
+    def banned(self, seen: Sequence[int], written: int, eos_id: int) -> list[int]:
+        """The ids that would end the text too soon, or repeat a run of tokens in `seen`, the prompt included."""
+        ids = [eos_id] if written < self.min_new_tokens else []
+        if size := self.no_repeat_ngram_size:
+            ending = seen[len(seen) - size + 1 :]
+            ids += [seen[last] for last in range(size - 1, len(seen)) if seen[last - size + 1 : last] == ending]
+        return ids
+
+    def distribution(self, logits: Tensor, seen: Sequence[int], written: int, eos_id: int) -> tuple[Tensor, Tensor]:
+        """The `shortlist` after `seen`, of which the last `written` are new. If all is banned, the text ends."""
         logits = self.penalised(logits, seen)
+        if banned := self.banned(seen, written, eos_id):
+            logits = logits.index_fill(0, torch.tensor(banned), -torch.inf)
+            if logits.max() == -torch.inf:
+                return torch.tensor([eos_id]), torch.ones(1)
         if self.temperature == 0:
-            return int(logits.numpy().argmax())
-        ids, chances = self.shortlist(logits)
+            return torch.tensor([int(logits.numpy().argmax())]), torch.ones(1)
+        return self.shortlist(logits)
+
+    def choose(self, logits: Tensor, seen: Sequence[int], written: int, eos_id: int, generator: torch.Generator) -> int:
+        ids, chances = self.distribution(logits, seen, written, eos_id)
         return int(ids[torch.multinomial(chances, 1, generator=generator)])
+
+
+PLAIN = Sampling(temperature=1, top_k=None)
+"""The model's own softmax."""

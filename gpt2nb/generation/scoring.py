@@ -2,10 +2,11 @@
 
 import math
 import sys
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from numbers import Integral
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from ..data.conversations import BOT, TurnFormat
@@ -13,7 +14,7 @@ from ..errors import Error
 from ..model.base import CausalModel
 from ..model.loss import chunked_loss
 
-_CHUNK = 512
+_CHUNK, _SMALL_CHUNK = 512, 128
 
 
 def _hidden(module: CausalModel, ids: Sequence[int], segments: Sequence[int] | None) -> Tensor:
@@ -27,21 +28,41 @@ def _summed_loss(module: CausalModel, ids: Sequence[int], count: int, segments: 
     return float(chunked_loss(hidden, weight, torch.tensor(ids[-count:], device=weight.device), _CHUNK))
 
 
+def _windows(length: int, window: int, stride: int) -> Iterator[tuple[int, int, int]]:
+    """The start and end of each, and how many of its last tokens it scores: those that none before it reached."""
+    reached = 0
+    for start in range(0, length, stride):
+        end = min(start + window, length)
+        if (count := end - max(reached, start + 1)) > 0:
+            yield start, end, count
+        reached = end
+
+
+@torch.no_grad()
+def token_losses(module: CausalModel, ids: Sequence[int]) -> dict[int, float]:
+    """By index, the loss of each token that `perplexity` predicts: all but the first of each window."""
+    losses: dict[int, float] = {}
+    for start, end, _ in _windows(len(ids), module.window, module.window):
+        hidden = _hidden(module, ids[start:end], None)[:-1]
+        targets = torch.tensor(ids[start + 1 : end], device=hidden.device)
+        chunks = zip(hidden.split(_SMALL_CHUNK), targets.split(_SMALL_CHUNK))
+        found = [F.cross_entropy(module.logits(part).float(), wanted, reduction="none") for part, wanted in chunks]
+        losses.update(enumerate(torch.cat(found).tolist(), start + 1))
+    return losses
+
+
 @torch.no_grad()
 def perplexity(module: CausalModel, ids: Sequence[int], stride: int | None) -> float:
-    """Windows start `stride` tokens apart, and each scores the tokens that none before it reached."""
+    """Windows start `stride` tokens apart."""
     window = module.window
     stride = window if stride is None else stride
     if not isinstance(stride, Integral) or not 1 <= stride <= window:
         raise Error(f"stride must be a whole number from 1 to the model's window of {window:,}, not {stride!r}.")
     if len(ids) < 2:
         raise Error("Perplexity needs at least two tokens, as the first is not predicted. Give a longer text.")
-    total, predicted, reached = 0.0, 0, 0
-    for start in range(0, len(ids), stride):
-        end = min(start + window, len(ids))
-        if (count := end - max(reached, start + 1)) > 0:
-            total, predicted = total + _summed_loss(module, ids[start:end], count), predicted + count
-        reached = end
+    total, predicted = 0.0, 0
+    for start, end, count in _windows(len(ids), window, stride):
+        total, predicted = total + _summed_loss(module, ids[start:end], count), predicted + count
     if not total / predicted < math.log(sys.float_info.max):
         raise Error(
             f"The model's loss on this text is {total / predicted:.4g}, which gives no finite perplexity. Its weights "

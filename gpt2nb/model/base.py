@@ -11,6 +11,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from ..errors import Error
 from ..files import Content
 from ..tokenizer import Tokenizer
 
@@ -79,6 +80,13 @@ class CausalModel(nn.Module, ABC):
     def ranking_head(self) -> nn.Linear | None:
         """Scores a reply from the hidden state of its last token."""
         return None
+
+    def watch_layers(self, ids: Tensor, watch: Callable[[Tensor, Tensor], object]) -> None:
+        """Read `ids` (B, T), and call `watch(attention, hidden)` after each layer.
+
+        `attention` is (B, heads, T, T). `hidden` is what `hidden_states` would give if that layer were the last.
+        """
+        raise Error("Only the layers of a GPT-2 can be shown. `tokens`, `next_tokens` and `surprise` take any model.")
 
     def logits(self, hidden: Tensor) -> Tensor:
         if hidden.device.type == "mps" and torch.is_grad_enabled():  # the backward pass sums over the vocabulary

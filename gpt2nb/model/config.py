@@ -1,7 +1,7 @@
 """A model's sizes and options, and their form in a Hugging Face `config.json`."""
 
 import json
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 from pathlib import Path
 
 from ..errors import Error
@@ -18,7 +18,7 @@ _OPTIONS = ("n_inner", "layer_norm_epsilon", "activation_function", "scale_attn_
 
 @dataclass(frozen=True)
 class Config:
-    """Fields have transformers' names and defaults, apart from the last three."""
+    """Fields have transformers' names and defaults, apart from the last four."""
 
     n_layer: int = 12
     n_embd: int = 768
@@ -36,6 +36,13 @@ class Config:
     """What the user's and the bot's turns start with. Empty in DialoGPT's format."""
     segments: tuple[int, ...] = ()
     """The ids whose embeddings mark the persona, the user and the bot, if the model was trained with them."""
+    untrained: bool = False
+    """Made by `new`, so that `finetune` gives it other defaults."""
+
+    @property
+    def computation(self) -> tuple[object, ...]:
+        """The fields that decide what the model computes. Stored runs are known by them."""
+        return tuple(value for name, value in asdict(self).items() if name != "untrained")
 
     @property
     def inner(self) -> int:
@@ -68,6 +75,7 @@ class Config:
                 **{key: stored[key] for key in (*_SIZES, *_OPTIONS) if key in stored and kind == "gpt2"},
                 speakers=tuple(ours.get("speakers", ())),
                 segments=tuple(ours.get("segments", ())),
+                untrained=ours.get("untrained") is True,
             )
         except (OSError, *MALFORMED) as error:
             raise Error(f"{path} is missing or damaged: {error}. Copy or download it again.") from error
@@ -104,6 +112,7 @@ class Config:
         return None
 
     def to_json(self, eos_id: int) -> dict[str, object]:
+        ours = {"format": FORMAT, "speakers": self.speakers, "segments": self.segments}
         return {
             "model_type": "gpt2",
             "architectures": ["GPT2DoubleHeadsModel" if self.head == "double" else "GPT2LMHeadModel"],
@@ -111,7 +120,7 @@ class Config:
             "bos_token_id": eos_id,
             "eos_token_id": eos_id,
             "tie_word_embeddings": True,
-            "gpt2nb": {"format": FORMAT, "speakers": self.speakers, "segments": self.segments},
+            "gpt2nb": ours | {"untrained": True} if self.untrained else ours,
         }
 
 

@@ -5,6 +5,7 @@ The output layer has no weight of its own: it multiplies by the token embedding,
 
 import math
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -48,12 +49,22 @@ class Attention(nn.Module):
         self.dropout = nn.Dropout(0.0)
 
     def forward(self, x: Tensor, mask: Tensor | None, cache: LayerCache | None) -> Tensor:
-        # each (B, heads, T, C / heads)
-        q, k, v = (part.unflatten(-1, (self.heads, -1)).transpose(1, 2) for part in self.c_attn(x).chunk(3, dim=-1))
+        q, k, v = self.project(x)
         if cache is not None:
             k, v = cache.extend(k, v)
         y = self.attention(q, k, v, mask).transpose(1, 2).flatten(2)
         return self.dropout(self.c_proj(y))
+
+    def project(self, x: Tensor) -> list[Tensor]:
+        """The queries, keys and values, each (B, heads, T, C / heads)."""
+        return [part.unflatten(-1, (self.heads, -1)).transpose(1, 2) for part in self.c_attn(x).chunk(3, dim=-1)]
+
+    def weights(self, x: Tensor) -> Tensor:
+        """(B, heads, T, T): how much each token takes from each one up to it. The fused kernel never stores them."""
+        q, k, _ = self.project(x)
+        scores = q @ k.transpose(2, 3) * self.scale
+        future = torch.ones_like(scores[0, 0], dtype=torch.bool).triu(1)
+        return scores.masked_fill(future, -torch.inf).softmax(-1)
 
     def attention(self, q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None) -> Tensor:
         dropout = self.dropout.p if self.training else 0.0
@@ -209,12 +220,25 @@ class GPT2(CausalModel):
     def hidden_states(self, ids: Tensor, *inputs: Tensor | None, **options: Any) -> Tensor:  # type: ignore[override]
         return self.transformer(ids, *inputs, **options)
 
+    def watch_layers(self, ids: Tensor, watch: Callable[[Tensor, Tensor], object]) -> None:
+        def watched(block: Block, x: Tensor, *_: object) -> Tensor:
+            after = block(x)
+            watch(block.attn.weights(block.ln_1(x)), self.transformer.ln_f(after))
+            return after
+
+        self.transformer(ids, blocks=[partial(watched, block) for block in self.transformer.h])  # type: ignore[arg-type]
+
+    def current_config(self) -> Config:
+        """`config`, no longer `untrained` if some other loop has trained the weights."""
+        has_learned = self.config.untrained and self.transformer.ln_f.bias.any()
+        return replace(self.config, untrained=False) if has_learned else self.config
+
     def files(self, tokenizer: Tokenizer) -> dict[str, Content]:
         weights = {name: each for name, each in self.state_dict().items() if ".lora_" not in name}
         return {
             "model.safetensors": tensor_content(weights),
             **tokenizer.files(),
-            "config.json": json_content(self.config.to_json(tokenizer.eos_id)),
+            "config.json": json_content(self.current_config().to_json(tokenizer.eos_id)),
         }
 
     @torch.no_grad()
@@ -225,4 +249,22 @@ class GPT2(CausalModel):
             if parameter.dim() == 2:
                 depth = math.sqrt(2 * self.config.n_layer) if name.endswith("c_proj.weight") else 1
                 parameter.normal_(0, 0.02 / depth, generator=generator)
+        return self
+
+    @torch.no_grad()
+    def initialise(self, seed: int = 0) -> "GPT2":
+        """A start from which a small model learns sooner than from `randomise`.
+
+        The paper's 0.02 suits a width of 768, so here it grows as the model narrows. Positions start as waves, in which
+        neighbours are alike and every shift is a rotation, so that attention can find the previous token early.
+        """
+        self.randomise(seed)
+        width, window = self.config.n_embd, self.config.n_positions
+        gain = math.sqrt(768 / width)
+        for name, parameter in self.named_parameters():
+            if name.endswith(("wte.weight", "c_attn.weight", "c_fc.weight")):
+                parameter.mul_(gain)
+        angles = torch.arange(window)[:, None] * window ** -torch.linspace(0, 1, math.ceil(width / 2))
+        waves = torch.cat([angles.sin(), angles.cos()], dim=1)[:, :width] * math.sqrt(2)  # of variance 1
+        self.transformer.wpe.weight.copy_(0.02 * gain * waves)
         return self

@@ -147,7 +147,8 @@ class Loop:
 
     def validation_due(self, before: TrainState) -> bool:
         last = self.validations[-1].step if self.validations else 0
-        return validation_due(before, self.state, last, self.settings.eval_every)
+        epoch = len(self.job.training) / self.settings.batch_size if self.job.validation else math.inf
+        return validation_due(before, self.state, last, self.settings.eval_every, epoch)
 
     def validate(self) -> float | None:
         """Score the validation data, show a sample, and stop the run if patience has run out."""

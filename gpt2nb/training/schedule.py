@@ -7,6 +7,7 @@ from ..runs.state import TrainState
 
 _FLOOR = 0.1
 _VALIDATIONS, _LEAST_GAP, _MOST_GAP = 5, 10, 200  # by default: so many a run, and so many steps apart
+_LEAST_EARLY_GAP, _GAP_GROWTH = 4, 0.5
 _RETRY_SECONDS = 30
 
 
@@ -23,13 +24,19 @@ def lr_factor(state: TrainState, warmup: float) -> float:
     return _FLOOR + (1 - _FLOOR) * (1 + math.cos(math.pi * max(0.0, done - warmup) / (1 - warmup))) / 2
 
 
-def validation_due(before: TrainState, state: TrainState, last_validated: int, every: int) -> bool:
-    """After the step that led from `before` to `state`."""
+def validation_due(before: TrainState, state: TrainState, last_validated: int, every: int, epoch: float) -> bool:
+    """After the step that led from `before` to `state`. An `epoch` is so many steps.
+
+    On a short text the best point comes within a few epochs, however long the run. So each of the first is validated,
+    and then the gaps grow with the run.
+    """
     if state.finished:
         return True
     if every:
         return state.step % every == 0
     gap = state.step - last_validated
+    if gap >= max(epoch, _LEAST_EARLY_GAP, last_validated * _GAP_GROWTH):
+        return True
     passed_a_mark = int(state.progress * _VALIDATIONS) > int(before.progress * _VALIDATIONS)
     return gap >= _MOST_GAP or (passed_a_mark and gap >= _LEAST_GAP)
 

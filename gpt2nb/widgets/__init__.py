@@ -5,11 +5,13 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from .chat_view import chat
+    from .compare_view import compare
+    from .inspector_view import inspector
     from .planner_view import planner
     from .playground_view import playground
     from .profiler_view import profiler
 
-__all__ = ["chat", "planner", "playground", "profiler"]
+__all__ = ["chat", "compare", "inspector", "planner", "playground", "profiler"]
 
 
 def __getattr__(name: str) -> Any:

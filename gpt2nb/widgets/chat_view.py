@@ -1,6 +1,5 @@
 """A conversation with a model."""
 
-import warnings
 from collections.abc import Sequence
 from typing import Any
 
@@ -9,6 +8,7 @@ import ipywidgets
 from ..display import html_text
 from ..generation.chat import Conversation
 from ..generation.sampling import Sampling
+from .message_box import MessageBox
 from .pieces import Panel, Writer, busy, language_model, streamed
 
 _SHOWN_TURNS = 200
@@ -26,16 +26,14 @@ class ChatPanel(Panel):
     def __init__(self, model: Writer, conversation: Conversation, options: dict[str, Any]) -> None:
         self._model, self.conversation, self._options = model, conversation, options
         self.bubbles, self.messages = ipywidgets.HTML(), ipywidgets.HTML()
-        self.message = ipywidgets.Text(placeholder="Say something", layout=ipywidgets.Layout(flex="1 1 auto"))
+        self.message = MessageBox(self._send, placeholder="Say something", layout=ipywidgets.Layout(flex="1 1 auto"))
         self.send_button = ipywidgets.Button(description="Send", button_style="primary", layout={"width": "80px"})
         self.reset_button = ipywidgets.Button(description="Reset", layout={"width": "80px"})
         row = ipywidgets.HBox([self.message, self.send_button, self.reset_button])
         super().__init__([self.bubbles, self.messages, row], layout=ipywidgets.Layout(max_width="640px"))
-        self.send_button.on_click(self._send)
+        self.send_button.on_click(self.message.submit)
         self.reset_button.on_click(self._reset)
-        with warnings.catch_warnings():  # its stated successor would also send when the box loses focus
-            warnings.simplefilter("ignore", DeprecationWarning)
-            self.message.on_submit(self._send)
+        self._turns_before = 0  # the latest message
         self._show()
 
     def _show(self, *pending: str) -> None:
@@ -52,15 +50,15 @@ class ChatPanel(Panel):
             f'<div style="display:flex;flex-direction:column">{bubbles}</div></div>'
         )
 
-    def _send(self, _widget: object) -> None:
-        if not (message := self.message.value.strip()):
-            return
-        before, self.message.value = len(self.conversation.turns), ""
+    def _send(self, message: str, replaces: bool) -> None:
+        if replaces:
+            self.conversation.turns = self.conversation.turns[: self._turns_before]
+        self._turns_before = len(self.conversation.turns)
         with busy(self.send_button, self.messages):
             self._show(message, "")
             pieces = self._model.stream_reply(self.conversation, message, **self._options)
             streamed(pieces, lambda reply: self._show(message, reply))
-        if len(self.conversation.turns) == before:  # it failed, so the message goes back to be sent again
+        if len(self.conversation.turns) == self._turns_before:  # it failed, so the message goes back to be sent again
             self.message.value = message
         self._show()
 

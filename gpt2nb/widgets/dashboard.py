@@ -8,11 +8,12 @@ from IPython.display import display
 from ..display import Card, html_text, size
 from ..events import Event, History
 from .charts import FIRST, loss_chart
-from .pieces import column, text_box, wrapping_row
+from .pieces import column, hint, text_box, wrapping_row
 from .svg import svg
 from .view import Subject, View
 
 _LEAST_GAP, _SHARE_OF_TIME = 0.5, 0.003
+_RELOAD_HINT = "Training goes on if you reload the page. If this then stands still, run the cell again for the result."
 
 
 class Dashboard(View):
@@ -22,11 +23,12 @@ class Dashboard(View):
         self._status, self._sample = ipywidgets.HTML("Starting the workers…"), ipywidgets.HTML()
         self._chart, self._figures = ipywidgets.HTML(layout=column(420)), ipywidgets.HTML(layout=column())
         self._sample.layout.max_width = "980px"
-        heading = ipywidgets.HTML(f"<b>{html_text(subject.title)}</b>")
+        heading = ipywidgets.HTML(f"<b>{html_text(self.heading)}</b>")
         rows = [heading, wrapping_row(self._bar, self._status), wrapping_row(self._chart, self._figures), self._sample]
         self.widget = ipywidgets.VBox(rows)
         self._changed, self._due, self._sample_text = False, 0.0, ""
         self._output = display(self.widget, display_id=True)
+        self._below = display(hint(_RELOAD_HINT), raw=True, display_id=True)
 
     def add(self, event: Event) -> None:
         super().add(event)
@@ -66,20 +68,20 @@ class Dashboard(View):
         return html
 
     def close(self) -> None:
-        from .figures import figure
-
         history = self.history
         rows = [("training", history.outline()), *history.summary()]
         rows += [("memory", f"{size(max(history.memory))} of {size(self.subject.limit)}")] if history.memory else []
         card = Card(self.subject.title, rows)
         summary = {"text/plain": card.text() + self._sample_text, "text/html": card.html(after=self._sample.value)}
-        if history.steps:
-            picture = {"image/png": figure(loss_chart(history))._repr_png_(), "text/plain": "Loss by step"}
-            self._output.update(picture, raw=True)
-            display(summary, raw=True)
-        else:
-            self._output.update(summary, raw=True)
+        self._below.update(summary if history.steps else hint(""), raw=True)
+        self._output.update(loss_picture(history) if history.steps else summary, raw=True)
         _close(self.widget)
+
+
+def loss_picture(history: History) -> dict[str, object]:
+    from .figures import figure
+
+    return {"image/png": figure(loss_chart(history))._repr_png_(), "text/plain": "Loss by step"}
 
 
 def _close(widget: ipywidgets.Widget) -> None:

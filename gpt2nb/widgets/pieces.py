@@ -6,12 +6,17 @@ from contextlib import contextmanager
 from typing import Any, Protocol, runtime_checkable
 
 import ipywidgets
+from IPython.display import display
 
 from ..data.copying import Copying
 from ..data.loading import Data
 from ..display import html_text
 from ..errors import Error
 from ..generation.chat import Conversation
+from ..generation.inside import Inspection
+from ..tokenizer import Tokenizer
+
+RELOAD_HINT = "If this does not respond, as after reloading the page or restarting the kernel, run its cell again."
 
 _SECONDS_BETWEEN_PIECES = 0.05
 _SCROLLS = "max-height:260px;overflow-y:auto"
@@ -22,7 +27,10 @@ class Writer(Protocol):
     """What views need of a `LanguageModel`, which is in the layer above."""
 
     name: str
+    tokenizer: Tokenizer
     trained_on: Data | None
+
+    def inspect(self, ids: list[int]) -> Inspection: ...
 
     def stream(self, prompt: str, **options: Any) -> Iterator[str]: ...
 
@@ -88,6 +96,11 @@ def column(least: int = 320) -> ipywidgets.Layout:
     return ipywidgets.Layout(flex=f"1 1 {least}px", margin="2px 10px 2px 2px", min_width="0")
 
 
+def hint(text: str) -> dict[str, str]:
+    """An output of its own, to go under a widget. It stays legible when the widget has lost its kernel."""
+    return {"text/plain": text, "text/html": f'<div style="opacity:.6;font-size:.85em">{html_text(text)}</div>'}
+
+
 class Panel(ipywidgets.VBox):
     """A box whose text form, which is all that a saved notebook keeps of it, says what it is."""
 
@@ -95,3 +108,10 @@ class Panel(ipywidgets.VBox):
 
     def __repr__(self) -> str:
         return f"Interactive {self.label}: run this cell to use it."
+
+    def _ipython_display_(self) -> None:
+        if hasattr(super(), "_ipython_display_"):  # ipywidgets 7
+            super()._ipython_display_()
+        else:
+            display(self._repr_mimebundle_(), raw=True)
+        display(hint(RELOAD_HINT), raw=True)

@@ -29,6 +29,7 @@ class PlaygroundPanel(Panel):
         self._models, self._data, usual = models, data, Sampling()
         layout = ipywidgets.Layout(width="auto", max_width="980px")
         self.prompt = ipywidgets.Textarea(prompt, placeholder="The start of a text, or nothing", rows=2, layout=layout)
+        self.prompt.continuous_update = False  # or on a slow connection, a click overtakes the last keys
         Whole, Real = ipywidgets.IntSlider, ipywidgets.FloatSlider
         self.controls = {
             "max_new_tokens": control(Whole, "new tokens", value=60, min=5, max=400, step=5),

@@ -6,6 +6,7 @@ from contextlib import contextmanager
 
 from tqdm import tqdm
 
+from ..display import Card
 from ..events import Event, History
 from .view import Subject, View
 
@@ -13,7 +14,7 @@ from .view import Subject, View
 class TerminalBar(View):
     def __init__(self, subject: Subject, history: History) -> None:
         super().__init__(subject, history)
-        print(subject.title, file=sys.stderr)
+        print(self.heading, file=sys.stderr)
         layout, gap = "{percentage:3.0f}%|{bar:14}| {desc}", 0.2 if sys.stderr.isatty() else 15
         self._bar = tqdm(desc="starting", total=1.0, bar_format=layout, mininterval=gap, miniters=0)
 
@@ -58,6 +59,20 @@ def show(card: object) -> None:
         display(card)
     else:
         print(card, file=sys.stderr)
+
+
+def show_finished(title: str, history: History) -> None:
+    """What the dashboard left, for a call that finds its run complete."""
+    note = "This run was already finished, so nothing was trained. Change a setting or `out` for another."
+    card = Card(title, [("training", history.outline()), *history.summary()], [note])
+    if not _in_notebook():
+        return show(card.text())
+    from IPython.display import display
+
+    from .dashboard import loss_picture
+
+    display(loss_picture(history), raw=True)
+    display({"text/plain": card.text(), "text/html": card.html()}, raw=True)
 
 
 @contextmanager

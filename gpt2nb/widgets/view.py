@@ -28,6 +28,12 @@ class View:
         self._started = False
         self._began, self.stopping = (time.monotonic(), history.progress), False
 
+    @property
+    def heading(self) -> str:
+        """For a view that has not heard an event yet."""
+        done = len(self.history.steps)
+        return f"{self.subject.title}, resumed from step {done:,}" if done else self.subject.title
+
     def add(self, event: Event) -> None:
         self.history.add(event)
         self._started = True

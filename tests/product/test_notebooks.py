@@ -1,4 +1,7 @@
-"""The shipped notebooks under nbval, shortened, offline after the prefetch, and with their solutions as last cells."""
+"""The shipped notebooks under nbval, shortened, offline after the prefetch, and with each cell run twice.
+
+Their solutions follow as last cells, and then their checks from tests/notebooks.
+"""
 
 import os
 import re
@@ -15,6 +18,8 @@ import gpt2nb
 from gpt2nb.model.hub import fetch
 
 NOTEBOOKS = sorted((tiny.ROOT / "notebooks").glob("*.ipynb"))
+CHECKS = tiny.ROOT / "tests" / "notebooks"
+TPU_RUNTIMES = {"torch_xla": ("xla", "xla"), "torch_tpu": ("torchtpu", "tpu")}  # the setting, and the device's type
 each_notebook = pytest.mark.parametrize("path", NOTEBOOKS, ids=lambda path: path.stem)
 
 
@@ -26,19 +31,28 @@ def test_it_runs_with_its_solutions(path):
     solutions = [
         code for cell in notebook.cells for code in re.findall(r"(?s)<details>.*?```python\n(.*?)```", cell.source)
     ]
-    assert 2 <= len(solutions) <= 3 and all("assert" in each for each in solutions)
-    notebook.cells += map(nbformat.v4.new_code_cell, solutions)
+    assert 2 <= len(solutions) <= 3
+    lesson = [cell.source for cell in notebook.cells if cell.cell_type == "code"]
+    checks = [each.read_text("utf-8") for each in CHECKS.glob(f"{path.name[:2]}.py")]
+    sources = [source for source in lesson for _ in range(2)] + solutions + checks
+    notebook.cells = [nbformat.v4.new_code_cell(source) for source in sources]
     nbformat.write(notebook, path.name)
-    on_xla = path.name[:2] in ("01", "03") and find_spec("torch_xla")
-    environment = (
-        os.environ | {"GPT2NB_QUICK": "1", "HF_HUB_OFFLINE": "1"} | ({"GPT2NB_DEVICE": "xla"} if on_xla else {})
-    )
+    environment = os.environ | {"GPT2NB_QUICK": "1", "HF_HUB_OFFLINE": "1"}
+    tpu = next((each for each in TPU_RUNTIMES if find_spec(each)), None) if path.name[:2] in ("01", "03") else None
+    if tpu:
+        environment["GPT2NB_DEVICE"], device_type = TPU_RUNTIMES[tpu]
     command = [sys.executable, "-m", "pytest", "-x", "--nbval-lax", "--nbval-current-env", path.name]
     done = subprocess.run(command, env=environment, capture_output=True, encoding="utf-8")
     assert done.returncode == 0, done.stdout[-5000:]
-    assert f"{sum(cell.cell_type == 'code' for cell in notebook.cells)} passed" in done.stdout
-    if on_xla:
-        assert {gpt2nb.open_run(out).history[0]["text"] for out in Path("runs").iterdir()} == {"xla"}
+    assert f"{len(sources)} passed" in done.stdout
+    if tpu:
+        assert {gpt2nb.open_run(out).history[0]["text"] for out in Path("runs").iterdir()} == {device_type}
+
+
+@each_notebook
+def test_its_cells_hold_only_the_lesson(path):
+    lesson = [cell.source for cell in nbformat.read(path, 4).cells[2:] if cell.cell_type == "code"]
+    assert [source for source in lesson if re.search(r"(?m)^\s*assert |QUICK", source)] == []
 
 
 @each_notebook

@@ -15,7 +15,12 @@ run = tiny.finetune(steps=10**6, eval_every=20, workers=1, progress=True, prompt
     f"gpt2nb.widgets.playground(tiny.model(), run, prompt={NASTY!r})",
     "gpt2nb.widgets.chat(run, max_new_tokens=8)",
     "gpt2nb.widgets.profiler(gpt2nb.profile(tiny.model(), workers=0))",
+    f"gpt2nb.widgets.inspector(tiny.model(), run, text={NASTY!r})",
 ]
+SLOW_CONNECTION = """() => {
+    const send = WebSocket.prototype.send;
+    WebSocket.prototype.send = function (data) { setTimeout(() => send.call(this, data), 400) };
+}"""
 
 
 def test_the_widgets_in_jupyterlab(tmp_path):
@@ -65,4 +70,22 @@ def test_the_widgets_in_jupyterlab(tmp_path):
         at_the_peak = moment.inner_text()
         drag(profiler, 0, 0.97)
         expect(moment).not_to_have_text(at_the_peak, use_inner_text=True)
+
+        expect(inspector := lab.run(6)).to_contain_text(NASTY)
+        drag(inspector, 1, 0.03)  # top-k
+        expect(inspector.get_by_text("cut", exact=True).first).to_be_visible()
+        inspector.locator(".widget-vbox .widget-vbox > button").first.click()
+        expect(inspector.get_by_placeholder("Any text")).not_to_have_value(NASTY)
+
+        lab.page.evaluate(SLOW_CONNECTION)
+        box, bubbles = chat.get_by_placeholder("Say something"), chat.locator("[style*='align-self']")
+        for turn, (draft, rest) in enumerate([("", "the owl sees the fox"), ("the heron", " waits for the newt")]):
+            box.press_sequentially(draft)
+            box.blur()
+            box.press("End")
+            box.press_sequentially(rest)
+            box.press("Enter")
+            expect(bubbles.nth(2 * turn)).to_have_text(draft + rest)
+            expect(box).to_have_value("")
+            expect(bubbles).to_have_count(2 * turn + 2)
         assert lab.page.evaluate("window.hacked") is None and not lab.page.locator("mjx-container").count()

@@ -120,7 +120,7 @@ def test_a_failure_shows_in_the_view_and_keeps_the_message():
 def outputs(monkeypatch):
     bundles = []
     handle = type("Handle", (), {"update": staticmethod(lambda bundle, raw: bundles.append(bundle))})
-    monkeypatch.setattr(dashboard, "display", lambda thing, raw=False, **_: bundles.append(thing) if raw else handle)
+    monkeypatch.setattr(dashboard, "display", lambda thing, **_: handle)
     return bundles
 
 
@@ -129,6 +129,7 @@ def test_text_stays_text_everywhere(outputs):
     playground = widgets.playground(model, prompt=NASTY, data=corpus)
     playground.write.click()
     board = dashboard.Dashboard(Subject(NASTY, 100, corpus), History())
+    assert "resumed from step 1" in html_of(dashboard.Dashboard(board.subject, History([Event("step", 1)])).widget)
     board.add(Event("sample", 0, prompt=NASTY, text=NASTY))
     live = html_of(board.widget)
     board.close()
@@ -174,6 +175,10 @@ def test_in_a_kernel_a_picture_stays_and_the_magic_measures():
         updates = [each["content"]["data"] for each in messages if each["msg_type"] == "update_display_data"]
         assert updates[-1]["image/png"].startswith("iVBOR") and "Sample at step 6" in shown(messages, "text/html")
         assert "<svg" in json.dumps([each["content"] for each in messages if each["msg_type"] == "comm_msg"])
+        again = notebook.run("run = tiny.finetune(progress=True, prompt='the')")
+        assert "already finished" in shown(again, "text/html") and shown(again, "image/png").startswith("iVBOR")
+        view = notebook.run("gpt2nb.widgets.chat(run)")
+        assert "widget-view+json" in str(view) and "reloading the page" in shown(view, "text/html")
         assert shown(notebook.run("run.plot()"), "image/png").startswith("iVBOR")
         assert "peak at 8 MiB" in shown(notebook.run("%%memory found\nx = torch.ones(2**20) * torch.ones(1)[0].item()"))
         notebook.run("assert found.peak >= 2 * x.nbytes")

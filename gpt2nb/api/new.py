@@ -1,0 +1,71 @@
+"""`new`: a GPT-2 that knows nothing yet, with a tokenizer made for the data."""
+
+import math
+import os
+from dataclasses import replace
+from numbers import Integral
+from pathlib import Path
+
+from ..data import vocabulary as vocabularies
+from ..data.loading import load_data
+from ..display import size
+from ..errors import Error
+from ..model.config import Config
+from ..model.gpt2 import GPT2
+from ..model.hub import fetch
+from ..runtime.host import inspect_host
+from ..tokenizer import Tokenizer
+from .language_model import LanguageModel
+
+_LARGEST_VOCABULARY = 2**20
+
+
+def new(
+    data: object,
+    layers: int = 4,
+    heads: int = 4,
+    width: int = 128,
+    context: int = 128,
+    vocabulary: int | str = "characters",
+    *,
+    seed: int = 0,
+) -> LanguageModel:
+    """An untrained model for `data`, to pass to `finetune`. The same call gives the same model.
+
+    `vocabulary` is "characters", a number of tokens to learn from `data` by byte-level BPE, or "gpt2" for GPT-2's own,
+    which alone needs a download. `context` is the most tokens that the model reads at once.
+    """
+    config = Config(
+        n_layer=_whole(layers, "layers", 1, 1024),
+        n_embd=_whole(width, "width", 1, 2**16),
+        n_head=_whole(heads, "heads", 1, 2**16),
+        n_positions=_whole(context, "context", 2, 2**24),
+        untrained=True,
+    )
+    seed = _whole(seed, "seed", 0, 2**63 - 1)
+    if width % heads:
+        nearest = math.ceil(width / heads) * heads
+        raise Error(f"The heads share the width equally, but {heads} does not divide {width}. Try width={nearest}.")
+    tokenizer = _tokenizer(data, vocabulary)
+    config = replace(config, vocab_size=len(tokenizer))
+    needed = 4 * sum(math.prod(shape) for shape in config.shapes)
+    if needed > (free := inspect_host(Path("/"), os.environ).free):
+        raise Error(f"This model's weights take {size(needed)}, and {size(free)} is free. Lower width or layers.")
+    return LanguageModel(GPT2(config).initialise(seed).eval(), tokenizer, "new")
+
+
+def _tokenizer(source: object, vocabulary: object) -> Tokenizer:
+    if isinstance(vocabulary, str) and vocabulary not in ("characters", "gpt2"):
+        raise Error(f"vocabulary must be 'characters', 'gpt2' or a number of tokens, not {vocabulary!r}.")
+    data, _ = load_data(source, None, dialogues=False)
+    if vocabulary == "gpt2":
+        return Tokenizer.from_folder(fetch("gpt2", weights=False))
+    if vocabulary == "characters":
+        return vocabularies.of_characters(data)
+    return vocabularies.learned(data, _whole(vocabulary, "vocabulary", vocabularies.SMALLEST, _LARGEST_VOCABULARY))
+
+
+def _whole(value: object, name: str, least: int, most: int) -> int:
+    if isinstance(value, bool) or not isinstance(value, Integral) or not least <= int(value) <= most:
+        raise Error(f"{name} must be a whole number from {least} to {most:,}, not {value!r:.80}.")
+    return int(value)

@@ -1,0 +1,78 @@
+"""What goes on inside a model as it reads a text, as plain values."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from ..errors import Error
+from ..model.base import CausalModel
+from ..tokenizer import Tokenizer
+from .decode import allowed, visible_part
+from .sampling import Sampling
+from .scoring import token_losses
+
+_LAST_QUERIES, _LAST_GUESSES = 16, 6  # tokens
+
+
+@torch.no_grad()
+def next_logits(module: CausalModel, tokenizer: Tokenizer, ids: Sequence[int]) -> Tensor:
+    """Those from which `generate` draws the token after `ids`, on the CPU."""
+    hidden = module.hidden_states(_row(module, visible_part(ids, module.window)))
+    return allowed(module.logits(hidden[:, -1]), module, tokenizer)[0]
+
+
+def likeliest(
+    logits: Tensor, tokenizer: Tokenizer, ids: Sequence[int], sampling: Sampling, count: int
+) -> list[tuple[str, float]]:
+    """Up to `count` pieces that may follow `ids`, with their probabilities."""
+    tokens, chances = sampling.distribution(logits, ids, written=0, eos_id=tokenizer.eos_id)
+    pairs = zip(tokens[:count].tolist(), chances[:count].tolist())
+    return [(tokenizer.decode([token]), chance) for token, chance in pairs if chance > 0]
+
+
+@torch.no_grad()
+def attention(module: CausalModel, ids: Sequence[int]) -> Tensor:
+    """(layers, heads, T, T), on the CPU."""
+    if not 1 <= len(ids) <= module.window:
+        raise Error(f"attention takes a text of 1 to {module.window:,} tokens, and this one has {len(ids):,}.")
+    layers: list[Tensor] = []
+    module.watch_layers(_row(module, ids), lambda weights, _: layers.append(weights[0].float().cpu()))
+    return torch.stack(layers)
+
+
+@dataclass(frozen=True)
+class Inspection:
+    """All that the inspector shows of one model and one text, so that no slider has to run the model."""
+
+    ids: list[int]
+    pieces: list[str]
+    losses: dict[int, float]
+    """By the index of each predicted token."""
+    logits: Tensor
+    """Of the next token."""
+    attention: Tensor
+    """(layers, heads, the last few tokens, the tokens that the model sees)."""
+    guesses: list[list[tuple[str, float]]]
+    """By layer: the likeliest piece after each of the last few tokens, and its probability."""
+
+
+@torch.no_grad()
+def inspect(module: CausalModel, tokenizer: Tokenizer, ids: list[int]) -> Inspection:
+    looks: list[Tensor] = []
+    guesses: list[list[tuple[str, float]]] = []
+
+    def watch(weights: Tensor, hidden: Tensor) -> None:
+        looks.append(weights[0, :, -_LAST_QUERIES:].to("cpu", torch.float32, copy=True))
+        logits = allowed(module.logits(hidden[0, -_LAST_GUESSES:]), module, tokenizer)
+        chances, tokens = logits.softmax(1).max(1)
+        guesses.append([(tokenizer.decode([token]), chance) for token, chance in zip(tokens, chances.tolist())])
+
+    module.watch_layers(_row(module, visible_part(ids, module.window)), watch)
+    losses, logits = token_losses(module, ids), next_logits(module, tokenizer, ids)
+    return Inspection(ids, tokenizer.pieces(ids), losses, logits, torch.stack(looks), guesses)
+
+
+def _row(module: CausalModel, ids: Sequence[int]) -> Tensor:
+    return torch.tensor([ids], device=module.device)

@@ -1,0 +1,68 @@
+"""Several runs' curves in one chart, and a table of what differs between them."""
+
+from dataclasses import replace
+from itertools import cycle
+
+import ipywidgets
+
+from ..display import duration, html_text, size
+from ..errors import Error
+from ..runs.comparison import Entry, differing_settings, entries, why_incomparable
+from .charts import Chart, loss_chart
+from .pieces import Panel, control, problem, wrapping_row
+from .svg import svg
+
+_COLOURS = ("#0072B2", "#E69F00", "#009E73", "#CC79A7", "#56B4E9", "#D55E00", "#888888")  # Okabe and Ito's, and grey
+
+
+def compare(*runs: object) -> Panel:
+    """Compare runs, given as such or by a folder that holds them, such as compare(first, second) or compare("runs")."""
+    if not (found := entries(runs)):
+        raise Error("compare needs one or more runs, or a folder of them, such as compare('runs').")
+    return ComparePanel(found)
+
+
+class ComparePanel(Panel):
+    label = "comparison"
+
+    def __init__(self, runs: list[Entry]) -> None:
+        self._runs = runs
+        validated = any(run.history.validations for run in runs)
+        curves = ["validation", "training"] if validated else ["training"]
+        self.curve = control(ipywidgets.Dropdown, "loss", options=curves)
+        self.axis = control(ipywidgets.Dropdown, "against", options=["step", "seconds"])
+        self.chart, self.table, self.messages = ipywidgets.HTML(), ipywidgets.HTML(_table(runs)), ipywidgets.HTML()
+        if reasons := why_incomparable(runs):
+            self.messages.value = problem(Error(f"Warning: these losses are not comparable: {'; '.join(reasons)}."))
+        super().__init__([self.messages, wrapping_row(self.curve, self.axis), self.chart, self.table])
+        for each in (self.curve, self.axis):
+            each.observe(self._draw, "value")
+        self._draw()
+
+    def _draw(self, _change: object = None) -> None:
+        chart = Chart(self.axis.value, f"{self.curve.value} loss")
+        for number, (run, colour) in enumerate(zip(self._runs, cycle(_COLOURS)), 1):
+            seconds = {each.step: each.seconds or 0.0 for each in run.history.steps}
+            for line in loss_chart(run.history).lines:
+                if line.name == self.curve.value:
+                    x = line.x if self.axis.value == "step" else [seconds.get(round(step), 0.0) for step in line.x]
+                    chart.lines.append(replace(line, name=f"{number}. {run.name}", colour=colour, x=x))
+        self.chart.value = svg(chart, width=640, height=280)
+
+
+def _table(runs: list[Entry]) -> str:
+    histories = [run.history for run in runs]
+    columns = {
+        "run": [f"{number}. {run.name}" for number, run in enumerate(runs, 1)],
+        **differing_settings(runs),
+        "best loss": [
+            f"{each.best.loss:.3f} at step {each.best.step:,}" if each.best else "none" for each in histories
+        ],
+        "time": [duration(each.seconds) for each in histories],
+        "memory": [size(max(each.memory)) if each.memory else "unknown" for each in histories],
+    }
+    style = "padding:2px 16px 2px 0;text-align:left;line-height:1.5;border-bottom:1px solid #8884"
+    heading = "".join(f'<th style="{style}">{html_text(name)}</th>' for name in columns)
+    rows = ["".join(f'<td style="{style}">{html_text(text)}</td>' for text in row) for row in zip(*columns.values())]
+    body = "".join(f"<tr>{cells}</tr>" for cells in (heading, *rows))
+    return f'<div style="overflow-x:auto"><table style="border-collapse:collapse;color:inherit">{body}</table></div>'
