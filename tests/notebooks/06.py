@@ -1,6 +1,6 @@
 """Run as the last cell of notebook 6, after its solutions."""
 
-assert max(surprises, key=lambda pair: pair[1])[0].strip() in "crocodile fed"
+assert dict(surprises)[" crocod"] > dict(surprises)[" tea"] > dict(surprises)["ile"]
 assert to_previous[layer, head] > 0.9
 assert min(run.validation_losses.values()) < run.validation_losses[0]
 assert math.isclose(by_hand, base.perplexity(sentence), rel_tol=1e-3)
