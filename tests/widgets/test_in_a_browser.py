@@ -72,7 +72,7 @@ def test_the_widgets_in_jupyterlab(tmp_path):
         expect(moment).not_to_have_text(at_the_peak, use_inner_text=True)
 
         expect(inspector := lab.run(6)).to_contain_text(NASTY)
-        drag(inspector, 1, 0.03)  # top-k
+        drag(inspector, 0, 0.01)  # the temperature, to 0
         expect(inspector.get_by_text("cut", exact=True).first).to_be_visible()
         inspector.locator(".widget-vbox .widget-vbox > button").first.click()
         expect(inspector.get_by_placeholder("Any text")).not_to_have_value(NASTY)
