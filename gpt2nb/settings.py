@@ -1,6 +1,7 @@
 """Every setting of a run. `Settings` is what the user gave, and `resolve` makes the `Resolved` that training reads.
 
-A new setting is a field in both, and a line in one of the tables of checks.
+A new setting is a field in both, and a line in one of the tables of checks. If it changes what is learned, it is
+in `LEARNING` too.
 """
 
 import math

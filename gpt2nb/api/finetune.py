@@ -30,7 +30,7 @@ from ..tokenizer import Tokenizer
 from ..training.tasks import TextTask
 from ..widgets.progress import tokenizing
 from .language_model import LanguageModel
-from .recipe import Place, Recipe
+from .recipe import FoundRun, Recipe
 from .run import Run
 from .start import Start, find_start
 from .trainer import OnEvent, Trainer
@@ -58,11 +58,11 @@ def finetune(
     return Trainer(recipe, on_event, progress).run()
 
 
-def _recipe(model: Name | LanguageModel | Run, source: object, out: Name | None, given: Settings) -> Recipe:
+def _recipe(model: Name | LanguageModel | Run, raw_data: object, out: Name | None, given: Settings) -> Recipe:
     backend = choose_backend(given.device, given.workers)
     if isinstance(model, str | os.PathLike) and Path(model).is_file():
         local_folder(model)  # which says that the model comes first, before the data is found wanting
-    data, held_out = load_data(source, given.validation, dialogues=given.head != "lm")
+    data, held_out = load_data(raw_data, given.validation, dialogues=given.head != "lm")
     if isinstance(data, Corpus) and (odd := [name for name in DIALOGUE if name in given.changed()]):
         raise Error(f"{odd[0]} is for dialogues, and this is plain text. Pass what gpt2nb.read_dialogues gives.")
 
@@ -70,11 +70,11 @@ def _recipe(model: Name | LanguageModel | Run, source: object, out: Name | None,
     start = find_start(model, sources, out, given)
     checked_context(given.context or 1, start.config)
     identity = start.identity(sources)
-    place = Place.find(out, identity, given, backend)
-    wanted = place.with_stored_defaults(given, identity.kind)
+    found = FoundRun.find(out, identity, given, backend)
+    wanted = found.with_stored_defaults(given, identity.kind)
     if start.config.untrained:
         wanted = _with_whole_window(wanted, start.config)
-    if not place.stored:
+    if not found.stored:
         _refuse_what_cannot_fit(start, data, wanted, backend)
 
     config = replace(start.config, head=wanted.head, untrained=False)
@@ -87,17 +87,18 @@ def _recipe(model: Name | LanguageModel | Run, source: object, out: Name | None,
     if start.config.untrained:
         wanted = for_untrained(wanted, config.n_embd, len(rows.training))
     settings = resolve(wanted, len(rows.training), backend.workers, backend.precisions)
+    name = start.source.name
     return Recipe(
-        place,
-        Description.of(identity, given, wanted, settings),
-        backend,
-        given,
-        settings,
-        TextTask(start.weights, rows.config, rows.tokenizer, isinstance(data, Dialogues), start.frozen),
-        rows.training,
-        rows.validation or None,
-        retreat.by_forecast(start.source.name, rows.config, rows.width, wanted, settings, backend, place.stored_plan),
-        sizes(rows.config, settings.lora, settings.optimizer),
+        found=found,
+        description=Description.of(identity, given, wanted, settings),
+        backend=backend,
+        given=given,
+        settings=settings,
+        task=TextTask(start.weights, rows.config, rows.tokenizer, isinstance(data, Dialogues), start.frozen),
+        training=rows.training,
+        validation=rows.validation or None,
+        plans=retreat.by_forecast(name, rows.config, rows.width, wanted, settings, backend, found.stored_plan),
+        sizes=sizes(rows.config, settings.lora, settings.optimizer),
         data=data,
         example=example(data, rows.config.speakers, wanted.replies_only),
         step_seconds=partial(text_step_seconds, rows.config, rows.training, backend),
@@ -108,26 +109,26 @@ def _source(data: Data | float | None) -> Source:
     return Source(data.name, fingerprint(data)) if isinstance(data, Data) else Source(str(data), str(data))
 
 
-def _with_whole_window(given: Settings, config: Config) -> Settings:
+def _with_whole_window(wanted: Settings, config: Config) -> Settings:
     """An untrained model learns only the positions that it is trained at."""
-    if given.lora:
+    if wanted.lora:
         raise Error("lora adapts what a model already knows, and this one is untrained. Leave `lora` out.")
-    if given.context and given.context < config.n_positions:
+    if wanted.context and wanted.context < config.n_positions:
         notice(
-            f"The model reads {config.n_positions:,} tokens, but will learn only the first {given.context:,} "
-            f"positions, and write badly beyond them. Make it with gpt2nb.new(..., context={given.context})."
+            f"The model reads {config.n_positions:,} tokens, but will learn only the first {wanted.context:,} "
+            f"positions, and write badly beyond them. Make it with gpt2nb.new(..., context={wanted.context})."
         )
-    return replace(given, context=given.context or config.n_positions)
+    return replace(wanted, context=wanted.context or config.n_positions)
 
 
-def _refuse_what_cannot_fit(start: Start, data: Data, given: Settings, backend: Backend) -> None:
+def _refuse_what_cannot_fit(start: Start, data: Data, wanted: Settings, backend: Backend) -> None:
     """Before anything slow. Small data gets a short context and a small batch, so those count as their least."""
     shortest = min(_SHORTEST_CONTEXT, start.config.n_positions)
-    least = replace(given, context=given.context or shortest, batch_size=given.batch_size or 1)
+    least = replace(wanted, context=wanted.context or shortest, batch_size=wanted.batch_size or 1)
     width = shortest if isinstance(data, Dialogues) or size_in_bytes(data) < _SMALL_TEXT else None
     leanest = make_plan(start.source.name, start.config, least, backend, width=width)
     if not leanest.fits and not leanest.fits_by_swapping:
-        make_plan(start.source.name, start.config, given, backend).require_fit()
+        make_plan(start.source.name, start.config, wanted, backend).require_fit()
 
 
 @dataclass(frozen=True)
@@ -147,34 +148,34 @@ class _Rows:
         return max(each.width for each in (self.training, self.validation) if each)
 
 
-def _text_rows(data: Corpus, held_out: Any, config: Config, tokenizer: Tokenizer, given: Settings) -> _Rows:
+def _text_rows(data: Corpus, held_out: Any, config: Config, tokenizer: Tokenizer, wanted: Settings) -> _Rows:
     with tokenizing() as report:
         tokens = tokenize(data, tokenizer, report)
         other = tokenize(held_out, tokenizer, report) if isinstance(held_out, Corpus) else None
-    context = given.context or min(default_context(tokens), config.n_positions)
-    training, validation = split(tokens, data.records, 0.0 if other else held_out, given.seed)
+    context = wanted.context or min(default_context(tokens), config.n_positions)
+    training, validation = split(tokens, data.records, 0.0 if other else held_out, wanted.seed)
     held = Windows(other, whole(other), context) if other else Windows(tokens, validation, context)
-    # A model learns to start records, but not one long text.
+    # Samples start from nothing where the model sees many beginnings, and else from a passage of the text.
     prompt = True if data.records else opening(tokens, (validation or training)[0], tokenizer)
     return _Rows(Windows(tokens, training, context), held, config, tokenizer, context, prompt)
 
 
-def _dialogue_rows(data: Dialogues, held_out: Any, config: Config, tokenizer: Tokenizer, given: Settings) -> _Rows:
-    ranks = given.head == "double"
-    if ranks and not config.segments:
+def _dialogue_rows(data: Dialogues, held_out: Any, config: Config, tokenizer: Tokenizer, wanted: Settings) -> _Rows:
+    has_choice_head = wanted.head == "double"
+    if has_choice_head and not config.segments:
         tokenizer = tokenizer.with_tokens(SEGMENT_TOKENS)
         segments = tuple(tokenizer.encode(token)[0] for token in SEGMENT_TOKENS)
         config = replace(config, segments=segments, vocab_size=max(config.vocab_size, len(tokenizer)))
-    if given.speakers is not None:
-        config = replace(config, speakers=given.speakers)
+    if wanted.speakers is not None:
+        config = replace(config, speakers=wanted.speakers)
     turn_format = TurnFormat(tokenizer, config.speakers, config.segments)
-    context = given.context or min(CONTEXT, config.n_positions)
+    context = wanted.context or min(CONTEXT, config.n_positions)
 
     def rows_of(dialogues: list[Dialogue], wrong_replies_from: list[Dialogue]) -> Conversations:
-        distractors = Distractors(wrong_replies_from, given.candidates - 1, given.seed) if ranks else None
-        return Conversations(dialogues, turn_format, context, given.replies_only, distractors)
+        distractors = Distractors(wrong_replies_from, wanted.candidates - 1, wanted.seed) if has_choice_head else None
+        return Conversations(dialogues, turn_format, context, wanted.replies_only, distractors)
 
-    training, validation = split_dialogues(data, held_out, given.seed)
+    training, validation = split_dialogues(data, held_out, wanted.seed)
     rows = rows_of(training, training)  # which never see a held-out reply, even as a wrong one
     if rows.shortened:
         notice(f"context={context} is too short for {counted(rows.shortened, 'turn')}, so their ends are not learned.")

@@ -24,19 +24,19 @@ T = TypeVar("T")
 
 
 @dataclass(frozen=True)
-class Place:
+class FoundRun:
     """The folder that a call means, and the run that has begun there, if any."""
 
     folder: RunFolder
     stored: Description | None
 
     @classmethod
-    def find(cls, out: Name | None, identity: Identity, given: Settings, backend: Backend) -> "Place":
+    def find(cls, out: Name | None, identity: Identity, given: Settings, backend: Backend) -> "FoundRun":
         """It only reads."""
         folder = (
             RunFolder.at(out) if out is not None else on_rank_zero(backend, lambda: RunFolder.default(identity, given))
         )
-        return cls(folder, in_folder(backend, folder, folder.started_run))
+        return cls(folder, once(backend, folder, folder.started_run))
 
     def with_stored_defaults(self, given: Settings, kind: str) -> Settings:
         return self.stored.defaults_for(given) if self.stored and self.stored.identity.kind == kind else given
@@ -48,7 +48,7 @@ class Place:
 
 @dataclass(frozen=True)
 class Recipe:
-    place: Place
+    found: FoundRun
     description: Description
     backend: Backend
     given: Settings
@@ -74,7 +74,7 @@ class Recipe:
             raise Error("patience needs a validation loss, and there is no validation data. Leave one of them out.")
 
 
-def in_folder(backend: Backend, folder: RunFolder, action: Callable[[], T]) -> T:
+def once(backend: Backend, folder: RunFolder, action: Callable[[], T]) -> T:
     """Do something to the run's folder once, however many ranks make the call."""
 
     def guarded() -> T:

@@ -113,7 +113,7 @@ class Run(Shown):
 
     def _first_whole(self, folders: list[Path]) -> LanguageModel | nn.Module:
         """This run's own come first, should a later call have trained on in the folder."""
-        store, steps = self._folder.checkpoints, len(self._history.steps)
+        store, steps = self._folder.checkpoints, max((each.step for each in self._history.steps), default=0)
         later = {each.path for each in store.listed() if each.state.step > steps}
         checkpoint = next(store.whole(sorted(dict.fromkeys(folders), key=later.__contains__)), None)
         if checkpoint is None:
@@ -127,8 +127,9 @@ class Run(Shown):
 
     def _require_own(self, checkpoint: Checkpoint) -> None:
         """Two runs of `train` can be described alike and yet differ in their first weights, so losses count too."""
-        theirs = History(checkpoint.history()).steps
-        same_start = all(str(their.loss) == str(our.loss) for their, our in zip(theirs[:1], self._history.steps))
+        ours = {each.step: str(each.loss) for each in self._history.steps}
+        shared = [each for each in History(checkpoint.history()).steps if each.step in ours]
+        same_start = not shared or str(shared[0].loss) == ours[shared[0].step]
         if checkpoint.description.differences(self._description) or not same_start:
             raise Error(f"{self.out} now holds another run, and this one's models are gone. Open that with open_run.")
 

@@ -1,10 +1,11 @@
 """The model that `finetune` starts from, as far as it is known before any weights are read."""
 
 import os
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from ..errors import notice
+from ..errors import Error, notice
 from ..files import Name
 from ..memory.planner import describe
 from ..model.config import PUBLISHED, Config
@@ -42,19 +43,33 @@ class Start:
 
 def find_start(model: Name | LanguageModel | Run, data: dict[str, Source], out: Name | None, given: Settings) -> Start:
     """`data`, `out` and `given` serve to find the run that is meant, where its model has gone or moved on."""
-    if isinstance(model, str | os.PathLike) and (start := _from_earlier_run(Path(model), data, out, given)):
-        return start
     if isinstance(model, Run):
         return _in_memory(model.language_model())
     if isinstance(model, LanguageModel):
         return _in_memory(model)
+    earlier = _from_earlier_run(Path(model), data, out, given) if isinstance(model, str | os.PathLike) else None
+    if earlier is None:
+        return _by_name(model)
+    with suppress(Error):
+        if Path(model).expanduser().exists() and (now := _by_name(model)).source == earlier.source:
+            return now
+    notice(f"{model} has changed or is gone since the run began from it, so the run goes on from its own checkpoint.")
+    return earlier
+
+
+def _by_name(model: Name) -> Start:
     if is_run_folder(model):
-        return replace(_in_memory(load(model)), origin=Path(model).name)
+        return replace(_in_memory(load(model)), origin=_origin(model))
     name, config = describe(model)
     if not (folder := local_folder(model)):  # a model from the hub goes by its name, so that resuming needs no download
         return Start(Source(name, canonical(str(model))), {}, config, model, model)
     details = {"model": fingerprints.digest([config.computation, fingerprints.of_tokenizer_files(folder)])}
-    return Start(Source(name, fingerprints.of_weight_files(folder)), details, config, model, model, Path(model).name)
+    return Start(Source(name, fingerprints.of_weight_files(folder)), details, config, model, model, _origin(model))
+
+
+def _origin(folder: Name) -> str:
+    """Tells one path from another, and does not give it away to whoever gets the run."""
+    return fingerprints.digest([os.path.abspath(os.path.expanduser(folder))])
 
 
 def _in_memory(model: LanguageModel) -> Start:
@@ -83,8 +98,6 @@ def _from_earlier_run(model: Path, data: dict[str, Source], out: Name | None, gi
         own = model_folder(checkpoints[0])
         if not (own / "config.json").exists():
             continue
-        if gone:
-            notice(f"{model} is gone, so the run in {folder.path} goes on from its own checkpoint.")
         config = replace(Config.read(own / "config.json"), head=stored.settings["head"])
         return Start(identity.sources["model"], identity.details, config, None, own, identity.origin)
     return None
@@ -92,5 +105,7 @@ def _from_earlier_run(model: Path, data: dict[str, Source], out: Name | None, gi
 
 def _began_from(stored: Description, model: Path) -> bool:
     identity, source = stored.identity, stored.identity.sources["model"]
+    if identity.kind != "finetune" or identity.details:
+        return identity.origin == _origin(model)
     from_the_hub = source.fingerprint.rpartition("/")[2] == source.name
-    return identity.kind == "finetune" and not from_the_hub and model.name == (identity.origin or source.name)
+    return not from_the_hub and model.name == source.name  # all that a run without details knows of its folder

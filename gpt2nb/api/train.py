@@ -20,7 +20,7 @@ from ..settings import resolve
 from ..training.module_call import Collate, ModuleCall, Schedule, checkpoint_sizes, require_dataset
 from ..training.objectives import Loss, Metrics
 from ..training.optimizers import TorchOptimizerOf
-from .recipe import Place, Recipe
+from .recipe import FoundRun, Recipe
 from .run import Run
 from .trainer import OnEvent, Trainer
 
@@ -75,28 +75,28 @@ def _recipe(call: ModuleCall, out: Name | None) -> Recipe:
         salt = f"{fingerprints.of_weights(state_of(module))} {code}"
     identity = Identity("train", sources, {"loss": fingerprints.of_code(task.loss, collate)}, salt)
 
-    place = Place.find(out, identity, given, backend)
-    wanted = place.with_stored_defaults(given, identity.kind)
+    found = FoundRun.find(out, identity, given, backend)
+    wanted = found.with_stored_defaults(given, identity.kind)
     wanted = replace(wanted, lr=wanted.lr or own_lr)
-    if not place.stored:
+    if not found.stored:
         call.require_a_batch()
     training, validation = call.split(wanted)
     if task.metrics and not validation:
         raise Error("metrics are taken on the validation data, and there is none. Pass validation=.")
     settings = resolve(wanted, len(training), backend.workers, backend.precisions)
     return Recipe(
-        place,
-        Description.of(identity, given, wanted, settings),
-        backend,
-        given,
-        settings,
-        task,
-        training,
-        validation,
-        retreat.for_a_module(replace(call, given=wanted), settings, backend, place.stored_plan),
-        checkpoint_sizes(module, settings.optimizer),
-        schedule,
-        module,
+        found=found,
+        description=Description.of(identity, given, wanted, settings),
+        backend=backend,
+        given=given,
+        settings=settings,
+        task=task,
+        training=training,
+        validation=validation,
+        plans=retreat.for_a_module(replace(call, given=wanted), settings, backend, found.stored_plan),
+        sizes=checkpoint_sizes(module, settings.optimizer),
+        schedule=schedule,
+        module=module,
     )
 
 

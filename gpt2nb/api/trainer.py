@@ -23,7 +23,7 @@ from ..settings import LENGTH, as_arguments
 from ..training.loop import Job, MemoryPlan, run_job
 from ..widgets.progress import show, show_finished, watching
 from ..widgets.view import Subject, View
-from .recipe import Recipe, in_folder
+from .recipe import Recipe, once
 from .run import Run
 
 T = TypeVar("T")
@@ -35,22 +35,22 @@ class Trainer:
         if on_event is not None and not callable(on_event):
             raise Error(f"on_event must be a function that takes an event, not {type(on_event).__name__}.")
         self.recipe, self.backend, self.on_event = recipe, recipe.backend, on_event
-        self.folder, self.description = recipe.place.folder, recipe.description
+        self.folder, self.description = recipe.found.folder, recipe.description
         self.shown = progress and self.backend.leads
         self.events: list[Event] = []
         self.stop, self.started = threading.Event(), threading.Event()
         self.callback_error: BaseException | None = None
 
     def run(self) -> Run:
-        if stored := self.recipe.place.stored:
+        if stored := self.recipe.found.stored:
             stored.require_same(self.description, self.folder.path)
             stored.warn_of_changed_code(self.description, self.folder.path)
             self.description = replace(self.description, given=stored.given, plan=stored.plan)
         with own_random_state(), ExitStack() as claim:
-            checkpoint = self.in_folder(self.finished_checkpoint) or self.in_folder(partial(self.open, claim))
+            checkpoint = self.once(self.finished_checkpoint) or self.once(partial(self.open, claim))
             start = self.state_at(checkpoint)
             if start.finished:
-                self.events = self.in_folder(self.folder.history)
+                self.events = self.once(self.folder.history)
                 if self.shown:
                     identity = self.description.identity
                     show_finished(identity.title, History(self.events, identity.kind))
@@ -98,10 +98,8 @@ class Trainer:
     def train(self, checkpoint: Checkpoint | None) -> None:
         """Run the workers, and again from the last checkpoint for as long as what ended them can be mended."""
         recipe = self.recipe
-        plan = self.in_folder(partial(next, recipe.plans))
-        retention = self.in_folder(
-            lambda: disks.choose_retention(self.folder.path, recipe.sizes, bool(recipe.validation))
-        )
+        plan = self.once(partial(next, recipe.plans))
+        retention = self.once(lambda: disks.choose_retention(self.folder.path, recipe.sizes, bool(recipe.validation)))
         if self.shown and recipe.example:
             show(recipe.example)
         if self.shown and (expected := self.expected_time(plan, checkpoint)):
@@ -145,8 +143,8 @@ class Trainer:
         recipe, backend = self.recipe, self.backend
         self.description = self.description_with(plan)
         task = recipe.task.for_workers(needs_start=not checkpoint)
-        self.events = self.in_folder(lambda: self.folder.history(until=checkpoint)) if checkpoint else []
-        self.in_folder(lambda: self.folder.begin(self.description, self.events, resumes=bool(checkpoint)))
+        self.events = self.once(lambda: self.folder.history(until=checkpoint)) if checkpoint else []
+        self.once(lambda: self.folder.begin(self.description, self.events, resumes=bool(checkpoint)))
         if checkpoint and not checkpoint.optimizer_file:
             notice("This checkpoint has only the weights, so the optimizer starts afresh and resuming is inexact.")
         saver, state = Saver(self.folder, self.description, retention), self.state_at(checkpoint)
@@ -162,9 +160,10 @@ class Trainer:
             watching(self.shown, subject, History(self.events, self.description.identity.kind)) as view,
         ):
             record, idle = partial(self.record, view), partial(self.idle, view)
+            # Each worker now runs `run_job`, in training/loop.py, and rank 0 sends its events back to `record`.
             self.folder = run_on(backend, run_job, (job,), on_message=record, on_idle=idle, stop=self.stop)[0]
-            self.in_folder(lambda: self.folder.write_history(self.events))
-        self.events = self.in_folder(lambda: self.events)
+            self.once(lambda: self.folder.write_history(self.events))
+        self.events = self.once(lambda: self.events)
 
     # Record
 
@@ -198,5 +197,5 @@ class Trainer:
                 f"{history.best.loss:.3f} at best since. Try a lower lr, or more data."
             )
 
-    def in_folder(self, action: Callable[[], T]) -> T:
-        return in_folder(self.backend, self.folder, action)
+    def once(self, action: Callable[[], T]) -> T:
+        return once(self.backend, self.folder, action)

@@ -65,10 +65,8 @@ def _measure_module(call: ModuleCall, settings: Resolved, backend: Backend) -> P
     if any(each.is_meta for each in call.task.module.parameters()):
         raise Error("A module on the 'meta' device has no weights to run. Forecast it with gpt2nb.plan.")
     with own_random_state():
-        arguments = call.task, LargestFirst.of(call.split(call.given)[0]), settings, backend
-        return run_on(backend, _profile_module, arguments, names=("The module", "The dataset", "settings", "backend"))[
-            0
-        ]
+        examples = LargestFirst.of(call.split(call.given)[0])
+        return run_on(backend, _profile_module, (call.task, examples, settings, backend))[0]
 
 
 def _profile_module(

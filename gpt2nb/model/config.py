@@ -40,9 +40,10 @@ class Config:
     """Made by `new`, so that `finetune` gives it other defaults."""
 
     @property
-    def computation(self) -> tuple[object, ...]:
-        """The fields that decide what the model computes. Stored runs are known by them."""
-        return tuple(value for name, value in asdict(self).items() if name != "untrained")
+    def computation(self) -> list[tuple[str, object]]:
+        """What the model computes, by which stored runs are known. Defaults are left out, so a field can be added."""
+        defaults = asdict(Config(untrained=self.untrained))
+        return sorted((name, value) for name, value in asdict(self).items() if value != defaults[name])
 
     @property
     def inner(self) -> int:

@@ -1,4 +1,3 @@
-# ruff: noqa: F821 - this runs as the notebook's last cell, and checks what its text says
 from itertools import pairwise
 
 assert abs(tensors / naive.peak - 1) < 0.05

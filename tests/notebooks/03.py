@@ -1,4 +1,3 @@
-# ruff: noqa: F821 - this runs as the notebook's last cell, and checks what its text says
 assert totals == [sum(range(WORKERS + 1))] * WORKERS
 assert len(greeting.workers) == WORKERS and min(greeting.workers) > greeting.peak
 assert guarded == [True]

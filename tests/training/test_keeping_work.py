@@ -389,3 +389,13 @@ def test_a_busy_laptop_goes_on_leanly_but_a_budget_stays_a_limit(monkeypatch):
         tiny.finetune(memory="200MiB")
     with pytest.raises(gpt2nb.OutOfMemory):
         gpt2nb.finetune("gpt2-large", tiny.TEXT, device="cpu")
+
+
+def test_another_run_of_the_same_name_is_another_model():
+    tiny.finetune("one/run"), tiny.finetune("two/run", seed=1)
+    tiny.finetune("next", start="one/run", on_event=tiny.stop_at(3))
+    with pytest.raises(gpt2nb.Error, match="model"):
+        tiny.finetune("next", start="two/run")
+    tiny.finetune("one/run", steps=12)
+    with pytest.warns(gpt2nb.Notice, match="one/run has changed"):
+        assert tiny.finetune("next", start="one/run").resumed_from == 3
