@@ -88,23 +88,25 @@ def replace_file(path: Path, content: Content) -> None:
         aside.unlink(missing_ok=True)
 
 
-def replace_files(folder: Path, files: Mapping[str, Content]) -> None:
-    """Write all of `files` into `folder` or, if anything fails, leave it as it was."""
+def replace_files(folder: Path, files: Mapping[str, Content], removed: Iterable[str] = ()) -> None:
+    """Write all of `files` into `folder` and delete the `removed` or, if anything fails, leave it as it was."""
     new = {name: _aside(folder / name) for name in files}
-    old = {name: _aside(folder / name) for name in files if (folder / name).is_file()}
+    old = {name: _aside(folder / name) for name in (*files, *removed) if (folder / name).is_file()}
     with ExitStack() as undo:
-        if not folder.is_dir():
-            folder.mkdir(parents=True)
-            undo.callback(folder.rmdir)
+        for parent in sorted({folder, *(path.parent for path in new.values())}):
+            if not parent.is_dir():
+                parent.mkdir(parents=True)
+                undo.callback(parent.rmdir)
         for name, content in files.items():
             undo.callback(new[name].unlink, missing_ok=True)
             write_verified(new[name], content)
-        for name in files:
+        for name in {**old, **new}:
             if name in old:
                 rename(folder / name, old[name])
                 undo.callback(rename, old[name], folder / name)
-            rename(new[name], folder / name)
-            undo.callback((folder / name).unlink)
+            if name in new:
+                rename(new[name], folder / name)
+                undo.callback((folder / name).unlink)
         undo.pop_all()
     for path in old.values():
         with suppress(OSError):

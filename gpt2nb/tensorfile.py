@@ -5,6 +5,7 @@ these bytes are also what fingerprints of weights are taken from.
 """
 
 import json
+import re
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 
@@ -70,6 +71,10 @@ class TensorFile(Mapping[str, torch.Tensor]):
         try:
             self._file = safe_open(self.path, "pt")
         except (OSError, SafetensorError, RuntimeError) as error:
+            if unknown := re.search(r"unknown variant `(\w+)`", str(error)):
+                raise Error(
+                    f"{self.path} holds {unknown[1]} tensors, which are unsupported. Use a model in fp32, fp16 or bf16."
+                ) from error
             raise Error(f"{self.path} is missing or damaged: {error}. Copy or download it again.") from error
         self._mapped = 0
 

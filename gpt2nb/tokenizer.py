@@ -1,23 +1,29 @@
-"""GPT-2's byte-level BPE, on both the 0.x and the 1.x line of `tokenizers`."""
+"""A model's tokenizer, as its own files declare it, on both the 0.x and the 1.x line of `tokenizers`."""
 
 import hashlib
 import json
 from collections.abc import Iterable, Sequence
+from contextlib import suppress
 from functools import cached_property
 from pathlib import Path
 from typing import Any
 
+from . import tokenizer_files
+from .chat_template import OURS, ChatTemplate
 from .errors import Error
 from .files import Content, json_content
+from .tokenizer_files import CONFIG, DEFINITION, END_OF_TEXT, Declared, Files, added_token, vocabulary_of
 
-END_OF_TEXT = "<|endoftext|>"
 IGNORED = -100
 """The label of a position that adds nothing to the loss."""
+CUT = "\ufffd"
+"""What a part of a character decodes to."""
 
 _VISIBLE = [*range(33, 127), *range(161, 173), *range(174, 256)]
 _HIDDEN = [byte for byte in range(256) if byte not in _VISIBLE]
 _LETTERS = {byte: chr(byte) for byte in _VISIBLE} | {byte: chr(256 + index) for index, byte in enumerate(_HIDDEN)}
 _LONGEST_CHARACTER = 4  # bytes
+_USUAL_ENDS = (END_OF_TEXT, "</s>")
 
 
 def spelled(text: str) -> str:
@@ -28,26 +34,17 @@ def spelled(text: str) -> str:
 class Tokenizer:
     """Text to ids and back. Immutable.
 
-    It keeps the `tokenizer.json` that it came from and saves that, because tokenizers 1.x would write a newer format,
-    which the 0.x line that transformers uses cannot read.
+    It keeps the files that it came from and saves those, because tokenizers 1.x would write a newer format, which
+    the 0.x line that transformers uses cannot read.
     """
 
-    def __init__(self, definition: str) -> None:
-        self._definition = definition
+    def __init__(self, definition: str, files: Files | None = None) -> None:
+        self._definition, self._files = definition, files or {}
 
     @classmethod
     def from_folder(cls, folder: Path) -> "Tokenizer":
-        """Read `tokenizer.json`, or else `vocab.json` with `merges.txt`."""
         try:
-            if (folder / "tokenizer.json").exists():
-                tokenizer = cls((folder / "tokenizer.json").read_text("utf-8-sig"))
-            elif (folder / "vocab.json").exists() and (folder / "merges.txt").exists():
-                tokenizer = cls._from_vocabulary(folder)
-            else:
-                raise Error(
-                    f"{folder} has no tokenizer. Put tokenizer.json there, or vocab.json and merges.txt; "
-                    "in transformers, tokenizer.save_pretrained(folder) writes them."
-                )
+            tokenizer = cls(*tokenizer_files.read_folder(folder))
             tokenizer.eos_id  # noqa: B018 - builds the engine, so that damage shows now
         except Error:
             raise
@@ -56,70 +53,113 @@ class Tokenizer:
         return tokenizer
 
     @classmethod
-    def _from_vocabulary(cls, folder: Path) -> "Tokenizer":
-        vocabulary = json.loads((folder / "vocab.json").read_text("utf-8-sig"))
-        lines = (folder / "merges.txt").read_text("utf-8-sig").split("\n")
-        added = {END_OF_TEXT: vocabulary[END_OF_TEXT]} if END_OF_TEXT in vocabulary else {}
-        if (path := folder / "added_tokens.json").exists():
-            added |= json.loads(path.read_text("utf-8-sig"))
-        return cls._byte_level(vocabulary, [line for line in lines if line and not line.startswith("#version")], added)
-
-    @classmethod
     def of_bytes(cls, merges: Sequence[Sequence[str]] = ()) -> "Tokenizer":
         """One token for each byte, one for each pair of `spelled` tokens in `merges`, and the end of text."""
         tokens = dict.fromkeys([*_LETTERS.values(), *map("".join, merges), END_OF_TEXT])
         vocabulary = {text: index for index, text in enumerate(tokens)}
-        return cls._byte_level(vocabulary, [" ".join(pair) for pair in merges], {END_OF_TEXT: vocabulary[END_OF_TEXT]})
+        added = {END_OF_TEXT: vocabulary[END_OF_TEXT]}
+        return cls(tokenizer_files.byte_level(vocabulary, [" ".join(pair) for pair in merges], added))
 
-    @classmethod
-    def _byte_level(cls, vocabulary: dict[str, int], merges: list[str], added: dict[str, int]) -> "Tokenizer":
-        byte_level = {"type": "ByteLevel", "add_prefix_space": False, "trim_offsets": True}
-        definition = {
-            "version": "1.0",
-            "added_tokens": [_added_token(text, added[text]) for text in sorted(added, key=added.__getitem__)],
-            "pre_tokenizer": byte_level,
-            "decoder": byte_level,
-            "model": {"type": "BPE", "vocab": vocabulary, "merges": merges},
-        }
-        return cls(json.dumps(definition))
+    @cached_property
+    def _declared(self) -> Declared:
+        return Declared.by(self._files)
+
+    @cached_property
+    def _amendments(self) -> dict[str, Any]:
+        return tokenizer_files.amendments(json.loads(self._definition), self._declared)
+
+    def _amended(self) -> dict[str, Any]:
+        return json.loads(self._definition) | self._amendments
 
     @cached_property
     def _engine(self) -> Any:
         import tokenizers
 
         # A saved tokenizer may remember the truncation and padding of its last call.
-        definition = json.loads(self._definition) | {"truncation": None, "padding": None}
-        engine = tokenizers.Tokenizer.from_str(json.dumps(definition))
+        engine = tokenizers.Tokenizer.from_str(json.dumps(self._amended() | {"truncation": None, "padding": None}))
         return engine.compile() if hasattr(engine, "compile") else engine
+
+    # The special tokens
+
+    def _first_id(self, *texts: str | None) -> int | None:
+        found = (self._engine.token_to_id(text) for text in texts if text)
+        return next((int(each) for each in found if each is not None), None)
 
     @cached_property
     def eos_id(self) -> int:
-        """The id that starts and ends documents and turns."""
-        for text in (END_OF_TEXT, "</s>"):
-            if (found := self._engine.token_to_id(text)) is not None:
-                return int(found)
-        raise Error(f"This tokenizer has no {END_OF_TEXT} token, so it is not GPT-2's. Use the model's own tokenizer.")
+        """The id that ends documents and turns."""
+        roles = self._declared.roles
+        if (found := self._first_id(roles.get("eos"), *_USUAL_ENDS, roles.get("sep"), "[SEP]")) is None:
+            raise Error(f'This tokenizer has no token to end a text with. Name one as "eos_token" in its {CONFIG}.')
+        return found
+
+    @cached_property
+    def bos_id(self) -> int | None:
+        """The id that the model expects before every text, if there is one. GPT-2 has none."""
+        roles = self._declared.roles
+        first = self._engine.encode_batch([""], add_special_tokens=True)[0].ids[:1]
+        named = [self._first_id(roles.get(role)) for role in ("bos", "cls")]
+        if first and (first[0] in named or not roles):
+            return int(first[0])
+        return named[0] if self._declared.options.get("add_bos_token") is True else None
+
+    @property
+    def start_id(self) -> int:
+        """The id that a document is read after."""
+        return self.eos_id if self.bos_id is None else self.bos_id
+
+    @property
+    def pad_id(self) -> int | None:
+        """For other libraries. gpt2nb masks padding by its place."""
+        return self._first_id(self._declared.roles.get("pad"))
+
+    @cached_property
+    def end_ids(self) -> tuple[int, ...]:
+        """All that end generation: EOS, those that the model's own defaults name, and what closes a reply."""
+        others = list(self._declared.end_ids)
+        if self.chat_template:
+            with suppress(Error):  # which chat will report
+                after = self.chat_template.render((), ("Question", "Reply")).rpartition("Reply")[2]
+                others += self.encode(after.strip())[:1]
+        # Many a config still has GPT-2's 50256, where its own tokenizer has an ordinary word.
+        return tuple(dict.fromkeys([self.eos_id, *(each for each in others if each in self.added_tokens.values())]))
+
+    @cached_property
+    def chat_template(self) -> ChatTemplate | None:
+        """The model's own. One that `save` wrote only repeats our turn format."""
+        source, roles = self._declared.chat_template, {"eos": self.decode([self.eos_id]), **self._declared.roles}
+        return ChatTemplate(source, roles) if source and not source.startswith(OURS) else None
+
+    @cached_property
+    def added_tokens(self) -> dict[str, int]:
+        """The strings that always become one id."""
+        return {token["content"]: token["id"] for token in self._amended().get("added_tokens") or []}
+
+    # What stored tokens and runs are known by
 
     @cached_property
     def fingerprint(self) -> str:
         return hashlib.sha256(self._definition.encode()).hexdigest()
 
     @cached_property
-    def vocabulary_fingerprint(self) -> str:
-        """The same for tokenizers that have the same tokens, however their files were written."""
-        tokens = {*map(str, json.loads(self._definition)["model"]["vocab"]), *self.added_tokens}
-        return hashlib.sha256(json.dumps(sorted(tokens)).encode()).hexdigest()
+    def peculiarities(self) -> list[str]:
+        """What decides the ids of a corpus, beyond `fingerprint`. OpenAI's tokenizer has none."""
+        is_usual = not self._amendments and self.start_id == self.eos_id == self._first_id(*_USUAL_ENDS)
+        return [] if is_usual else [json.dumps([self._amendments, self.start_id, self.eos_id])]
 
     @cached_property
-    def added_tokens(self) -> dict[str, int]:
-        """The strings that always become one id."""
-        return {token["content"]: token["id"] for token in json.loads(self._definition).get("added_tokens") or []}
+    def vocabulary_fingerprint(self) -> str:
+        """The same for tokenizers that have the same tokens, however their files were written."""
+        tokens = {*vocabulary_of(json.loads(self._definition)), *self.added_tokens}
+        return hashlib.sha256(json.dumps(sorted(tokens)).encode()).hexdigest()
 
     def __len__(self) -> int:
         return int(self._engine.get_vocab_size())
 
+    # Text to ids
+
     def encode(self, text: str) -> list[int]:
-        """The ids of `text`. `<|endoftext|>` and added tokens are one id each."""
+        """The ids of `text`. Special and added tokens are one id each."""
         if not isinstance(text, str):
             raise Error(f"Only a string can be tokenized, not {type(text).__name__}.")
         return self.encode_batch([text])[0]
@@ -135,40 +175,75 @@ class Tokenizer:
                 'Remove it with text.encode("utf-8", "ignore").decode().'
             ) from error
 
+    def opened(self, ids: Sequence[int]) -> list[int]:
+        """`ids` as the start of a text: after the `bos_id`, if there is one."""
+        return list(ids) if self.bos_id is None or list(ids[:1]) == [self.bos_id] else [self.bos_id, *ids]
+
+    # Ids to text
+
     def decode(self, ids: Iterable[int]) -> str:
         """The text of `ids`, special tokens included."""
         return str(self._engine.decode([int(each) for each in ids], skip_special_tokens=False))
+
+    def continuation(self, ids: Iterable[int]) -> str:
+        """The text that `ids` add to others. Many tokenizers drop the space of the first token that they decode."""
+        anchor, length = self._anchor
+        return self.decode([anchor, *ids])[length:]
+
+    @cached_property
+    def _anchor(self) -> tuple[int, int]:
+        return self.eos_id, len(self.decode([self.eos_id]))
+
+    @cached_property
+    def spaced_ids(self) -> list[int]:
+        """The tokens that begin with a space."""
+        return [each for each in range(len(self)) if self.continuation([each]).startswith(" ")]
 
     def pieces(self, ids: Sequence[int]) -> list[str]:
         """The text of each id. They join to `decode(ids)`: a character that spans several goes to the last of them."""
         pieces, start, given = [], 0, 0
         for end in range(1, len(ids) + 1):
-            text = self.decode(ids[start:end])
+            decode = self.continuation if start else self.decode
+            text = decode(ids[start:end])
             after = ids[end : end + _LONGEST_CHARACTER]
-            is_cut = text.endswith("\ufffd") and text + self.decode(after) != self.decode([*ids[start:end], *after])
-            pieces.append(text[given:-1] if is_cut else text[given:])
-            start, given = (start, len(text) - 1) if is_cut else (end, 0)
+            is_cut = text.endswith(CUT) and any(
+                text + self.continuation(after[:count]) != decode([*ids[start:end], *after[:count]])
+                for count in range(1, len(after) + 1)
+            )
+            sure = max(given, len(text.rstrip(CUT))) if is_cut else len(text)
+            pieces.append(text[given:sure])
+            start, given = (start, sure) if is_cut else (end, 0)
         return pieces
+
+    # Changing and saving
 
     def with_tokens(self, tokens: Iterable[str]) -> "Tokenizer":
         """A tokenizer in which each of `tokens` is one id. Those that already are stay as they are."""
-        new = [token for token in dict.fromkeys(tokens) if len(self.encode(token)) > 1]
+        new = [token for token in dict.fromkeys(tokens) if not self._is_one_token(token)]
         if not new:
             return self
-        definition = json.loads(self._definition)
-        definition["added_tokens"] += [_added_token(text, len(self) + index) for index, text in enumerate(new)]
-        return Tokenizer(json.dumps(definition))
+        definition = self._amended()
+        known, unused = vocabulary_of(definition), iter(range(len(self), len(self) + len(new)))
+        entries = [added_token(text, known[text] if text in known else next(unused)) for text in new]
+        definition["added_tokens"] = [*(definition.get("added_tokens") or []), *entries]
+        return Tokenizer(json.dumps(definition), tokenizer_files.with_added(self._files, entries))
+
+    def _is_one_token(self, text: str) -> bool:
+        ids = self.encode(text)
+        return text in self.added_tokens or (len(ids) == 1 and self.decode(ids).strip() == text.strip())
 
     def files(self) -> dict[str, Content]:
         """The files that transformers needs for this tokenizer, by name."""
-        eos = self.decode([self.eos_id])
-        config = {"tokenizer_class": "GPT2Tokenizer", "bos_token": eos, "eos_token": eos, "unk_token": eos}
-        return {"tokenizer.json": [self._definition.encode()], "tokenizer_config.json": json_content(config)}
+        files: dict[str, Content] = {DEFINITION: [self._definition.encode()], CONFIG: json_content(self._config())}
+        return files | {name: [content] for name, content in self._files.items()}
 
-    def __reduce__(self) -> tuple[type, tuple[str]]:
-        return Tokenizer, (self._definition,)
+    def _config(self) -> dict[str, str]:
+        """For a folder that came without one. transformers would rebuild any `GPT2Tokenizer` as OpenAI's kind."""
+        eos, stage = self.decode([self.eos_id]), json.loads(self._definition).get("pre_tokenizer") or {}
+        if stage.get("type") == "ByteLevel" and not stage["add_prefix_space"] and self.bos_id is None:
+            return {"tokenizer_class": "GPT2Tokenizer", "bos_token": eos, "eos_token": eos, "unk_token": eos}
+        roles = {"bos": self.decode([self.start_id]), "eos": eos, **self._declared.roles}
+        return {"tokenizer_class": "PreTrainedTokenizerFast"} | {f"{role}_token": roles[role] for role in roles}
 
-
-def _added_token(text: str, token_id: int) -> dict[str, object]:
-    flags = dict.fromkeys(("single_word", "lstrip", "rstrip", "normalized"), False)
-    return {"id": token_id, "content": text, "special": text == END_OF_TEXT, **flags}
+    def __reduce__(self) -> tuple[type, tuple[str, Files]]:
+        return Tokenizer, (self._definition, self._files)

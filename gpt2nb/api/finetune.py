@@ -1,4 +1,4 @@
-"""`finetune`: GPT-2 on text or dialogues. It builds a `Recipe`, and hands that to the `Trainer`."""
+"""`finetune`: a language model on text or dialogues. It builds a `Recipe`, and hands that to the `Trainer`."""
 
 import os
 from dataclasses import dataclass, replace
@@ -6,10 +6,11 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from ..data.conversations import SEGMENT_TOKENS, Conversations, Distractors, TurnFormat
+from ..data.conversations import SEGMENT_TOKENS, Conversations, Distractors
 from ..data.corpus import Corpus
 from ..data.dialogues import Dialogues
 from ..data.loading import Data, example, fingerprint, load_data, report_markers, size_in_bytes, split_dialogues
+from ..data.templated import conversations, turn_format
 from ..data.tokens import tokenize
 from ..data.turns import Dialogue
 from ..data.windows import Windows, default_context, opening, split, whole
@@ -18,7 +19,7 @@ from ..errors import Error, notice
 from ..files import Name
 from ..memory import retreat
 from ..memory.forecast import sizes
-from ..memory.planner import checked_context, make_plan
+from ..memory.planner import checked_context, make_plan, with_head
 from ..memory.timing import text_step_seconds
 from ..model.config import Config
 from ..model.hub import local_folder
@@ -69,19 +70,21 @@ def _recipe(model: Name | LanguageModel | Run, raw_data: object, out: Name | Non
     sources = {"data": _source(data), "validation": _source(held_out)}
     start = find_start(model, sources, out, given)
     checked_context(given.context or 1, start.config)
-    identity = start.identity(sources)
-    found = FoundRun.find(out, identity, given, backend)
-    wanted = found.with_stored_defaults(given, identity.kind)
+    found = FoundRun.find(out, start.identity(sources), given, backend)
+    wanted = found.with_stored_defaults(given, "finetune")
     if start.config.untrained:
         wanted = _with_whole_window(wanted, start.config)
     if not found.stored:
         _refuse_what_cannot_fit(start, data, wanted, backend)
 
-    config = replace(start.config, head=wanted.head, untrained=False)
+    start, tokenizer = start.settled(found)
+    identity = replace(start.identity(sources), chats=isinstance(data, Dialogues))
+    new_tokens = start.config.new_tokens if wanted.lora else ()  # without LoRA, all embeddings learn alike
+    config = replace(with_head(start.config, wanted.head), untrained=False, new_tokens=new_tokens)
     if isinstance(data, Corpus):
-        rows = _text_rows(data, held_out, config, start.tokenizer(), wanted)
+        rows = _text_rows(data, held_out, config, tokenizer, wanted)
     else:
-        rows = _dialogue_rows(data, held_out, config, start.tokenizer(), wanted)
+        rows = _dialogue_rows(data, held_out, config, tokenizer, wanted)
     wanted = replace(wanted, context=rows.context, prompt=rows.prompt if wanted.prompt is True else wanted.prompt)
     report_markers(data, rows.tokenizer)
     if start.config.untrained:
@@ -100,7 +103,7 @@ def _recipe(model: Name | LanguageModel | Run, raw_data: object, out: Name | Non
         plans=retreat.by_forecast(name, rows.config, rows.width, wanted, settings, backend, found.stored_plan),
         sizes=sizes(rows.config, settings.lora, settings.optimizer),
         data=data,
-        example=example(data, rows.config.speakers, wanted.replies_only),
+        example=example(data, rows.tokenizer, rows.training),
         step_seconds=partial(text_step_seconds, rows.config, rows.training, backend),
     )
 
@@ -168,12 +171,12 @@ def _dialogue_rows(data: Dialogues, held_out: Any, config: Config, tokenizer: To
         config = replace(config, segments=segments, vocab_size=max(config.vocab_size, len(tokenizer)))
     if wanted.speakers is not None:
         config = replace(config, speakers=wanted.speakers)
-    turn_format = TurnFormat(tokenizer, config.speakers, config.segments)
+    turns = turn_format(tokenizer, config.speakers, config.segments)
     context = wanted.context or min(CONTEXT, config.n_positions)
 
     def rows_of(dialogues: list[Dialogue], wrong_replies_from: list[Dialogue]) -> Conversations:
         distractors = Distractors(wrong_replies_from, wanted.candidates - 1, wanted.seed) if has_choice_head else None
-        return Conversations(dialogues, turn_format, context, wanted.replies_only, distractors)
+        return conversations(dialogues, turns, context, wanted.replies_only, distractors)
 
     training, validation = split_dialogues(data, held_out, wanted.seed)
     rows = rows_of(training, training)  # which never see a held-out reply, even as a wrong one

@@ -11,6 +11,7 @@ import torch
 from ..data.conversations import TurnFormat
 from ..data.corpus import Corpus, read
 from ..data.loading import Data
+from ..data.templated import turn_format
 from ..display import Card, Shown, counted, size
 from ..errors import Error, notice
 from ..files import Name
@@ -19,26 +20,28 @@ from ..generation.chat import Conversation, answer, sentences
 from ..generation.decode import Prompt, joined, write
 from ..generation.placing import placed
 from ..generation.sampling import PLAIN, Sampling
+from ..model.base import CausalModel
 from ..model.folder import save_folder
-from ..model.gpt2 import GPT2
-from ..model.grow import grow_vocabulary
-from ..runs.folder import owning_run
+from ..model.grow import add_new_tokens
 from ..runtime.backends import needs_worker
 from ..runtime.choice import choose_backend
 from ..runtime.launch import run_on
 from ..runtime.worker import Worker
 from ..tokenizer import Tokenizer
+from .sharing import Provenance, companions, destination
 
 _USUAL_REPLY = 20  # tokens
 
 
 class LanguageModel(Shown):
-    """A GPT-2 with its tokenizer. `module` stays on the CPU; a GPU keeps a copy until training needs the room."""
+    """A model with its tokenizer. `module` stays on the CPU; a GPU keeps a copy until training needs the room."""
 
     trained_on: Data | None = None
     """So that the playground can mark what is copied."""
+    provenance = Provenance()
+    """For the model card."""
 
-    def __init__(self, module: GPT2, tokenizer: Tokenizer, name: str = "model") -> None:
+    def __init__(self, module: CausalModel, tokenizer: Tokenizer, name: str = "model") -> None:
         if len(tokenizer) > module.config.vocab_size:
             raise Error(
                 f"The tokenizer has {len(tokenizer):,} tokens, but the model only {module.config.vocab_size:,}. "
@@ -56,7 +59,7 @@ class LanguageModel(Shown):
         `repetition_penalty`, `no_repeat_ngram_size`, `stop` and `seed`.
         """
         sampling, each = Sampling.of(options), _at_least_one(1 if samples is None else samples, "samples")
-        prompts = [self._prompt(text) for text in sentences(prompt, "prompt") for _ in range(each)]
+        prompts = [Prompt.of(text, self.tokenizer) for text in sentences(prompt, "prompt") for _ in range(each)]
         if needs_worker(device):
             work = self.module, self.tokenizer, prompts, sampling
             texts = run_on(choose_backend(device, 1), _generate_on_worker, work, seed=int(torch.randint(2**31, ())))[0]
@@ -68,7 +71,7 @@ class LanguageModel(Shown):
 
     def stream(self, prompt: str = "", *, device: str | None = None, **options: Any) -> Iterator[str]:
         """What `generate` would give, piece by piece as it is written."""
-        sampling, prompts = Sampling.of(options), [self._prompt(prompt)]
+        sampling, prompts = Sampling.of(options), [Prompt.of(prompt, self.tokenizer)]
 
         def pieces() -> Iterator[str]:
             with placed(self.module, device, 1, sampling.max_new_tokens) as module:
@@ -115,7 +118,7 @@ class LanguageModel(Shown):
         elif isinstance(text, str) and os.path.isfile(text):
             notice(f"This scores the string {text!r}. To score the file of that name, pass Path({text!r}).")
         with placed(self.module, device) as module:
-            return scoring.perplexity(module, self.tokenizer.encode(text), stride)
+            return scoring.perplexity(module, self._opened(text), stride)
 
     def tokens(self, text: str) -> list[str]:
         """One piece for each token. They join to `text`: a character that spans several is in the last of them."""
@@ -130,7 +133,7 @@ class LanguageModel(Shown):
         options, so its defaults count for the others.
         """
         sampling, count = Sampling.of(options) if options else PLAIN, _at_least_one(k, "k")
-        ids = self._prompt(prompt)[0] or [self.tokenizer.eos_id]
+        ids = self._opened(prompt) or [self.tokenizer.start_id]
         with placed(self.module, device) as module:
             return inside.likeliest(
                 inside.next_logits(module, self.tokenizer, ids), self.tokenizer, ids, sampling, count
@@ -138,7 +141,7 @@ class LanguageModel(Shown):
 
     def surprise(self, text: str, *, device: str | None = None) -> list[tuple[str, float]]:
         """Each predicted piece with its loss. Their mean is the log of `perplexity(text)`."""
-        ids = self.tokenizer.encode(text)
+        ids = self._opened(text)
         pieces = self.tokenizer.pieces(ids)
         with placed(self.module, device) as module:
             return [(pieces[index], loss) for index, loss in scoring.token_losses(module, ids).items()]
@@ -151,25 +154,22 @@ class LanguageModel(Shown):
     def inspect(self, ids: list[int]) -> inside.Inspection:
         """All that `widgets.inspector` shows."""
         with placed(self.module, None) as module:
-            return inside.inspect(module, self.tokenizer, ids)
+            return inside.inspect(module, self.tokenizer, self.tokenizer.opened(ids))
 
     def add_tokens(self, tokens: str | Sequence[str]) -> list[int]:
         """Make each string one token, and return their ids. The model says the same as before until it is trained."""
         wanted = sentences(tokens, "tokens")
         if not all(wanted):
             raise Error("A token cannot be an empty string.")
-        self.tokenizer = self.tokenizer.with_tokens(wanted)
-        grow_vocabulary(self.module, len(self.tokenizer))
+        known, self.tokenizer = len(self.tokenizer), self.tokenizer.with_tokens(wanted)
+        add_new_tokens(self.module, range(known, len(self.tokenizer)))
         return [self.tokenizer.encode(token)[0] for token in wanted]
 
     def save(self, folder: Name) -> Path:
-        """Write a folder that `load` and transformers open. Of what is there, it replaces only an earlier GPT-2."""
-        if not isinstance(folder, str | os.PathLike) or not str(folder).strip():
-            raise Error(f"save needs the path of a folder, such as 'my-model', not {folder!r:.80}.")
-        path = Path(folder).expanduser()
-        if run := owning_run(path):
-            raise Error(f"{path} belongs to the run in {run}, whose files are left alone. Save to another folder.")
-        save_folder(path, self.module, self.tokenizer)
+        """Write a folder that `load` and transformers open, with a model card. It replaces only a model of its kind."""
+        path = destination(folder)
+        files = self.module.files(self.tokenizer) | companions(path, self._turn_format, self.provenance)
+        save_folder(path, files, self.module.config.kind)
         return path
 
     def __getstate__(self) -> dict[str, Any]:
@@ -189,10 +189,10 @@ class LanguageModel(Shown):
 
     @property
     def _turn_format(self) -> TurnFormat:
-        return TurnFormat(self.tokenizer, self.module.speakers, self.module.segments)
+        return turn_format(self.tokenizer, self.module.speakers, self.module.segments)
 
-    def _prompt(self, text: str) -> Prompt:
-        return self.tokenizer.encode(text), None
+    def _opened(self, text: str) -> list[int]:
+        return self.tokenizer.opened(self.tokenizer.encode(text))
 
     def _warn_if_unfit_to_rank(self) -> None:
         head, remedy = self.module.ranking_head, "Train one with finetune(model, dialogues, head='double')."
@@ -223,7 +223,7 @@ def _at_least_one(count: object, name: str) -> int:
 
 
 def _generate_on_worker(
-    worker: Worker, module: GPT2, tokenizer: Tokenizer, prompts: list[Prompt], sampling: Sampling
+    worker: Worker, module: CausalModel, tokenizer: Tokenizer, prompts: list[Prompt], sampling: Sampling
 ) -> list[str]:
     worker.set_precision("fp32")
     return joined(write(worker.move(module).eval(), tokenizer, prompts, sampling, sync=worker.sync), len(prompts))

@@ -1,25 +1,87 @@
 """`load` and `open_run`: what is on the hub or on a disk, as the objects that users hold."""
 
+import os
 from pathlib import Path
 
 from torch import nn
 
 from ..errors import Error
 from ..files import Name
-from ..model.folder import load_module
-from ..model.hub import fetch
+from ..model.adapters import Adapter
+from ..model.folder import ADAPTER_CONFIG, CONFIG, load_module
+from ..model.grow import add_new_tokens, missing_tokens
+from ..model.hub import HubModel, fetch, local_folder
+from ..runs.checkpoints import Checkpoint
 from ..runs.folder import RunFolder, is_run_folder
 from ..tokenizer import Tokenizer
+from ..tokenizer_files import DEFINITION, VOCABULARIES
 from .language_model import LanguageModel
-from .run import Run
+from .run import Run, model_in
+from .sharing import Provenance
 
 
-def load(name_or_folder: Name) -> LanguageModel:
-    """A model by its name on the Hugging Face Hub, from a folder that `save` or transformers wrote, or a run's best."""
-    if is_run_folder(name_or_folder):
-        return open_run(name_or_folder).language_model()
-    folder = fetch(name_or_folder)
-    return LanguageModel(load_module(folder), Tokenizer.from_folder(folder), Path(name_or_folder).resolve().name)
+def load(name_or_folder: Name, revision: str | None = None, subfolder: str | None = None) -> LanguageModel:
+    """A model or LoRA adapter, by its name on the Hugging Face Hub or from a folder; a run's best; or a checkpoint.
+
+    `revision` is a branch, a tag or a commit on the Hub, and `subfolder` the model's place within the whole.
+    """
+    for what, value in (("revision", revision), ("subfolder", subfolder)):
+        if not isinstance(value, str | None):
+            raise Error(f"{what} must be a string, not {value!r:.80}.")
+    place = name_or_folder
+    if subfolder and isinstance(place, str | os.PathLike) and Path(place).expanduser().is_dir():
+        place = Path(place, subfolder)
+    if not is_run_folder(place) and not checkpoint_at(place) and not local_folder(place):
+        hub = HubModel(str(place), revision or None, subfolder or None)
+        folder = fetch(hub)
+        model = _read(folder, Path(place).name)
+        model.provenance = Provenance(hub.as_in(folder))
+        return model
+    if revision:
+        raise Error(f"revision is for a model on the Hugging Face Hub, and {place} is a folder. Leave it out.")
+    if is_run_folder(place):
+        return open_run(place).language_model()
+    if checkpoint := checkpoint_at(place):
+        return _read_checkpoint(checkpoint)
+    return _read(Path(place).expanduser(), Path(place).resolve().name)
+
+
+def checkpoint_at(name: object) -> Checkpoint | None:
+    """One that is not a whole model's folder in itself, such as a LoRA run's."""
+    if not isinstance(name, str | os.PathLike) or not str(name).strip():
+        return None
+    folder = Path(name).expanduser().resolve()
+    return None if (folder / CONFIG).exists() else Checkpoint.open(folder)
+
+
+def _read_checkpoint(checkpoint: Checkpoint) -> LanguageModel:
+    if damage := checkpoint.damage():
+        raise Error(f"The checkpoint {checkpoint.path} is damaged: {damage}. Load another, or the run's folder.")
+    if checkpoint.description.identity.kind != "finetune":
+        raise Error(f"{checkpoint.path} holds a module from train, and no language model. Use open_run(out, module).")
+    return model_in(checkpoint)
+
+
+def _read(folder: Path, name: str) -> LanguageModel:
+    if (folder / CONFIG).exists():
+        module, tokenizer = load_module(folder), Tokenizer.from_folder(folder)
+    else:
+        base = _base_of(adapter := Adapter(folder))
+        has_tokenizer = any((folder / each).exists() for each in (DEFINITION, *VOCABULARIES))
+        module, tokenizer = load_module(base), Tokenizer.from_folder(folder if has_tokenizer else base)
+        adapter.merge_into(module)
+    add_new_tokens(module, missing_tokens(module.config, tokenizer))
+    model = LanguageModel(module, tokenizer, name)
+    model.provenance = Provenance.of_folder(folder)
+    return model
+
+
+def _base_of(adapter: Adapter) -> Path:
+    name, revision = adapter.base
+    try:
+        return local_folder(name) or fetch(HubModel(str(name), revision))
+    except Error as error:
+        raise Error(f"{adapter.folder / ADAPTER_CONFIG} names its model as base_model_name_or_path. {error}") from error
 
 
 def open_run(out: Name, module: nn.Module | type | None = None) -> Run:

@@ -12,12 +12,14 @@ from ..data.loading import Data
 from ..display import Card, Shown, size
 from ..errors import Error, notice
 from ..events import Event, History
+from ..files import Name
 from ..runs import weights
 from ..runs.checkpoints import Checkpoint
 from ..runs.description import Description
 from ..runs.folder import RunFolder
 from ..tokenizer import Tokenizer
 from .language_model import LanguageModel
+from .sharing import Provenance, destination, write_adapter
 
 if TYPE_CHECKING:
     from ..widgets.figures import Picture
@@ -78,18 +80,26 @@ class Run(Shown):
     @cached_property
     def model(self) -> Any:
         """The best by validation loss, or else the last."""
-        store = self._folder.checkpoints
-        return self._first_whole([*(each.path for each in store.by_validation()), *store.folders()])
+        return self._model_of(self._best())
 
     @cached_property
     def last(self) -> Any:
-        return self._first_whole(self._folder.checkpoints.folders())
+        return self._model_of(self._first_whole(self._folder.checkpoints.folders()))
 
     def language_model(self) -> LanguageModel:
         """`model`, for callers that can use no other kind."""
         if self._description.identity.kind != "finetune":
             raise Error(f"{self.out} holds a module from train, and no language model. Use open_run(out, module).")
         return self.model
+
+    def save_adapter(self, folder: Name) -> Path:
+        """Write the best model of a LoRA run as an adapter, which `load` and peft open."""
+        path, checkpoint = destination(folder), self._best()
+        if (trained := weights.read_adapter(checkpoint)) is None:
+            raise Error("This run has no adapter, as it was made without lora=. Save it whole, with run.model.save.")
+        base, provenance = weights.model_folder(checkpoint), _provenance(checkpoint)
+        write_adapter(path, trained, self._description.settings["lora"], base, provenance)
+        return path
 
     def plot(self) -> "Picture":
         """The training and validation loss, as a matplotlib figure."""
@@ -111,7 +121,11 @@ class Run(Shown):
                 raise AttributeError(f"A run has no {name!r}, but its model does. Write run.model.{name}.")
             return self.__getattribute__(name)
 
-    def _first_whole(self, folders: list[Path]) -> LanguageModel | nn.Module:
+    def _best(self) -> Checkpoint:
+        store = self._folder.checkpoints
+        return self._first_whole([*(each.path for each in store.by_validation()), *store.folders()])
+
+    def _first_whole(self, folders: list[Path]) -> Checkpoint:
         """This run's own come first, should a later call have trained on in the folder."""
         store, steps = self._folder.checkpoints, max((each.step for each in self._history.steps), default=0)
         later = {each.path for each in store.listed() if each.state.step > steps}
@@ -121,6 +135,9 @@ class Run(Shown):
         self._require_own(checkpoint)
         if later and checkpoint.state.step not in (steps, self._history.best and self._history.best.step):
             notice(f"A later call has trained on in {self.out}, so this is the model of step {checkpoint.state.step}.")
+        return checkpoint
+
+    def _model_of(self, checkpoint: Checkpoint) -> LanguageModel | nn.Module:
         if checkpoint.path not in self._loaded:
             self._loaded[checkpoint.path] = self._read(checkpoint)
         return self._loaded[checkpoint.path]
@@ -137,8 +154,7 @@ class Run(Shown):
         identity = self._description.identity
         if identity.kind != "finetune":
             return weights.read_module(checkpoint, self._module)
-        module = weights.read_language_module(checkpoint)
-        model = LanguageModel(module, Tokenizer.from_folder(weights.model_folder(checkpoint)), identity.title)
+        model = model_in(checkpoint)
         model.trained_on = self._data
         return model
 
@@ -150,3 +166,15 @@ class Run(Shown):
         with suppress(OSError, ValueError):
             folder = self.out.relative_to(Path.cwd())
         return Card(f"Run: {self._description.identity.title}", [*rows, ("folder", str(folder))])
+
+
+def model_in(checkpoint: Checkpoint) -> LanguageModel:
+    """Of a checkpoint of `finetune`."""
+    module, folder = weights.read_language_module(checkpoint), weights.model_folder(checkpoint)
+    model = LanguageModel(module, Tokenizer.from_folder(folder), checkpoint.description.identity.title)
+    model.provenance = _provenance(checkpoint)
+    return model
+
+
+def _provenance(checkpoint: Checkpoint) -> Provenance:
+    return Provenance.of_run(checkpoint.description, History(checkpoint.history()), checkpoint.state.step)

@@ -2,24 +2,28 @@
 
 import os
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 
 from ..errors import Error, notice
 from ..files import Name
 from ..memory.planner import describe
+from ..model.base import CausalModel
 from ..model.config import PUBLISHED, Config
-from ..model.gpt2 import GPT2
-from ..model.hub import canonical, fetch, local_folder
+from ..model.folder import CONFIG, read_config
+from ..model.grow import missing_tokens
+from ..model.hub import HubModel, canonical, fetch, folder_of, local_folder
 from ..runs import fingerprints
 from ..runs.description import Description, Identity, Source
 from ..runs.folder import RunFolder, is_run_folder, owning_run
-from ..runs.weights import model_folder
+from ..runs.weights import model_folder, sound_description
 from ..settings import Settings
 from ..tokenizer import Tokenizer
 from .language_model import LanguageModel
-from .loading import load
+from .loading import checkpoint_at, load
+from .recipe import FoundRun
 from .run import Run
+from .sharing import Provenance
 
 
 @dataclass(frozen=True)
@@ -27,18 +31,35 @@ class Start:
     source: Source
     details: dict[str, str]
     config: Config
-    weights: Name | GPT2 | None
+    weights: Name | HubModel | CausalModel | None
     """None if they are gone, and the run must do with its own."""
     tokenizer_from: Name | Tokenizer
     origin: str = ""
     frozen: frozenset[str] = frozenset()
+    base: HubModel | None = None
 
     def identity(self, data: dict[str, Source]) -> Identity:
-        return Identity("finetune", {"model": self.source, **data}, self.details, origin=self.origin)
+        base = asdict(self.base) if self.base else {}
+        return Identity("finetune", {"model": self.source, **data}, self.details, origin=self.origin, base=base)
 
-    def tokenizer(self) -> Tokenizer:
-        found = self.tokenizer_from
-        return found if isinstance(found, Tokenizer) else Tokenizer.from_folder(fetch(found, weights=False))
+    def settled(self, found: FoundRun) -> tuple["Start", Tokenizer]:
+        """With its commit on the Hub. A stored run keeps the commit, config and tokenizer that it began with."""
+        start, stored = self, found.stored.identity if found.stored else None
+        if stored and stored.sources["model"].fingerprint == self.source.fingerprint:
+            start = replace(self, base=HubModel(**stored.base)) if stored.base else self
+            start = replace(start, weights=start.base) if isinstance(self.weights, HubModel) else start
+            if own := sound_description(found.folder):
+                config = replace(read_config(own), untrained=self.config.untrained)
+                return replace(start, config=config), Tokenizer.from_folder(own)
+        if isinstance(start.tokenizer_from, Tokenizer):
+            return start, start.tokenizer_from
+        if isinstance(start.weights, HubModel):
+            base = start.weights.as_in(folder := fetch(start.weights, weights=False))
+            start = replace(start, weights=base, base=base, config=read_config(folder))
+        else:
+            folder = fetch(start.tokenizer_from)
+        tokenizer = Tokenizer.from_folder(folder)
+        return replace(start, config=start.config.with_new_tokens(missing_tokens(start.config, tokenizer))), tokenizer
 
 
 def find_start(model: Name | LanguageModel | Run, data: dict[str, Source], out: Name | None, given: Settings) -> Start:
@@ -58,13 +79,22 @@ def find_start(model: Name | LanguageModel | Run, data: dict[str, Source], out: 
 
 
 def _by_name(model: Name) -> Start:
-    if is_run_folder(model):
+    if is_run_folder(model) or checkpoint_at(model) or _is_adapter(model):
         return replace(_in_memory(load(model)), origin=_origin(model))
     name, config = describe(model)
     if not (folder := local_folder(model)):  # a model from the hub goes by its name, so that resuming needs no download
-        return Start(Source(name, canonical(str(model))), {}, config, model, model)
-    details = {"model": fingerprints.digest([config.computation, fingerprints.of_tokenizer_files(folder)])}
-    return Start(Source(name, fingerprints.of_weight_files(folder)), details, config, model, model, _origin(model))
+        hub = HubModel(str(model))
+        return Start(Source(name, canonical(str(model))), {}, config, hub, model, base=hub)
+    tokenizer = fingerprints.of_tokenizer_files(folder), *_peculiarities(Tokenizer.from_folder(folder))
+    details = {"model": fingerprints.digest([config.computation, *tokenizer])}
+    source, base = Source(name, fingerprints.of_weight_files(folder)), Provenance.of_folder(folder).base
+    return Start(source, details, config, model, model, _origin(model), base=base)
+
+
+def _is_adapter(model: Name) -> bool:
+    return (bool(local_folder(model)) or canonical(str(model)) not in PUBLISHED) and not (
+        folder_of(model) / CONFIG
+    ).exists()
 
 
 def _origin(folder: Name) -> str:
@@ -78,8 +108,20 @@ def _in_memory(model: LanguageModel) -> Start:
     if len(frozen) == len(list(module.parameters())):
         frozen = []  # as for inference, and no choice among the weights
     source = Source(model.name, f"{fingerprints.of_weights(module.state_dict()):08x}-{tokenizer.fingerprint[:8]}")
-    details = {"model": fingerprints.digest([module.config.computation, frozen])}
-    return Start(source, details, module.current_config(), module, tokenizer, frozen=frozenset(frozen))
+    details = {"model": fingerprints.digest([module.config.computation, frozen, *_peculiarities(tokenizer)])}
+    return Start(
+        source,
+        details,
+        module.current_config(),
+        module,
+        tokenizer,
+        frozen=frozenset(frozen),
+        base=model.provenance.base,
+    )
+
+
+def _peculiarities(tokenizer: Tokenizer) -> list[str]:
+    return [*tokenizer.peculiarities, *([tokenizer.chat_template.source] if tokenizer.chat_template else [])]
 
 
 def _from_earlier_run(model: Path, data: dict[str, Source], out: Name | None, given: Settings) -> Start | None:
@@ -98,7 +140,7 @@ def _from_earlier_run(model: Path, data: dict[str, Source], out: Name | None, gi
         own = model_folder(checkpoints[0])
         if not (own / "config.json").exists():
             continue
-        config = replace(Config.read(own / "config.json"), head=stored.settings["head"])
+        config = replace(read_config(own), head=stored.settings["head"])
         return Start(identity.sources["model"], identity.details, config, None, own, identity.origin)
     return None
 

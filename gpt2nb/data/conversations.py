@@ -36,8 +36,9 @@ class TurnFormat:
         return [*self.opening(role), *self.tokenizer.encode(space + text), self.tokenizer.eos_id], role
 
     def persona(self, sentences: Sequence[str], limit: int) -> list[Turn]:
-        ids = self.turn(" ".join(sentences), PERSONA)[0]
-        return [(ids if len(ids) <= limit else ids[: limit - 1] + ids[-1:], PERSONA)] if sentences and limit > 1 else []
+        """What comes before the turns, if anything."""
+        ids = self.tokenizer.opened(self.turn(" ".join(sentences), PERSONA)[0] if sentences and limit > 1 else [])
+        return [(ids if len(ids) <= limit else ids[: max(limit - 1, 0)] + ids[-1:], PERSONA)] if ids else []
 
     def history(self, persona: Sequence[str], turns: Sequence[str], room: int) -> list[Turn]:
         """What the bot reads before it replies to the last of `turns`, in at most `room` tokens."""
@@ -70,7 +71,7 @@ def _latest(turns: Sequence[Turn], room: int) -> list[Turn]:
 
 
 @dataclass
-class _Row:
+class Row:
     turns: list[Turn]
     learned: list[int] = field(default_factory=list)
     """Indices into `turns`."""
@@ -105,7 +106,12 @@ class Conversations:
     def __len__(self) -> int:
         return len(self._rows)
 
-    def _rows_of(self, dialogue: Dialogue, replies_only: bool, distractors: "Distractors | None") -> Iterator[_Row]:
+    def example(self) -> list[tuple[str, bool]]:
+        """The text of each part of the first row, and whether it is learned."""
+        row, decode = self._rows[0], self._format.tokenizer.decode
+        return [(decode(ids), index in row.learned) for index, (ids, _) in enumerate(row.turns)]
+
+    def _rows_of(self, dialogue: Dialogue, replies_only: bool, distractors: "Distractors | None") -> Iterator[Row]:
         # Where the format tells the speakers apart and both sides' turns are replies, each side is the bot once.
         sides = {index % 2 for index in dialogue.replies} if self._format.speakers or self._format.segments else {1}
         for side in sorted(sides):
@@ -115,7 +121,7 @@ class Conversations:
             persona = self._format.persona(dialogue.persona, self._context // 4)
             room = self._context - _length(persona)
             longest = max(1, room * 3 // 4)
-            row: _Row | None = None
+            row: Row | None = None
             seen, last = 0, max(learned, default=0)
             for index in sorted(learned):
                 self.shortened += len(turns[index][0]) > longest
@@ -131,7 +137,7 @@ class Conversations:
                     # After a full row, half the room is left for the replies to come.
                     later = row is not None and index < last
                     before = turns[max(0, index - room) : index]  # each has a token at least, so no more can fit
-                    row = _Row(persona + _latest(before, max(1, min(room - needed, room // 2 if later else room))))
+                    row = Row(persona + _latest(before, max(1, min(room - needed, room // 2 if later else room))))
                 row.learned.append(len(row.turns))
                 if wrong:
                     row.wrong[len(row.turns)] = wrong

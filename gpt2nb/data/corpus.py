@@ -15,7 +15,7 @@ from typing import Any
 from ..display import Card, MiB, Shown, counted, size
 from ..errors import Error
 from ..files import file_content
-from ..tokenizer import END_OF_TEXT
+from ..tokenizer_files import END_OF_TEXT
 from . import cache, decoding, fields
 from .copying import MIN_WORDS, Copying, find_copies
 from .decoding import END, cleaned, unreadable, utf8
@@ -72,9 +72,9 @@ class Corpus(Shown):
         end = END.decode("utf-8", "surrogateescape")
         return (decoder.decode(block).split(end) for block in self._blocks())
 
-    def _examples(self, count: int) -> list[str]:
+    def _examples(self, count: int, opening: str = END_OF_TEXT, ending: str = END_OF_TEXT) -> list[str]:
         *whole, start = next(self._parts())
-        return [END_OF_TEXT + learned(excerpt(text + END_OF_TEXT, 400)) for text in (whole or [start])[:count]]
+        return [opening + learned(excerpt(text + ending, 400)) for text in (whole or [start])[:count]]
 
     def _card(self) -> Card:
         facts = self._facts

@@ -10,7 +10,7 @@ from typing import Any, overload
 
 from ..display import Card, Shown, counted
 from ..errors import Error, did_you_mean
-from ..tokenizer import END_OF_TEXT
+from ..tokenizer_files import END_OF_TEXT
 from .copying import MIN_WORDS, Copying, find_copies
 from .decoding import END, cleaned, lines
 from .fields import SAMPLE_ROWS, Row, Template, flattened, is_list, leave_out, named_in, plain, text_column
@@ -64,17 +64,15 @@ class Dialogues(Shown):
             ("size", f"{counted(len(self), 'dialogue')}, {counted(turns, 'turn')}, {replies:,} to learn as replies")
         ]
         rows += [("format", ", ".join(self._formats))] if self._formats else []
-        return Preview(f"Dialogues: {self.name}", rows + example_rows(map(as_seen, self._dialogues[:2])), self._notes)
+        return Preview(f"Dialogues: {self.name}", rows + example_rows(map(_as_seen, self[:2])), self._notes)
 
 
-def as_seen(dialogue: Dialogue, speakers: Sequence[str] = (), replies_only: bool = True) -> str:
-    """The start of a dialogue as `TurnFormat` lays it out, with the turns that are learned marked."""
-    side = dialogue.replies[0] % 2 if dialogue.replies else 1
+def _as_seen(dialogue: Dialogue) -> str:
+    """The start of a dialogue in GPT-2's default turn format, with the turns that are learned marked."""
     texts = [excerpt(" ".join(dialogue.persona), 400) + END_OF_TEXT] if dialogue.persona else []
-    for index, turn in enumerate(dialogue.turns[: max(dialogue.replies, default=0) + 1 if replies_only else None]):
-        text = (speakers[index % 2 == side] if speakers else "") + excerpt(turn, 400) + END_OF_TEXT
-        is_reply = index in dialogue.replies and (not speakers or index % 2 == side)
-        texts.append(learned(text) if is_reply or (index and not replies_only) else text)
+    for index, turn in enumerate(dialogue.turns[: max(dialogue.replies, default=0) + 1]):
+        text = excerpt(turn, 400) + END_OF_TEXT
+        texts.append(learned(text) if index in dialogue.replies else text)
     return "".join(texts[:16]) + ("..." if len(texts) > 16 else "")
 
 

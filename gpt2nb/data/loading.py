@@ -2,7 +2,6 @@
 
 import hashlib
 import os
-from collections.abc import Sequence
 from itertools import pairwise
 from pathlib import Path
 from typing import Any
@@ -13,12 +12,13 @@ from ..display import counted
 from ..errors import notice
 from ..tokenizer import Tokenizer
 from .batches import held_out
+from .conversations import Conversations
 from .corpus import Corpus, read_quietly
-from .dialogues import Dialogues, as_seen, holds_dialogues, read_dialogues
-from .notes import Preview, announce, example_rows, unknown_markers
+from .dialogues import Dialogues, holds_dialogues, read_dialogues
+from .notes import Preview, announce, example_rows, excerpt, learned, unknown_markers
 from .sources import has_splits
 from .turns import Dialogue
-from .windows import VALIDATION_SHARE
+from .windows import VALIDATION_SHARE, Windows
 
 Data = Corpus | Dialogues
 
@@ -54,9 +54,15 @@ def report_markers(data: Data, tokenizer: Tokenizer) -> None:
     announce(unknown_markers(blocks, tokenizer.added_tokens, data.name))
 
 
-def example(data: Data, speakers: Sequence[str] = (), replies_only: bool = True) -> Preview:
+def example(data: Data, tokenizer: Tokenizer, rows: Windows | Conversations) -> Preview:
     """The first example as the model will see it, with the part that is learned marked."""
-    texts = data._examples(1) if isinstance(data, Corpus) else [as_seen(data[0], speakers, replies_only)]
+    if isinstance(rows, Conversations):
+        parts = [(excerpt(text, 400), is_learned) for text, is_learned in rows.example()]
+        shown = "".join(learned(text) if is_learned else text for text, is_learned in parts[:16])
+        texts = [shown + "..." if len(parts) > 16 else shown]
+    else:
+        assert isinstance(data, Corpus)
+        texts = data._examples(1, tokenizer.decode([tokenizer.start_id]), tokenizer.decode([tokenizer.eos_id]))
     return Preview(f"What the model sees of {data.name}", example_rows(texts))
 
 

@@ -25,7 +25,8 @@ _BREAK = re.compile(r"(?<=\S)[ \n\t]|(?<=[^\W_])[!-/:-@\[-`{-~、。，！？]")
 class Tokens:
     """The ids of a corpus: EOS, a document, EOS, a document, ..., EOS. It pickles as a reference to its file.
 
-    `starts` has the index of the EOS that opens each document, and then that of the last EOS.
+    `starts` has the index of the EOS that opens each document, and then that of the last EOS. For a model that
+    expects a BOS, one follows each EOS and stands for the first, and `starts` has their indices.
     """
 
     def __init__(self, entry: cache.Entry) -> None:
@@ -41,7 +42,7 @@ class Tokens:
 
 def tokenize(corpus: Corpus, tokenizer: Tokenizer, progress: Callable[[int, int], None] | None = None) -> Tokens:
     """Tokenize on all cores, or find it done. `progress(done, total)` counts bytes, and only if there is work."""
-    name = cache.entry_name("tokens", corpus._digest, tokenizer.fingerprint)
+    name = cache.entry_name("tokens", corpus._digest, tokenizer.fingerprint, *tokenizer.peculiarities)
     if entry := cache.fetch(name):
         return Tokens(entry)
     dtype = np.dtype("<u2" if len(tokenizer) <= 2**16 else "<u4")
@@ -65,8 +66,9 @@ def tokenize(corpus: Corpus, tokenizer: Tokenizer, progress: Callable[[int, int]
 
 
 def _batches(corpus: Corpus, tokenizer: Tokenizer) -> Iterator[tuple[np.ndarray, list[int]]]:
-    """The first EOS, then the ids of each block; each with the places of the EOS that close documents."""
-    yield np.array([tokenizer.eos_id], "<u4"), [0]
+    """The first id, then the ids of each block; each with the places of those that open documents."""
+    yield np.array([tokenizer.start_id], "<u4"), [0]
+    separator = list(dict.fromkeys([tokenizer.eos_id, tokenizer.start_id]))
     held = ""
     for parts in corpus._parts():
         parts[0] = held + parts[0]
@@ -81,8 +83,8 @@ def _batches(corpus: Corpus, tokenizer: Tokenizer) -> Iterator[tuple[np.ndarray,
         for index, encoded in enumerate(_encoded(chunks, tokenizer)):
             ids += encoded
             if index in closing:
-                ends.append(len(ids))
-                ids.append(tokenizer.eos_id)
+                ids += separator
+                ends.append(len(ids) - 1)
         yield np.array(ids, "<u4"), ends
 
 

@@ -3,7 +3,8 @@
 from collections.abc import Iterator
 
 from ..errors import notice
-from ..tokenizer import END_OF_TEXT, Tokenizer, spelled
+from ..tokenizer import Tokenizer, spelled
+from ..tokenizer_files import END_OF_TEXT
 from .corpus import Corpus
 from .loading import Data
 from .merges import learn_merges

@@ -7,7 +7,7 @@ from ..data.conversations import BOT, TurnFormat
 from ..display import Card, Shown
 from ..errors import Error
 from ..model.base import CausalModel
-from .decode import joined, write
+from .decode import Prompt, joined, write
 from .sampling import Sampling
 from .scoring import reply_score
 
@@ -56,7 +56,7 @@ def answer(
     room = max(1, window - sampling.max_new_tokens - len(opening))
     prompt = turn_format.flatten([*turn_format.history(conversation.persona, history, room), (opening, BOT)])
     segment = turn_format.segments[BOT] if turn_format.segments else None
-    pieces = write(module, turn_format.tokenizer, [prompt] * best_of, sampling, segment, sync)
+    pieces = write(module, turn_format.tokenizer, [Prompt(*prompt)] * best_of, sampling, segment, sync)
     reply = ""
     if best_of > 1:
         drafts = dict.fromkeys(text.strip() for text in joined(pieces, best_of))

@@ -3,46 +3,66 @@
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import closing
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 import torch
 
 from ..errors import Error
 from ..model.base import CausalModel
-from ..tokenizer import Tokenizer
+from ..tokenizer import CUT, Tokenizer
 from .cache import KVCache
 from .sampling import Sampling
 
 _ROWS_AT_ONCE = 16
 
-Prompt = tuple[list[int], list[int] | None]
-"""Its ids, and their segments if it has any."""
+
+class Prompt(NamedTuple):
+    ids: list[int]
+    segments: list[int] | None = None
+    owes_space: bool = False
+    """Whether the text ended in a space that `ids` leave out, so that the first new token must begin with one."""
+
+    @classmethod
+    def of(cls, text: str, tokenizer: Tokenizer) -> "Prompt":
+        """A word's token holds the space before it. After a space that stands alone, a model expects no word."""
+        if isinstance(text, str) and text.endswith(" ") and len(tokenizer.spaced_ids) > 1:
+            return cls(tokenizer.opened(tokenizer.encode(text[:-1])), owes_space=True)
+        return cls(tokenizer.opened(tokenizer.encode(text)))
 
 
 class TextStream:
-    """Turns ids into text as they come. It holds back half a character, and what may be the start of a stop string."""
+    """Turns ids into text as they come. It holds back half a character, and what may be the start of a stop string.
 
-    def __init__(self, tokenizer: Tokenizer, stops: Sequence[str] = ()) -> None:
+    If it `opens` a text, no tokens come before. With `after_space`, the first token's space is written already.
+    """
+
+    def __init__(
+        self, tokenizer: Tokenizer, stops: Sequence[str] = (), opens: bool = False, after_space: bool = False
+    ) -> None:
         self._tokenizer, self._stops = tokenizer, stops
+        self._opens, self._written = opens and not after_space, " " if after_space else ""
         self._ids: list[int] = []
         self._held = ""
         self.ended = False
 
     def add(self, token: int, last: bool = False) -> str:
         """The text that is now certain."""
-        self.ended = last or token == self._tokenizer.eos_id
-        if token != self._tokenizer.eos_id:
+        is_end = token in self._tokenizer.end_ids
+        self.ended = last or is_end
+        if not is_end:
             self._ids.append(token)
-        new = self._tokenizer.decode(self._ids)
+        decode = self._tokenizer.decode if self._opens else self._tokenizer.continuation
+        new = decode(self._ids).removeprefix(self._written)
         text = self._held + new
         if places := [place for stop in self._stops if (place := text.find(stop)) >= 0]:
             self.ended = True
             return text[: min(places)]
         if self.ended:
-            return text
-        if new.endswith("\ufffd"):
+            return text.rstrip(CUT)
+        if new.endswith(CUT):
             return ""
-        self._ids.clear()
+        self._ids, self._opens, self._written = [], False, ""
         sure = next(i for i in range(len(text) + 1) if not text[i:] or any(s.startswith(text[i:]) for s in self._stops))
         self._held = text[sure:]
         return text[:sure]
@@ -55,10 +75,20 @@ class _Row:
     segments: list[int] | None
     generator: torch.Generator
     text: TextStream
-    eos_id: int
+    end_ids: Sequence[int]
+    first_ids: list[int] | None
+    """What the first new token must be one of."""
     start: int = 0
     """Where the part that the model sees begins."""
     written: int = 0
+
+    @classmethod
+    def after(cls, prompt: Prompt, index: int, seed: int, tokenizer: Tokenizer, sampling: Sampling) -> "_Row":
+        ids = list(prompt.ids) or [tokenizer.start_id]
+        text = TextStream(tokenizer, sampling.stops, ids == [tokenizer.start_id], prompt.owes_space)
+        generator, segments = torch.Generator().manual_seed(seed), prompt.segments and list(prompt.segments)
+        first_ids = tokenizer.spaced_ids if prompt.owes_space else None
+        return cls(index, ids, segments, generator, text, tokenizer.end_ids, first_ids)
 
     def slide(self, window: int) -> int:
         """How many tokens the model sees."""
@@ -72,7 +102,10 @@ class _Row:
 
     def add(self, logits: torch.Tensor, sampling: Sampling, segment: int | None, last: bool) -> str:
         """Draw the next token, and return the text that is now certain."""
-        self.ids.append(sampling.choose(logits, self.ids, self.written, self.eos_id, self.generator))
+        if self.first_ids and not self.written:
+            kept = torch.tensor(self.first_ids)
+            logits = torch.full_like(logits, -torch.inf).index_copy_(0, kept, logits[kept])
+        self.ids.append(sampling.choose(logits, self.ids, self.written, self.end_ids, self.generator))
         self.written += 1
         if self.segments and segment is not None:
             self.segments.append(segment)
@@ -97,15 +130,8 @@ def write(
     fixed = sync is not None or module.device.type != "cpu"
     for first in range(0, len(prompts), _ROWS_AT_ONCE):
         rows = [
-            _Row(
-                index,
-                list(ids) or [tokenizer.eos_id],
-                segments and list(segments),
-                torch.Generator().manual_seed(int(seeds[index])),
-                TextStream(tokenizer, sampling.stops),
-                tokenizer.eos_id,
-            )
-            for index, (ids, segments) in enumerate(prompts[first : first + _ROWS_AT_ONCE], first)
+            _Row.after(Prompt(*prompt), index, int(seeds[index]), tokenizer, sampling)
+            for index, prompt in enumerate(prompts[first : first + _ROWS_AT_ONCE], first)
         ]
         left = sampling.max_new_tokens
         while left and rows:  # once for each filling of the window

@@ -27,9 +27,9 @@ def likeliest(
     logits: Tensor, tokenizer: Tokenizer, ids: Sequence[int], sampling: Sampling, count: int
 ) -> list[tuple[str, float]]:
     """Up to `count` pieces that may follow `ids`, with their probabilities."""
-    tokens, chances = sampling.distribution(logits, ids, written=0, eos_id=tokenizer.eos_id)
+    tokens, chances = sampling.distribution(logits, ids, written=0, ends=tokenizer.end_ids)
     pairs = zip(tokens[:count].tolist(), chances[:count].tolist())
-    return [(tokenizer.decode([token]), chance) for token, chance in pairs if chance > 0]
+    return [(tokenizer.continuation([token]), chance) for token, chance in pairs if chance > 0]
 
 
 @torch.no_grad()
@@ -67,7 +67,7 @@ def inspect(module: CausalModel, tokenizer: Tokenizer, ids: list[int]) -> Inspec
         looks.append(weights[0, :, -_LAST_QUERIES:].to("cpu", torch.float32, copy=True))
         logits = allowed(module.logits(hidden[0, -_LAST_GUESSES:]), module, tokenizer)
         chances, tokens = logits.softmax(1).max(1)
-        guesses.append([(tokenizer.decode([token]), chance) for token, chance in zip(tokens, chances.tolist())])
+        guesses.append([(tokenizer.continuation([token]), chance) for token, chance in zip(tokens, chances.tolist())])
 
     module.watch_layers(_row(module, visible_part(ids, module.window)), watch)
     losses, logits = token_losses(module, ids), next_logits(module, tokenizer, ids)

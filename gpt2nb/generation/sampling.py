@@ -82,27 +82,31 @@ class Sampling:
             ids, chances = ids[:kept], chances[:kept] / chances[:kept].sum()
         return ids, chances
 
-    def banned(self, seen: Sequence[int], written: int, eos_id: int) -> list[int]:
+    def banned(self, seen: Sequence[int], written: int, ends: Sequence[int]) -> list[int]:
         """The ids that would end the text too soon, or repeat a run of tokens in `seen`, the prompt included."""
-        ids = [eos_id] if written < self.min_new_tokens else []
+        ids = list(ends) if written < self.min_new_tokens else []
         if size := self.no_repeat_ngram_size:
             ending = seen[len(seen) - size + 1 :]
             ids += [seen[last] for last in range(size - 1, len(seen)) if seen[last - size + 1 : last] == ending]
         return ids
 
-    def distribution(self, logits: Tensor, seen: Sequence[int], written: int, eos_id: int) -> tuple[Tensor, Tensor]:
+    def distribution(
+        self, logits: Tensor, seen: Sequence[int], written: int, ends: Sequence[int]
+    ) -> tuple[Tensor, Tensor]:
         """The `shortlist` after `seen`, of which the last `written` are new. If all is banned, the text ends."""
         logits = self.penalised(logits, seen)
-        if banned := self.banned(seen, written, eos_id):
+        if banned := self.banned(seen, written, ends):
             logits = logits.index_fill(0, torch.tensor(banned), -torch.inf)
             if logits.max() == -torch.inf:
-                return torch.tensor([eos_id]), torch.ones(1)
+                return torch.tensor(ends[:1]), torch.ones(1)
         if self.temperature == 0:
             return torch.tensor([int(logits.numpy().argmax())]), torch.ones(1)
         return self.shortlist(logits)
 
-    def choose(self, logits: Tensor, seen: Sequence[int], written: int, eos_id: int, generator: torch.Generator) -> int:
-        ids, chances = self.distribution(logits, seen, written, eos_id)
+    def choose(
+        self, logits: Tensor, seen: Sequence[int], written: int, ends: Sequence[int], generator: torch.Generator
+    ) -> int:
+        ids, chances = self.distribution(logits, seen, written, ends)
         return int(ids[torch.multinomial(chances, 1, generator=generator)])
 
 

@@ -13,9 +13,11 @@ from ..runtime.backends import Backend
 from ..runtime.host import tunable_allocator
 from ..settings import Resolved
 from ..training.optimizers import OPTIMIZERS
+from .blocks import traced_block
 
 _FLOAT = 4
 _CPU_TORCH, _CUDA_TORCH, _XLA = 350 * MiB, 660 * MiB, 500 * MiB  # resident in a worker before its first tensor
+_TRANSFORMERS = 100 * MiB  # more, once that is imported
 _CUDA_ON_HOST = 1500 * MiB  # more, once a GPU or TPU is in use
 _DEVICE_CONTEXT, _TPU_PROGRAMS = 500 * MiB, 100 * MiB
 
@@ -95,6 +97,9 @@ def forecast(work: Workload, rows: int, chunk: int, recompute: int) -> dict[str,
 def _block(work: Workload, rows: int, item: int) -> tuple[int, int]:
     """The bytes that one block keeps, and the most that its backward pass needs on top of them."""
     config, settings, kind = work.config, work.settings, work.backend.runtime.kind
+    fused = "attention" not in work.naive and work.backend.fuses_attention(bool(settings.dropout))
+    if config.kind != "gpt2":
+        return traced_block(config, rows, work.width, settings.precision, settings.lora, settings.dropout, fused)
     tokens = rows * work.width
     narrow, wide = tokens * config.n_embd, tokens * config.inner
     # The inputs of both norms; their outputs, queries, keys, values and the attention's output; both sides of GELU.
@@ -106,8 +111,7 @@ def _block(work: Workload, rows: int, item: int) -> tuple[int, int]:
     )
     if settings.dropout:
         kept += 2 * narrow * (1 if kind == "cuda" else item)
-    fused = work.backend.fuses_attention(bool(settings.dropout))
-    if "attention" in work.naive or not fused:  # the matrix is written out, in fp32
+    if not fused:  # the matrix is written out, in fp32
         matrix = tokens * work.width * config.n_head * _FLOAT
         kept += matrix * (3 if settings.dropout else 1) + 3 * narrow * (_FLOAT - item)
         kept += 2 * narrow * _FLOAT if rows == 1 and item == _FLOAT else 0  # the values stay a view of all three
@@ -128,6 +132,8 @@ def runtime_size(work: Workload, tensors: int, passing: int) -> int:
     base = process_size(work.backend) + 24 * MiB * min(8, work.backend.runtime.host.cores // work.backend.workers)
     if work.settings.precision != "fp32" and not work.settings.lora:  # the CPU widens a gradient before it adds it
         base += work.config.vocab_size * work.config.n_embd * _FLOAT
+    if work.config.kind != "gpt2":
+        base += _TRANSFORMERS
     if work.backend.compiles:
         return base + _XLA + tensors // 2
     if work.keep_freed or not tunable_allocator():

@@ -34,7 +34,7 @@ _NOT_OF_THE_STEP = ("out", "on_event", "progress")  # arguments of `train`
 
 @dataclass(frozen=True, repr=False)
 class TextPlan(Plan):
-    """For `finetune`, from a formula."""
+    """For `finetune`, from a formula. Of a model other than GPT-2, one block is traced."""
 
     work: Workload
 
@@ -132,7 +132,7 @@ def plan(
     given = Settings.of(settings)
     name, config = describe(model)
     backend = choose_backend(given.device, given.workers, named_machine(machine))
-    return make_plan(name, replace(config, head=given.head), given, backend, naive=habits(naive))
+    return make_plan(name, with_head(config, given.head), given, backend, naive=habits(naive))
 
 
 def module_call(model: object, dataset: Any, loss: Loss | None, naive: object, settings: Change) -> ModuleCall | None:
@@ -191,6 +191,12 @@ def make_plan(
         if sum(parts.values()) * 17 // 16 + 4 * holes <= limit:  # they are hard to foresee
             work, parts = faster, roomy
     return TextPlan(parts, int(limit), name, given, work)
+
+
+def with_head(config: Config, head: str) -> Config:
+    if head != "lm" and config.kind != "gpt2":
+        raise Error(f"head={head!r} is for GPT-2, and this is a {config.kind!r} model. Leave `head` out.")
+    return replace(config, head=head)
 
 
 def checked_context(context: int, config: Config) -> int:

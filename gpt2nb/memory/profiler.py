@@ -10,7 +10,7 @@ import torch
 
 from ..data.batches import Choices, TextBatch
 from ..errors import Error
-from ..model.gpt2 import GPT2
+from ..model.folder import random_module
 from ..runtime.backends import Backend
 from ..runtime.choice import choose_backend
 from ..runtime.host import keep_freed_memory
@@ -41,8 +41,8 @@ def profile(
 ) -> Profile:
     """Measure the second of two training steps. A module takes what `train` takes, and is left as it was.
 
-    GPT-2 runs on random weights and tokens, which take the same memory as real ones. `naive=True` measures the naive
-    recipe; a list of "cache", "attention" and "logits" keeps only those of its habits.
+    A language model runs on random weights and tokens, which take the same memory as real ones. `naive=True` measures
+    the naive recipe; a list of "cache", "attention" and "logits" keeps only those of its habits.
     """
     if "machine" in settings:
         raise Error("profile measures this machine. For another one, forecast with gpt2nb.plan(model, machine=...).")
@@ -111,7 +111,7 @@ def random_training(worker: Worker, work: Workload) -> tuple[Stepper, _RandomRow
     """A model with random weights, ready for its first step, and one batch for it."""
     own_allocator = work.backend.uses_host_allocator and not worker.in_caller
     keep_freed_memory(False if own_allocator else None)
-    objective: Objective = text_objective(worker, GPT2(work.config).randomise(), work.settings)
+    objective: Objective = text_objective(worker, random_module(work.config), work.settings)
     if work.naive and isinstance(objective, NextToken):
         objective = Naive(objective, work.naive)
     stepper = Stepper(worker, objective, work.settings)

@@ -1,19 +1,22 @@
-"""What training and generation need of a model. An architecture is one subclass; GPT-2's is in gpt2.py.
+"""What training and generation need of a model. An architecture is one subclass; GPT-2's is in gpt2.py, and
+hf.py has the one for transformers' models.
 
 B is the batch, T the tokens and C the width.
 """
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
 from ..errors import Error
-from ..files import Content
-from ..tokenizer import Tokenizer
+from ..files import Content, json_content
+from ..tensorfile import tensor_content
+from ..tokenizer import IGNORED, Tokenizer
+from .config import Config
 
 LONGEST_SUM = 16384
 """The greatest inner size of a matrix product. From 32,767 on, Apple's M1 and M2 get them wrong (pytorch#195163)."""
@@ -24,11 +27,15 @@ class LayerCache(Protocol):
         """Store the new keys and values, and return all that the new tokens may attend to."""
 
 
+class Output(NamedTuple):
+    loss: Tensor | None
+    logits: Tensor
+    mc_loss: Tensor | None = None
+    mc_logits: Tensor | None = None
+
+
 class CausalModel(nn.Module, ABC):
-    @property
-    @abstractmethod
-    def window(self) -> int:
-        """The most tokens that it reads at once."""
+    config: Config
 
     @property
     @abstractmethod
@@ -37,8 +44,8 @@ class CausalModel(nn.Module, ABC):
 
     @property
     @abstractmethod
-    def output_weight(self) -> Tensor:
-        """(vocabulary, C). The logits are the hidden states times its transpose."""
+    def embeddings(self) -> Sequence[nn.Embedding | nn.Linear]:
+        """The token embedding and, if it has a weight of its own, the output layer. Each is (vocabulary, C)."""
 
     @abstractmethod
     def hidden_states(
@@ -59,8 +66,25 @@ class CausalModel(nn.Module, ABC):
         """
 
     @abstractmethod
-    def files(self, tokenizer: Tokenizer) -> dict[str, Content]:
-        """The files of a folder that transformers opens, by name. Adapters are not among them."""
+    def watch_layers(self, ids: Tensor, watch: Callable[[Tensor, Tensor], object]) -> None:
+        """Read `ids` (B, T), and call `watch(attention, hidden)` after each layer.
+
+        `attention` is (B, heads, T, T). `hidden` is what `hidden_states` would give if that layer were the last.
+        """
+
+    @property
+    def window(self) -> int:
+        """The most tokens that it reads at once."""
+        return self.config.n_positions
+
+    @property
+    def output_weight(self) -> Tensor:
+        """The logits are the hidden states times its transpose."""
+        return self.embeddings[-1].weight
+
+    @property
+    def embedding_name(self) -> str:
+        return next(name for name, each in self.named_parameters() if each is self.embeddings[0].weight)
 
     @property
     def device(self) -> torch.device:
@@ -69,24 +93,38 @@ class CausalModel(nn.Module, ABC):
     @property
     def speakers(self) -> tuple[str, ...]:
         """What the user's and the bot's turns start with, if anything."""
-        return ()
+        return self.config.speakers
 
     @property
     def segments(self) -> tuple[int, ...]:
         """The ids whose embeddings mark the persona, the user and the bot, if it was trained with them."""
-        return ()
+        return self.config.segments
 
     @property
     def ranking_head(self) -> nn.Linear | None:
         """Scores a reply from the hidden state of its last token."""
         return None
 
-    def watch_layers(self, ids: Tensor, watch: Callable[[Tensor, Tensor], object]) -> None:
-        """Read `ids` (B, T), and call `watch(attention, hidden)` after each layer.
+    def current_config(self) -> Config:
+        return self.config
 
-        `attention` is (B, heads, T, T). `hidden` is what `hidden_states` would give if that layer were the last.
-        """
-        raise Error("Only the layers of a GPT-2 can be shown. `tokens`, `next_tokens` and `surprise` take any model.")
+    def stored_weights(self) -> dict[str, Tensor]:
+        """By the names that they have in a file. Adapters are not among them."""
+        return {name: each for name, each in self.state_dict().items() if ".lora_" not in name}
+
+    def files(self, tokenizer: Tokenizer) -> dict[str, Content]:
+        """The files of a folder that transformers opens, by name."""
+        return {
+            "model.safetensors": tensor_content(self.stored_weights()),
+            **tokenizer.files(),
+            "config.json": json_content(self.current_config().to_json(tokenizer)),
+        }
+
+    def places_of(self, ids: Tensor) -> Tensor:
+        """0 to T - 1."""
+        if (length := ids.shape[-1]) > self.window:
+            raise Error(f"The model reads {self.window:,} tokens at most, not {length:,}. Cut the input.")
+        return torch.arange(length, device=ids.device)
 
     def logits(self, hidden: Tensor) -> Tensor:
         if hidden.device.type == "mps" and torch.is_grad_enabled():  # the backward pass sums over the vocabulary
@@ -97,6 +135,18 @@ class CausalModel(nn.Module, ABC):
         for module in self.modules():
             if isinstance(module, nn.Dropout):
                 module.p = probability
+
+
+def next_token_loss(logits: Tensor, labels: Tensor) -> Tensor:
+    targets = F.pad(labels[..., 1:], (0, 1), value=IGNORED)
+    return F.cross_entropy(logits.flatten(0, -2).float(), targets.flatten(), ignore_index=IGNORED)
+
+
+def attention_weights(q: Tensor, k: Tensor, scale: float) -> Tensor:
+    """(B, heads, T, T): how much each token takes from each one up to it. The fused kernel never stores them."""
+    scores = q @ k.transpose(2, 3) * scale
+    future = torch.ones_like(scores[0, 0], dtype=torch.bool).triu(1)
+    return scores.masked_fill(future, -torch.inf).softmax(-1)
 
 
 def padding_mask(keep: Tensor, queries: Tensor) -> Tensor:

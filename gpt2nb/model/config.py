@@ -1,11 +1,13 @@
 """A model's sizes and options, and their form in a Hugging Face `config.json`."""
 
 import json
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from pathlib import Path
+from typing import Any, TypeVar
 
 from ..errors import Error
 from ..files import MALFORMED
+from ..tokenizer import Tokenizer
 
 FORMAT = 1
 """The version of what gpt2nb keeps under its own key in `config.json`."""
@@ -15,10 +17,12 @@ _SIZES = {"n_layer": 1024, "n_embd": 2**16, "n_head": 2**16, "n_positions": 2**2
 _OPTIONS = ("n_inner", "layer_norm_epsilon", "activation_function", "scale_attn_weights",
             "scale_attn_by_inverse_layer_idx")  # fmt: skip
 
+C = TypeVar("C", bound="Config")
+
 
 @dataclass(frozen=True)
 class Config:
-    """Fields have transformers' names and defaults, apart from the last four."""
+    """Fields have transformers' names and defaults, apart from the last five."""
 
     n_layer: int = 12
     n_embd: int = 768
@@ -38,12 +42,14 @@ class Config:
     """The ids whose embeddings mark the persona, the user and the bot, if the model was trained with them."""
     untrained: bool = False
     """Made by `new`, so that `finetune` gives it other defaults."""
+    new_tokens: tuple[int, ...] = ()
+    """The first id and the end of those that were added and not trained since. Even LoRA trains their embeddings."""
 
     @property
     def computation(self) -> list[tuple[str, object]]:
         """What the model computes, by which stored runs are known. Defaults are left out, so a field can be added."""
-        defaults = asdict(Config(untrained=self.untrained))
-        return sorted((name, value) for name, value in asdict(self).items() if value != defaults[name])
+        defaults = asdict(Config(untrained=self.untrained, new_tokens=self.new_tokens))
+        return sorted((name, value) for name, value in asdict(self).items() if value != defaults.get(name))
 
     @property
     def inner(self) -> int:
@@ -64,39 +70,37 @@ class Config:
         head: list[tuple[int, ...]] = [(1, width), (1,)] if self.head == "double" else []
         return [(self.vocab_size, width), (self.n_positions, width), *block * self.n_layer, *norm, *head]
 
+    @property
+    def kind(self) -> str:
+        return "gpt2"
+
+    def with_new_tokens(self, ids: range) -> "Config":
+        if not ids:
+            return self
+        first = min((ids.start, *self.new_tokens))
+        return replace(self, vocab_size=max(self.vocab_size, ids.stop), new_tokens=(first, ids.stop))
+
     @classmethod
-    def read(cls, path: Path) -> "Config":
-        try:
-            stored = json.loads(path.read_text("utf-8-sig"))
-            # DialoGPT's first configs name no model_type.
-            kind = stored.get("model_type", "gpt2" if "n_embd" in stored else "unnamed")
-            ours = stored.get("gpt2nb", {})
-            newer = ours.get("format", FORMAT) > FORMAT
-            config = cls(
-                **{key: stored[key] for key in (*_SIZES, *_OPTIONS) if key in stored and kind == "gpt2"},
-                speakers=tuple(ours.get("speakers", ())),
-                segments=tuple(ours.get("segments", ())),
-                untrained=ours.get("untrained") is True,
-            )
-        except (OSError, *MALFORMED) as error:
-            raise Error(f"{path} is missing or damaged: {error}. Copy or download it again.") from error
-        remedy = "gpt2nb loads the GPT-2 family: distilgpt2, gpt2 to gpt2-xl, DialoGPT and their fine-tunes."
-        if kind != "gpt2":
-            raise Error(f"{path} describes a {kind!r} model. {remedy} For any other module, use gpt2nb.train.")
+    def from_json(cls, stored: dict[str, Any], path: Path) -> "Config":
+        config = cls(**{key: stored[key] for key in (*_SIZES, *_OPTIONS) if key in stored}, **own_fields(stored, path))
         if stored.get("add_cross_attention") or config.activation_function not in (*_TANH_GELUS, "gelu"):
-            raise Error(f"{path} asks for cross-attention or an activation other than GELU. {remedy}")
-        if newer:
-            raise Error(f"{path} was written by a newer gpt2nb. Upgrade gpt2nb to open it.")
-        if problem := config._problem():
+            raise Error(
+                f"{path} asks for cross-attention or an activation other than GELU, which gpt2nb's GPT-2 lacks. "
+                "For any other module, use gpt2nb.train."
+            )
+        return config.checked(path)
+
+    def checked(self: C, path: Path) -> C:
+        if problem := self._problem():
             raise Error(f"{path} is damaged: {problem}. Copy or download it again.")
-        return config
+        return self
 
     def _problem(self) -> str | None:
         sizes = _SIZES if self.n_inner is None else _SIZES | {"n_inner": 2**20}
         for key, most in sizes.items():
             if type(value := getattr(self, key)) is not int or not 1 <= value <= most:
                 return f"{key} must be a whole number from 1 to {most:,}, not {value!r:.40}"
-        if self.n_embd % self.n_head:
+        if self.kind == "gpt2" and self.n_embd % self.n_head:
             return "n_embd must be a multiple of n_head"
         if type(self.layer_norm_epsilon) not in (int, float) or not 0 <= self.layer_norm_epsilon < 1:
             return "layer_norm_epsilon must be a small number"
@@ -110,19 +114,52 @@ class Config:
             type(each) is int and 0 <= each < self.vocab_size for each in self.segments
         ):
             return "segments must be three token ids"
+        if len(self.new_tokens) not in (0, 2) or not all(
+            type(each) is int and 0 <= each <= self.vocab_size for each in self.new_tokens
+        ):
+            return "new_tokens must be a range of token ids"
         return None
 
-    def to_json(self, eos_id: int) -> dict[str, object]:
-        ours = {"format": FORMAT, "speakers": self.speakers, "segments": self.segments}
+    def to_json(self, tokenizer: Tokenizer) -> dict[str, object]:
         return {
             "model_type": "gpt2",
             "architectures": ["GPT2DoubleHeadsModel" if self.head == "double" else "GPT2LMHeadModel"],
             **{key: getattr(self, key) for key in (*_SIZES, *_OPTIONS)},
-            "bos_token_id": eos_id,
-            "eos_token_id": eos_id,
+            "n_ctx": self.n_positions,  # the name that llama.cpp's converter reads
+            "bos_token_id": tokenizer.start_id,
+            "eos_token_id": tokenizer.eos_id,
+            "pad_token_id": tokenizer.pad_id,
             "tie_word_embeddings": True,
-            "gpt2nb": ours | {"untrained": True} if self.untrained else ours,
+            "gpt2nb": self.own_json(),
         }
+
+    def own_json(self) -> dict[str, object]:
+        rare = {name: getattr(self, name) for name in ("untrained", "new_tokens") if getattr(self, name)}
+        return {"format": FORMAT, "speakers": self.speakers, "segments": self.segments, **rare}
+
+
+def read_json(path: Path) -> dict[str, Any]:
+    try:
+        return {**json.loads(path.read_text("utf-8-sig"))}
+    except (OSError, *MALFORMED) as error:
+        raise Error(f"{path} is missing or damaged: {error}. Copy or download it again.") from error
+
+
+def kind_of(stored: dict[str, Any]) -> object:
+    """DialoGPT's first configs name no model_type."""
+    return stored.get("model_type", "gpt2" if "n_embd" in stored else "unnamed")
+
+
+def own_fields(stored: dict[str, Any], path: Path) -> dict[str, Any]:
+    """The fields of a `Config` that gpt2nb keeps under its own key."""
+    try:
+        ours = stored.get("gpt2nb", {})
+        if ours.get("format", FORMAT) > FORMAT:
+            raise Error(f"{path} was written by a newer gpt2nb. Upgrade gpt2nb to open it.")
+        lists = {name: tuple(ours.get(name, ())) for name in ("speakers", "segments", "new_tokens")}
+    except MALFORMED as error:
+        raise Error(f"{path} is damaged: {error}. Copy or download it again.") from error
+    return {**lists, "untrained": ours.get("untrained") is True}
 
 
 _MEDIUM, _LARGE = Config(24, 1024, 16), Config(36, 1280, 20)

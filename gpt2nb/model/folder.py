@@ -5,26 +5,53 @@ import zipfile
 from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import Path
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from ..errors import Error
-from ..files import MALFORMED, replace_files
+from ..files import MALFORMED, Content, replace_files
 from ..tensorfile import TensorFile
-from ..tokenizer import Tokenizer
+from ..tokenizer_files import SETTINGS, VOCABULARIES
 from .base import CausalModel
-from .config import Config
+from .config import Config, kind_of, read_json
 from .gpt2 import GPT2
+from .hf import Adapted, AdaptedConfig
 
+CONFIG, ADAPTER_CONFIG, CARD = "config.json", "adapter_config.json", "README.md"
 WEIGHT_FILES = (
     "model.safetensors",
     "model.safetensors.index.json",
     "pytorch_model.bin",
     "pytorch_model.bin.index.json",
 )
-_EMBEDDING = "transformer.wte.weight"
-_TIED_COPIES = ("lm_head.weight", "lm_head.decoder.weight")
+HEAD = "lm_head.weight"
+_OTHER_HEADS = ("lm_head.decoder.weight", "embed_out.weight")  # DialoGPT's name for it, and GPT-NeoX's
+_FLOATS = (torch.float32, torch.float16, torch.bfloat16, torch.float64)
+
+
+class Stored(NamedTuple):
+    """A tensor that is still on the disk."""
+
+    file: Mapping[str, Tensor]
+    key: str
+
+    def read(self) -> Tensor:
+        """In fp32."""
+        tensor = self.file[self.key]
+        if tensor.dtype not in _FLOATS:
+            raise Error(
+                f"{self.key} is stored as {str(tensor.dtype).removeprefix('torch.')}, which is unsupported: gpt2nb "
+                "reads weights in fp32, fp16 or bf16. Use a version of the model that is not quantised."
+            )
+        # A pickle's tensors map its file, which must not stay in use.
+        return tensor.to(torch.float32, copy=not isinstance(self.file, TensorFile)).contiguous()
+
+
+def read_config(folder: Path) -> Config:
+    stored = read_json(path := folder / CONFIG)
+    return (Config if kind_of(stored) == "gpt2" else AdaptedConfig).from_json(stored, path)
 
 
 def shard_names(path: Path) -> list[str]:
@@ -37,39 +64,32 @@ def shard_names(path: Path) -> list[str]:
         raise Error(f"{path} is damaged: {error!r}. Copy or download it again.") from error
 
 
-def load_module(folder: Path) -> GPT2:
+def outline_of(config: Config) -> CausalModel:
+    """A model whose weights have shapes and no memory."""
+    with torch.device("meta"):
+        return Adapted(config) if isinstance(config, AdaptedConfig) else GPT2(config)
+
+
+def random_module(config: Config) -> CausalModel:
+    return Adapted(config) if isinstance(config, AdaptedConfig) else GPT2(config).randomise()
+
+
+def load_module(folder: Path) -> CausalModel:
     """The model in `folder`, on the CPU in fp32. Each tensor is read once and becomes the parameter."""
-    config = Config.read(folder / "config.json")
-    stored = _stored_tensors(folder)
+    config, stored = read_config(folder), stored_tensors(folder)
     if "multiple_choice_head.summary.weight" in stored:
         config = replace(config, head="double")
-    copies = [stored.pop(name) for name in _TIED_COPIES if name in stored]
-    if copies and _EMBEDDING not in stored:
-        stored[_EMBEDDING] = copies.pop()
-    for file, key in copies:
-        if not torch.equal(file[key], stored[_EMBEDDING][0][stored[_EMBEDDING][1]]):
-            raise Error(
-                f"{key} in {folder} differs from the token embedding, but in GPT-2 they are one matrix. "
-                "The two came untied while that model was trained; open it in transformers with "
-                "tie_word_embeddings=False."
-            )
-    if f"transformer.h.{config.n_layer - 1}.ln_1.weight" not in stored:  # before so many blocks are built
-        raise Error(
-            f"{folder} lacks transformer.h.{config.n_layer - 1}, but config.json says n_layer={config.n_layer}."
-        )
-    with torch.device("meta"):
-        module = GPT2(config)
+    _require_as_many_blocks(folder, stored, config)
+    module = outline_of(config)
     expected = module.state_dict()
+    if HEAD in stored and HEAD not in expected:
+        _require_tied(folder, stored.setdefault(module.embedding_name, stored[HEAD]), stored[HEAD])
     if missing := [name for name in expected if name not in stored]:
         more = f" and {len(missing) - 1} more weights" if len(missing) > 1 else ""
         raise Error(f"{folder} lacks {missing[0]}{more}. Copy or download the model again, with its own config.json.")
-    if any(name.startswith(f"transformer.h.{config.n_layer}.") for name in stored):
-        raise Error(f"{folder} holds transformer.h.{config.n_layer}, but config.json says n_layer={config.n_layer}.")
     weights = {}
     for name, blank in expected.items():
-        file, key = stored[name]
-        # A pickle's tensors map its file, which must not stay in use.
-        weights[name] = file[key].to(torch.float32, copy=not isinstance(file, TensorFile)).contiguous()
+        weights[name] = stored[name].read()
         if weights[name].shape != blank.shape:
             raise Error(
                 f"{name} in {folder} has the shape {list(weights[name].shape)}, but config.json implies "
@@ -79,42 +99,68 @@ def load_module(folder: Path) -> GPT2:
     return module.eval()
 
 
-def save_folder(folder: Path, module: CausalModel, tokenizer: Tokenizer) -> None:
-    """All or nothing. Only the files of an earlier model of this kind are replaced, and others stay as they are."""
-    files = module.files(tokenizer)
+def _require_as_many_blocks(folder: Path, stored: Mapping[str, Stored], config: Config) -> None:
+    """Before so many are built."""
+    numbers = (next((int(part) for part in name.split(".") if part.isdecimal()), -1) for name in stored)
+    if (count := max(numbers, default=-1) + 1) != config.n_layer:
+        raise Error(
+            f"{folder} holds {count} blocks, but config.json says n_layer={config.n_layer}. "
+            "Use the config.json that was saved with these weights."
+        )
+
+
+def _require_tied(folder: Path, embedding: Stored, head: Stored) -> None:
+    if head is not embedding and not torch.equal(embedding.read(), head.read()):
+        raise Error(
+            f"{head.key} in {folder} differs from the token embedding, but in this model they are one matrix. "
+            "The two came untied while it was trained; open it in transformers with tie_word_embeddings=False."
+        )
+
+
+def save_folder(folder: Path, files: Mapping[str, Content], kind: str) -> None:
+    """All or nothing. Only the files of an earlier model of this `kind` are replaced, and others stay as they are."""
+    stale = [name for name in (*SETTINGS, *VOCABULARIES) if name not in files]  # they would overrule the new tokenizer
     try:
-        if taken := [name for name in (*files, *WEIGHT_FILES) if (folder / name).exists()]:
-            _require_own_kind(folder, taken[0])
-        replace_files(folder, files)
+        ours = (*files, *stale, *WEIGHT_FILES, CONFIG, ADAPTER_CONFIG)
+        if taken := [name for name in ours if name != CARD and (folder / name).exists()]:
+            _require_kind(folder, taken[0], kind)
+        replace_files(folder, files, stale)
     except OSError as error:
         raise Error(f"Could not save to {folder}: {error}. The model is still in memory; save it elsewhere.") from error
 
 
-def _require_own_kind(folder: Path, taken: str) -> None:
+def _require_kind(folder: Path, taken: str, kind: str) -> None:
     try:
-        Config.read(folder / "config.json")
+        found = "LoRA" if (folder / ADAPTER_CONFIG).exists() else read_config(folder).kind
+        reason = f"the folder holds a {found!r} model"
     except Error as error:
-        reason = str(error).partition(". ")[0]
+        found, reason = "", str(error).partition(". ")[0]
+    if found != kind:
+        label = "GPT-2" if kind == "gpt2" else kind
         raise Error(
-            f"{folder / taken} is not part of a GPT-2 model, so it is left alone: {reason}. Save to another folder."
-        ) from error
+            f"{folder / taken} is not part of a {label} model, so it is left alone: {reason}. Save to another folder."
+        )
 
 
-def _stored_tensors(folder: Path) -> dict[str, tuple[Mapping[str, Tensor], str]]:
-    """For each of our parameter names, the file that holds it and its key there."""
+def stored_tensors(folder: Path) -> dict[str, Stored]:
+    """By our parameter names."""
     first = next((folder / name for name in WEIGHT_FILES if (folder / name).exists()), None)
     if first is None:
         raise Error(f"{folder} has no weights. It needs model.safetensors or pytorch_model.bin, sharded or not.")
-    stored = {}
-    for shard in shard_names(first):
-        file = TensorFile(folder / shard) if shard.endswith(".safetensors") else _read_pickle(folder / shard)
-        for key in file:
-            name = key.removeprefix("module.").removeprefix("_orig_mod.")  # left by DDP and torch.compile
-            stored["transformer." + name if name.startswith(("wte.", "wpe.", "h.", "ln_f.")) else name] = file, key
-    return stored
+    files = (read_weights(folder / shard) for shard in shard_names(first))
+    return {our_name(key): Stored(file, key) for file in files for key in file}
 
 
-def _read_pickle(path: Path) -> Mapping[str, Tensor]:
+def our_name(key: str) -> str:
+    name = key.removeprefix("module.").removeprefix("_orig_mod.")  # left by DDP and torch.compile
+    if name in _OTHER_HEADS:
+        return HEAD
+    return "transformer." + name if name.startswith(("wte.", "wpe.", "h.", "ln_f.")) else name
+
+
+def read_weights(path: Path) -> Mapping[str, Tensor]:
+    if path.suffix == ".safetensors":
+        return TensorFile(path)
     try:
         return dict(torch.load(path, map_location="cpu", weights_only=True, mmap=zipfile.is_zipfile(path)))
     except Exception as error:  # a damaged pickle can raise nearly anything

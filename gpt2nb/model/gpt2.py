@@ -7,17 +7,13 @@ import math
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from ..errors import Error
-from ..files import Content, json_content
-from ..tensorfile import tensor_content
-from ..tokenizer import IGNORED, Tokenizer
-from .base import CausalModel, LayerCache, padding_mask
+from .base import CausalModel, LayerCache, Output, attention_weights, next_token_loss, padding_mask
 from .config import Config
 
 
@@ -60,15 +56,12 @@ class Attention(nn.Module):
         return [part.unflatten(-1, (self.heads, -1)).transpose(1, 2) for part in self.c_attn(x).chunk(3, dim=-1)]
 
     def weights(self, x: Tensor) -> Tensor:
-        """(B, heads, T, T): how much each token takes from each one up to it. The fused kernel never stores them."""
         q, k, _ = self.project(x)
-        scores = q @ k.transpose(2, 3) * self.scale
-        future = torch.ones_like(scores[0, 0], dtype=torch.bool).triu(1)
-        return scores.masked_fill(future, -torch.inf).softmax(-1)
+        return attention_weights(q, k, self.scale)
 
     def attention(self, q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None) -> Tensor:
         dropout = self.dropout.p if self.training else 0.0
-        causal = mask is None and q.shape[2] > 1
+        causal = mask is None and bool(q.shape[2] > 1)  # in an export, a size is a symbol
         return F.scaled_dot_product_attention(q, k, v, mask, dropout, is_causal=causal, scale=self.scale)
 
 
@@ -143,13 +136,6 @@ class ChoiceHead(nn.Module):
         return self.summary(hidden).squeeze(-1)
 
 
-class Output(NamedTuple):
-    loss: Tensor | None
-    logits: Tensor
-    mc_loss: Tensor | None = None
-    mc_logits: Tensor | None = None
-
-
 class GPT2(CausalModel):
     """A new model's matrices are uninitialised: load weights into it, or call `randomise`."""
 
@@ -171,21 +157,18 @@ class GPT2(CausalModel):
         mc_labels: Tensor | None = None,
     ) -> Output:
         """The plain computation, with transformers' arguments. Inputs are (B, T), or (B, candidates, T) to rank."""
-        length = input_ids.shape[-1]
-        if length > self.config.n_positions:
-            raise Error(f"The model reads {self.config.n_positions:,} tokens at most, not {length:,}. Cut the input.")
+        places, length = self.places_of(input_ids), input_ids.shape[-1]
         ids = input_ids.reshape(-1, length)
         positions, segments, keep = (
             None if each is None else each.reshape(-1, length)
             for each in (position_ids, token_type_ids, attention_mask)
         )
-        mask = None if keep is None else padding_mask(keep.bool(), torch.arange(length, device=ids.device))
+        mask = None if keep is None else padding_mask(keep.bool(), places)
         hidden = self.transformer(ids, positions, segments, mask).reshape(*input_ids.shape, -1)
         logits = self.logits(hidden)
         loss = mc_loss = mc_logits = None
         if labels is not None:
-            targets = F.pad(labels[..., 1:], (0, 1), value=IGNORED)
-            loss = F.cross_entropy(logits.flatten(0, -2).float(), targets.flatten(), ignore_index=IGNORED)
+            loss = next_token_loss(logits, labels)
         if self.multiple_choice_head is not None:
             scores = self.multiple_choice_head(hidden)
             mc_logits = scores[..., -1] if mc_token_ids is None else scores.gather(-1, mc_token_ids[..., None])[..., 0]
@@ -194,24 +177,12 @@ class GPT2(CausalModel):
         return Output(loss, logits, mc_loss, mc_logits)
 
     @property
-    def window(self) -> int:
-        return self.config.n_positions
-
-    @property
     def blocks(self) -> Sequence[nn.Module]:
         return list(self.transformer.h)
 
     @property
-    def output_weight(self) -> Tensor:
-        return self.transformer.wte.weight
-
-    @property
-    def speakers(self) -> tuple[str, ...]:
-        return self.config.speakers
-
-    @property
-    def segments(self) -> tuple[int, ...]:
-        return self.config.segments
+    def embeddings(self) -> Sequence[nn.Embedding]:
+        return [self.transformer.wte]
 
     @property
     def ranking_head(self) -> nn.Linear | None:
@@ -232,14 +203,6 @@ class GPT2(CausalModel):
         """`config`, no longer `untrained` if some other loop has trained the weights."""
         has_learned = self.config.untrained and self.transformer.ln_f.bias.any()
         return replace(self.config, untrained=False) if has_learned else self.config
-
-    def files(self, tokenizer: Tokenizer) -> dict[str, Content]:
-        weights = {name: each for name, each in self.state_dict().items() if ".lora_" not in name}
-        return {
-            "model.safetensors": tensor_content(weights),
-            **tokenizer.files(),
-            "config.json": json_content(self.current_config().to_json(tokenizer.eos_id)),
-        }
 
     @torch.no_grad()
     def randomise(self, seed: int = 0) -> "GPT2":

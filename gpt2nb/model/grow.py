@@ -5,33 +5,66 @@ from dataclasses import replace
 import torch
 from torch import nn
 
+from ..display import counted
+from ..errors import Error, notice
+from ..tokenizer import Tokenizer
+from .base import CausalModel
 from .config import Config
 from .gpt2 import GPT2, ChoiceHead
 
 
 @torch.no_grad()
-def grow_vocabulary(module: GPT2, size: int) -> None:
+def grow_vocabulary(module: CausalModel, size: int) -> None:
     """New tokens start as the mean embedding.
 
     Their logit is then the mean logit, so none is ever the likeliest token, and each takes at most 1 / vocabulary of
     the probability. Zeros or noise would win everywhere, as GPT-2's own logits lie near -100.
     """
-    old = module.transformer.wte.weight
-    if size > len(old):
-        grown = torch.cat([old, old.mean(0).expand(size - len(old), -1)])
-        module.transformer.wte = nn.Embedding.from_pretrained(grown, freeze=not old.requires_grad)
-        module.config = replace(module.config, vocab_size=size)
+    if size <= module.config.vocab_size:
+        return
+    for each in module.embeddings:
+        old = each.weight
+        each.weight = nn.Parameter(torch.cat([old, old.mean(0).expand(size - len(old), -1)]), old.requires_grad)
+        setattr(each, "num_embeddings" if isinstance(each, nn.Embedding) else "out_features", size)
+    module.config = replace(module.config, vocab_size=size)
+
+
+def add_new_tokens(module: CausalModel, ids: range) -> None:
+    config = module.config.with_new_tokens(ids)
+    grow_vocabulary(module, config.vocab_size)
+    module.config = config
+
+
+def missing_tokens(config: Config, tokenizer: Tokenizer) -> range:
+    """The added tokens that a model has no embedding for. Many were published so, some even without their EOS."""
+    beyond = range(config.vocab_size, len(tokenizer))
+    if not set(beyond) <= set(tokenizer.added_tokens.values()):
+        raise Error(
+            f"The tokenizer has {len(tokenizer):,} tokens, but the model only {config.vocab_size:,}. "
+            "Use the tokenizer that was saved with these weights."
+        )
+    if beyond:
+        notice(
+            f"The model has no embedding for {counted(len(beyond), 'added token')}, so it gets the mean of the others."
+        )
+    return beyond
 
 
 @torch.no_grad()
-def grow_into(module: GPT2, config: Config, seed: int) -> None:
+def grow_into(module: CausalModel, config: Config, seed: int) -> None:
     """Make `module`, which is on the CPU, a model of `config`: the same sizes, perhaps other tokens and heads."""
     generator = torch.Generator().manual_seed(seed)
     known = module.config.vocab_size
     grow_vocabulary(module, config.vocab_size)
     for segment in config.segments:
         if segment >= known:  # segments that start alike would tell the model nothing
-            module.transformer.wte.weight[segment] += 0.02 * torch.randn(config.n_embd, generator=generator)
+            module.output_weight[segment] += 0.02 * torch.randn(config.n_embd, generator=generator)
+    if isinstance(module, GPT2):
+        _fit_head(module, config, generator)
+    module.config = config
+
+
+def _fit_head(module: GPT2, config: Config, generator: torch.Generator) -> None:
     if config.head == "lm":
         module.multiple_choice_head = None
     elif module.multiple_choice_head is None:
@@ -39,4 +72,3 @@ def grow_into(module: GPT2, config: Config, seed: int) -> None:
         # As in transformers. From a smaller start, the ranking gradient in the blocks drowns in the language one.
         head.summary.weight.normal_(0, 0.02, generator=generator)
         head.summary.bias.zero_()
-    module.config = config

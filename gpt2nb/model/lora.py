@@ -1,46 +1,103 @@
-"""LoRA: the block matrices stay frozen, and each learns a correction of low rank."""
+"""LoRA: the block matrices stay frozen, and each learns a correction of low rank. New tokens learn their embeddings."""
 
 from collections.abc import Mapping
+from dataclasses import replace
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 
-from .gpt2 import GPT2, Projection
+from .base import CausalModel
+from .gpt2 import Projection
 
 
 class LowRankProjection(nn.Module):
     """A `Projection` whose weight is in effect `weight + lora_a @ lora_b`. In peft's terms, alpha equals the rank."""
 
-    def __init__(self, base: Projection, rank: int, generator: torch.Generator) -> None:
+    def __init__(self, base: Projection | nn.Linear, rank: int, generator: torch.Generator) -> None:
         super().__init__()
         self.weight, self.bias = base.weight, base.bias
-        (inputs, outputs), device = base.weight.shape, base.weight.device
+        (inputs, outputs), device = as_projection(base).shape, base.weight.device
         start = torch.empty(inputs, rank).uniform_(-(inputs**-0.5), inputs**-0.5, generator=generator)
         self.lora_a = nn.Parameter(start.to(device))
         self.lora_b = nn.Parameter(torch.zeros(rank, outputs).to(device))
 
     def forward(self, x: Tensor) -> Tensor:
         flat = x.flatten(0, -2)
-        y = torch.addmm(torch.addmm(self.bias, flat, self.weight), flat @ self.lora_a, self.lora_b)
-        return y.unflatten(0, x.shape[:-1])
+        return torch.addmm(self.frozen(flat), flat @ self.lora_a, self.lora_b).unflatten(0, x.shape[:-1])
+
+    def frozen(self, x: Tensor) -> Tensor:
+        return torch.addmm(self.bias, x, self.weight)
 
 
-def add_lora(module: GPT2, rank: int, seed: int) -> None:
-    """Freeze the transformer and give each of its projections an adapter. A ranking head stays trainable."""
-    module.transformer.requires_grad_(False)
+class LowRankLinear(LowRankProjection):
+    """The same for an `nn.Linear`, whose weight is transposed."""
+
+    def frozen(self, x: Tensor) -> Tensor:
+        return F.linear(x, self.weight, self.bias)
+
+
+def as_projection(layer: nn.Module) -> Tensor:
+    """A view of its weight as (inputs, outputs)."""
+    weight = layer.get_parameter("weight")
+    return weight.t() if isinstance(layer, nn.Linear) else weight
+
+
+class NewRows(nn.Module):
+    """The rows of a frozen embedding that learn. Their gradient is worked out alone, so there is none of its size."""
+
+    def __init__(self, weight: Tensor, first: int, end: int) -> None:
+        super().__init__()
+        self.first = first
+        self.rows = nn.Parameter(weight[first:end].detach().clone())
+
+    @torch.no_grad()
+    def write_into(self, weight: Tensor) -> None:
+        weight[self.first : self.first + len(self.rows)] = self.rows
+
+    def attach(self, embedded: Tensor, ids: Tensor) -> Tensor:
+        """`embedded` as it is, but with a path by which its gradient reaches the rows."""
+        places = ids - self.first
+        is_new = (places >= 0) & (places < len(self.rows))
+        zeros = F.embedding(places.clamp(0, len(self.rows) - 1), self.rows - self.rows.detach())
+        return embedded + zeros * is_new[..., None]
+
+
+def new_rows(embedding: nn.Module) -> NewRows | None:
+    return getattr(embedding, "lora_tokens", None)
+
+
+def write_new_rows(module: CausalModel) -> None:
+    """Bring the embeddings up to date with what their new rows have learned."""
+    for embedding in module.embeddings:
+        if rows := new_rows(embedding):
+            rows.write_into(embedding.weight)
+
+
+def add_lora(module: CausalModel, rank: int, seed: int) -> None:
+    """Freeze the model and give each matrix in its blocks an adapter. A ranking head stays as it is."""
+    head = set(module.ranking_head.parameters()) if module.ranking_head else set()
+    for parameter in set(module.parameters()) - head:
+        parameter.requires_grad_(False)
     generator = torch.Generator().manual_seed(seed)
-    for parent in list(module.modules()):
+    for parent in [each for block in module.blocks for each in block.modules()]:
         for name, child in parent.named_children():
-            if isinstance(child, Projection):
-                setattr(parent, name, LowRankProjection(child, rank, generator))
+            if isinstance(child, Projection | nn.Linear):
+                kind = LowRankProjection if isinstance(child, Projection) else LowRankLinear
+                setattr(parent, name, kind(child, rank, generator))
+    for embedding in module.embeddings if module.config.new_tokens else ():
+        embedding.lora_tokens = NewRows(embedding.weight, *module.config.new_tokens)
 
 
 @torch.no_grad()
-def merge_lora(module: GPT2, trained: Mapping[str, Tensor]) -> None:
+def merge_lora(module: CausalModel, trained: Mapping[str, Tensor]) -> None:
     """Fold what a LoRA run trained into the plain model that it started from."""
     for name, parameter in module.named_parameters():
-        stem = name.removesuffix("weight")
+        owner, _, kind = name.rpartition(".")
         if name in trained:
             parameter.copy_(trained[name])
-        elif stem + "lora_a" in trained:
-            parameter.addmm_(trained[stem + "lora_a"], trained[stem + "lora_b"])
+        elif kind == "weight" and f"{owner}.lora_a" in trained:
+            as_projection(module.get_submodule(owner)).addmm_(trained[f"{owner}.lora_a"], trained[f"{owner}.lora_b"])
+        elif f"{owner}.lora_tokens.rows" in trained:
+            parameter[slice(*module.config.new_tokens)] = trained[f"{owner}.lora_tokens.rows"]
+    module.config = replace(module.config, new_tokens=())

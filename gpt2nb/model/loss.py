@@ -13,20 +13,28 @@ from torch import Tensor
 
 from ..tokenizer import IGNORED
 from .base import LONGEST_SUM
+from .lora import NewRows
 from .output import OutputLayer, compute_dtype, without_autocast
 
 
 def chunked_loss(
-    hidden: Tensor, weight: Tensor, targets: Tensor, chunk: int, scale: float = 1.0, *, in_place: bool = False
+    hidden: Tensor,
+    weight: Tensor,
+    targets: Tensor,
+    chunk: int,
+    scale: float = 1.0,
+    *,
+    in_place: bool = False,
+    new: NewRows | None = None,
 ) -> Tensor:
     """The cross-entropy of `hidden @ weight.T` (N, vocabulary), summed over the targets (N) that are not IGNORED.
 
     The gradient is computed now, times `scale`, without which it would underflow in fp16. With `in_place`, the weight's
     part goes straight into `weight.grad`. That saves a tensor of its size, but the caller must then run exactly
-    `(loss * scale).backward()`.
+    `(loss * scale).backward()`. The gradient of the `new` rows of a frozen weight always goes in place.
     """
     if torch.is_grad_enabled() and (hidden.requires_grad or weight.requires_grad):
-        return _ChunkedLoss.apply(hidden, weight, targets, chunk, scale, in_place)
+        return _ChunkedLoss.apply(hidden, weight, targets, chunk, scale, in_place, new)
     return _sum_chunks(hidden, weight, targets, chunk)[0]
 
 
@@ -49,8 +57,12 @@ def _sum_chunks(
     chunk: int,
     scale: float | None = None,
     weight_gradient: Tensor | None = None,
+    first: int = 0,
 ) -> tuple[Tensor, list[Tensor]]:
-    """The summed loss and, given a scale, each chunk's gradient of `hidden`. It adds to `weight_gradient`."""
+    """The summed loss and, given a scale, each chunk's gradient of `hidden`.
+
+    It adds to `weight_gradient`, which is of the rows from `first` on.
+    """
     dtype, chunk = compute_dtype(hidden), min(chunk, LONGEST_SUM)
     total = torch.zeros((), device=hidden.device)
     hidden_gradients = []
@@ -69,7 +81,7 @@ def _sum_chunks(
                 scores = scores.mul_(labelled * scale).to(dtype)
                 hidden_gradients.append(layer.backward(scores))
                 if weight_gradient is not None:
-                    _add_product(weight_gradient, scores.t(), rows)
+                    _add_product(weight_gradient, scores.t()[first:], rows)
             del scores  # or it would still be alive beside the next chunk's
     return total, hidden_gradients
 
@@ -92,12 +104,21 @@ def _add_product(total: Tensor, left: Tensor, right: Tensor) -> None:
 class _ChunkedLoss(torch.autograd.Function):
     @staticmethod
     def forward(
-        ctx: Any, hidden: Tensor, weight: Tensor, targets: Tensor, chunk: int, scale: float, in_place: bool
+        ctx: Any,
+        hidden: Tensor,
+        weight: Tensor,
+        targets: Tensor,
+        chunk: int,
+        scale: float,
+        in_place: bool,
+        new: NewRows | None,
     ) -> Tensor:
-        weight_gradient = None
-        if weight.requires_grad:
+        weight_gradient, first = None, 0
+        if new is not None:
+            weight_gradient, first, in_place = _gradient_of(new.rows), new.first, True
+        elif weight.requires_grad:
             weight_gradient = _gradient_of(weight) if in_place else torch.zeros_like(weight)
-        total, hidden_gradients = _sum_chunks(hidden, weight, targets, chunk, scale, weight_gradient)
+        total, hidden_gradients = _sum_chunks(hidden, weight, targets, chunk, scale, weight_gradient, first)
         ctx.scale = scale
         ctx.save_for_backward(torch.cat(hidden_gradients).to(hidden.dtype), None if in_place else weight_gradient)
         return total
@@ -106,7 +127,7 @@ class _ChunkedLoss(torch.autograd.Function):
     def backward(ctx: Any, incoming: Tensor) -> tuple[Tensor | None, ...]:
         factor = incoming / ctx.scale
         of_hidden, of_weight = (None if each is None else each * factor for each in ctx.saved_tensors)
-        return of_hidden, of_weight, None, None, None, None
+        return of_hidden, of_weight, None, None, None, None, None
 
 
 class _Lookup(torch.autograd.Function):

@@ -77,6 +77,11 @@ class Checkpoint:
         """What keeps its weights from opening, if anything. Without `verify`, only the sizes are compared."""
         return self._damage_in([name for name in self.manifest["files"] if name not in _FOR_RESUMING], verify)
 
+    def description_damage(self) -> str | None:
+        """In the small files that say what the model is."""
+        small = (name for name in self.manifest["files"] if not name.endswith((".safetensors", HISTORY)))
+        return self._damage_in(small, verify=True)
+
     def resuming_damage(self) -> str | None:
         return self._damage_in(filter(self.has, _FOR_RESUMING), verify=True)
 

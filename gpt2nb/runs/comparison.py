@@ -10,6 +10,7 @@ from typing import Any, Protocol, runtime_checkable
 from ..errors import Error
 from ..events import Event, History
 from ..model.config import Config
+from ..model.folder import read_config
 from ..tokenizer import Tokenizer
 from .description import Description, Source
 from .folder import RunFolder
@@ -45,7 +46,7 @@ class Entry:
         config = vocabulary = None
         for checkpoint in folder.checkpoints.listed()[:1] if description.identity.kind == "finetune" else ():
             with suppress(Error):
-                config = Config.read(model_folder(checkpoint) / "config.json")
+                config = read_config(model_folder(checkpoint))
                 vocabulary = Tokenizer.from_folder(model_folder(checkpoint)).vocabulary_fingerprint
         return cls(folder.path.name, description, History(events, description.identity.kind), config, vocabulary)
 

@@ -33,6 +33,10 @@ class Identity:
     """Whatever else gives another default folder, but does not stop a named one from resuming."""
     origin: str = ""
     """The name of the folder that the model came from, by which it is known once that is gone."""
+    base: dict[str, Any] = field(default_factory=dict)
+    """The name, revision and subfolder of the model on the Hub that it descends from, if that is known."""
+    chats: bool = False
+    """Whether the data is dialogues."""
 
     @property
     def title(self) -> str:
@@ -73,7 +77,12 @@ class Description:
         if stored["kind"] not in ("finetune", "train") or not {"model", "data"} <= sources.keys():
             raise ValueError("it names no kind of run, or no model and data")
         identity = Identity(
-            stored["kind"], sources, dict(stored.get("details", {})), origin=str(stored.get("origin", ""))
+            stored["kind"],
+            sources,
+            dict(stored.get("details", {})),
+            origin=str(stored.get("origin", "")),
+            base={key: stored["base"][key] for key in ("name", "revision", "subfolder")} if stored.get("base") else {},
+            chats=stored.get("chats") is True,
         )
         try:
             Settings.of({**stored["settings"], **stored["plan"]})
@@ -85,7 +94,12 @@ class Description:
 
     def to_json(self) -> dict[str, object]:
         identity = self.identity
-        made_from = {"sources": identity.sources, "details": identity.details, "origin": identity.origin}
+        made_from: dict[str, object] = {
+            "sources": identity.sources,
+            "details": identity.details,
+            "origin": identity.origin,
+        }
+        made_from |= {"base": identity.base, "chats": identity.chats}
         how = {"settings": self.settings, "given": self.given, "plan": self.plan, "attempt": self.attempt}
         return {"gpt2nb": {"format": FORMAT}, "kind": identity.kind, **made_from, **how}
 

@@ -13,8 +13,8 @@ from torch import Tensor, nn
 
 from ..errors import Error
 from ..files import Content, file_content
+from ..model.base import CausalModel
 from ..model.folder import load_module
-from ..model.gpt2 import GPT2
 from ..model.lora import merge_lora
 from ..runtime.backends import LAZY_DEVICE_TYPES
 from ..runtime.placement import copy_on_cpu
@@ -41,15 +41,33 @@ def restore_adapter(checkpoint: Checkpoint, module: nn.Module) -> None:
     _restore(checkpoint.path / _ADAPTER, trainable(module))
 
 
-def read_language_module(checkpoint: Checkpoint) -> GPT2:
+def read_adapter(checkpoint: Checkpoint) -> TensorFile | None:
+    """What a LoRA run has trained, once its base is known to be whole."""
+    if not checkpoint.has(_ADAPTER):
+        return None
+    if not (run := RunFolder(checkpoint.run)).base_is_sound():
+        raise Error(
+            f"{run.base} is damaged or missing, and a LoRA checkpoint needs it. Keep the checkpoint in its run, and "
+            "make the same finetune call again, which writes it anew."
+        )
+    return TensorFile(checkpoint.path / _ADAPTER)
+
+
+def read_language_module(checkpoint: Checkpoint) -> CausalModel:
     """With any adapter merged in."""
-    folder = model_folder(checkpoint)
-    if checkpoint.has(_ADAPTER) and not RunFolder(checkpoint.run).base_is_sound():
-        raise Error(f"{folder} is damaged. Make the same finetune call again, which writes it anew.")
-    module = load_module(folder)
-    if checkpoint.has(_ADAPTER):
-        merge_lora(module, TensorFile(checkpoint.path / _ADAPTER))
+    adapter, module = read_adapter(checkpoint), load_module(model_folder(checkpoint))
+    if adapter is not None:
+        merge_lora(module, adapter)
     return module
+
+
+def sound_description(run: RunFolder) -> Path | None:
+    """A folder in which the run's own config and tokenizer are whole, whatever the state of the weights."""
+    for checkpoint in run.checkpoints.listed():
+        holder = Checkpoint.open(folder := model_folder(checkpoint))
+        if holder and holder.has("config.json") and not holder.description_damage():
+            return folder
+    return None
 
 
 # From train: the state dict, to resume from exactly, and the class's own files if it has a way to save and load them

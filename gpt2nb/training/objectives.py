@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from ..data.batches import Choices, TextBatch
 from ..errors import Error, notice
 from ..model.base import CausalModel, LayerCache
+from ..model.lora import new_rows, write_new_rows
 from ..model.loss import chunked_loss, lookup
 from ..model.output import compute_dtype
 from ..runtime.worker import Worker
@@ -72,15 +73,21 @@ class NextToken(Objective):
         caches: Sequence[LayerCache] | None = None,
     ) -> Tensor:
         blocks = self.blocks if torch.is_grad_enabled() else None
+        write_new_rows(self.module)
         return self.module.hidden_states(
-            batch.ids, positions, batch.segments, mask, caches=caches, blocks=blocks, lookup=lookup
+            batch.ids, positions, batch.segments, mask, caches=caches, blocks=blocks, lookup=self._lookup
         )
+
+    def _lookup(self, weight: Tensor, ids: Tensor) -> Tensor:
+        embedded, new = lookup(weight, ids), new_rows(self.module.embeddings[0])
+        return embedded if new is None else new.attach(embedded, ids)
 
     def language(self, hidden: Tensor, batch: TextBatch, scale: float) -> Measure:
         hidden, targets = hidden.flatten(0, 1), batch.targets.flatten()
         if batch.labelled is not None:
             hidden, targets = hidden.index_select(0, batch.labelled), targets[batch.labelled]
-        loss = chunked_loss(hidden, self.module.output_weight, targets, self._chunk, scale, in_place=True)
+        output = self.module.embeddings[-1]
+        loss = chunked_loss(hidden, output.weight, targets, self._chunk, scale, in_place=True, new=new_rows(output))
         return Measure(loss, (targets != IGNORED).sum().float())
 
 

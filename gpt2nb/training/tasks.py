@@ -9,18 +9,18 @@ from typing import NamedTuple, Protocol
 
 from torch import nn
 
-from ..data.conversations import TurnFormat
+from ..data.templated import turn_format
 from ..errors import Error
 from ..files import Content, Name
 from ..generation.chat import Conversation, answer
-from ..generation.decode import joined, write
+from ..generation.decode import Prompt, joined, write
 from ..generation.sampling import Sampling
+from ..model.base import CausalModel
 from ..model.config import Config
 from ..model.folder import load_module
-from ..model.gpt2 import GPT2
 from ..model.grow import grow_into
-from ..model.hub import fetch
-from ..model.lora import add_lora
+from ..model.hub import HubModel, fetch
+from ..model.lora import add_lora, write_new_rows
 from ..runs import weights
 from ..runs.checkpoints import Checkpoint
 from ..runtime.placement import copy_on_cpu
@@ -63,7 +63,7 @@ class Task(Protocol):
 
 @dataclass(frozen=True)
 class TextTask:
-    start: Name | GPT2 | None
+    start: Name | HubModel | CausalModel | None
     """The pretrained model."""
     config: Config
     tokenizer: Tokenizer
@@ -76,7 +76,7 @@ class TextTask:
             return replace(self, start=None)
         if self.start is None:
             raise Error("This run needs the model that it began from, which is gone. Put that back, or start afresh.")
-        return self if isinstance(self.start, GPT2) else replace(self, start=fetch(self.start).resolve())
+        return self if isinstance(self.start, CausalModel) else replace(self, start=fetch(self.start).resolve())
 
     def build(self, worker: Worker, settings: Resolved, checkpoint: Checkpoint | None) -> ModelInTraining:
         start = weights.model_folder(checkpoint) if self.start is None and checkpoint else self.start
@@ -95,30 +95,28 @@ class TextTask:
     def base_files(self, seed: int) -> dict[str, Content]:
         return self._grown(self.start, seed, copy=True).files(self.tokenizer)
 
-    def _grown(self, start: Name | GPT2 | None, seed: int, copy: bool) -> GPT2:
-        assert start is not None
-        module = start if isinstance(start, GPT2) else load_module(Path(start))
+    def _grown(self, start: Name | HubModel | CausalModel | None, seed: int, copy: bool) -> CausalModel:
+        assert start is not None and not isinstance(start, HubModel)
+        module = start if isinstance(start, CausalModel) else load_module(Path(start))
         if copy and module is start:
             module = copy_on_cpu(module)
         grow_into(module.float(), self.config, seed)
         return module
 
-    def _sample(self, worker: Worker, module: GPT2, settings: Resolved) -> Sample | None:
+    def _sample(self, worker: Worker, module: CausalModel, settings: Resolved) -> Sample | None:
         if settings.prompt is False:
             return None
         prompt = settings.prompt if isinstance(settings.prompt, str) else ""
         sampling, sync = Sampling(_SAMPLE_TOKENS, seed=settings.seed), worker.sync if worker.compiles else None
-        module.eval()
+        write_new_rows(module.eval())
         if self.chats:
-            turn_format = TurnFormat(self.tokenizer, module.speakers, module.segments)
-            return Sample(
-                prompt + "\n", "".join(answer(module, turn_format, Conversation(), prompt, sampling, 1, sync))
-            )
-        pieces = write(module, self.tokenizer, [(self.tokenizer.encode(prompt), None)], sampling, sync=sync)
+            turns = turn_format(self.tokenizer, module.speakers, module.segments)
+            return Sample(prompt + "\n", "".join(answer(module, turns, Conversation(), prompt, sampling, 1, sync)))
+        pieces = write(module, self.tokenizer, [Prompt.of(prompt, self.tokenizer)], sampling, sync=sync)
         return Sample(prompt, joined(pieces, 1)[0])
 
 
-def text_objective(worker: Worker, module: GPT2, settings: Resolved) -> NextToken:
+def text_objective(worker: Worker, module: CausalModel, settings: Resolved) -> NextToken:
     """Make `module` ready to train, on the worker's device."""
     module.set_dropout(settings.dropout)
     if settings.lora:

@@ -120,16 +120,16 @@ class _Column:
     def read(self, ids: list[int]) -> None:
         """The only place where the model runs."""
         tokenizer = self.model.tokenizer
-        self.ids, self.found = ids, (found := self.model.inspect(ids or [tokenizer.eos_id]))
+        self.ids, self.found = ids, (found := self.model.inspect(ids or [tokenizer.start_id]))
         self._candidates = found.logits.topk(min(_CANDIDATES, len(found.logits))).indices.tolist()
         self.surprise.value = self._name + shading.surprise_text(found.pieces, found.losses)
         self.guesses.value = self._name + shading.guess_table(found.pieces, found.guesses)
         for button, token in zip(self.buttons, self._candidates):
-            button.description = shading.label(tokenizer.decode([token]))
+            button.description = shading.label(tokenizer.continuation([token]))
 
     def show_chances(self, sampling: Sampling) -> None:
         if found := self.found:
-            tokens, chances = sampling.distribution(found.logits, found.ids, 0, self.model.tokenizer.eos_id)
+            tokens, chances = sampling.distribution(found.logits, found.ids, 0, self.model.tokenizer.end_ids)
             by_token = torch.zeros(len(found.logits)).index_put((tokens,), chances)
             self.bars.value = shading.bars(by_token[self._candidates].tolist())
 

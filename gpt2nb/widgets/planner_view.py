@@ -26,6 +26,7 @@ from .charts import FIRST, SECOND, Chart, Series, blocks_chart, unit_for
 from .pieces import Panel, busy, column, control, problem, wrapping_row
 from .svg import svg
 
+_USUAL_WINDOW = 1024  # newer models read far more than anyone fine-tunes at
 _POWERS = [2**k for k in range(13)]
 
 
@@ -166,7 +167,7 @@ class TextPlanner(PlannerPanel):
 
     def __init__(self, model: object, machine: str | None, settings: Change) -> None:
         name, config = describe(model)
-        asked = Settings.of({"context": config.n_positions, **settings})
+        asked = Settings.of({"context": min(config.n_positions, _USUAL_WINDOW), **settings})
         first = _first_values(plan(model, machine=machine, **asked.changed()))
         name = model if isinstance(model, str) else name
         self._models = {each: each for each in PUBLISHED} | {name: model}
@@ -271,7 +272,8 @@ def _prices(chosen: Plan) -> str:
 
 
 def _curve(chosen: TextPlan) -> Chart:
-    contexts = [max(1, chosen.work.config.n_positions * eighths // 8) for eighths in range(9)]
+    longest = min(chosen.work.config.n_positions, max(_USUAL_WINDOW, chosen.work.width))
+    contexts = [max(1, longest * eighths // 8) for eighths in range(9)]
     ours, naive = ([each.peak_at(context) for context in contexts] for each in (chosen, chosen.naive()))
     top = max(min(naive[-1], 2.5 * chosen.limit), ours[-1], 1.1 * chosen.limit)
     name, unit = unit_for(top)

@@ -32,7 +32,8 @@ def trained(examples, tokenizer):
 def test_the_example_of_a_corpus_is_what_is_trained_on(tokenizer):
     corpus = read(["a wet dog"])
     tokens = tokenize(corpus, tokenizer)
-    assert shown(example(corpus)) == [trained(Windows(tokens, whole(tokens), 32), tokenizer)]
+    rows = Windows(tokens, whole(tokens), 32)
+    assert shown(example(corpus, tokenizer, rows)) == [trained(rows, tokenizer)]
 
 
 @pytest.mark.parametrize("replies_only", [True, False])
@@ -40,15 +41,16 @@ def test_the_example_of_a_corpus_is_what_is_trained_on(tokenizer):
 def test_the_example_of_a_dialogue_is_what_is_trained_on(tokenizer, speakers, replies_only):
     dialogues = read_dialogues(["System: Be kind", "User: hi", "Bot: hello", "User: tea?", "Bot: yes", "User: bye"])
     rows = Conversations(list(dialogues), TurnFormat(tokenizer, speakers), 64, replies_only)
-    (text,) = shown(example(dialogues, speakers, replies_only))
+    (text,) = shown(example(dialogues, tokenizer, rows))
     assert text.replace("]][[", "") == trained(rows, tokenizer)
 
 
-def test_data_shows_two_examples_and_its_text_stays_text():
+def test_data_shows_two_examples_and_its_text_stays_text(tokenizer):
     corpus, dialogues = read(["<b>one", "two", "three"]), read_dialogues([["<b>a", "b"], ["c", "d"], ["e", "f"]])
     assert shown(corpus) == ["<|endoftext|>[[<b>one<|endoftext|>]]", "<|endoftext|>[[two<|endoftext|>]]"]
     assert shown(dialogues) == ["<b>a<|endoftext|>[[b<|endoftext|>]]", "c<|endoftext|>[[d<|endoftext|>]]"]
-    for each, marked in (corpus, "&lt;b&gt;one"), (dialogues, "b"), (example(dialogues), "b"):
+    first = example(dialogues, tokenizer, Conversations(list(dialogues), TurnFormat(tokenizer), 64, True))
+    for each, marked in (corpus, "&lt;b&gt;one"), (dialogues, "b"), (first, "b"):
         assert re.search(f"<mark[^>]*>{marked}&lt;\\|endoftext\\|&gt;</mark>", each._repr_html_())
         assert "&lt;b&gt;" in each._repr_html_()
 

@@ -63,7 +63,7 @@ def test_mean_surprise_is_the_log_of_the_perplexity_at_any_length(length):
     model, text = tiny.model(), tiny.TEXT[0][:length]
     losses = [loss for _, loss in model.surprise(text)]
     assert sum(losses) / len(losses) == pytest.approx(math.log(model.perplexity(text)), abs=1e-5)
-    assert model.next_tokens(text, 1)[0][0] == model.generate(text, temperature=0, max_new_tokens=1)
+    assert model.next_tokens(text, 1)[0][0].rstrip("\ufffd") == model.generate(text, temperature=0, max_new_tokens=1)
 
 
 @pytest.mark.parametrize(

@@ -1,0 +1,71 @@
+"""Chat templates, which are Jinja programs: running a model's own in a sandbox, and writing ours for transformers."""
+
+import json
+import re
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from datetime import datetime
+from functools import cache
+from typing import Any, NoReturn
+
+from .errors import Error
+
+OURS = "{#- The turn format of gpt2nb. -#}\n"
+
+_GENERATION_TAG = re.compile(r"(\{%[-+]?\s*(?:end)?)generation(\s*[-+]?%\})")
+
+
+@dataclass(frozen=True)
+class ChatTemplate:
+    source: str
+    roles: Mapping[str, str]
+    """The text of the "eos" token and its kin."""
+
+    def render(self, persona: Sequence[str], turns: Sequence[str]) -> str:
+        """`turns` start with the user's. If they also end with it, the text ends where the reply would begin."""
+        messages = [{"role": "system", "content": " ".join(persona)}] if persona else []
+        messages += [{"role": ("user", "assistant")[index % 2], "content": text} for index, text in enumerate(turns)]
+        tokens = {f"{role}_token": text for role, text in self.roles.items()}
+        try:
+            return _compiled(self.source).render(
+                messages=messages, add_generation_prompt=len(turns) % 2 == 1, tools=None, documents=None, **tokens
+            )
+        except Exception as error:  # a program can raise anything
+            raise Error(
+                f"The model's chat template failed: {error}. Change the dialogue to suit it, or fine-tune with a turn "
+                "format of your own, such as speakers=('User: ', 'Bot: ')."
+            ) from error
+
+
+@cache
+def _compiled(source: str) -> Any:
+    """With the options and helpers that transformers gives a template."""
+    from jinja2.sandbox import ImmutableSandboxedEnvironment
+
+    jinja = ImmutableSandboxedEnvironment(trim_blocks=True, lstrip_blocks=True, extensions=["jinja2.ext.loopcontrols"])
+    jinja.filters["tojson"] = lambda value, **options: json.dumps(value, **{"ensure_ascii": False, **options})
+    jinja.globals.update(raise_exception=_refuse, strftime_now=lambda form: datetime.now().strftime(form))
+    # transformers' own tag marks the replies and adds no text, like an empty `with`.
+    return jinja.from_string(_GENERATION_TAG.sub(r"\1with\2", source))
+
+
+def _refuse(reason: str) -> NoReturn:
+    raise ValueError(reason)
+
+
+def template_of(opening: str, speakers: Sequence[str], ending: str) -> str:
+    """Our turn format as a template. The strings go in as literals, so none of their text is run."""
+    user, bot = speakers or ("", "")
+
+    def literal(text: str) -> str:
+        return json.dumps(text, ensure_ascii=False)
+
+    return (
+        f"{OURS}"
+        f"{{%- set labels = {{'system': '', 'user': {literal(user)}, 'assistant': {literal(bot)}}} -%}}\n"
+        f"{{{{- {literal(opening)} -}}}}\n"
+        "{%- for each in messages -%}\n"
+        f"    {{{{- labels[each.role] ~ each.content ~ {literal(ending)} -}}}}\n"
+        "{%- endfor -%}\n"
+        f"{{{{- {literal(bot.rstrip(' '))} if add_generation_prompt else '' -}}}}\n"
+    )
