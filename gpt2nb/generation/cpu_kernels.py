@@ -35,6 +35,7 @@ def decoding(module: CausalModel, rows: int, tokens: int, spare: int) -> Iterato
     room = spare > 2 * sum(each.nbytes for each in module.parameters())
     pack = room and rows >= _PACK_FROM_ROWS and tokens >= _PACK_FROM_TOKENS
     twin = copy.deepcopy(module, {id(each): each for each in module.parameters()})
+    in_blocks = {each for block in twin.blocks for each in block.modules()}
     for parent in twin.modules():
         # Plain functions stand in front of the modules, since calling one costs as much as a small operator.
         for name, child in parent.named_children():
@@ -42,6 +43,8 @@ def decoding(module: CausalModel, rows: int, tokens: int, spare: int) -> Iterato
                 continue
             if type(child) is Projection:
                 vars(parent)[name] = _product(child.weight.detach().t(), child.bias.detach(), rows, pack)
+            elif type(child) is nn.Linear and child in in_blocks:
+                vars(parent)[name] = _product(child.weight.detach(), child.bias, rows, pack)
             elif isinstance(child, Attention | MLP | nn.LayerNorm | nn.GELU | nn.Dropout):
                 vars(parent)[name] = _unchanged if isinstance(child, nn.Dropout) else child.forward
         if isinstance(parent, Attention) and rows > 1:

@@ -211,6 +211,10 @@ class Adapted(CausalModel):
         return self.get_submodule(self._names.body)
 
     @property
+    def _final_norm(self) -> Callable[[Tensor], Tensor]:
+        return getattr(self._body, self._names.norm)
+
+    @property
     def blocks(self) -> Sequence[nn.Module]:
         return [_Block(layer) for layer in self._body.layers]
 
@@ -239,14 +243,14 @@ class Adapted(CausalModel):
         cos, sin = body.rotary_emb(x, self.places_of(ids)[None] if positions is None else positions)
         for layer, block in enumerate(blocks or self.blocks):
             x = block(x, mask, caches[layer] if caches else None, cos, sin)
-        return body.get_submodule(self._names.norm)(x)
+        return self._final_norm(x)
 
     def watch_layers(self, ids: Tensor, watch: Callable[[Tensor, Tensor], object]) -> None:
         def watched(block: nn.Module) -> Callable[..., Tensor]:
             def call(*inputs: object) -> Tensor:
                 seen: list[Tensor] = []
                 after = block(*inputs, seen.append)
-                watch(seen[0], self._body.get_submodule(self._names.norm)(after))
+                watch(seen[0], self._final_norm(after))
                 return after
 
             return call

@@ -106,7 +106,7 @@ def test_a_model_that_wants_to_stop_writes_exactly_the_least():
 
 def test_the_text_ends_when_every_token_is_banned():
     sampling = Sampling(no_repeat_ngram_size=1)
-    assert sampling.choose(torch.zeros(3), [0, 1, 2], 0, 2, torch.Generator()) == 2
+    assert sampling.choose(torch.zeros(3), [0, 1, 2], 0, [2], torch.Generator()) == 2
 
 
 @pytest.mark.parametrize(

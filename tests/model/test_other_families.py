@@ -1,0 +1,213 @@
+"""Llama, Qwen and GPT-NeoX through the adapter, against transformers' own computation."""
+
+import pickle
+import shutil
+import subprocess
+import sys
+from dataclasses import replace
+from pathlib import Path
+
+import families
+import numpy as np
+import pytest
+import tiny
+import torch
+import torch.nn.functional as F
+
+import gpt2nb
+from gpt2nb.api.language_model import _generate_on_worker
+from gpt2nb.data.batches import TextBatch
+from gpt2nb.generation.decode import Prompt
+from gpt2nb.generation.sampling import Sampling
+from gpt2nb.model.hf import FAMILIES
+from gpt2nb.settings import Settings, resolve
+from gpt2nb.training.tasks import text_objective
+
+KINDS = list(FAMILIES)
+IDS = torch.from_numpy(np.random.default_rng(0).integers(90, 120, (3, 21)))
+PROMPTS = ["the owl", "a"]
+xla, torchtpu = pytest.mark.xla, pytest.mark.torchtpu
+
+
+def one_step_and_some_text(worker, models, settings):
+    """Through the chunked loss, recomputation and the cache, as `finetune` and `generate` use them."""
+    found = []
+    for model in models:
+        worker.set_precision("fp32")
+        objective = text_objective(worker, model.module.train(), settings)
+        measure = objective(worker.move(TextBatch(IDS[:, :-1], IDS[:, 1:])), 1.0)
+        measure.loss.backward()
+        worker.sync()
+        gradients = {name: (each.grad / measure.count).cpu() for name, each in model.module.named_parameters()}
+        prompts, sampling = [Prompt.of(each, model.tokenizer) for each in PROMPTS], Sampling(6, temperature=0)
+        texts = _generate_on_worker(worker, model.module, model.tokenizer, prompts, sampling)
+        found.append(((measure.loss / measure.count).item(), gradients, texts))
+    return found
+
+
+@pytest.mark.parametrize("device", ["cpu", pytest.param("xla", marks=xla), pytest.param("torchtpu", marks=torchtpu)])
+def test_loss_gradients_and_greedy_text_match_transformers(device):
+    models = [gpt2nb.load(families.folder(kind)) for kind in KINDS]
+    settings = replace(resolve(Settings(), 100), recompute=1, loss_chunk=32)
+    workers = 0 if device == "cpu" else 1
+    (found,) = gpt2nb.launch(one_step_and_some_text, models, settings, workers=workers, device=device)
+    for kind, (loss, gradients, texts) in zip(KINDS, found, strict=True):
+        theirs = families.theirs(kind)
+        wanted = theirs(IDS, labels=IDS).loss
+        wanted.backward()
+        assert loss == pytest.approx(wanted.item(), abs=1e-5), kind
+        expected = {name.replace("embed_out", "lm_head"): each.grad for name, each in theirs.named_parameters()}
+        torch.testing.assert_close(gradients, expected, atol=1e-5, rtol=1e-4)
+        assert texts == [families.greedy(theirs, tiny.tokenizer(), each, 6) for each in PROMPTS], kind
+        assert len(set("".join(texts))) > 2
+
+
+@pytest.mark.parametrize("device", [pytest.param("xla", marks=xla), pytest.param("torchtpu", marks=torchtpu)])
+def test_a_lora_run_with_new_tokens_on_a_tpu_matches_the_cpu(device):
+    model = gpt2nb.load(families.folder("qwen2"))
+    model.add_tokens(["owl", "fox"])
+    options = {"start": model, "steps": 3, "lora": 2, "recompute": 2, "validation": 0}
+    run, plain = tiny.finetune(device=device, workers=1, **options), tiny.finetune("plain", **options)
+    for name in ("loss", "grad_norm"):
+        torch.testing.assert_close(tiny.field(run, name), tiny.field(plain, name), rtol=1e-4, atol=0)
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_a_tuned_model_is_the_same_in_transformers(kind):
+    run = tiny.finetune(start=families.folder(kind), prompt="the")
+    assert run.validation_losses[6] < run.validation_losses[0]
+    model, theirs = run.model, families.theirs(run.model.save("tuned"))
+    keep = (torch.arange(21) >= torch.tensor([[0], [4], [0]])).long()
+    for ours in (model, gpt2nb.load("tuned"), pickle.loads(pickle.dumps(model))):
+        mine, wanted = (each(IDS, attention_mask=keep).logits[:, 4:] for each in (ours.module, theirs))
+        torch.testing.assert_close(mine, wanted, atol=1e-4, rtol=0)
+    text = "".join(model.stream("the owl", temperature=0, max_new_tokens=12))
+    assert text == families.greedy(theirs, model.tokenizer, "the owl")
+    ids = torch.tensor([model.tokenizer.encode(tiny.RECORDS[0])])
+    assert model.perplexity(tiny.RECORDS[0]) == pytest.approx(theirs(ids, labels=ids).loss.exp().item(), rel=1e-4)
+
+
+@pytest.mark.parametrize(
+    ("kind", "options"),
+    [
+        ("llama", {"rope_parameters": {"rope_type": "linear", "factor": 2.0, "rope_theta": 500.0}}),
+        ("llama", {"rope_parameters": {"rope_type": "yarn", "factor": 2.0, "rope_theta": 500.0}}),
+        ("llama", {"attention_bias": True, "mlp_bias": True}),
+        ("gpt_neox", {"use_parallel_residual": False, "tie_word_embeddings": True}),
+        ("qwen2", {"hidden_size": 384, "num_hidden_layers": 1}),  # wide enough for the CPU's own kernels
+        ("gpt_neox", {"hidden_size": 384, "num_hidden_layers": 1}),
+    ],
+    ids=str,
+)
+def test_variants_match(kind, options):
+    model, theirs = gpt2nb.load(families.folder(kind, **options)), families.theirs(kind)
+    torch.testing.assert_close(model.module(IDS).logits, theirs(IDS).logits, atol=1e-3, rtol=0)
+    wanted = [families.greedy(theirs, model.tokenizer, each) for each in PROMPTS]
+    assert model.generate(PROMPTS, temperature=0, max_new_tokens=12) == wanted
+    assert model.generate(PROMPTS[0], temperature=0, max_new_tokens=12) == wanted[0]
+
+
+@pytest.mark.parametrize("kind", ["llama", "gpt_neox"])
+@pytest.mark.parametrize("learning", [{}, {"lora": 2}, {"step_in_backward": True}], ids=str)
+def test_memory_techniques_and_resuming_change_nothing(kind, learning):
+    start = gpt2nb.load(families.folder(kind))
+    plain = tiny.finetune("plain", start=families.folder(kind), recompute=0, **learning)
+    lean = {"recompute": 2, "loss_chunk": 20} | ({} if "step_in_backward" in learning else {"micro_batch": 1})
+    tiny.finetune("lean", start=kind, on_event=tiny.stop_at(3), **lean, **learning)
+    shutil.rmtree(kind)
+    with pytest.warns(gpt2nb.Notice, match="goes on from its own checkpoint"):
+        run = tiny.finetune("lean", start=Path(kind), **lean, **learning)
+    assert run.resumed_from == 3
+    tiny.assert_same_run(run, plain, start)
+    if "lora" not in learning:
+        assert not any(map(torch.equal, run.last.module.parameters(), start.module.parameters()))
+
+
+def test_two_workers_match_one():
+    start = gpt2nb.load(families.folder("qwen2", families.TEMPLATE))
+    start.add_tokens("heron")
+    options = {"data": tiny.DIALOGUES, "start": start, "context": 128, "lora": 2, "steps": 3}
+    tiny.assert_same_run(tiny.finetune("two", workers=2, **options), tiny.finetune("one", **options), start)
+
+
+@pytest.mark.parametrize(
+    ("kind", "settings"),
+    [("llama", {}), ("qwen3", {"lora": 4, "recompute": 1}), ("gpt_neox", {"step_in_backward": True})],
+    ids=str,
+)
+def test_the_traced_plan_matches_a_measurement(kind, settings):
+    path = families.folder(kind, hidden_size=128, intermediate_size=384, vocab_size=2000, num_hidden_layers=3)
+    options = {"batch_size": 4, "micro_batch": 4, "context": 128, "device": "cpu", "workers": 0, **settings}
+    plan, measured = gpt2nb.plan(path, **options), gpt2nb.profile(path, **options)
+    assert plan.parts["weights"] == pytest.approx(measured.parts["weights"], rel=0.01)
+    assert plan.peak - plan.parts["runtime"] == pytest.approx(measured.peak, rel=0.1)
+    assert plan.naive().peak > plan.peak and plan.step_seconds > 0
+
+
+def test_looking_inside_matches_transformers():
+    from transformers import AutoModelForCausalLM
+
+    model = gpt2nb.load(families.folder("qwen3"))
+    theirs = AutoModelForCausalLM.from_pretrained("qwen3", attn_implementation="eager")
+    output = theirs(torch.tensor([model.tokenizer.encode("the owl")]), output_attentions=True)
+    torch.testing.assert_close(model.attention("the owl"), torch.cat(output.attentions))
+    best = F.softmax(output.logits[0, -1, :257], -1).max().item()
+    assert model.next_tokens("the owl", 1)[0][1] == pytest.approx(best, rel=1e-4)
+
+
+@pytest.mark.widgets
+def test_the_widgets_take_one():
+    run = tiny.finetune(start=families.folder("llama", families.TEMPLATE), steps=2)
+    views = gpt2nb.widgets
+    for view in (
+        views.planner(run.model, machine="T4"),
+        views.inspector(run.model, tiny.model(), text="the owl"),
+        views.playground(run, prompt="the"),
+        views.chat(run.model),
+        views.compare(run, tiny.finetune(steps=2)),
+    ):
+        assert view.children
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        ({"model_type": "gemma2", "final_logit_softcapping": 30.0}, r"'gemma2' model with capped logits"),
+        ({"logit_scale": 0.1}, r"scaled logits \(logit_scale\)"),
+        ({"quantization_config": {"bits": 4}}, "quantised"),
+        ({"model_type": "t5"}, "'t5' model.* gpt2, llama"),
+        ({"rope_parameters": {"rope_type": "dynamic", "factor": 2.0, "rope_theta": 500.0}}, "'dynamic' RoPE"),
+        ({"auto_map": {"AutoModelForCausalLM": "own.Model", "AutoConfig": "own.Config"}}, "never runs"),
+        ({"num_hidden_layers": 3}, "holds 2 blocks"),
+        ({"hidden_size": "wide"}, "config.json is damaged"),
+    ],
+)
+def test_what_would_be_wrong_is_refused_by_name(change, message):
+    path = families.folder()
+    (path / "own.py").write_text("open('sprung', 'w')", "utf-8")
+    families.edit_json(path / "config.json", **change)
+    with pytest.raises(gpt2nb.Error, match=message):
+        gpt2nb.load(path)
+    assert not Path("sprung").exists()
+
+
+def test_what_is_only_for_gpt2_or_beyond_a_sliding_window_is_refused():
+    with pytest.raises(gpt2nb.Error, match="head='double' is for GPT-2"):
+        tiny.finetune(data=tiny.DIALOGUES, start=families.folder("mistral"), head="double")
+    with pytest.raises(gpt2nb.Error, match="96"):
+        tiny.finetune(start="mistral", context=128)
+    with pytest.raises(gpt2nb.Error, match="holds a 'mistral' model"):
+        tiny.model().save("mistral")
+
+
+def test_gpt2_needs_no_transformers_and_others_say_what_to_install():
+    code = """
+import sys, gpt2nb
+gpt2nb.finetune("ours", ["the owl " * 30], steps=1, workers=0, device="cpu", progress=False).model.save("tuned")
+assert "transformers" not in sys.modules
+sys.modules["transformers"] = None
+gpt2nb.load("llama")
+"""
+    tiny.model().save("ours"), families.folder()
+    done = subprocess.run([sys.executable, "-c", code], capture_output=True, encoding="utf-8")
+    assert done.stderr.endswith("needs transformers 5. Install it with: pip install 'gpt2nb[hf]'\n"), done.stderr
