@@ -20,11 +20,15 @@ from gpt2nb.model.hub import fetch
 NOTEBOOKS = sorted((tiny.ROOT / "notebooks").glob("*.ipynb"))
 CHECKS = tiny.ROOT / "tests" / "notebooks"
 TPU_RUNTIMES = {"torch_xla": ("xla", "xla"), "torch_tpu": ("torchtpu", "tpu")}  # the setting, and the device's type
+ON_TPU = ("01", "03")
 each_notebook = pytest.mark.parametrize("path", NOTEBOOKS, ids=lambda path: path.stem)
 
 
 @pytest.mark.notebook
-@each_notebook
+@pytest.mark.parametrize(
+    "path",
+    [pytest.param(each, id=each.stem, marks=[pytest.mark.on_tpu] * each.name.startswith(ON_TPU)) for each in NOTEBOOKS],
+)
 def test_it_runs_with_its_solutions(path):
     fetch("distilgpt2")
     notebook = nbformat.read(path, 4)
@@ -38,7 +42,7 @@ def test_it_runs_with_its_solutions(path):
     notebook.cells = [nbformat.v4.new_code_cell(source) for source in sources]
     nbformat.write(notebook, path.name)
     environment = os.environ | {"GPT2NB_QUICK": "1", "HF_HUB_OFFLINE": "1"}
-    tpu = next((each for each in TPU_RUNTIMES if find_spec(each)), None) if path.name[:2] in ("01", "03") else None
+    tpu = next((each for each in TPU_RUNTIMES if find_spec(each)), None) if path.name.startswith(ON_TPU) else None
     if tpu:
         environment["GPT2NB_DEVICE"], device_type = TPU_RUNTIMES[tpu]
     command = [sys.executable, "-m", "pytest", "-x", "--nbval-lax", "--nbval-current-env", path.name]

@@ -313,6 +313,28 @@ def test_compiled_programs_are_kept_between_runs(tmp_path, monkeypatch):
 
 
 @torchtpu
+def test_a_product_on_the_cpu_plugin_never_takes_an_earlier_matrix(tmp_path, monkeypatch):
+    def work(worker):
+        x, products = worker.move(torch.ones(64, 768)), []
+        for value in range(1, 7):
+            matrix = worker.move(torch.full((768, 768), float(value))) * 1
+            worker.sync()
+            product = x @ matrix
+            worker.sync()
+            products.append(product.cpu()[0, 0].item() / 768)
+            del product, matrix
+            worker.sync()
+        return products
+
+    # XLA chooses XNNPACK by itself only on some processors, such as AMD's Rome and Milan.
+    always = "--xla_cpu_experimental_xnn_graph_fusion_mode=XNN_GRAPH_FUSION_MODE_BYPASS_COST_MODEL"
+    monkeypatch.setenv("XLA_FLAGS", always)
+    monkeypatch.setenv("GPT2NB_CACHE", str(tmp_path))
+    monkeypatch.setenv("TORCH_TPU_TIER2_COMPILATION_CACHE", f"test-products-{os.getpid()}")
+    assert gpt2nb.launch(work, device="torchtpu") == [[1, 2, 3, 4, 5, 6]]
+
+
+@torchtpu
 def test_several_chips_get_torchtpus_own_launch_variables():
     on_cpu = choose_backend("torchtpu", 4)
     backend = replace(on_cpu, runtime=replace(on_cpu.runtime, kind="tpu", devices=4))

@@ -62,7 +62,9 @@ class TpuBackend(Backend):
     def base_environment(self, environ: Mapping[str, str]) -> Environment:
         environment = dict(environ)
         if not self.on_tpu:
-            return environment | {"TPU_SKIP_MDS_QUERY": "1"}
+            # XNNPACK keeps a packed matrix by its address, and uses it again for the next one that lies there.
+            xla_flags = f"{environ.get('XLA_FLAGS', '')} --xla_cpu_use_xnnpack=false"
+            return environment | {"TPU_SKIP_MDS_QUERY": "1", "XLA_FLAGS": xla_flags.strip()}
         # `import jax` turns this barrier on. It makes ranks run the same programs, but only rank 0 samples.
         flags = [each for each in environ.get("LIBTPU_INIT_ARGS", "").split() if not each.startswith(_LAUNCH_BARRIER)]
         environment["LIBTPU_INIT_ARGS"] = " ".join([*flags, f"{_LAUNCH_BARRIER}=false"])
