@@ -315,13 +315,14 @@ def test_compiled_programs_are_kept_between_runs(tmp_path, monkeypatch):
 @torchtpu
 def test_a_product_on_the_cpu_plugin_never_takes_an_earlier_matrix(tmp_path, monkeypatch):
     def work(worker):
-        x, products = worker.move(torch.ones(64, 768)), []
-        for value in range(1, 7):
-            matrix = worker.move(torch.full((768, 768), float(value))) * 1
+        products = []
+        for width, value in itertools.product((128, 256), range(20)):
+            x = worker.move(torch.ones(128, width))
+            matrix = worker.move(torch.full((width, width), float(value))) * 1
             worker.sync()
             product = x @ matrix
             worker.sync()
-            products.append(product.cpu()[0, 0].item() / 768)
+            products.append(product.cpu()[0, 0].item() / width)
             del product, matrix
             worker.sync()
         return products
@@ -331,7 +332,7 @@ def test_a_product_on_the_cpu_plugin_never_takes_an_earlier_matrix(tmp_path, mon
     monkeypatch.setenv("XLA_FLAGS", always)
     monkeypatch.setenv("GPT2NB_CACHE", str(tmp_path))
     monkeypatch.setenv("TORCH_TPU_TIER2_COMPILATION_CACHE", f"test-products-{os.getpid()}")
-    assert gpt2nb.launch(work, device="torchtpu") == [[1, 2, 3, 4, 5, 6]]
+    assert gpt2nb.launch(work, device="torchtpu") == [[*range(20)] * 2]
 
 
 @torchtpu
