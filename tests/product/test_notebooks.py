@@ -55,7 +55,7 @@ def test_it_runs_with_its_solutions(path):
 
 @each_notebook
 def test_its_cells_hold_only_the_lesson(path):
-    lesson = [cell.source for cell in nbformat.read(path, 4).cells[2:] if cell.cell_type == "code"]
+    lesson = [cell.source for cell in nbformat.read(path, 4).cells[2:]]
     assert [source for source in lesson if re.search(r"(?m)^\s*assert |QUICK", source)] == []
 
 
