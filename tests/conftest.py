@@ -1,4 +1,5 @@
 import os
+import threading
 from importlib.util import find_spec
 from pathlib import Path
 
@@ -70,3 +71,22 @@ def tokenizer():
 @pytest.fixture(scope="session")
 def distilgpt2():
     return gpt2nb.load("distilgpt2")
+
+
+@pytest.fixture
+def hub(tmp_path, monkeypatch):
+    """A Hub of the test's own and an empty cache, for this process and those that it starts."""
+    from huggingface_hub import constants
+    from mock_hub import MockHub
+
+    with MockHub() as server:
+        threading.Thread(target=server.serve_forever, args=[0.01], daemon=True).start()
+        cache, template = str(tmp_path / "hub"), server.address + "/{repo_id}/resolve/{revision}/{filename}"
+        settings = {"ENDPOINT": server.address, "HUGGINGFACE_CO_URL_TEMPLATE": template, "HF_HUB_CACHE": cache}
+        for name, value in {**settings, "HF_HUB_OFFLINE": False, "HF_HUB_DISABLE_IMPLICIT_TOKEN": True}.items():
+            monkeypatch.setattr(constants, name, value)
+        variables = {"HF_ENDPOINT": server.address, "HF_HUB_CACHE": cache, "HF_HOME": str(tmp_path / "home")}
+        for name, value in {**variables, "HF_TOKEN": "mock", "HF_HUB_OFFLINE": "0", "no_proxy": "127.0.0.1"}.items():
+            monkeypatch.setenv(name, value)
+        yield server
+        server.shutdown()

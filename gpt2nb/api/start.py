@@ -5,6 +5,7 @@ from contextlib import suppress
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 
+from ..data.templated import TemplateFormat, turn_format
 from ..errors import Error, notice
 from ..files import Name
 from ..memory.planner import describe
@@ -33,7 +34,8 @@ class Start:
     config: Config
     weights: Name | HubModel | CausalModel | None
     """None if they are gone, and the run must do with its own."""
-    tokenizer_from: Name | Tokenizer
+    tokenizer: Tokenizer | None
+    """None while it is still on the Hub."""
     origin: str = ""
     frozen: frozenset[str] = frozenset()
     base: HubModel | None = None
@@ -44,22 +46,38 @@ class Start:
 
     def settled(self, found: FoundRun) -> tuple["Start", Tokenizer]:
         """With its commit on the Hub. A stored run keeps the commit, config and tokenizer that it began with."""
-        start, stored = self, found.stored.identity if found.stored else None
-        if stored and stored.sources["model"].fingerprint == self.source.fingerprint:
-            start = replace(self, base=HubModel(**stored.base)) if stored.base else self
-            start = replace(start, weights=start.base) if isinstance(self.weights, HubModel) else start
-            if own := sound_description(found.folder):
-                config = replace(read_config(own), untrained=self.config.untrained)
-                return replace(start, config=config), Tokenizer.from_folder(own)
-        if isinstance(start.tokenizer_from, Tokenizer):
-            return start, start.tokenizer_from
-        if isinstance(start.weights, HubModel):
-            base = start.weights.as_in(folder := fetch(start.weights, weights=False))
-            start = replace(start, weights=base, base=base, config=read_config(folder))
-        else:
-            folder = fetch(start.tokenizer_from)
-        tokenizer = Tokenizer.from_folder(folder)
+        stored = found.stored.identity if found.stored else None
+        if stored is None or stored.sources["model"].fingerprint != self.source.fingerprint:
+            return self._as_published()
+        start = self._at(HubModel(**stored.base)) if stored.base else self
+        if not (own := sound_description(found.folder)):
+            return start._as_published()
+        config, tokenizer = replace(read_config(own), untrained=self.config.untrained), Tokenizer.from_folder(own)
+        if self.tokenizer and _conventions(self.tokenizer) != _conventions(tokenizer):
+            notice(
+                f"The special tokens or the chat template of {self.source.name} are not those that the run began "
+                "with, and it keeps its own. To train with the new ones, pass another `out`."
+            )
+        return replace(start, config=config), tokenizer
+
+    def _at(self, base: HubModel) -> "Start":
+        return replace(self, base=base, weights=base if isinstance(self.weights, HubModel) else self.weights)
+
+    def _as_published(self) -> tuple["Start", Tokenizer]:
+        start, tokenizer = self, self.tokenizer
+        if tokenizer is None:
+            assert isinstance(self.weights, HubModel)
+            folder = fetch(self.weights, weights=False)
+            start = replace(self._at(self.weights.as_in(folder)), config=read_config(folder))
+            tokenizer = Tokenizer.from_folder(folder)
         return replace(start, config=start.config.with_new_tokens(missing_tokens(start.config, tokenizer))), tokenizer
+
+
+def _conventions(tokenizer: Tokenizer) -> tuple[object, ...]:
+    """What a run's fingerprint leaves out, and yet decides the tokens of its data."""
+    turns = turn_format(tokenizer, (), ())
+    template = turns.template.source if isinstance(turns, TemplateFormat) else None
+    return tokenizer.start_id, tokenizer.eos_id, tokenizer.encode("a"), template
 
 
 def find_start(model: Name | LanguageModel | Run, data: dict[str, Source], out: Name | None, given: Settings) -> Start:
@@ -84,17 +102,15 @@ def _by_name(model: Name) -> Start:
     name, config = describe(model)
     if not (folder := local_folder(model)):  # a model from the hub goes by its name, so that resuming needs no download
         hub = HubModel(str(model))
-        return Start(Source(name, canonical(str(model))), {}, config, hub, model, base=hub)
-    tokenizer = fingerprints.of_tokenizer_files(folder), *_peculiarities(Tokenizer.from_folder(folder))
-    details = {"model": fingerprints.digest([config.computation, *tokenizer])}
+        return Start(Source(name, canonical(str(model))), {}, config, hub, None, base=hub)
+    details = {"model": fingerprints.digest([config.computation, fingerprints.of_tokenizer_files(folder)])}
     source, base = Source(name, fingerprints.of_weight_files(folder)), Provenance.of_folder(folder).base
-    return Start(source, details, config, model, model, _origin(model), base=base)
+    return Start(source, details, config, model, Tokenizer.from_folder(folder), _origin(model), base=base)
 
 
 def _is_adapter(model: Name) -> bool:
-    return (bool(local_folder(model)) or canonical(str(model)) not in PUBLISHED) and not (
-        folder_of(model) / CONFIG
-    ).exists()
+    is_published = not local_folder(model) and canonical(str(model)) in PUBLISHED
+    return not is_published and not (folder_of(model) / CONFIG).exists()
 
 
 def _origin(folder: Name) -> str:
@@ -108,20 +124,9 @@ def _in_memory(model: LanguageModel) -> Start:
     if len(frozen) == len(list(module.parameters())):
         frozen = []  # as for inference, and no choice among the weights
     source = Source(model.name, f"{fingerprints.of_weights(module.state_dict()):08x}-{tokenizer.fingerprint[:8]}")
-    details = {"model": fingerprints.digest([module.config.computation, frozen, *_peculiarities(tokenizer)])}
-    return Start(
-        source,
-        details,
-        module.current_config(),
-        module,
-        tokenizer,
-        frozen=frozenset(frozen),
-        base=model.provenance.base,
-    )
-
-
-def _peculiarities(tokenizer: Tokenizer) -> list[str]:
-    return [*tokenizer.peculiarities, *([tokenizer.chat_template.source] if tokenizer.chat_template else [])]
+    details = {"model": fingerprints.digest([module.config.computation, frozen])}
+    config, base = module.current_config(), model.provenance.base
+    return Start(source, details, config, module, tokenizer, frozen=frozenset(frozen), base=base)
 
 
 def _from_earlier_run(model: Path, data: dict[str, Source], out: Name | None, given: Settings) -> Start | None:
@@ -141,7 +146,8 @@ def _from_earlier_run(model: Path, data: dict[str, Source], out: Name | None, gi
         if not (own / "config.json").exists():
             continue
         config = replace(read_config(own), head=stored.settings["head"])
-        return Start(identity.sources["model"], identity.details, config, None, own, identity.origin)
+        tokenizer = Tokenizer.from_folder(own)
+        return Start(identity.sources["model"], identity.details, config, None, tokenizer, identity.origin)
     return None
 
 

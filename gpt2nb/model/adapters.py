@@ -185,6 +185,5 @@ class Adapter:
         ids: Any = self._settings["trainable_token_indices"]
         if isinstance(ids, list):
             return ids
-        return ids[
-            {name.replace("embed_out", "lm_head").rpartition(".")[2]: name for name in ids}[owner.rpartition(".")[2]]
-        ]
+        by_layer = {name.replace("embed_out", "lm_head").rpartition(".")[2]: each for name, each in ids.items()}
+        return by_layer[owner.rpartition(".")[2]]

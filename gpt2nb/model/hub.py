@@ -123,10 +123,9 @@ class _Snapshot:
         """The first of `files` that is in the cache, or else the first that the hub has."""
         found = [_cached(self.model, file) for file in files]
         unknown = [file for file, each in zip(files, found) if each is None and self.problem is None]
-        downloads = (_download(self.model, file) for file in unknown)
-        return next((Path(each) for each in found if isinstance(each, str)), None) or next(
-            filter(None, downloads), None
-        )
+        if cached := [each for each in found if isinstance(each, str)]:
+            return Path(cached[0])
+        return next(filter(None, (_download(self.model, file) for file in unknown)), None)
 
     def fetch_weights(self, choices: Sequence[str]) -> None:
         index = self.first_of(choices)

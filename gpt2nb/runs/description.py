@@ -94,14 +94,10 @@ class Description:
 
     def to_json(self) -> dict[str, object]:
         identity = self.identity
-        made_from: dict[str, object] = {
-            "sources": identity.sources,
-            "details": identity.details,
-            "origin": identity.origin,
-        }
-        made_from |= {"base": identity.base, "chats": identity.chats}
+        made_from = {"sources": identity.sources, "details": identity.details, "origin": identity.origin}
+        for_the_card = {"base": identity.base, "chats": identity.chats}
         how = {"settings": self.settings, "given": self.given, "plan": self.plan, "attempt": self.attempt}
-        return {"gpt2nb": {"format": FORMAT}, "kind": identity.kind, **made_from, **how}
+        return {"gpt2nb": {"format": FORMAT}, "kind": identity.kind, **made_from, **for_the_card, **how}
 
     def defaults_for(self, given: Settings) -> Settings:
         """What was left out then and is left out now keeps its value, even if the default has changed since."""
