@@ -35,7 +35,7 @@ _TEXT = [" ".join(f"{number} times {number % 7} is {number * (number % 7)}." for
 _SETTINGS: dict[str, Any] = {"batch_size": 8, "context": 32, "lr": 1e-3}
 _STEPS, _MORE_STEPS = 2, 4
 _TOLERANCES = {"fp32": (1e-3, 5e-3), "bf16": (1e-2, 5e-2), "fp16": (1e-2, 5e-2)}  # of the loss, and of the gradient
-_PACKAGES = ("torch", "torch-xla", "torch-tpu", "libtpu", "tokenizers", "huggingface_hub", "ipywidgets", "jupyterlab")
+_PACKAGES = ("torch-xla", "torch-tpu", "libtpu", "tokenizers", "huggingface_hub", "ipywidgets", "jupyterlab")
 
 
 class Check(NamedTuple):
@@ -87,6 +87,7 @@ def versions() -> str:
             f"gpt2nb {sys.modules['gpt2nb'].__version__}",
             f"Python {platform.python_version()}",
             platform.system(),
+            f"torch {torch.__version__}",  # which, unlike its package's version, names the build
             *installed,
         ]
     )

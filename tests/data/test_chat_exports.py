@@ -98,9 +98,9 @@ def test_a_bots_log_keeps_its_order_unless_it_is_reversed(told):
     assert (turns(2, 1, 3), turns(3, 2, 1)) == (("2", "1", "3"), ("1", "2", "3"))
 
 
-def test_messages_that_are_all_far_apart_are_explained():
-    with pytest.raises(Error, match="over 3 hours between any two messages"):
-        read_dialogues(["2024-03-04 09:15 Ida: tea?", "2024-03-05 09:15 Omar: too late"])
+def test_messages_that_are_all_far_apart_are_one_dialogue():
+    letters = read_dialogues(["2024-03-04 09:15 Ida: tea?", "2024-03-05 09:15 Omar: too late"])
+    assert [list(each.turns) for each in letters] == [["tea?", "too late"]]
 
 
 def test_bot_chooses_whose_turns_are_learned(save, told):

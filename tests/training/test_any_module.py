@@ -38,7 +38,7 @@ def test_a_module_with_no_config_trains_alike_on_two_workers():
     options = {"steps": 10, "batch_size": 5, "lr": 0.05, "validation": 0.3, **QUIET}
     one, two = (gpt2nb.train(net, points(), loss, workers=workers, **options) for workers in (0, 2))
     tiny.assert_same_run(two, one, net)
-    assert tiny.field(two, "tokens", "validation") == [7, 7] and 1 in tiny.field(two, "tokens")
+    assert tiny.field(two, "tokens", "validation") == [7] * 4 and 1 in tiny.field(two, "tokens")
     assert type(two.model) is Scaled and torch.equal(tiny.flat(net), before)
     assert two.validation_losses[10] < two.validation_losses[0]
 
