@@ -16,14 +16,15 @@ from typing import Any
 import gpt2nb
 
 from .errors import Error, Notice
-from .settings import Settings
+from .settings import Settings, as_arguments
 
 _SAMPLING = ("max_new_tokens", "temperature", "top_k", "top_p", "repetition_penalty", "seed",
              "min_new_tokens", "no_repeat_ngram_size", "min_p")  # fmt: skip
-_SWITCHES = ("step_in_backward", "replies_only")
-_WORDS = ("prompt", "optimizer", "head", "device", "precision")
+_SWITCHES = ("step_in_backward", "replies_only", "shortlist")
+_WORDS = ("prompt", "optimizer", "head", "device", "precision", "freeze")
 _SETTINGS = tuple(field.name for field in fields(Settings))
 _MODEL = "distilgpt2"
+_QUICKER = {"shortlist": True, "freeze": "embeddings"}
 _WORKSHOP_MODELS = (_MODEL, "gpt2")
 
 
@@ -51,11 +52,16 @@ def demo(**settings: Any) -> None:
     """Fine-tune distilgpt2 on Python's own manual, and show a sample before and after."""
     from pydoc_data.topics import topics
 
+    from .runtime.choice import choose_runtime
+
     print(gpt2nb.detect(), end="\n\n", flush=True)
     length = {} if "steps" in settings else {"minutes": settings.pop("minutes", 3)}
     paragraphs = dict.fromkeys(" ".join(each.split()) for topic in topics.values() for each in topic.split("\n\n"))
     manual = gpt2nb.read(["\n".join(each for each in paragraphs if each[:1].isupper() and each.endswith("."))])
     manual.name = "python-manual"
+    if choose_runtime(settings.get("device"), gpt2nb.detect()).kind == "cpu":
+        settings |= _QUICKER
+        print(f"On a CPU the demo passes {as_arguments(_QUICKER)}, to take more steps in its time.", flush=True)
     run = gpt2nb.finetune(_MODEL, manual, batch_size=4, context=128, prompt="When a", **length, **settings)
     samples, losses = [each for each in run.history if each["kind"] == "sample"], run.validation_losses
     for when, sample in (("Before", samples[0]), ("After", samples[-1])):
@@ -186,7 +192,7 @@ def _parser() -> argparse.ArgumentParser:
     sub.add_argument("--template", help=r'builds each record from columns, such as "{title}\n\n{lyrics}"')
     sub.add_argument("--response", help="the column or template of the replies; --prompt then is that of the prompts")
     sub.add_argument("--bot", help="the speaker whose turns are learned")
-    sub = command(generate, [*_SAMPLING, "samples", "device"])
+    sub = command(generate, [*_SAMPLING, "samples", "device", "precision"])
     sub.add_argument("prompt", nargs="?", default="")
     sub.add_argument("--model", default=_MODEL, help="a name, a folder or a run (default: %(default)s)")
     sub.add_argument("--stop", action="append", type=_unescaped)

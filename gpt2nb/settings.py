@@ -15,7 +15,7 @@ from .errors import Error, did_you_mean
 
 DIALOGUE = ("head", "replies_only", "speakers", "candidates", "choice_weight")
 LEARNING = ("batch_size", "context", "lr", "warmup", "weight_decay", "clip", "dropout", "seed", "optimizer", "lora",
-            "step_in_backward", *DIALOGUE)  # fmt: skip
+            "step_in_backward", "shortlist", "freeze", *DIALOGUE)  # fmt: skip
 """The settings that decide what is learned, and so cannot change within a run."""
 LENGTH = ("steps", "epochs", "minutes")
 PLANNED = ("micro_batch", "loss_chunk", "recompute")
@@ -33,6 +33,7 @@ _CHOICES = {
     "precision": ("fp32", "bf16", "fp16"),
     "optimizer": ("adamw", "adafactor"),
     "head": ("lm", "double"),
+    "freeze": ("embeddings",),
 }
 _WHOLE_FROM = {"steps": 1, "batch_size": 1, "context": 1, "seed": 0, "eval_every": 1, "save_every": 1, "patience": 1,
                "workers": 0, "lora": 1, "micro_batch": 1, "loss_chunk": 1, "recompute": 0, "candidates": 2}  # fmt: skip
@@ -64,6 +65,8 @@ class Settings:
     optimizer: str = "adamw"
     lora: int | None = None
     step_in_backward: bool = False
+    shortlist: bool = False
+    freeze: str | None = None
 
     head: str = "lm"
     replies_only: bool = True
@@ -127,6 +130,8 @@ class Resolved:
     optimizer: str
     lora: int
     step_in_backward: bool
+    shortlist: bool
+    freeze: str
 
     head: str
     candidates: int
@@ -147,6 +152,10 @@ class Resolved:
     def planned(self) -> dict[str, int]:
         return {name: getattr(self, name) for name in PLANNED}
 
+    @property
+    def trains_embeddings(self) -> bool:
+        return not (self.lora or self.freeze)
+
 
 def resolve(
     given: Settings, examples: int, workers: int = 1, precisions: Sequence[str] = _CHOICES["precision"]
@@ -164,6 +173,7 @@ def resolve(
         "precision": _precision(given, precisions),
         "micro_batch": given.micro_batch or math.ceil(batch_size / workers),
         "loss_chunk": given.loss_chunk or _LOSS_CHUNK,
+        "freeze": given.freeze or "",
     }
     values = {field.name: getattr(given, field.name) for field in fields(Resolved)} | chosen
     resolved = Resolved(**{name: 0 if value is None else value for name, value in values.items()})  # type: ignore[arg-type]

@@ -79,7 +79,7 @@ def _recipe(model: Name | LanguageModel | Run, raw_data: object, out: Name | Non
 
     start, tokenizer = start.settled(found)
     identity = replace(start.identity(sources), chats=isinstance(data, Dialogues))
-    new_tokens = start.config.new_tokens if wanted.lora else ()  # without LoRA, all embeddings learn alike
+    new_tokens = start.config.new_tokens if wanted.lora or wanted.freeze else ()  # or else all embeddings learn alike
     config = replace(with_head(start.config, wanted.head), untrained=False, new_tokens=new_tokens)
     if isinstance(data, Corpus):
         rows = _text_rows(data, held_out, config, tokenizer, wanted)
@@ -101,7 +101,7 @@ def _recipe(model: Name | LanguageModel | Run, raw_data: object, out: Name | Non
         training=rows.training,
         validation=rows.validation or None,
         plans=retreat.by_forecast(name, rows.config, rows.width, wanted, settings, backend, found.stored_plan),
-        sizes=sizes(rows.config, settings.lora, settings.optimizer),
+        sizes=sizes(rows.config, settings),
         data=data,
         example=example(data, rows.tokenizer, rows.training),
         step_seconds=partial(text_step_seconds, rows.config, rows.training, backend),
@@ -114,8 +114,8 @@ def _source(data: Data | float | None) -> Source:
 
 def _with_whole_window(wanted: Settings, config: Config) -> Settings:
     """An untrained model learns only the positions that it is trained at."""
-    if wanted.lora:
-        raise Error("lora adapts what a model already knows, and this one is untrained. Leave `lora` out.")
+    for name in wanted.changed().keys() & {"lora", "freeze"}:
+        raise Error(f"{name} builds on what a model already knows, and this one is untrained. Leave `{name}` out.")
     if wanted.context and wanted.context < config.n_positions:
         notice(
             f"The model reads {config.n_positions:,} tokens, but will learn only the first {wanted.context:,} "
@@ -168,6 +168,8 @@ def _dialogue_rows(data: Dialogues, held_out: Any, config: Config, tokenizer: To
     if has_choice_head and not config.segments:
         tokenizer = tokenizer.with_tokens(SEGMENT_TOKENS)
         segments = tuple(tokenizer.encode(token)[0] for token in SEGMENT_TOKENS)
+        if wanted.freeze:
+            config = config.with_new_tokens(range(config.vocab_size, len(tokenizer)))
         config = replace(config, segments=segments, vocab_size=max(config.vocab_size, len(tokenizer)))
     if wanted.speakers is not None:
         config = replace(config, speakers=wanted.speakers)

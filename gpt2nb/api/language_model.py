@@ -18,7 +18,7 @@ from ..files import Name
 from ..generation import inside, scoring
 from ..generation.chat import Conversation, answer, sentences
 from ..generation.decode import Prompt, joined, write
-from ..generation.placing import placed
+from ..generation.placing import last_read, placed
 from ..generation.sampling import PLAIN, Sampling
 from ..model.base import CausalModel
 from ..model.folder import save_folder
@@ -56,7 +56,7 @@ class LanguageModel(Shown):
         """The new text alone: a string for a string, a list for a list. With `samples`, each is a list of so many.
 
         The options are `max_new_tokens`, `min_new_tokens`, `temperature` (0 is greedy), `top_k`, `top_p`, `min_p`,
-        `repetition_penalty`, `no_repeat_ngram_size`, `stop` and `seed`.
+        `repetition_penalty`, `no_repeat_ngram_size`, `stop` and `seed`. On a CPU, `precision="fp16"` is faster.
         """
         sampling, each = Sampling.of(options), _at_least_one(1 if samples is None else samples, "samples")
         prompts = [Prompt.of(text, self.tokenizer) for text in sentences(prompt, "prompt") for _ in range(each)]
@@ -64,7 +64,7 @@ class LanguageModel(Shown):
             work = self.module, self.tokenizer, prompts, sampling
             texts = run_on(choose_backend(device, 1), _generate_on_worker, work, seed=int(torch.randint(2**31, ())))[0]
         else:
-            with placed(self.module, device, len(prompts), sampling.max_new_tokens) as module:
+            with placed(self.module, device, len(prompts), sampling.max_new_tokens, sampling.precision) as module:
                 texts = joined(write(module, self.tokenizer, prompts, sampling), len(prompts))
         results: list[Any] = texts if samples is None else [texts[i : i + each] for i in range(0, len(texts), each)]
         return results[0] if isinstance(prompt, str) else results
@@ -74,7 +74,7 @@ class LanguageModel(Shown):
         sampling, prompts = Sampling.of(options), [Prompt.of(prompt, self.tokenizer)]
 
         def pieces() -> Iterator[str]:
-            with placed(self.module, device, 1, sampling.max_new_tokens) as module:
+            with placed(self.module, device, 1, sampling.max_new_tokens, sampling.precision) as module:
                 yield from (piece for _, piece in write(module, self.tokenizer, prompts, sampling))
 
         return pieces()
@@ -184,8 +184,10 @@ class LanguageModel(Shown):
             raise Error(f"A message is one string, not {type(message).__name__}.")
         if (best_of := _at_least_one(best_of, "best_of")) > 1:
             self._warn_if_unfit_to_rank()
-        with placed(self.module, device, best_of, min(sampling.max_new_tokens, _USUAL_REPLY)) as module:
-            yield from answer(module, self._turn_format, conversation, message, sampling, best_of)
+        tokens = min(sampling.max_new_tokens, _USUAL_REPLY)
+        with placed(self.module, device, best_of, tokens, sampling.precision) as module:
+            prefix = last_read(self.module, sampling.precision) if module.device.type == "cpu" else None
+            yield from answer(module, self._turn_format, conversation, message, sampling, best_of, prefix=prefix)
 
     @property
     def _turn_format(self) -> TurnFormat:

@@ -1,8 +1,12 @@
 """Running the model one token at a time, on keys and values that are kept."""
 
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from itertools import zip_longest
+from typing import NamedTuple
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from ..model.base import CausalModel, padding_mask
@@ -13,19 +17,35 @@ _ROUND_WIDTH, _ROUND_ROOM = 32, 64  # with fixed shapes, so that prompts of like
 _WORTH_RECORDING = 8  # tokens
 
 
+class Feed(NamedTuple):
+    """What one row has yet to read."""
+
+    ids: tuple[int, ...]
+    segments: tuple[int, ...]
+    """One for each id, or none."""
+
+
+@dataclass
+class Prefix:
+    """The prompt that was read last, with each layer's keys and values for it."""
+
+    tokens: list[tuple[int, ...]] = field(default_factory=list)
+    stores: list[list[Tensor]] = field(default_factory=list)
+
+
 class _Layer:
     def __init__(self, cache: "KVCache") -> None:
         self._cache = cache
-        self._stores: list[Tensor] = []
+        self.stores: list[Tensor] = []
 
     def extend(self, keys: Tensor, values: Tensor) -> tuple[Tensor, Tensor]:
         cache = self._cache
-        if not self._stores:
+        if not self.stores:
             shape = *keys.shape[:2], cache.room, keys.shape[3]
-            self._stores = [keys.new_zeros(shape), keys.new_zeros(shape)]
-        for store, new in zip(self._stores, (keys, values)):
+            self.stores = [keys.new_zeros(shape), keys.new_zeros(shape)]
+        for store, new in zip(self.stores, (keys, values)):
             store.index_copy_(2, cache.slots, new)
-        return self._stores[0][:, :, : cache.visible], self._stores[1][:, :, : cache.visible]
+        return self.stores[0][:, :, : cache.visible], self.stores[1][:, :, : cache.visible]
 
 
 class KVCache:
@@ -50,23 +70,59 @@ class KVCache:
         if fixed and more >= _WORTH_RECORDING and Replayed.suits(module):
             self._next_token = Replayed(self._forward)
 
-    def feed(self, rows: Sequence[Sequence[int]], segments: Sequence[Sequence[int]] | None) -> Tensor:
-        """The next token's logits (B, vocabulary). Feed the prompts first, then one token a row."""
-        run, count = (self._next_token, 1) if self._used else (self._forward, self._width)
+    def start(self, prompts: Sequence[Feed], prefix: Prefix | None = None) -> Tensor:
+        """The logits (B, vocabulary) after the prompts. Where shapes may change, nothing is read twice."""
+        if self._fixed:
+            return self._run(self._forward, prompts, self._width)
+        distinct = list(dict.fromkeys(prompts))
+        self.select([prompts.index(each) for each in distinct])
+        if prefix is not None and len(distinct) == 1:
+            logits = self._read_after(prefix, distinct[0])
+        else:
+            logits = self._run(self._forward, distinct, self._width)
+        copies = [distinct.index(each) for each in prompts]
+        self.select(copies)
+        return logits[copies]
+
+    def feed(self, newest: Sequence[Feed]) -> Tensor:
+        """The logits after one more token in each row."""
+        return self._run(self._next_token, newest, 1)
+
+    def select(self, rows: list[int]) -> None:
+        """Go on with these rows. One that is named twice is copied."""
+        if rows != list(range(len(self._gaps))):
+            self._gaps, self._keep = self._gaps[rows], self._keep[rows]
+            for layer in self._layers:
+                layer.stores = [store[rows] for store in layer.stores]
+
+    def _read_after(self, prefix: Prefix, prompt: Feed) -> Tensor:
+        """Take over what the prompt shares with `prefix`, read the rest, and leave it all there for the next one."""
+        tokens: list[tuple[int, ...]] = list(zip_longest(*prompt))
+        while self._used < min(len(tokens) - 1, len(prefix.tokens)) and tokens[self._used] == prefix.tokens[self._used]:
+            self._used += 1
+        for layer, stores in zip(self._layers, prefix.stores):
+            layer.stores = [F.pad(each[:, :, : self._used], (0, 0, 0, self.room - self._used)) for each in stores]
+        rest = Feed(prompt.ids[self._used :], prompt.segments[self._used :])
+        logits = self._run(self._forward, [rest], len(rest.ids))
+        prefix.tokens, prefix.stores = tokens, [layer.stores for layer in self._layers]
+        return logits
+
+    def _run(self, forward: Callable[[Tensor], Tensor], rows: Sequence[Feed], count: int) -> Tensor:
         slots = torch.arange(self._used, self._used + count).expand(len(rows), count)
         positions = (slots - self._gaps).clamp(min=0)
         self._used += count
         self.visible = self.room if self._fixed else self._used
-        inputs = [_padded(rows, count), positions, slots]
-        if segments:
-            inputs.append(_padded(segments, count))
+        inputs = [_padded([row.ids for row in rows], count), positions, slots]
+        if rows[0].segments:
+            inputs.append(_padded([row.segments for row in rows], count))
         # One transfer, of more than one number: XLA would make a lone 0 or 1 a constant and compile again.
-        return run(torch.stack(inputs).to(self._module.device))
+        return forward(torch.stack(inputs).to(self._module.device))
 
     def _forward(self, inputs: Tensor) -> Tensor:
         ids, positions, slots, *segments = inputs
         self.slots = slots[0]  # the same in every row
-        mask = padding_mask(self._keep[:, : self.visible], self.slots) if self._masked else None
+        plain = not self._masked and len(self.slots) in (1, self.visible)  # one token sees all, or all are new
+        mask = None if plain else padding_mask(self._keep[:, : self.visible], self.slots)
         hidden = self._module.hidden_states(
             ids, positions, segments[0] if segments else None, mask, caches=self._layers
         )

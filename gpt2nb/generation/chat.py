@@ -7,6 +7,7 @@ from ..data.conversations import BOT, TurnFormat
 from ..display import Card, Shown
 from ..errors import Error
 from ..model.base import CausalModel
+from .cache import Prefix
 from .decode import Prompt, joined, write
 from .sampling import Sampling
 from .scoring import reply_score
@@ -47,6 +48,7 @@ def answer(
     sampling: Sampling,
     best_of: int,
     sync: Callable[[], None] | None = None,
+    prefix: Prefix | None = None,
 ) -> Iterator[str]:
     """The reply, piece by piece. Both turns join the conversation once it is whole."""
     history = [*conversation.turns, message]
@@ -56,7 +58,7 @@ def answer(
     room = max(1, window - sampling.max_new_tokens - len(opening))
     prompt = turn_format.flatten([*turn_format.history(conversation.persona, history, room), (opening, BOT)])
     segment = turn_format.segments[BOT] if turn_format.segments else None
-    pieces = write(module, turn_format.tokenizer, [Prompt(*prompt)] * best_of, sampling, segment, sync)
+    pieces = write(module, turn_format.tokenizer, [Prompt(*prompt)] * best_of, sampling, segment, sync, prefix)
     reply = ""
     if best_of > 1:
         drafts = dict.fromkeys(text.strip() for text in joined(pieces, best_of))

@@ -11,7 +11,7 @@ import torch
 from ..errors import Error
 from ..model.base import CausalModel
 from ..tokenizer import CUT, Tokenizer
-from .cache import KVCache
+from .cache import Feed, KVCache, Prefix
 from .sampling import Sampling
 
 _ROWS_AT_ONCE = 16
@@ -95,10 +95,10 @@ class _Row:
         self.start = len(self.ids) - len(visible_part(self.ids[self.start :], window))
         return len(self.ids) - self.start
 
-    def unread(self, whole: bool) -> tuple[list[int], list[int]]:
-        """The ids and segments to feed: all that the model sees, or the newest alone."""
+    def unread(self, whole: bool) -> Feed:
+        """All that the model sees, or the newest token alone."""
         first = self.start if whole else -1
-        return self.ids[first:], (self.segments or [])[first:]
+        return Feed(tuple(self.ids[first:]), tuple((self.segments or [])[first:]))
 
     def add(self, logits: torch.Tensor, sampling: Sampling, segment: int | None, last: bool) -> str:
         """Draw the next token, and return the text that is now certain."""
@@ -120,10 +120,12 @@ def write(
     sampling: Sampling,
     segment: int | None = None,
     sync: Callable[[], None] | None = None,
+    prefix: Prefix | None = None,
 ) -> Iterator[tuple[int, str]]:
     """Pieces of new text, each with the index of its prompt. Each prompt draws as it would alone in that place.
 
-    New tokens get `segment`. On a device that compiles, pass its `sync`.
+    New tokens get `segment`. On a device that compiles, pass its `sync`. A `prefix` carries what has been read from one
+    call to the next.
     """
     seed = int(torch.randint(2**31, ())) if sampling.seed is None else sampling.seed
     seeds = np.random.SeedSequence(seed).generate_state(len(prompts))
@@ -139,16 +141,19 @@ def write(
             steps = min(left, module.window + 1 - max(lengths))
             with closing(KVCache(module, lengths, steps - 1, fixed)) as cache:
                 for step in range(steps):
-                    ids, segments = zip(*(row.unread(whole=step == 0) for row in rows))
-                    logits = cache.feed(ids, segments if segments[0] else None)
+                    unread = [row.unread(whole=step == 0) for row in rows]
+                    logits = cache.feed(unread) if step else cache.start(unread, prefix)
                     if sync:
                         sync()
                     left -= 1
                     for row, scores in zip(rows, allowed(logits, module, tokenizer)):
                         if not row.text.ended and (piece := row.add(scores, sampling, segment, last=not left)):
                             yield row.index, piece
-                    if all(row.text.ended for row in rows):
+                    if not (going := [place for place, row in enumerate(rows) if not row.text.ended]):
                         break
+                    if not fixed:
+                        cache.select(going)
+                        rows = [rows[place] for place in going]
             rows = [row for row in rows if not row.text.ended]
 
 

@@ -10,33 +10,44 @@ import torch
 
 from ..errors import Error, notice
 from ..model.base import CausalModel
-from ..runtime import device_copies
+from ..runtime import kept
 from ..runtime.backends import needs_worker
 from ..runtime.choice import choose_runtime
 from ..runtime.detect import detect
 from ..runtime.hardware import Runtime
 from ..runtime.host import inspect_host
+from .cache import Prefix
 from .cpu_kernels import decoding
+from .replay import has_hooks
 
 _ROOM = 1.3  # times the weights
 _noticed: set[str] = set()
 
 
 @contextmanager
-def placed(module: CausalModel, device: str | None, rows: int = 0, tokens: int = 0) -> Iterator[CausalModel]:
+def placed(
+    module: CausalModel, device: str | None, rows: int = 0, tokens: int = 0, precision: str = "fp32"
+) -> Iterator[CausalModel]:
     """The module to compute with: in eval mode, on the device, and if `rows` are to be decoded, ready for that."""
     place = _choose_device(module, device)
     modes = [(each, each.training) for each in module.modules()]
     try:
-        ready = module.eval() if place.type == module.device.type else device_copies.copy_on(module.eval(), place)
+        ready = module.eval() if place.type == module.device.type else kept.copy_on(module.eval(), place)
         if rows and place.type == "cpu":
-            with decoding(ready, rows, tokens, spare=inspect_host(Path("/"), os.environ).free) as faster:
+            with decoding(ready, rows, tokens, inspect_host(Path("/"), os.environ).free, precision) as faster:
                 yield faster
         else:
             yield ready
     finally:
         for each, training in modes:
             each.training = training
+
+
+def last_read(module: CausalModel, precision: str) -> Prefix | None:
+    """What a chat may go on from. Hooks and autocast can change the keys and values while the weights stay."""
+    if has_hooks(module) or torch.is_autocast_enabled("cpu"):
+        return None
+    return kept.with_weights_of(module).setdefault((Prefix, precision), Prefix())
 
 
 @cache
@@ -59,9 +70,9 @@ def _choose_device(module: CausalModel, device: str | None) -> torch.device:
             notice(f"Generating on the CPU. {found.reason}")
         return module.device
     gpu = torch.device(found.kind)
-    if device_copies.holds(module, gpu) or _has_room(module):
+    if kept.holds(module, gpu) or _has_room(module):
         return gpu
-    device_copies.release()  # of other models
+    kept.release()  # of other models
     return gpu if _has_room(module) else module.device
 
 

@@ -24,7 +24,7 @@ class Replayed:
 
     @staticmethod
     def suits(module: CausalModel) -> bool:
-        return module.device.type == "cuda" and not _has_hooks(module)
+        return module.device.type == "cuda" and not has_hooks(module)
 
     def __call__(self, inputs: Tensor) -> Tensor:
         if self._chosen:
@@ -40,7 +40,7 @@ class Replayed:
         return wanted
 
 
-def _has_hooks(module: nn.Module) -> bool:
+def has_hooks(module: nn.Module) -> bool:
     """A replay runs no Python, so it would leave them out."""
     everywhere = nn.modules.module._global_forward_hooks or nn.modules.module._global_forward_pre_hooks
     return bool(everywhere) or any(each._forward_hooks or each._forward_pre_hooks for each in module.modules())

@@ -24,6 +24,8 @@ class Sampling:
     min_new_tokens: int = 0
     no_repeat_ngram_size: int = 0
     min_p: float | None = None
+    precision: str = "fp32"
+    """Of the weights that a CPU decodes with."""
 
     @classmethod
     def of(cls, given: Mapping[str, Any]) -> "Sampling":
@@ -54,6 +56,10 @@ class Sampling:
             value: Any = getattr(self, name)
             if value is not None and (not isinstance(value, kind) or not low <= value <= high):  # type: ignore[operator]
                 raise Error(f"{name} must be {wanted}, not {value!r}.")
+        if self.precision not in ("fp32", "fp16"):
+            raise Error(
+                f"precision must be 'fp32', which is exact, or 'fp16', which is faster, not {self.precision!r}."
+            )
         if not all(isinstance(each, str) and each for each in self.stops):
             raise Error(f"stop must be a string that is not empty, or a list of them, not {self.stop!r}.")
 

@@ -10,7 +10,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 from ..display import MiB
-from .forecast import Workload, sizes
+from .forecast import Workload, scored_tokens, sizes
 
 _FLOAT = 4
 _CURVED = ("gelu", "softmax", "tanh", "sigmoid", "silu", "exp", "erf", "elu", "log", "pool2d")
@@ -45,7 +45,7 @@ def text_step_cost(work: Workload) -> Cost:
     passes = forward.times(config.n_layer + settings.recompute).plus(backward.times(config.n_layer))
     cost = passes.plus(_loss_cost(work)).times(share / settings.micro_batch)
 
-    own = sizes(config, settings.lora, settings.optimizer)
+    own = sizes(config, settings)
     # The gradient's norm and its clearing, and then AdamW's one pass over four tensors or Adafactor's many over two.
     sweeps, operators = (9, 0) if settings.optimizer == "adamw" else (30, 30)
     fresh = own.trained if settings.step_in_backward else 0
@@ -79,8 +79,8 @@ def _sweeps_a_product(work: Workload) -> int:
 
 def _loss_cost(work: Workload) -> Cost:
     config, settings = work.config, work.settings
-    tokens, embedding = settings.micro_batch * work.width, config.vocab_size * config.n_embd
-    logits, products = tokens * config.vocab_size, 2 if settings.lora else 3
+    tokens, embedding = settings.micro_batch * work.width, scored_tokens(work) * config.n_embd
+    logits, products = tokens * scored_tokens(work), 3 if settings.trains_embeddings else 2
     chunks = 1 if "logits" in work.naive else math.ceil(tokens / settings.loss_chunk)
     fresh = (4 * logits + 3 * embedding if "logits" in work.naive else logits) * _FLOAT
     moved = (8 * logits + chunks * products * _sweeps_a_product(work) * embedding) * _FLOAT + fresh

@@ -1,6 +1,7 @@
 """What a training step will take, from sizes alone. docs/memory.md compares it with measurements."""
 
 import math
+from collections import Counter
 from dataclasses import dataclass
 from functools import cache
 
@@ -12,6 +13,7 @@ from ..runs.disks import Sizes
 from ..runtime.backends import Backend
 from ..runtime.host import tunable_allocator
 from ..settings import Resolved
+from ..training import shortlist
 from ..training.optimizers import OPTIMIZERS
 from .blocks import traced_block
 
@@ -36,9 +38,20 @@ class Workload:
     """Whether the CPU's allocator keeps what is freed, which is faster but leaves holes."""
 
 
+def sizes(config: Config, settings: Resolved) -> Sizes:
+    return _sizes(config, settings.lora, bool(settings.freeze), settings.optimizer)
+
+
+def scored_tokens(work: Workload) -> int:
+    """How much of the vocabulary a training step scores."""
+    return min(work.config.vocab_size, shortlist.SIZE) if work.settings.shortlist else work.config.vocab_size
+
+
 @cache
-def sizes(config: Config, lora: int, optimizer: str) -> Sizes:
+def _sizes(config: Config, lora: int, frozen: bool, optimizer: str) -> Sizes:
     trained, weights = config.shapes, sum(map(math.prod, config.shapes))
+    if frozen:
+        trained = list((Counter(trained) - Counter(config.embedding_shapes)).elements())
     if lora:
         adapters = [shape for i, o in config.projections for shape in ((i, lora), (lora, o))] * config.n_layer
         weights += sum(map(math.prod, adapters))
@@ -50,12 +63,12 @@ def sizes(config: Config, lora: int, optimizer: str) -> Sizes:
 def forecast(work: Workload, rows: int, chunk: int, recompute: int) -> dict[str, int]:
     """The bytes of each part at the step's worst moment, for micro-batches of so many rows."""
     config, settings, naive = work.config, work.settings, work.naive
-    own = sizes(config, settings.lora, settings.optimizer)
+    own = sizes(config, settings)
     tokens, half = rows * work.width, settings.precision != "fp32"
     item = 2 if half else _FLOAT
     stream = tokens * config.n_embd * _FLOAT  # one tensor between blocks
     embedding = config.vocab_size * config.n_embd * _FLOAT
-    full = not settings.lora
+    full = settings.trains_embeddings
 
     # What the forward pass leaves for the backward pass: a recomputed block leaves only its input.
     block, scratch = _block(work, rows, item)
@@ -74,6 +87,9 @@ def forecast(work: Workload, rows: int, chunk: int, recompute: int) -> dict[str,
         loss = chunk * (_FLOAT if in_place else 2 * _FLOAT) + stream
         if half:  # a chunk in both types, or beside the embedding's gradient; and the embedding's own copy
             loss = max(loss, chunk * 6, chunk * 2 + full * embedding // 2, embedding // 2) + embedding // 2
+    validating = loss
+    if (drawn := scored_tokens(work)) < config.vocab_size:  # the scores, and three more on the way back
+        loss = tokens * drawn * (4 * _FLOAT + 1) + drawn * config.n_embd * item + 2 * stream
 
     gradients, update = own.trained, own.trained * work.backend.gradient_copies
     if settings.step_in_backward:
@@ -91,7 +107,9 @@ def forecast(work: Workload, rows: int, chunk: int, recompute: int) -> dict[str,
     moments = [{"gradients": gradients, **each} for each in moments]
     parts = {"weights": own.weights, **max(moments, key=lambda each: sum(each.values()))}
     passing = parts["activations"] + parts["loss"]
-    return {**parts, "runtime": runtime_size(work, sum(parts.values()), passing)}
+    # Validation scores the whole vocabulary, so it can take more than a step with a shortlist does.
+    beyond = max(0, validating + stream - passing) if drawn < config.vocab_size else 0
+    return {**parts, "runtime": runtime_size(work, sum(parts.values()), passing) + beyond}
 
 
 def _block(work: Workload, rows: int, item: int) -> tuple[int, int]:
@@ -130,7 +148,9 @@ def runtime_size(work: Workload, tensors: int, passing: int) -> int:
     if work.backend.runtime.kind != "cpu":
         return _DEVICE_CONTEXT + tensors // 50 + passing // 5
     base = process_size(work.backend) + 24 * MiB * min(8, work.backend.runtime.host.cores // work.backend.workers)
-    if work.settings.precision != "fp32" and not work.settings.lora:  # the CPU widens a gradient before it adds it
+    if (
+        work.settings.precision != "fp32" and work.settings.trains_embeddings
+    ):  # the CPU widens a gradient before it adds it
         base += work.config.vocab_size * work.config.n_embd * _FLOAT
     if work.config.kind != "gpt2":
         base += _TRANSFORMERS

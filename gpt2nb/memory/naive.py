@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
-from ..data.batches import TextBatch
+from ..data.batches import Examples, TextBatch
 from ..errors import Error
 from ..tokenizer import IGNORED
 from ..training.objectives import Measure, NextToken, Objective
@@ -44,6 +44,9 @@ class Naive(Objective):
     def __init__(self, lean: NextToken, chosen: frozenset[str]) -> None:
         self.module, self._lean, self._chosen = lean.module, lean, chosen
         self._output: list[object] = []  # a training script holds its model's output until the next call
+
+    def begin_step(self, examples: Examples, number: int) -> None:
+        self._lean.begin_step(examples, number)
 
     def __call__(self, batch: TextBatch, scale: float) -> Measure:
         module = self._lean.module

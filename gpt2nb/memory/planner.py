@@ -16,9 +16,10 @@ from ..runs.disks import Sizes
 from ..runtime.backends import Backend
 from ..runtime.choice import choose_backend
 from ..runtime.host import tunable_allocator
-from ..settings import CONTEXT, PLANNED, Resolved, Settings, resolve
+from ..settings import CONTEXT, PLANNED, Resolved, Settings, as_arguments, resolve
 from ..training.module_call import ModuleCall
 from ..training.objectives import Loss
+from .bf16 import bf16_pays
 from .costs import Cost, text_step_cost
 from .forecast import Workload, forecast, sizes
 from .machines import named_machine
@@ -26,9 +27,12 @@ from .module_plan import plan_module
 from .naive import HABITS, habits
 from .plans import Change, Plan, limits
 from .search import fastest
+from .timing import about
 from .tracing import Tracer
 
 _PLENTY = 10**6  # examples, where the data is not known
+_WORTH_SUGGESTING = 1.25  # times as fast
+_PRICE = "That changes what is learned: at equal steps, distilgpt2's validation loss ended 0.03 higher."
 _NOT_OF_THE_STEP = ("out", "on_event", "progress")  # arguments of `train`
 
 
@@ -54,7 +58,7 @@ class TextPlan(Plan):
 
     @property
     def sizes(self) -> Sizes:
-        return sizes(self.work.config, self.resolved.lora, self.resolved.optimizer)
+        return sizes(self.work.config, self.resolved)
 
     @property
     def cost(self) -> Cost:
@@ -69,6 +73,8 @@ class TextPlan(Plan):
             f"loss_chunk={chunk}": ({"loss_chunk": max(tokens, chunk)}, {"loss_chunk": chunk}),
             f"recompute={blocks}": ({"recompute": 0}, {"recompute": blocks}),
             f"lora={rank}": ({"lora": None}, {"lora": rank}),
+            "freeze='embeddings'": ({"freeze": None}, {"freeze": "embeddings"}),
+            "shortlist=True": ({"shortlist": False}, {"shortlist": True}),
         }
 
     def changed(self, change: Change) -> "TextPlan":
@@ -97,16 +103,33 @@ class TextPlan(Plan):
 
     def _changes(self) -> Iterator[Change]:
         yield from super()._changes()
+        yield self._replanned | {"freeze": "embeddings"}
         yield self._replanned | {"lora": 8}
         for extra in ({}, {"lora": 8}):
             shorter = ({**self._replanned, **extra, "context": n} for n in (512, 256, 128, 64) if n < self.work.width)
             yield from [change for change in shorter if self._fits_with(change)][:1]
+
+    def _notes(self) -> list[str]:
+        return [*super()._notes(), *filter(None, [self.quicker()])]
+
+    def quicker(self) -> str:
+        """The suggestion of a shortlist and frozen embeddings, where they would save much of a CPU's time."""
+        config = self.work.config
+        if self.backend.runtime.kind != "cpu" or self.work.naive or config.untrained or self.resolved.shortlist:
+            return ""
+        change = {"shortlist": True} | ({"freeze": "embeddings"} if self.resolved.trains_embeddings else {})
+        before, after = self.step_seconds, self.changed(change).step_seconds
+        if not before or not after or before < _WORTH_SUGGESTING * after:
+            return ""
+        return f"With {as_arguments(change)}, a step would take about {about(after)}. {_PRICE}"
 
     def _how(self) -> list[str]:
         settings = self.resolved
         return [
             *super()._how(),
             f"LoRA of rank {settings.lora}" if settings.lora else "",
+            "embeddings frozen" if settings.freeze else "",
+            "shortlist" if settings.shortlist else "",
             "" if "logits" in self.work.naive else f"loss in chunks of {settings.loss_chunk:,}",
             f"{counted(settings.recompute, 'block')} recomputed" if settings.recompute else "",
         ]
@@ -173,9 +196,28 @@ def make_plan(
     naive: frozenset[str] = frozenset(),
     at_most: float = math.inf,
 ) -> TextPlan:
-    """If nothing fits, the plan is the leanest there is."""
+    """If nothing fits, the plan is the leanest there is. On a CPU it takes bf16 where that is faster and has room."""
+    plain = _fastest_plan(name, config, given, backend, width, naive, at_most)
+    if given.precision or naive or not bf16_pays(plain.work):
+        return plain
+    half = _fastest_plan(name, config, replace(given, precision="bf16"), backend, width, naive, at_most)
+    has_room = half.has_margin and half.peak <= at_most and half.resolved.recompute <= plain.resolved.recompute
+    return replace(half, given=given) if has_room and bf16_pays(half.work) else plain
+
+
+def _fastest_plan(
+    name: str,
+    config: Config,
+    given: Settings,
+    backend: Backend,
+    width: int | None,
+    naive: frozenset[str],
+    at_most: float,
+) -> TextPlan:
     if naive and config.head == "double":
         raise Error("The naive recipe has one head only. Leave `head` out.")
+    if "logits" in naive and given.shortlist:
+        raise Error("The naive recipe scores every token. Leave `shortlist` out.")
     context = checked_context(given.context or min(CONTEXT, config.n_positions), config)
     settings = resolve(replace(given, context=context), _PLENTY, backend.workers, backend.precisions)
     limit, target = (min(each, at_most) for each in limits(given, backend))

@@ -24,6 +24,7 @@ _USABLE = 0.97  # of the free memory. A budget is taken as it is given.
 _DOUBT, _DOUBT_UNMEASURED = 0.04, 0.08  # the share of the limit that is left free, in case the forecast is low
 _SYSTEMS_SHARE = 0.2  # of a laptop's memory, which cannot be swapped out
 _FREE_DRIVE = 15 * 10**9
+_SAVES_TIME = -0.1
 
 Change = dict[str, Any]
 """Settings by name."""
@@ -177,7 +178,7 @@ class Plan(Shown, ABC):
 
     def prices(self) -> dict[str, Price]:
         """What each technique changes, with the other settings as they are."""
-        held = {name: getattr(self.resolved, name) for name in self.chosen if name in PLANNED}
+        held = {name: getattr(self.resolved, name) for name in self.chosen if name in (*PLANNED, "precision")}
         prices = {}
         for name, changes in self.techniques().items():
             with suppress(Error):  # it conflicts with the other settings
@@ -186,7 +187,7 @@ class Plan(Shown, ABC):
                     after.step_seconds / before.step_seconds - 1 if after.step_seconds and before.step_seconds else None
                 )
                 prices[name] = Price(after.peak - before.peak, time)
-        return {name: price for name, price in prices.items() if price.bytes < 0}
+        return {name: price for name, price in prices.items() if price.bytes < 0 or (price.time or 0) < _SAVES_TIME}
 
     def verdict(self) -> str:
         if self.peak > self.limit:

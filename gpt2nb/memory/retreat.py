@@ -38,7 +38,8 @@ def by_forecast(
     own_allocator = backend.uses_host_allocator and not backend.inline
     while True:
         planned, keep_freed = plan.work.settings.planned, plan.work.keep_freed if own_allocator else None
-        yield MemoryPlan(replace(settings, **planned), limit, plan.peak, keep_freed, plan.unmeasured)  # type: ignore[arg-type]
+        chosen = replace(settings, precision=plan.resolved.precision, **planned)  # type: ignore[arg-type]
+        yield MemoryPlan(chosen, limit, plan.peak, keep_freed, plan.unmeasured)
         failed, plan = plan, plan_for(given, at_most=plan.peak - (plan.peak - leanest) // 2 - 1)
         if plan.peak >= failed.peak:
             return

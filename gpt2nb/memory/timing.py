@@ -30,6 +30,7 @@ from ..runtime.host import keep_freed_memory
 from ..runtime.launch import run_on
 from ..runtime.worker import HALF_TYPES, Worker, own_random_state
 from ..training.loop import MemoryPlan
+from .bf16 import has_bf16
 from .costs import Cost, text_step_cost
 from .forecast import Workload
 
@@ -111,7 +112,8 @@ def _measure(worker: Worker, precision: str) -> Cost:
     device, on_cpu = worker.device, worker.device.type == "cpu"
     own_allocator = on_cpu and not worker.in_caller
     rows, width, count = (256, 768, 2**20) if on_cpu else (4096, 2048, 2**24)
-    rows = 32 if on_cpu and precision != "fp32" else rows  # which many a CPU emulates, a hundred times more slowly
+    if on_cpu and precision != "fp32" and not (precision == "bf16" and has_bf16()):
+        rows = 32
     # A thread's own time leaves out that of other programs. On Windows it is too coarse.
     clock = time.thread_time if on_cpu and sys.platform != "win32" else time.perf_counter
     keep_freed_memory(True if own_allocator else None)

@@ -68,7 +68,11 @@ class Config:
         norm: list[tuple[int, ...]] = [(width,), (width,)]
         block = [*norm, *norm, *self.projections, *((outputs,) for _, outputs in self.projections)]
         head: list[tuple[int, ...]] = [(1, width), (1,)] if self.head == "double" else []
-        return [(self.vocab_size, width), (self.n_positions, width), *block * self.n_layer, *norm, *head]
+        return [*self.embedding_shapes, *block * self.n_layer, *norm, *head]
+
+    @property
+    def embedding_shapes(self) -> list[tuple[int, ...]]:
+        return [(self.vocab_size, self.n_embd), (self.n_positions, self.n_embd)]
 
     @property
     def kind(self) -> str:

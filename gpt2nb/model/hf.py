@@ -98,6 +98,10 @@ class AdaptedConfig(Config):
         more = [*outline.blocks[0].parameters()] * (self.n_layer - 1)
         return [tuple(each.shape) for each in (*outline.parameters(), *more)]
 
+    @property
+    def embedding_shapes(self) -> list[tuple[int, ...]]:
+        return [tuple(each.weight.shape) for each in _outline(self).embeddings]
+
     def to_json(self, tokenizer: Tokenizer) -> dict[str, object]:
         own = {"vocab_size": self.vocab_size, "dtype": "float32", "gpt2nb": self.own_json()}
         return json.loads(self.definition) | own

@@ -85,6 +85,13 @@ def add_lora(module: CausalModel, rank: int, seed: int) -> None:
             if isinstance(child, Projection | nn.Linear):
                 kind = LowRankProjection if isinstance(child, Projection) else LowRankLinear
                 setattr(parent, name, kind(child, rank, generator))
+    freeze_embeddings(module)
+
+
+def freeze_embeddings(module: CausalModel) -> None:
+    """Those of tokens and of positions, and the output layer. New tokens still learn."""
+    for each in (*module.embeddings, *(each for each in module.modules() if isinstance(each, nn.Embedding))):
+        each.weight.requires_grad_(False)
     for embedding in module.embeddings if module.config.new_tokens else ():
         embedding.lora_tokens = NewRows(embedding.weight, *module.config.new_tokens)
 

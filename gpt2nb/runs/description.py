@@ -12,6 +12,7 @@ from ..errors import Error, notice
 from ..settings import LEARNING, Resolved, Settings
 
 FORMAT = 1
+_WHEN_NOT_STORED: dict[str, Any] = {"shortlist": False, "freeze": None}
 
 
 class Source(NamedTuple):
@@ -67,6 +68,7 @@ class Description:
         settings = {name: getattr(wanted, name) for name in LEARNING}
         settings |= {"batch_size": resolved.batch_size, "lr": resolved.lr, "clip": resolved.clip}
         settings["context"] = resolved.context or None
+        settings = {name: value for name, value in settings.items() if (name, value) not in _WHEN_NOT_STORED.items()}
         return cls(identity, json.loads(json.dumps(settings)), [name for name in given.changed() if name in LEARNING])
 
     @classmethod
@@ -114,8 +116,9 @@ class Description:
                 continue
             same_name = before.name == after.name
             found.append(f"the {what} has changed" if same_name else f"the {what} was {before.name}, not {after.name}")
-        for name, value in now.settings.items():
-            if (stored := self.settings.get(name, value)) != value:
+        then = _WHEN_NOT_STORED | self.settings
+        for name, value in (_WHEN_NOT_STORED | now.settings).items():
+            if (stored := then.get(name, value)) != value:
                 found.append(f"{name} was {stored!r}, not {value!r}")
         return found
 

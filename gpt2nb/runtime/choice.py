@@ -5,7 +5,7 @@ from dataclasses import replace
 
 from ..errors import Error, notice
 from ..settings import Settings
-from . import device_copies
+from . import kept
 from .backends import BACKENDS, BY_DEVICE, DEVICES, Backend
 from .backends.group import group_size
 from .detect import detect
@@ -17,7 +17,7 @@ def choose_backend(device: str | None, workers: int | None, runtime: Runtime | N
     workers = Settings(workers=workers).workers
     if runtime is not None:
         return _backend(choose_runtime(device, runtime), workers, group=None)
-    device_copies.release()  # so that the room which generation holds counts as free
+    kept.release()  # so that the room which generation holds counts as free
     runtime = choose_runtime(device or os.environ.get("GPT2NB_DEVICE") or None, detect())
     return _backend(runtime, workers, group_size())
 

@@ -22,7 +22,7 @@ from .tasks import ModuleTask
 Collate = Callable[[list[Any]], object]
 Schedule = Callable[[float], float]
 
-_FOR_GPT2 = ("context", "dropout", "lora", "prompt", "loss_chunk", "recompute", *DIALOGUE)
+_FOR_GPT2 = ("context", "dropout", "lora", "shortlist", "freeze", "prompt", "loss_chunk", "recompute", *DIALOGUE)
 _MOST_HELD_OUT, _LEAST_TO_SPLIT = 512, 10
 
 

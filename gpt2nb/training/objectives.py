@@ -3,21 +3,23 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from ..data.batches import Choices, TextBatch
+from ..data.batches import Choices, Examples, TextBatch
 from ..errors import Error, notice
 from ..model.base import CausalModel, LayerCache
-from ..model.lora import new_rows, write_new_rows
+from ..model.lora import NewRows, new_rows, write_new_rows
 from ..model.loss import chunked_loss, lookup
 from ..model.output import compute_dtype
 from ..runtime.worker import Worker
 from ..settings import Resolved
 from ..tokenizer import IGNORED
+from . import shortlist
 
 Loss = Callable[[Any, Any], object]
 Metrics = Callable[[Any, Any], Mapping[str, object]]
@@ -44,6 +46,9 @@ class Objective(ABC):
     one_backward = True
     """Whether a backward pass reaches each weight once at most."""
 
+    def begin_step(self, examples: Examples, number: int) -> None:  # noqa: B027
+        """Before the step's first micro-batch."""
+
     @abstractmethod
     def __call__(self, batch: Any, scale: float) -> Measure:
         """`scale` is what the loss will be multiplied by before the backward pass."""
@@ -61,6 +66,14 @@ class NextToken(Objective):
         # The first blocks are recomputed, as the last ones' activations are gone by the time theirs are needed.
         first, rest = module.blocks[: settings.recompute], module.blocks[settings.recompute :]
         self.blocks: list[Callable[..., Tensor]] = [*map(worker.recomputed, first), *rest]
+        self._worker, self._seed = worker, settings.seed
+        self._samples = settings.shortlist and module.config.vocab_size > shortlist.SIZE
+        self._shortlist: shortlist.Shortlist | None = None
+
+    def begin_step(self, examples: Examples, number: int) -> None:
+        if self._samples:
+            self._shortlist = self._shortlist or shortlist.Shortlist(examples, self.module.config.vocab_size)
+            self._draw = self._worker.move(self._shortlist.draw(self._seed, number))
 
     def __call__(self, batch: TextBatch, scale: float) -> Measure:
         return self.language(self.hidden(batch), batch, scale)
@@ -74,21 +87,26 @@ class NextToken(Objective):
     ) -> Tensor:
         blocks = self.blocks if torch.is_grad_enabled() else None
         write_new_rows(self.module)
+        embed = partial(_rows, new_rows(self.module.embeddings[0]))
         return self.module.hidden_states(
-            batch.ids, positions, batch.segments, mask, caches=caches, blocks=blocks, lookup=self._lookup
+            batch.ids, positions, batch.segments, mask, caches=caches, blocks=blocks, lookup=embed
         )
-
-    def _lookup(self, weight: Tensor, ids: Tensor) -> Tensor:
-        embedded, new = lookup(weight, ids), new_rows(self.module.embeddings[0])
-        return embedded if new is None else new.attach(embedded, ids)
 
     def language(self, hidden: Tensor, batch: TextBatch, scale: float) -> Measure:
         hidden, targets = hidden.flatten(0, 1), batch.targets.flatten()
         if batch.labelled is not None:
             hidden, targets = hidden.index_select(0, batch.labelled), targets[batch.labelled]
-        output = self.module.embeddings[-1]
-        loss = chunked_loss(hidden, output.weight, targets, self._chunk, scale, in_place=True, new=new_rows(output))
+        weight, new = self.module.output_weight, new_rows(self.module.embeddings[-1])
+        if self._samples and torch.is_grad_enabled():
+            loss = shortlist.sampled_loss(hidden, targets, self._draw, partial(_rows, new, weight))
+        else:
+            loss = chunked_loss(hidden, weight, targets, self._chunk, scale, in_place=True, new=new)
         return Measure(loss, (targets != IGNORED).sum().float())
+
+
+def _rows(new: NewRows | None, weight: Tensor, ids: Tensor) -> Tensor:
+    rows = lookup(weight, ids)
+    return rows if new is None else new.attach(rows, ids)
 
 
 class NextTokenAndChoice(NextToken):

@@ -103,6 +103,7 @@ class Stepper:
         # The random generators are seeded from the step's number, so a checkpoint needs none of their state.
         worker.seed(int(np.random.SeedSequence([self.settings.seed, number, worker.rank]).generate_state(1)[0]))
         self.objective.module.train()
+        self.objective.begin_step(examples, number)
         update.begin(lr)
         parts = self._micro_batches(rows)
         for index, part in enumerate(parts):

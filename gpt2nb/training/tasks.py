@@ -20,7 +20,7 @@ from ..model.config import Config
 from ..model.folder import load_module
 from ..model.grow import grow_into
 from ..model.hub import HubModel, fetch
-from ..model.lora import add_lora, write_new_rows
+from ..model.lora import add_lora, freeze_embeddings, write_new_rows
 from ..runs import weights
 from ..runs.checkpoints import Checkpoint
 from ..runtime.placement import copy_on_cpu
@@ -86,7 +86,7 @@ class TextTask:
         objective = text_objective(worker, module, settings)
         sample = partial(self._sample, worker, module, settings)
         if not settings.lora:
-            return ModelInTraining(objective, lambda: nullcontext(module.files(self.tokenizer)), sample=sample)
+            return ModelInTraining(objective, partial(self._files, module), sample=sample)
         if checkpoint:
             weights.restore_adapter(checkpoint, module)
         base_files = partial(module.files, self.tokenizer)
@@ -94,6 +94,10 @@ class TextTask:
 
     def base_files(self, seed: int) -> dict[str, Content]:
         return self._grown(self.start, seed, copy=True).files(self.tokenizer)
+
+    def _files(self, module: CausalModel) -> AbstractContextManager[dict[str, Content]]:
+        write_new_rows(module)
+        return nullcontext(module.files(self.tokenizer))
 
     def _grown(self, start: Name | HubModel | CausalModel | None, seed: int, copy: bool) -> CausalModel:
         assert start is not None and not isinstance(start, HubModel)
@@ -121,6 +125,8 @@ def text_objective(worker: Worker, module: CausalModel, settings: Resolved) -> N
     module.set_dropout(settings.dropout)
     if settings.lora:
         add_lora(module, settings.lora, settings.seed)
+    elif settings.freeze:
+        freeze_embeddings(module)
     kind = NextToken if module.ranking_head is None else NextTokenAndChoice
     return kind(worker, worker.move(module), settings)
 

@@ -17,7 +17,7 @@ _SHOWN_TURNS = 200
 def chat(model: object, *, persona: str | Sequence[str] | None = None, best_of: int = 1, **options: Any) -> Panel:
     """Talk with a model or a run. The options are those of `model.chat`; the conversation is the widget's own."""
     Sampling.of({name: value for name, value in options.items() if name != "device"})
-    return ChatPanel(language_model(model), Conversation(persona), {"best_of": best_of, **options})
+    return ChatPanel(language_model(model), Conversation(persona), {"best_of": best_of, "precision": "fp16", **options})
 
 
 class ChatPanel(Panel):

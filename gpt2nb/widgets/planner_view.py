@@ -262,7 +262,7 @@ def _prices(chosen: Plan) -> str:
     rows = [("saving, against not using it", "memory", "time")]
     for name, price in chosen.prices().items():
         time = "" if price.time is None else f"{round(100 * price.time):+d}%".replace("-", "−")
-        rows.append((name, f"−{fine_size(-price.bytes)}", time))
+        rows.append((name, f"{'−' if price.bytes < 0 else '+'}{fine_size(abs(price.bytes))}", time))
     number = '<td style="text-align:right;padding-left:18px;white-space:nowrap">'
     cells = "".join(
         f"<tr><td>{html_text(name)}</td>{number}{saved}</td>{number}{time}</td></tr>" for name, saved, time in rows

@@ -60,5 +60,7 @@ class PlaygroundPanel(Panel):
         with busy(self.write, self.messages):
             self._clear()
             for index, model in enumerate(self._models):
-                text = streamed(model.stream(self.prompt.value, **options), partial(self._show, index))
+                text = streamed(
+                    model.stream(self.prompt.value, precision="fp16", **options), partial(self._show, index)
+                )
                 self._show(index, text, model.trained_on if self._data is None else self._data)

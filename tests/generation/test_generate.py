@@ -22,7 +22,7 @@ def oracle():
 @pytest.mark.parametrize("fast", [True, False])
 def test_greedy_equals_transformers_alone_and_in_batches(distilgpt2, oracle, fast, monkeypatch):
     if not fast:
-        monkeypatch.setattr(cpu_kernels, "has_onednn", lambda: False)
+        monkeypatch.setattr(cpu_kernels, "works", lambda kernel: False)
     with cpu_kernels.decoding(distilgpt2.module, 4, 24, 0) as used:
         assert (used is not distilgpt2.module) == (fast and torch.backends.mkldnn.is_available())
     wanted, options = [], {"max_new_tokens": 24, "repetition_penalty": 1.3 if fast else 1.0}
@@ -34,9 +34,8 @@ def test_greedy_equals_transformers_alone_and_in_batches(distilgpt2, oracle, fas
     assert distilgpt2.generate(PROMPTS[1], temperature=0, **options) == wanted[1]
 
 
-def test_the_fast_path_is_dropped_if_its_operator_fails(monkeypatch):
-    monkeypatch.setattr(cpu_kernels, "_onednn", lambda *_: lambda x: x[:, :3])
-    assert not cpu_kernels.has_onednn.__wrapped__()
+def test_the_fast_path_is_dropped_if_its_operator_fails():
+    assert not cpu_kernels.works(lambda *_: lambda x: x[:, :3]) and not cpu_kernels.works(lambda *_: torch.ops.no.such)
 
 
 def test_generation_sees_changed_weights():
@@ -126,6 +125,7 @@ def test_calls_leave_the_module_as_it_was():
     [
         ({"temprature": 1}, "Did you mean 'temperature'"),
         ({"top_p": 1.5}, "at most 1"),
+        ({"precision": "int8"}, "'fp32', which is exact, or 'fp16'"),
         ({"stop": ""}, "not empty"),
         ({"samples": 0}, "1 or more"),
         ({"prompt": 7}, "must be a string"),

@@ -9,9 +9,9 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 import gpt2nb
 from gpt2nb.generation import replay
-from gpt2nb.generation.cache import KVCache
+from gpt2nb.generation.cache import Feed, KVCache
 from gpt2nb.model.loss import chunked_loss
-from gpt2nb.runtime import device_copies
+from gpt2nb.runtime import kept
 
 
 def far_from_zero(vocabulary):
@@ -71,10 +71,10 @@ def test_bf16_validation_and_sampling_follow_fp32_on_real_weights(distilgpt2, sh
     assert 0 < abs(half - full) < 0.003
     ids = [distilgpt2.tokenizer.encode(text)[:30]]
     with torch.no_grad():
-        wanted = KVCache(distilgpt2.module, [30], 0, False).feed(ids, None)
+        wanted = KVCache(distilgpt2.module, [30], 0, False).start([Feed(tuple(ids[0]), ())])
         with torch.autocast("cpu", torch.bfloat16):
             found, uncentred = (
-                KVCache(distilgpt2.module, [30], 0, False).feed(ids, None),
+                KVCache(distilgpt2.module, [30], 0, False).start([Feed(tuple(ids[0]), ())]),
                 distilgpt2.module(torch.tensor(ids)),
             )
     errors = [(each.float() - wanted).std() for each in (found, uncentred.logits[:, -1])]
@@ -96,10 +96,11 @@ def test_no_linear_gets_a_transposed_weight():
 
 @torch.no_grad()
 def test_static_shapes_give_the_same_logits():
-    net, prompts = tiny.module(), [[1, 2, 3, 4, 5], [6]]
+    net, prompts = tiny.module(), [Feed((1, 2, 3, 4, 5), ()), Feed((6,), ())]
     plain, static = (KVCache(net, [5, 1], 9, fixed) for fixed in (False, True))
-    for rows in [prompts, *([[n], [n + 1]] for n in range(9))]:
-        torch.testing.assert_close(static.feed(rows, None), plain.feed(rows, None))
+    torch.testing.assert_close(static.start(prompts), plain.start(prompts))
+    for rows in ([Feed((n,), ()), Feed((n + 1,), ())] for n in range(9)):
+        torch.testing.assert_close(static.feed(rows), plain.feed(rows))
 
 
 @pytest.mark.parametrize(("error", "used"), [(0, True), (1, False), (None, False)])
@@ -118,7 +119,7 @@ def test_a_recording_is_used_only_if_it_proves_itself(error, used, monkeypatch):
 
 def test_a_devices_copy_is_kept_until_the_weights_change_or_workers_start():
     def uploaded():
-        return device_copies.copy_on(net, torch.device("meta")).output_weight
+        return kept.copy_on(net, torch.device("meta")).output_weight
 
     net = tiny.module(n_embd=64)
     first = uploaded()

@@ -119,6 +119,13 @@ def test_techniques_match_the_cpu(device, technique):
         torch.testing.assert_close(tiny.field(run, name), tiny.field(plain, name), rtol=1e-4, atol=0)
 
 
+def test_a_shortlist_and_frozen_embeddings_match_the_cpu_and_stop_compiling(device, counts):
+    options = {"start": tiny.model(vocab_size=5000), "shortlist": True, "freeze": "embeddings", "validation": 0}
+    run = tiny.finetune(device=device, workers=1, **options)
+    assert len({compiled for kind, step, compiled, _ in counts() if kind == "step" and step > 2}) == 1, counts()
+    tiny.assert_same_run(run, tiny.finetune(**options), options["start"])
+
+
 def test_bf16(device):
     half, full = tiny.finetune(device=device, workers=1, precision="bf16", recompute=1, steps=4), tiny.finetune(steps=4)
     torch.testing.assert_close(half.losses, full.losses, rtol=0.02, atol=0)

@@ -123,6 +123,7 @@ def prepared(config, **given):
         ("lm", {"lora": 2, "recompute": 1}),
         ("lm", {"optimizer": "adafactor"}),
         ("lm", {"step_in_backward": True}),
+        ("lm", {"shortlist": True, "freeze": "embeddings"}),
         ("double", {}),
     ],
     ids=str,
@@ -130,7 +131,8 @@ def prepared(config, **given):
 def test_a_step_and_a_validation_stay_on_the_device(precision, head, technique):
     if precision == "fp16" and "step_in_backward" in technique:
         precision = "fp32"  # it is refused
-    stepper, rows = prepared(replace(tiny.module().config, head=head), precision=precision, **technique)
+    config = replace(tiny.module().config, head=head, vocab_size=5000 if "shortlist" in technique else 257)
+    stepper, rows = prepared(config, precision=precision, **technique)
     with Watch() as watch:
         assert stepper.step(rows, range(4), 1e-3, 0).figures["tokens"] == 1
     assert watch.reads == 1 and {each[-1] for each in watch.products} == {HALF_TYPES.get(precision, torch.float32)}
