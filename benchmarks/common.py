@@ -35,9 +35,10 @@ def manual() -> str:
 
 
 def quiet_run(model: Any, data: Any, **settings: Any) -> gpt2nb.Run:
-    """A run on the CPU in a folder that is then deleted, so only its figures remain."""
+    """A run on the CPU in fp32, in a folder that is then deleted, so only its figures remain."""
+    usual = {"device": "cpu", "precision": "fp32", "progress": False, "prompt": False}
     with tempfile.TemporaryDirectory() as out:
-        return gpt2nb.finetune(model, data, out, **{"device": "cpu", "progress": False, "prompt": False, **settings})
+        return gpt2nb.finetune(model, data, out, **usual | settings)
 
 
 def introduce(*peers: str) -> None:

@@ -25,6 +25,9 @@ CASES = [
     ("distilgpt2", 2, 256, {"head": "double"}),
     ("distilgpt2", 4, 64, {"workers": 2}),
     ("distilgpt2", 1, 8, {"precision": "bf16"}),
+    ("distilgpt2", 4, 256, {"precision": "bf16"}),
+    ("distilgpt2", 4, 256, {"shortlist": True}),
+    ("distilgpt2", 4, 128, {"shortlist": True, "freeze": "embeddings", "precision": "bf16"}),
     ("distilgpt2", 2, 256, {"naive": True}),
     ("distilgpt2", 1, 1024, {"naive": ["cache", "attention"]}),
     ("distilgpt2", 1, 512, {"naive": ["logits"]}),
@@ -44,7 +47,7 @@ if __name__ == "__main__":
         label = f"{name}, {batch} x {context} {as_arguments(more)}"
         if options.only not in label:
             continue
-        settings = {"batch_size": batch, "context": context, "device": "cpu", **more}
+        settings = {"batch_size": batch, "context": context, "device": "cpu", "precision": "fp32", **more}
         forecast, found = gpt2nb.plan(name, **settings), gpt2nb.profile(name, **settings)
         tensor_errors.append((forecast.peak - forecast.parts["runtime"]) / found.peak - 1)
         resident_errors.append(forecast.peak / found.device_peak - 1)

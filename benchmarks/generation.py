@@ -1,33 +1,89 @@
-"""Tokens a second from gpt2 in fp32 on the CPU, beside transformers' `generate`. The two alternate."""
+"""Tokens a second from gpt2 on the CPU, greedy, beside transformers' `generate` and llama.cpp. All take turns.
 
+Every row has a prompt of its own. `--llama` is the folder of llama.cpp's programs, and `--gguf` one with gpt2-f16.gguf
+and gpt2-q8_0.gguf, which docs/models.md shows how to make. llama.cpp is timed by its own llama-batched-bench, which
+neither loads nor samples in that time. The first round is left out, and with it our packing.
+"""
+
+import json
+import math
+import subprocess
 import time
+from collections.abc import Callable
+from functools import partial
+from pathlib import Path
 from statistics import median
 
 import torch
-from common import arguments, header, introduce, row, spread, verdict
+from common import arguments, corpus, header, introduce, row, spread, verdict
 from transformers import GPT2LMHeadModel
 
 import gpt2nb
+from gpt2nb.generation.placing import placed
 
-PROMPT = "The old lighthouse keeper climbed the stairs and"
-TARGETS = {1: 1.8, 8: 2.5}
+CLIMBERS = "keeper", "doctor", "girl", "sailor", "king", "cook", "judge", "thief"
+PROMPTS = [f"The {who} climbed the stairs and" for who in CLIMBERS]
+TARGETS = {  # by our precision, the peer and the batch
+    ("fp32", "transformers"): {1: 1.8, 8: 2.5},
+    ("fp16", "transformers"): {1: 3, 8: 3},
+    ("fp16", "llama.cpp, f16"): {1: 1.1, 8: 1.1},
+    ("fp16", "llama.cpp, q8_0"): {1: 1.1, 8: 1.1},
+}
+
+
+def timed(action: Callable[[], object]) -> float:
+    began = time.perf_counter()
+    action()
+    return time.perf_counter() - began
+
+
+def llama_seconds(programs: Path, model: Path, batch: int, prompt: int, tokens: int) -> float:
+    sizes = {"-npp": prompt, "-ntg": tokens, "-npl": batch, "-t": torch.get_num_threads(), "-c": 256 * batch}
+    command = [programs / "llama-batched-bench", "-m", model, "--output-format", "jsonl"]
+    command += [str(each) for pair in sizes.items() for each in pair]
+    lines = subprocess.run(command, capture_output=True, encoding="utf-8", check=True).stdout.splitlines()
+    return json.loads(next(line for line in lines if line.startswith("{")))["t"]
+
+
+def compare(batch: int, tokens: int, rounds: int, llama: str, gguf: str) -> None:
+    ids = torch.tensor([ours.tokenizer.encode(prompt) for prompt in PROMPTS[:batch]])
+    lengths = {"min_new_tokens": tokens, "max_new_tokens": tokens}
+    peer = partial(theirs.generate, ids, attention_mask=torch.ones_like(ids), pad_token_id=0, **lengths)
+    mine = partial(ours.generate, PROMPTS[:batch], temperature=0, device="cpu", **lengths)
+    assert mine() == [ours.tokenizer.decode(each) for each in peer()[:, ids.shape[1] :]]
+    mine(precision="fp16")
+    sides = {"transformers": partial(timed, peer)}
+    sides |= {precision: partial(timed, partial(mine, precision=precision)) for precision in ("fp32", "fp16")}
+    for kind in ("f16", "q8_0") if llama else ():
+        model = Path(gguf, f"gpt2-{kind}.gguf")
+        sides[f"llama.cpp, {kind}"] = partial(llama_seconds, Path(llama), model, *ids.shape, tokens)
+    times = [{name: side() for name, side in sides.items()} for _ in range(rounds)]
+    for (precision, other), targets in TARGETS.items():
+        if other in sides:
+            ratios = [each[other] / each[precision] for each in times]
+            rates = (f"{batch * tokens / median(each[name] for each in times):.0f}" for name in (precision, other))
+            met = f"{targets[batch]}x {verdict(median(ratios) >= targets[batch])}"
+            row(batch, precision, other, *rates, f"{median(ratios):.2f}x", spread(ratios), met)
+
+
+@torch.no_grad()
+def fidelity(text: str) -> None:
+    ids = torch.tensor(ours.tokenizer.encode(text)[:2048]).view(-1, 512)
+    scores = {}
+    for precision in ("fp32", "fp16"):
+        with placed(ours.module, "cpu", 2, 1, precision) as module:
+            scores[precision] = module.logits(module.hidden_states(ids[:, :-1])).log_softmax(-1)
+    exact, half = scores.values()
+    perplexities = (f"{math.exp(-each.gather(2, ids[:, 1:, None]).mean()):.3f}" for each in (exact, half))
+    same = (exact.argmax(-1) == half.argmax(-1)).float().mean()
+    print(f"\nPerplexity in fp32 and fp16: {', '.join(perplexities)}. The same top token: {same:.1%}.")
+
 
 if __name__ == "__main__":
-    options = arguments(__doc__, rounds=7, tokens=128)
+    options = arguments(__doc__, rounds=5, tokens=128, llama="", gguf=".", text=corpus("wikitext2_test.txt"))
     introduce("transformers")
     ours, theirs = gpt2nb.load("gpt2"), GPT2LMHeadModel.from_pretrained("gpt2").eval()
-    header("Batch", "transformers", "gpt2nb", "Median ratio", "Range", "Target")
-    for batch, target in TARGETS.items():
-        ids, pairs = torch.tensor([ours.tokenizer.encode(PROMPT)] * batch), []
-        for _ in range(options.rounds + 1):
-            began = time.perf_counter()
-            expected = theirs.generate(
-                ids, attention_mask=torch.ones_like(ids), max_new_tokens=options.tokens, do_sample=False, pad_token_id=0
-            )[:, ids.shape[1] :]
-            between = time.perf_counter()
-            texts = ours.generate([PROMPT] * batch, max_new_tokens=options.tokens, temperature=0, device="cpu")
-            pairs.append((expected.numel() / (between - began), expected.numel() / (time.perf_counter() - between)))
-            assert texts == [ours.tokenizer.decode(each) for each in expected]
-        ratios = [mine / peer for peer, mine in pairs[1:]]  # the first round warms both up
-        rates = (f"{median(side):.0f}" for side in zip(*pairs[1:]))
-        row(batch, *rates, f"{median(ratios):.2f}x", spread(ratios), f"{target}x {verdict(median(ratios) >= target)}")
+    header("Batch", "Ours", "Peer", "Our tokens a second", "Its", "Median ratio", "Range", "Target")
+    for batch in (1, 8):
+        compare(batch, options.tokens, options.rounds, options.llama, options.gguf)
+    fidelity(options.text.read_text("utf-8")[:20000])

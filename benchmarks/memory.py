@@ -40,7 +40,7 @@ if __name__ == "__main__":
         for batch, tuned in peers:
             peak = in_fresh_process(transformers_steps, name, batch, tuned, tuned, 2)
             theirs.append(f"{peak / GiB:.2f} {'tuned' if tuned else 'as it comes'} at batch {batch}")
-        forecast = gpt2nb.plan(name, context=1024, device="cpu", **settings)
+        forecast = gpt2nb.plan(name, context=1024, device="cpu", precision="fp32", **settings)
         with tempfile.TemporaryDirectory() as folder:
             if name != "gpt2":
                 in_fresh_process(save_random, name, folder)

@@ -13,7 +13,7 @@ from gpt2nb.tokenizer import Tokenizer
 TUNED = {"attn_pdrop": 0.0, "embd_pdrop": 0.0, "resid_pdrop": 0.0, "activation_function": "gelu_pytorch_tanh"}
 
 
-def transformers_steps(name: str, batch: int, tuned: bool, checkpointing: bool, steps: int) -> int:
+def transformers_steps(name: str, batch: int, tuned: bool, checkpointing: bool, steps: int, bf16: bool = False) -> int:
     """The resident peak. Tuned means no dropout, no cache, the fused GELU, SDPA, fused AdamW and micro-batches of 1."""
     sizes = {key: getattr(PUBLISHED[name], key) for key in ("n_layer", "n_embd", "n_head")}
     config = GPT2Config(**sizes, **(TUNED | {"use_cache": False, "attn_implementation": "sdpa"} if tuned else {}))
@@ -26,7 +26,9 @@ def transformers_steps(name: str, batch: int, tuned: bool, checkpointing: bool, 
     optimizer = torch.optim.AdamW(model.parameters(), lr=1e-4, fused=tuned or None)
     for rows in _tokens(steps, batch):
         for part in rows.split(1 if tuned else batch):
-            (model(part, labels=part).loss * len(part) / batch).backward()
+            with torch.autocast("cpu", torch.bfloat16, enabled=bf16):
+                loss = model(part, labels=part).loss
+            (loss * len(part) / batch).backward()
         torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
         optimizer.step()
         optimizer.zero_grad()

@@ -28,6 +28,7 @@ SETTINGS = [
     ("distilgpt2", 2, 128, {"lora": 8}),
     ("distilgpt2", 1, 128, {"step_in_backward": True}),
     ("distilgpt2", 1, 256, {"dropout": 0.1}),
+    ("distilgpt2", 4, 128, {"shortlist": True, "freeze": "embeddings"}),
     ("gpt2", 1, 128, {}),
 ]
 
@@ -102,7 +103,7 @@ def times(steps, clock):
     header("Case", "Measured, s", "Estimate, s", "Error")
     errors = []
     for name, batch, context, more in SETTINGS:
-        settings = {"batch_size": batch, "context": context, "steps": steps, **more}
+        settings = {"batch_size": batch, "context": context, "steps": steps, "precision": "fp32", **more}
         estimate = gpt2nb.plan(name, device="cpu", **settings).step_seconds
         quiet_run(name, [manual()], validation=0, on_event=(watch := Stopwatch()), **settings)
         measured = watch.median(clock)

@@ -15,7 +15,7 @@ from gpt2nb.memory.profiler import random_training
 from gpt2nb.runtime.worker import Worker
 from gpt2nb.settings import as_arguments
 
-DEFAULT = {"batch_size": 2, "context": 512, "device": "cpu"}
+DEFAULT = {"batch_size": 2, "context": 512, "device": "cpu", "precision": "fp32"}
 CASES = [
     {"naive": True},
     {"naive": ["attention"]},
@@ -26,6 +26,8 @@ CASES = [
     {"step_in_backward": True},
     {"optimizer": "adafactor"},
     {"lora": 8},
+    {"shortlist": True},
+    {"freeze": "embeddings"},
 ]
 
 

@@ -8,6 +8,7 @@ import subprocess
 import sys
 import warnings
 from collections.abc import Callable, Iterable, Sequence
+from contextlib import suppress
 from dataclasses import fields
 from importlib import util
 from pathlib import Path
@@ -24,7 +25,7 @@ _SWITCHES = ("step_in_backward", "replies_only", "shortlist")
 _WORDS = ("prompt", "optimizer", "head", "device", "precision", "freeze")
 _SETTINGS = tuple(field.name for field in fields(Settings))
 _MODEL = "distilgpt2"
-_QUICKER = {"shortlist": True, "freeze": "embeddings"}
+_QUICKER: dict[str, object] = {"shortlist": True, "freeze": "embeddings"}
 _WORKSHOP_MODELS = (_MODEL, "gpt2")
 
 
@@ -52,22 +53,30 @@ def demo(**settings: Any) -> None:
     """Fine-tune distilgpt2 on Python's own manual, and show a sample before and after."""
     from pydoc_data.topics import topics
 
-    from .runtime.choice import choose_runtime
-
     print(gpt2nb.detect(), end="\n\n", flush=True)
     length = {} if "steps" in settings else {"minutes": settings.pop("minutes", 3)}
     paragraphs = dict.fromkeys(" ".join(each.split()) for topic in topics.values() for each in topic.split("\n\n"))
     manual = gpt2nb.read(["\n".join(each for each in paragraphs if each[:1].isupper() and each.endswith("."))])
     manual.name = "python-manual"
-    if choose_runtime(settings.get("device"), gpt2nb.detect()).kind == "cpu":
-        settings |= _QUICKER
-        print(f"On a CPU the demo passes {as_arguments(_QUICKER)}, to take more steps in its time.", flush=True)
+    if quicker := _quicker(settings.get("device"), settings.get("out")):
+        settings |= quicker
+        print(f"On a CPU the demo passes {as_arguments(quicker)}, to take more steps in its time.", flush=True)
     run = gpt2nb.finetune(_MODEL, manual, batch_size=4, context=128, prompt="When a", **length, **settings)
     samples, losses = [each for each in run.history if each["kind"] == "sample"], run.validation_losses
     for when, sample in (("Before", samples[0]), ("After", samples[-1])):
         score = f", validation loss {losses[sample['step']]:.3f}" if sample["step"] in losses else ""
         print(f"\n{when}{score}:\n{sample['prompt']}{sample['text']}")
     _say_where(run)
+
+
+def _quicker(device: str | None, out: str | None) -> dict[str, object]:
+    """The settings that save a CPU's time. A run that has begun goes on as it began."""
+    from .runtime.choice import choose_runtime
+
+    with suppress(Error):
+        if out is not None:
+            return {name: value for name, value in gpt2nb.open_run(out).settings.items() if name in _QUICKER}
+    return _QUICKER if choose_runtime(device, gpt2nb.detect()).kind == "cpu" else {}
 
 
 def finetune(file: str, model: str, **settings: Any) -> None:
