@@ -31,7 +31,7 @@ def example(tokenizer: Any, question: str, reply: str) -> tuple[torch.Tensor, in
 
 
 def transformers_steps(name: str, checkpointing: bool) -> tuple[float, int]:
-    """The first loss and the resident peak. No cache, SDPA, fused AdamW, micro-batches of 1, logits for replies only."""
+    """The first loss and the resident peak. No cache, SDPA, fused AdamW, one row at a time, logits for replies only."""
     from peft import LoraConfig, get_peft_model
     from transformers import AutoModelForCausalLM, AutoTokenizer
 
@@ -67,12 +67,12 @@ if __name__ == "__main__":
         "As planned, with memory to spare": {},
         "Micro-batches of 1": {"micro_batch": 1},
         "And every block recomputed": {"micro_batch": 1, "recompute": config_of(name).n_layer},
-        '`memory="1.3GiB"`, against that too': {"memory": "1.3GiB"},
+        '`memory="1.5GiB"`': {"memory": "1.5GiB"},
     }.items():
         run = quiet_run(name, data, lora=RANK, batch_size=BATCH, steps=2, validation=0, **settings)
         loss, peak = theirs[bool(settings.keys() & {"recompute", "memory"})]
         figures = f"{run.losses[0]:.5f}", f"{run.peak_memory / GiB:.2f} GiB", f"{loss:.5f}", f"{peak / GiB:.2f} GiB"
-        row(label, *figures, verdict(run.peak_memory < peak))
+        row(label, *figures, "yes" if run.peak_memory < peak else "no")
     losses = quiet_run(name, gpt2nb.read_dialogues(dialogues()), lora=RANK, steps=options.steps).validation_losses
     first, last = losses[0], losses[options.steps]
     print(f"\nValidation loss: {first:.3f}, and {last:.3f} after {options.steps} steps: {verdict(last < first)}")

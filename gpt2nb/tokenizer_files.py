@@ -46,7 +46,7 @@ class Declared:
         entries = {index: added_token(text, index) for text, index in added.items()}
         for index, entry in config.get("added_tokens_decoder", {}).items():
             entries[int(index)] = added_token(entry["content"], int(index)) | entry
-        ends = generation.get("eos_token_id")
+        ends = generation.get("eos_token_id", [])
         return cls(
             roles,
             [*roles.values(), *map(_text, others)],

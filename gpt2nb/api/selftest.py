@@ -100,10 +100,11 @@ def _without_paths(text: str) -> str:
 class _Trial:
     def __init__(self, backend: Backend, device: str | None, folder: Path) -> None:
         self.backend, self.device, self.folder = backend, device, folder
-        self.model = LanguageModel(GPT2(_CONFIG).randomise(), Tokenizer.of_bytes(), "self-test")
+        module = GPT2(_CONFIG).randomise()
         with torch.no_grad():  # as in GPT-2, whose logits lie far from 0, and whose tokens are far from equally likely
-            self.model.module.output_weight.mul_(8).add_(0.5)
-            self.model.module.transformer.ln_f.bias.fill_(-1)
+            module.output_weight.mul_(8).add_(0.5)
+            module.transformer.ln_f.bias.fill_(-1)
+        self.model = LanguageModel(module, Tokenizer.of_bytes(), "self-test")
         self.runs: dict[str, Run] = {}
 
     def checks(self) -> Iterator[tuple[str, Callable[[], tuple[bool, str]]]]:

@@ -26,7 +26,7 @@ class Examples(Protocol):
 
 
 class TextBatch(NamedTuple):
-    """Rows (B, T) for GPT-2. `targets` are already shifted: each is the token after its position."""
+    """Rows (B, T) for a language model. `targets` are already shifted: each is the token after its position."""
 
     ids: Tensor
     targets: Tensor

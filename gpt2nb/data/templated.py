@@ -75,7 +75,8 @@ class TemplatedConversations(Conversations):
 
     def _rows_for(self, dialogue: Dialogue, replies: list[int], learns_prompts: bool) -> Iterator[Row]:
         persona, turns, longest = dialogue.persona, dialogue.turns, max(1, self._context * 3 // 4)
-        row, start = None, 0
+        row: Row | None = None
+        start = 0
         for index in replies:
             reply = self._format.reply(persona, turns[index - 1 : index], turns[index])
             self.shortened += len(reply) > longest

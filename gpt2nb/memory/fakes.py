@@ -4,7 +4,7 @@ import copy
 import math
 from collections.abc import Callable
 from functools import partial
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor, nn
@@ -15,6 +15,8 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from ..display import MiB
 
+M = TypeVar("M", bound=nn.Module)
+
 aten = torch.ops.aten
 _MOST_KNOWN = MiB  # bytes in a tensor whose values are worked out
 
@@ -23,7 +25,7 @@ class UnknownValue(Exception):
     """The code asked for values that only a real run has."""
 
 
-def fake_copy(module: nn.Module) -> nn.Module:
+def fake_copy(module: M) -> M:
     """Call it in a `FakeTensorMode`. The copy is on the CPU, wherever the module is."""
     loose = [each for part in module.modules() for each in vars(part).values() if isinstance(each, Tensor)]
     fakes: dict[int, Tensor] = {}

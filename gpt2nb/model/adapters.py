@@ -135,8 +135,9 @@ class Adapter:
                 f"The adapter in {self.folder} does not fit its model: {error}. Check the base_model_name_or_path in "
                 f"its {ADAPTER_CONFIG}."
             ) from error
-        extras = own_fields(read_json(path), path) if (path := self.folder / EXTRAS).exists() else {}
-        module.config = replace(module.config, **extras | {"new_tokens": ()}).checked(path)
+        module.config = replace(module.config, new_tokens=())
+        if (extras := self.folder / EXTRAS).exists():
+            module.config = replace(module.config, **own_fields(read_json(extras), extras)).checked(extras)
 
     def _merge(self, tensors: dict[str, Stored], module: CausalModel) -> None:
         embedding, is_tied = module.embedding_name, len(module.embeddings) == 1

@@ -241,7 +241,8 @@ class Adapted(CausalModel):
         if hasattr(body, "emb_dropout"):
             x = body.emb_dropout(x)
         cos, sin = body.rotary_emb(x, self.places_of(ids)[None] if positions is None else positions)
-        for layer, block in enumerate(blocks or self.blocks):
+        chosen: Sequence[Callable[..., Tensor]] = blocks or self.blocks
+        for layer, block in enumerate(chosen):
             x = block(x, mask, caches[layer] if caches else None, cos, sin)
         return self._final_norm(x)
 

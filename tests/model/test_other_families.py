@@ -17,11 +17,13 @@ import torch.nn.functional as F
 import gpt2nb
 from gpt2nb.api.language_model import _generate_on_worker
 from gpt2nb.data.batches import TextBatch
+from gpt2nb.display import html_text
 from gpt2nb.generation.decode import Prompt
 from gpt2nb.generation.sampling import Sampling
 from gpt2nb.model.hf import FAMILIES
 from gpt2nb.settings import Settings, resolve
 from gpt2nb.training.tasks import text_objective
+from gpt2nb.widgets.shading import label
 
 KINDS = list(FAMILIES)
 IDS = torch.from_numpy(np.random.default_rng(0).integers(90, 120, (3, 21)))
@@ -47,11 +49,12 @@ def one_step_and_some_text(worker, models, settings):
 
 @pytest.mark.parametrize("device", ["cpu", pytest.param("xla", marks=xla), pytest.param("torchtpu", marks=torchtpu)])
 def test_loss_gradients_and_greedy_text_match_transformers(device):
-    models = [gpt2nb.load(families.folder(kind)) for kind in KINDS]
+    kinds = KINDS if device == "cpu" else ["llama", "qwen3", "gpt_neox"]  # each takes seconds to compile
+    models = [gpt2nb.load(families.folder(kind)) for kind in kinds]
     settings = replace(resolve(Settings(), 100), recompute=1, loss_chunk=32)
     workers = 0 if device == "cpu" else 1
     (found,) = gpt2nb.launch(one_step_and_some_text, models, settings, workers=workers, device=device)
-    for kind, (loss, gradients, texts) in zip(KINDS, found, strict=True):
+    for kind, (loss, gradients, texts) in zip(kinds, found, strict=True):
         theirs = families.theirs(kind)
         wanted = theirs(IDS, labels=IDS).loss
         wanted.backward()
@@ -123,6 +126,28 @@ def test_memory_techniques_and_resuming_change_nothing(kind, learning):
         assert not any(map(torch.equal, run.last.module.parameters(), start.module.parameters()))
 
 
+@pytest.mark.parametrize("kind", ["qwen3", "gpt_neox"])
+def test_bf16_and_dropout(kind):
+    options = {"start": families.folder(kind), "steps": 2, "recompute": 1, "lora": 2}
+    full, half = tiny.finetune("full", **options), tiny.finetune("half", precision="bf16", **options)
+    assert half.losses == pytest.approx(full.losses, rel=0.02) and half.losses != full.losses
+    noisy = tiny.finetune("noisy", dropout=0.3, **options)
+    assert noisy.losses[0] != full.losses[0] and noisy.validation_losses[0] == full.validation_losses[0]
+
+
+def test_replies_are_ranked_within_the_models_own_template():
+    from transformers import AutoTokenizer
+
+    model, theirs = gpt2nb.load(families.folder("llama", families.TEMPLATE)), AutoTokenizer.from_pretrained("llama")
+    prompt = theirs.apply_chat_template([{"role": "user", "content": "a fox?"}], add_generation_prompt=True)[
+        "input_ids"
+    ]
+    reply = theirs.encode("yes<|close|>")
+    loss = families.theirs("llama")(torch.tensor([prompt + reply]), labels=torch.tensor([[-100] * len(prompt) + reply]))
+    with pytest.warns(gpt2nb.Notice, match="ranking head"):
+        assert model.rank(["a fox?"], ["yes"]) == pytest.approx([-loss.loss.item()], abs=1e-4)
+
+
 def test_two_workers_match_one():
     start = gpt2nb.load(families.folder("qwen2", families.TEMPLATE))
     start.add_tokens("heron")
@@ -155,18 +180,19 @@ def test_looking_inside_matches_transformers():
     assert model.next_tokens("the owl", 1)[0][1] == pytest.approx(best, rel=1e-4)
 
 
-@pytest.mark.widgets
 def test_the_widgets_take_one():
     run = tiny.finetune(start=families.folder("llama", families.TEMPLATE), steps=2)
-    views = gpt2nb.widgets
-    for view in (
-        views.planner(run.model, machine="T4"),
-        views.inspector(run.model, tiny.model(), text="the owl"),
-        views.playground(run, prompt="the"),
-        views.chat(run.model),
-        views.compare(run, tiny.finetune(steps=2)),
-    ):
-        assert view.children
+    views, model = gpt2nb.widgets, run.model
+    planner, inspector = views.planner(model, machine="T4"), views.inspector(model, text="the owl")
+    playground, chat = views.playground(run, prompt="the"), views.chat(model, temperature=0, max_new_tokens=8)
+    playground.controls["temperature"].value, chat.message.value = 0, "a fox?"
+    for button in (planner.make_it_fit, playground.write, chat.send_button):
+        button.click()
+    assert "Fits" in planner.verdict.value and "<svg" in planner.curve.value
+    assert inspector.columns[0].buttons[0].description == label(model.next_tokens("the owl")[0][0])
+    assert html_text(model.generate("the", temperature=0, max_new_tokens=60)) in playground.outputs[0].value
+    assert chat.conversation.turns == ["a fox?", model.chat("a fox?", temperature=0, max_new_tokens=8)]
+    assert not any(each.messages.value for each in (planner, inspector, playground, chat))
 
 
 @pytest.mark.parametrize(

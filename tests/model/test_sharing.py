@@ -34,7 +34,8 @@ def test_the_card_tells_of_the_run_and_of_no_path_or_text(hub, tmp_path):
 def test_only_our_own_card_is_replaced():
     path = tiny.model().save("folder") / "README.md"
     tiny.finetune().model.save("folder")
-    assert "## Training" in (card := path.read_text("utf-8"))
+    card = path.read_text("utf-8")
+    assert "## Training" in card
     for text in ("My notes", card + "More", card.replace("Use", "Usage")):
         path.write_text(text, "utf-8")
         with pytest.warns(gpt2nb.Notice, match="left alone"):

@@ -134,6 +134,15 @@ def test_ids_text_and_files_are_the_folders_own(name):
     assert written[0, 1:].tolist() == [*wanted, end]
 
 
+@pytest.mark.parametrize("name", ["sentencepiece", "with_a_start_token", "vocabulary_and_merges_with_their_own_ends"])
+def test_a_long_text_gets_the_ids_of_the_whole(name, monkeypatch):
+    folder, theirs, _ = build(name)
+    monkeypatch.setattr("gpt2nb.data.tokens.CHUNK", 50)
+    wanted = theirs.encode(tiny.TEXT[0], add_special_tokens=False)
+    ids = tokenize(read(tiny.TEXT), gpt2nb.load(folder).tokenizer).ids.tolist()
+    assert ids[1 : len(wanted) + 2] == [*wanted, theirs.eos_token_id]
+
+
 def test_records_lie_between_the_declared_start_and_end():
     tokenizer = gpt2nb.load(build("with_a_start_token")[0]).tokenizer
     ids = tokenize(read(["owl", "fox"]), tokenizer).ids.tolist()
