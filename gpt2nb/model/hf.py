@@ -155,7 +155,7 @@ def _attend(
     if layer_cache is not None:
         k, v = layer_cache.extend(k, v)
     if (shared := q.shape[1] // k.shape[1]) > 1:
-        k, v = (each[:, :, None].expand(-1, -1, shared, -1, -1).flatten(1, 2) for each in (k, v))
+        k, v = k.repeat_interleave(shared, dim=1), v.repeat_interleave(shared, dim=1)
     if see_weights:
         see_weights(attention_weights(q, k, scaling))
     causal = mask is None and bool(q.shape[2] > 1)
