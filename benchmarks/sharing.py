@@ -11,6 +11,7 @@ import subprocess
 import sys
 import tempfile
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 from common import arguments, header, introduce, manual, row, verdict
@@ -30,10 +31,10 @@ def in_transformers() -> list[str]:
     return [write(prompt, **options)[0]["generated_text"] for prompt in PROMPTS]
 
 
-def in_onnxruntime(model: gpt2nb.LanguageModel) -> list[str]:
-    recipe = {"model": model}
+def in_onnxruntime() -> list[str]:
+    recipe: dict[str, Any] = {}
     exec(re.search(r"(?s)### ONNX.*?```python\n(.*?)```", MANUAL)[1], recipe)
-    texts = []
+    model, texts = recipe["model"], []
     for prompt in PROMPTS:
         ids, new = model.tokenizer.encode(prompt), []
         while len(new) < TOKENS and model.tokenizer.eos_id not in new:
@@ -67,7 +68,7 @@ if __name__ == "__main__":
         ours = model.generate(PROMPTS, temperature=0, max_new_tokens=TOKENS)
         found = {
             "transformers": in_transformers(),
-            "onnxruntime": in_onnxruntime(model),
+            "onnxruntime": in_onnxruntime(),
             "llama.cpp": in_llama_cpp(*tools),
         }
         os.chdir(Path(folder).parent)

@@ -10,7 +10,6 @@ import torch
 from safetensors.torch import load_file, save_file
 
 import gpt2nb
-from gpt2nb.model import hub
 from gpt2nb.tensorfile import TensorFile, tensor_content
 
 IDS = torch.arange(10)[None]
@@ -101,9 +100,8 @@ def test_loading_runs_no_pickled_code(folder):
     assert not Path("sprung").exists()
 
 
-def test_wrong_names_and_architectures(folder, monkeypatch):
+def test_wrong_names_and_architectures(folder, hub):
     (folder / "config.json").write_text('{"model_type": "mamba"}', "utf-8")
-    monkeypatch.setattr(hub, "_download", lambda name, file: None)
     messages = {folder: "'mamba' model", "gpt2-meduim": "Did you mean 'gpt2-medium'", "./gone": "no folder", 3: "not 3"}
     for name, message in messages.items():
         with pytest.raises(gpt2nb.Error, match=message):

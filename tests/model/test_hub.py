@@ -60,6 +60,7 @@ def test_a_cached_model_is_refreshed_and_serves_offline(hub, monkeypatch):
 
 
 @pytest.mark.parametrize("lora", [None, 2])
+@pytest.mark.filterwarnings("ignore:.*base is damaged or gone")
 def test_a_resumed_run_keeps_the_revision_that_it_began_with(hub, lora):
     first = publish(hub, 1)
     run = tiny.finetune(start="owl/model", lora=lora, on_event=tiny.stop_at(3))

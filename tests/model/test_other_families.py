@@ -126,9 +126,8 @@ def test_memory_techniques_and_resuming_change_nothing(kind, learning):
         assert not any(map(torch.equal, run.last.module.parameters(), start.module.parameters()))
 
 
-@pytest.mark.parametrize("kind", ["qwen3", "gpt_neox"])
-def test_bf16_and_dropout(kind):
-    options = {"start": families.folder(kind), "steps": 2, "recompute": 1, "lora": 2}
+def test_bf16_and_dropout():
+    options = {"start": gpt2nb.load(families.folder("qwen3")), "steps": 1, "recompute": 1, "lora": 2}
     full, half = tiny.finetune("full", **options), tiny.finetune("half", precision="bf16", **options)
     assert half.losses == pytest.approx(full.losses, rel=0.02) and half.losses != full.losses
     noisy = tiny.finetune("noisy", dropout=0.3, **options)

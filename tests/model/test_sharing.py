@@ -64,8 +64,15 @@ def test_transformers_pipeline_answers_as_chat_does(template, speakers):
         for each in (model, loaded):
             assert each.chat(message, persona="Be kind", temperature=0, max_new_tokens=20) == reply != ""
         messages.append({"role": "assistant", "content": reply})
-    for code in re.findall(r"(?s)```python\n(.*?)```", Path("bot/README.md").read_text("utf-8")):
-        exec(code, {"name": "bot"})
+
+
+@pytest.mark.parametrize("data", [tiny.TEXT, tiny.DIALOGUES], ids=["text", "dialogues"])
+def test_the_cards_examples_run(data, capsys):
+    folder = tiny.finetune(data=data, start=tiny.model(n_layer=1, n_positions=128), steps=1).model.save("tuned")
+    for code in re.findall(r"(?s)```python\n(.*?)```", (folder / "README.md").read_text("utf-8")):
+        exec(code, {"name": "tuned"})
+    printed = capsys.readouterr().out
+    assert "generated_text" in printed and ("'role': 'assistant'" in printed) == (data is tiny.DIALOGUES)
 
 
 def test_the_manuals_upload_recipe(hub):
