@@ -53,7 +53,8 @@ class Start:
         if not (own := sound_description(found.folder)):
             return start._as_published()
         config, tokenizer = replace(read_config(own), untrained=self.config.untrained), Tokenizer.from_folder(own)
-        if self.tokenizer and _conventions(self.tokenizer) != _conventions(tokenizer):
+        is_accepted = stored.details == self.details  # otherwise the trainer refuses the model
+        if is_accepted and self.tokenizer and _conventions(self.tokenizer) != _conventions(tokenizer):
             notice(
                 f"The special tokens or the chat template of {self.source.name} are not those that the run began "
                 "with, and it keeps its own. To train with the new ones, pass another `out`."

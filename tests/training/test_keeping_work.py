@@ -66,7 +66,7 @@ def test_save_replaces_its_own_kind_and_leaves_other_files():
     Path("notes.txt").write_text("mine", "utf-8")
     for seed in (0, 1):
         assert same(gpt2nb.load(tiny.model(seed).save(".")), tiny.model(seed))
-    assert Path("notes.txt").read_bytes() == b"mine" and len(os.listdir()) == 5
+    assert Path("notes.txt").read_bytes() == b"mine" and len(os.listdir()) == 7
     run = tiny.finetune("run")
     tiny.model().save("run/export")
     shutil.copytree("run/export", "run", dirs_exist_ok=True)  # as an earlier release's save could leave it
