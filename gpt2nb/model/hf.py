@@ -159,7 +159,7 @@ def _attend(
     if layer_cache is not None:
         k, v = layer_cache.extend(k, v)
     if (shared := q.shape[1] // k.shape[1]) > 1:
-        k, v = (each[:, :, None].expand(-1, -1, shared, -1, -1).flatten(1, 2) for each in (k, v))
+        k, v = k.repeat_interleave(shared, dim=1), v.repeat_interleave(shared, dim=1)
     if see_weights:
         see_weights(attention_weights(q, k, scaling))
     causal = mask is None and bool(q.shape[2] > 1)
@@ -245,7 +245,8 @@ class Adapted(CausalModel):
         if hasattr(body, "emb_dropout"):
             x = body.emb_dropout(x)
         cos, sin = body.rotary_emb(x, self.places_of(ids)[None] if positions is None else positions)
-        for layer, block in enumerate(blocks or self.blocks):
+        chosen: Sequence[Callable[..., Tensor]] = blocks or self.blocks
+        for layer, block in enumerate(chosen):
             x = block(x, mask, caches[layer] if caches else None, cos, sin)
         return self._final_norm(x)
 

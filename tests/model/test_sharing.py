@@ -34,7 +34,8 @@ def test_the_card_tells_of_the_run_and_of_no_path_or_text(hub, tmp_path):
 def test_only_our_own_card_is_replaced():
     path = tiny.model().save("folder") / "README.md"
     tiny.finetune().model.save("folder")
-    assert "## Training" in (card := path.read_text("utf-8"))
+    card = path.read_text("utf-8")
+    assert "## Training" in card
     for text in ("My notes", card + "More", card.replace("Use", "Usage")):
         path.write_text(text, "utf-8")
         with pytest.warns(gpt2nb.Notice, match="left alone"):
@@ -63,8 +64,15 @@ def test_transformers_pipeline_answers_as_chat_does(template, speakers):
         for each in (model, loaded):
             assert each.chat(message, persona="Be kind", temperature=0, max_new_tokens=20) == reply != ""
         messages.append({"role": "assistant", "content": reply})
-    for code in re.findall(r"(?s)```python\n(.*?)```", Path("bot/README.md").read_text("utf-8")):
-        exec(code, {"name": "bot"})
+
+
+@pytest.mark.parametrize("data", [tiny.TEXT, tiny.DIALOGUES], ids=["text", "dialogues"])
+def test_the_cards_examples_run(data, capsys):
+    folder = tiny.finetune(data=data, start=tiny.model(n_layer=1, n_positions=128), steps=1).model.save("tuned")
+    for code in re.findall(r"(?s)```python\n(.*?)```", (folder / "README.md").read_text("utf-8")):
+        exec(code, {"name": "tuned"})
+    printed = capsys.readouterr().out
+    assert "generated_text" in printed and ("'role': 'assistant'" in printed) == (data is tiny.DIALOGUES)
 
 
 def test_the_manuals_upload_recipe(hub):
