@@ -91,6 +91,8 @@ class TorchTpuBackend(TpuBackend):
 
     def run(self, index: int, folder: Path | None, work: Work) -> None:
         warnings.filterwarnings("ignore", "<TorchTpu/")  # it calls most of its own interface experimental
+        # Under autocast it reads `.grad` of what is no leaf, and the warning names whoever called the operator.
+        warnings.filterwarnings("ignore", "The .grad attribute of a Tensor", module="gpt2nb|torch|transformers")
         with redirect_stdout(io.StringIO()), redirect_stderr(io.StringIO()):
             from torch_tpu import _loader
 
