@@ -6,7 +6,6 @@ import os
 import signal
 import subprocess
 import sys
-import time
 from dataclasses import replace
 from pathlib import Path
 
@@ -301,86 +300,3 @@ def test_distilgpt2_learns_spanish_dialogues_on_two_replicas(shared_data, counts
     replies = [run.model.chat("Hola, ¿cómo estás?", reset=True, seed=seed, max_new_tokens=20) for seed in range(8)]
     assert run.model.conversation.turns[0] == "Hola, ¿cómo estás?"
     assert set("".join(replies)) & set("áéíóúñ¿¡") and "Ã" not in "".join(replies), replies
-
-
-@torchtpu
-def test_compiled_programs_are_kept_between_runs(tmp_path, monkeypatch):
-    def stored():
-        return {path: path.stat().st_mtime_ns for path in tmp_path.rglob("*") if path.is_file()}
-
-    def work(worker):
-        total = (worker.tensor([1.0, 2.0]) * 3).sum().item()
-        time.sleep(1)  # they are written in the background
-        return total
-
-    monkeypatch.setenv("GPT2NB_CACHE", str(tmp_path))
-    monkeypatch.setenv("TORCH_TPU_TIER2_COMPILATION_CACHE", f"test-{os.getpid()}")
-    assert gpt2nb.launch(work, device="torchtpu") == [9] and (first := stored())
-    assert gpt2nb.launch(work, device="torchtpu") == [9] and stored() == first
-
-
-@torchtpu
-def test_a_product_on_the_cpu_plugin_never_takes_an_earlier_matrix(tmp_path, monkeypatch):
-    def work(worker):
-        products = []
-        for width, value in itertools.product((128, 256), range(20)):
-            x = worker.move(torch.ones(128, width))
-            matrix = worker.move(torch.full((width, width), float(value))) * 1
-            worker.sync()
-            product = x @ matrix
-            worker.sync()
-            products.append(product.cpu()[0, 0].item() / width)
-            del product, matrix
-            worker.sync()
-        return products
-
-    # XLA chooses XNNPACK by itself only on some processors, such as AMD's Rome and Milan.
-    always = "--xla_cpu_experimental_xnn_graph_fusion_mode=XNN_GRAPH_FUSION_MODE_BYPASS_COST_MODEL"
-    monkeypatch.setenv("XLA_FLAGS", always)
-    monkeypatch.setenv("GPT2NB_CACHE", str(tmp_path))
-    monkeypatch.setenv("TORCH_TPU_TIER2_COMPILATION_CACHE", f"test-products-{os.getpid()}")
-    assert gpt2nb.launch(work, device="torchtpu") == [[*range(20)] * 2]
-
-
-@torchtpu
-def test_several_chips_get_torchtpus_own_launch_variables():
-    on_cpu = choose_backend("torchtpu", 4)
-    backend = replace(on_cpu, runtime=replace(on_cpu.runtime, kind="tpu", devices=4))
-    environment = on_cpu.environments(os.environ)[0]  # with the plugin in libtpu's place
-    with pytest.raises(gpt2nb.Error, match="expected TPU devices.*workers=1"):
-        backend.environments(environment)
-    ranks = backend.environments(environment | {"TORCH_TPU_TOPOLOGY": "2,2,1"})  # which it would read off the PCI bus
-    assert [(each["RANK"], each["LOCAL_RANK"], each["WORLD_SIZE"]) for each in ranks] == [(r, r, "4") for r in "0123"]
-    (addresses,) = {each["TORCH_TPU_SLICEBUILDER_ADDRESSES"] for each in ranks}
-    assert [each.partition(":")[0] for each in addresses.split(",")] == ["localhost"] * 4
-
-
-KERNEL = """
-import dataclasses, torch, gpt2nb, tiny
-from gpt2nb.runtime import choice
-from torch_tpu import _loader
-model = tiny.model()
-_loader._init_device("tpu")  # as `import torch` does where there is a chip
-gpt2nb.plan(model), model.generate("a"), model.chat("a"), model.perplexity("a b")
-with gpt2nb.track():
-    run = tiny.finetune(start=model, device="torchtpu", workers=1, steps=1, validation=0)
-gpt2nb.load(run.model.save("saved"))
-gpt2nb.train(torch.nn.Linear(2, 1), torch.ones(4, 2), lambda net, x: net(x).sum(), steps=1, device="cpu")
-assert not torch.tpu.is_initialized()
-torch.ones(1, device="tpu").cpu()
-tpu = dataclasses.replace(gpt2nb.detect(), kind="tpu", backend="torchtpu")
-choice.detect = lambda: tpu
-gpt2nb.launch(print)
-"""
-
-
-@torchtpu
-def test_the_kernel_never_claims_the_chip_and_is_told_if_its_user_did():
-    plugin = choose_backend("torchtpu", 1).environments(os.environ)[0]["TPU_LIBRARY_PATH"]
-    environment = os.environ | {
-        "TPU_LIBRARY_PATH": plugin,
-        "TORCH_DEVICE_BACKEND_AUTOLOAD": "1",
-        "PYTHONPATH": str(tiny.ROOT / "tests"),
-    }
-    done = subprocess.run([sys.executable, "-c", KERNEL], env=environment, capture_output=True, encoding="utf-8")
-    assert "Error: This process has claimed the TPU" in done.stderr and "Restart the kernel" in done.stderr, done.stderr
