@@ -1,5 +1,6 @@
 """What a launched function is given. This class is one ordinary device; back ends override what differs."""
 
+import os
 import random
 import weakref
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence, Sized
@@ -168,7 +169,11 @@ class Worker:
         return self.device.type != "mps"
 
     def set_precision(self, precision: str) -> None:
-        """Make fp32 products exact if `precision` is "fp32", on a device where they are not by default."""
+        """Before the first product. On a device where fp32 products are not exact by default, "fp32" makes them so."""
+        if precision != "fp32" and self.device.type == "cpu" and not self.in_caller:
+            # oneDNN keeps half a MiB for each shape of product, up to 1,024 of them, and dialogues have many shapes.
+            for name in ("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "LRU_CACHE_CAPACITY"):
+                os.environ.setdefault(name, "64")
 
     def autocast(self, precision: str) -> AbstractContextManager[object]:
         if precision == "fp32":

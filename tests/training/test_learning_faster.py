@@ -3,6 +3,7 @@
 from functools import partial
 
 import numpy as np
+import psutil
 import pytest
 import tiny
 import torch
@@ -145,6 +146,19 @@ def test_bf16_is_finetunes_default_only_where_it_pays_and_fits(monkeypatch):
     )
     monkeypatch.setattr(bf16, "_gain", lambda: 1.1)
     assert chosen() == "fp32"
+
+
+@pytest.mark.skipif(not bf16.has_bf16(), reason="needs a CPU with bf16")
+def test_bf16_on_ever_new_shapes_takes_bounded_memory():
+    def growth(worker):
+        worker.set_precision("bf16")
+        weight, resident = torch.ones(256, 256).bfloat16(), []
+        for rows in range(40, 640):
+            torch.ones(rows, 256).bfloat16() @ weight
+            resident.append(psutil.Process().memory_info().rss)
+        return resident[-1] - resident[100]
+
+    assert gpt2nb.launch(growth, device="cpu", workers=1)[0] < 40 * 2**20
 
 
 def test_the_gain_is_measured_once(monkeypatch, tmp_path):
