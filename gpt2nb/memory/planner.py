@@ -32,7 +32,7 @@ from .tracing import Tracer
 
 _PLENTY = 10**6  # examples, where the data is not known
 _WORTH_SUGGESTING = 1.25  # times as fast
-_PRICE = "That changes what is learned: at equal steps, distilgpt2's validation loss ended 0.03 higher."
+_PRICE = "That changes what is learned: at equal steps, distilgpt2's validation loss moved by up to 0.03."
 _NOT_OF_THE_STEP = ("out", "on_event", "progress")  # arguments of `train`
 
 
