@@ -73,8 +73,8 @@ def _block_costs(work: Workload) -> tuple[Cost, Cost]:
 
 
 def _sweeps_a_product(work: Workload) -> int:
-    """A CPU reads a weight, writes it in the order that its kernel wants, and reads that."""
-    return 3 if work.backend.runtime.kind == "cpu" else 1
+    """A CPU reads a weight, writes it in its kernel's order, which takes as long as two sweeps, and reads that."""
+    return 4 if work.backend.runtime.kind == "cpu" else 1
 
 
 def _loss_cost(work: Workload) -> Cost:
