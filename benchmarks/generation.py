@@ -1,9 +1,9 @@
 """Tokens a second from gpt2 on the CPU, greedy, beside transformers' `generate` and llama.cpp. All take turns.
 
-Every row has a prompt of its own. `--llama` is the folder of llama.cpp's programs, and `--gguf` one with gpt2-f16.gguf
-and gpt2-q8_0.gguf, which docs/models.md shows how to make. Build llama.cpp with `-DGGML_NATIVE=ON`, since a packaged one
-may use none of the processor's vector instructions. It is timed by its own llama-batched-bench, which neither loads nor
-samples in that time. The first round is left out, and with it our packing.
+Every row has a prompt of its own. `--llama` is the folder of llama.cpp's programs, and `--gguf` one with
+gpt2-f16.gguf and gpt2-q8_0.gguf, which docs/models.md shows how to make. Build llama.cpp with `-DGGML_NATIVE=ON`,
+since a packaged one may use none of the processor's vector instructions. It is timed by its own llama-batched-bench,
+which neither loads nor samples in that time. The first round is left out, and with it our packing.
 """
 
 import json
