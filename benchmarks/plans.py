@@ -136,7 +136,7 @@ def modules(steps, clock):
 
 
 if __name__ == "__main__":
-    options = arguments(__doc__, only="", steps=4, clock="wall")
+    options = arguments(__doc__, only="", steps=8, clock="wall")
     introduce("transformers")
     for part in (times, modules):
         if options.only in part.__name__:
