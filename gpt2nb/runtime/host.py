@@ -6,7 +6,7 @@ import os
 import platform
 import sys
 from collections.abc import Iterator, Mapping
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -92,6 +92,14 @@ def return_holes_above(resident: int) -> None:
     """Shapes that vary leave ever more holes in a heap that keeps what is freed."""
     if psutil.Process().memory_info().rss > resident:
         keep_freed_memory(True)
+
+
+@contextmanager
+def returning_freed_memory(then_keep: bool | None) -> Iterator[None]:
+    """For work that is no training step: its tensors do not fit the holes that steps leave, and would grow the heap."""
+    keep_freed_memory(None if then_keep is None else False)
+    yield
+    keep_freed_memory(then_keep)
 
 
 def keep_freed_memory(keep: bool | None) -> None:

@@ -14,7 +14,7 @@ from ..runs.checkpoints import Checkpoint
 from ..runs.folder import RunFolder
 from ..runs.saving import Saver, Snapshot
 from ..runs.state import TrainState
-from ..runtime.host import keep_freed_memory, return_holes_above
+from ..runtime.host import return_holes_above, returning_freed_memory
 from ..runtime.worker import Worker
 from ..settings import Resolved
 from .clock import Clock
@@ -55,9 +55,8 @@ class Job:
 
 def run_job(worker: Worker, job: Job) -> RunFolder:
     """Train until the run is finished or asked to stop. On rank 0, returns the folder that has the last checkpoint."""
-    keep_freed_memory(None if job.plan.keep_freed is None else False)
-    loop = Loop(worker, job)
-    keep_freed_memory(job.plan.keep_freed)
+    with returning_freed_memory(then_keep=job.plan.keep_freed):
+        loop = Loop(worker, job)
     loop.run()
     return loop.saver.folder
 
@@ -152,7 +151,8 @@ class Loop:
 
     def validate(self) -> float | None:
         """Score the validation data, show a sample, and stop the run if patience has run out."""
-        figures = self.stepper.evaluate(self.job.validation) if self.job.validation else {}
+        with returning_freed_memory(then_keep=self.job.plan.keep_freed):
+            figures = self.stepper.evaluate(self.job.validation) if self.job.validation else {}
         loss = figures["loss"] if math.isfinite(figures.get("loss", math.nan)) else None
         if figures:
             to_beat = min((each.loss or 0.0 for each in self.validations if each.best), default=math.inf)

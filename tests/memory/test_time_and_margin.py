@@ -1,9 +1,15 @@
+import os
+
+import psutil
 import pytest
 import tiny
+import torch
 
 import gpt2nb
 from gpt2nb.files import cache_folder
-from gpt2nb.memory import timing
+from gpt2nb.memory import retreat, timing
+from gpt2nb.runtime.host import tunable_allocator
+from gpt2nb.training.loop import MemoryPlan
 
 HERE = {"device": "cpu", "workers": 0}
 
@@ -61,3 +67,23 @@ def test_the_naive_recipe_at_a_short_context_peaks_on_the_embeddings_gradients()
     forecast, found = gpt2nb.plan(model, **options), gpt2nb.profile(model, **options)
     assert forecast.peak - forecast.parts["runtime"] == pytest.approx(found.peak, rel=0.01)
     assert found.parts["gradients"] - found.parts["weights"] >= 3 * 4 * 6000 * 128 > 100 * found.parts["activations"]
+
+
+@pytest.mark.skipif(not tunable_allocator(), reason="only glibc's allocator is tuned")
+def test_steps_keep_freed_memory_and_validation_gives_it_back(tmp_path, monkeypatch):
+    monkeypatch.setattr(retreat, "MemoryPlan", lambda settings, limit: MemoryPlan(settings, limit, limit, True))
+    log = tmp_path / "returned"
+
+    def loss(net, batch):
+        if batch.device.type == "cpu" and os.getpid() != caller:
+            large = torch.ones(2**24)
+            before = psutil.Process().memory_info().rss
+            del large
+            with log.open("a") as file:
+                print(net.training, before - psutil.Process().memory_info().rss > 2**25, file=file)
+        return net(batch).square().mean()
+
+    caller, items = os.getpid(), list(torch.ones(8, 2))
+    settings = {"steps": 2, "batch_size": 4, "validation": items[:4], "eval_every": 1, "device": "cpu", "workers": 1}
+    gpt2nb.train(torch.nn.Linear(2, 1), items, loss, tmp_path / "run", progress=False, **settings)
+    assert set(log.read_text("utf-8").splitlines()) == {"True False", "False True"}
