@@ -13,7 +13,7 @@ from ..errors import Error
 from ..model.folder import random_module
 from ..runtime.backends import Backend
 from ..runtime.choice import choose_backend
-from ..runtime.host import keep_freed_memory
+from ..runtime.host import keep_freed_memory, returning_freed_memory
 from ..runtime.launch import run_on
 from ..runtime.worker import Worker, own_random_state
 from ..settings import Resolved, resolve
@@ -110,12 +110,11 @@ class _RandomRows:
 def random_training(worker: Worker, work: Workload) -> tuple[Stepper, _RandomRows]:
     """A model with random weights, ready for its first step, and one batch for it."""
     own_allocator = work.backend.uses_host_allocator and not worker.in_caller
-    keep_freed_memory(False if own_allocator else None)
-    objective: Objective = text_objective(worker, random_module(work.config), work.settings)
-    if work.naive and isinstance(objective, NextToken):
-        objective = Naive(objective, work.naive)
-    stepper = Stepper(worker, objective, work.settings)
-    keep_freed_memory(work.keep_freed if own_allocator else None)
+    with returning_freed_memory(then_keep=work.keep_freed if own_allocator else None):
+        objective: Objective = text_objective(worker, random_module(work.config), work.settings)
+        if work.naive and isinstance(objective, NextToken):
+            objective = Naive(objective, work.naive)
+        stepper = Stepper(worker, objective, work.settings)
     worker.sync()
     return stepper, _RandomRows(work)
 
