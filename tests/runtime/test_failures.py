@@ -91,7 +91,7 @@ def test_nccl_gives_up_in_minutes_while_ranks_still_wait_hours_for_a_save(monkey
     monkeypatch.setattr(distributed, "new_group", lambda timeout: timeout)
     monkeypatch.setattr(distributed, "get_backend", lambda: "cpu:gloo,cuda:nccl")
     monkeypatch.setattr(distributed, "all_reduce", lambda _, group, async_op: timeouts.append(group) or Mock())
-    monkeypatch.setattr(group, "impatient", group.impatient.__wrapped__)
+    monkeypatch.setattr(group, "_impatient", {})
     group.join("cpu:gloo,cuda:nccl", 0, 2, tmp_path)
     eager.GroupWorker(0, 2, torch.device("cpu")).all_reduce([torch.ones(2)])
     assert timeouts == [timedelta(hours=6), timedelta(minutes=5)]

@@ -12,7 +12,11 @@ import torch
 import gpt2nb
 
 TORCHRUN = """
-import os, psutil, tiny, torch, gpt2nb
+import atexit, os, pathlib, psutil, tiny, torch, gpt2nb
+def note_threads(when):
+    names = [each.read_text() for each in pathlib.Path("/proc/self/task").glob("*/comm")]
+    pathlib.Path(f"threads-{when}-{os.environ['RANK']}").write_text("".join(names))
+atexit.register(note_threads, "exiting")
 options = {"data": tiny.RECORDS, "batch_size": 5, "context": 48, "workers": None}
 tiny.finetune("joined", on_event=tiny.stop_at(3), **options)
 run = tiny.finetune("joined", **options)
@@ -20,6 +24,12 @@ assert run.resumed_from == 3 and len(run.losses) == 6 and not psutil.Process().c
 torch.manual_seed(0)
 net, x = torch.nn.Linear(2, 1), torch.randn(12, 2)
 gpt2nb.train(net, x, lambda net, x: net(x).square().mean(), "module", steps=3, batch_size=3, device="cpu")
+def by_hand(worker):
+    wrapped = torch.nn.parallel.DistributedDataParallel(net)
+    wrapped(x).sum().backward()
+    torch.optim.SGD(wrapped.parameters()).step()
+gpt2nb.launch(by_hand, device="cpu")
+note_threads("working")
 """
 LIGHTNING = """
 import lightning, tiny, torch
@@ -62,6 +72,10 @@ def test_two_torchrun_agents_match_one_worker(environment):
     finally:
         for agent in agents:
             agent.terminate()
+    if sys.platform == "linux":  # a thread of gloo's that outlives Python aborts the process, but only now and then
+        for rank in range(2):
+            assert "gloo" in Path(f"threads-working-{rank}").read_text("utf-8")
+            assert "gloo" not in Path(f"threads-exiting-{rank}").read_text("utf-8")
     tiny.assert_same_run(gpt2nb.open_run("joined"), tiny.finetune(data=tiny.RECORDS, batch_size=5, context=48))
     torch.manual_seed(0)
     net, x = torch.nn.Linear(2, 1), torch.randn(12, 2)

@@ -105,7 +105,7 @@ class SingleWorker(Worker):
 class GroupWorker(Worker):
     def __init__(self, rank: int, size: int, device: torch.device) -> None:
         super().__init__(rank, size, device)
-        self._group = group.impatient(distributed.group.WORLD)
+        self._group = group.impatient()
 
     def _start_sum(self, tensor: Tensor) -> distributed.Work:
         return distributed.all_reduce(tensor, group=self._group, async_op=True)

@@ -4,9 +4,10 @@ import os
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from datetime import timedelta
-from functools import cache
+from importlib import import_module
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
+from weakref import WeakKeyDictionary
 
 import psutil
 import torch.distributed as distributed
@@ -18,6 +19,7 @@ DEVICE_PATIENCE = timedelta(minutes=5)
 """For our own sums through NCCL, which learns of a dead peer only by waiting for it."""
 
 _stand_ins: list[object] = []
+_impatient: WeakKeyDictionary[distributed.ProcessGroup, distributed.ProcessGroup] = WeakKeyDictionary()
 
 
 def on_loopback() -> dict[str, str]:
@@ -30,6 +32,7 @@ def on_loopback() -> dict[str, str]:
 
 def join(transport: str, rank: int, size: int, folder: Path | None) -> None:
     """Our own ranks meet through a file. With no `folder` they are torchrun's, which meet by its variables."""
+    import_module("torch.distributed.nn")  # optimizers import it, and it keeps for good any group that exists by then
     if folder is None:
         distributed.init_process_group(transport, timeout=PATIENCE)
     else:
@@ -37,13 +40,22 @@ def join(transport: str, rank: int, size: int, folder: Path | None) -> None:
         distributed.init_process_group(transport, timeout=PATIENCE, store=store, rank=rank, world_size=size)
 
 
-@cache
-def impatient(world: distributed.ProcessGroup) -> distributed.ProcessGroup:
-    """The same ranks, for sums that follow at once on waiting for each other. Every rank must call this."""
-    return world if distributed.get_backend() == "gloo" else distributed.new_group(timeout=DEVICE_PATIENCE)
+def impatient() -> distributed.ProcessGroup | None:
+    """The same ranks, for sums that follow at once on waiting for each other. Every rank must call this.
+
+    For gloo it is None, which to torch means the default group.
+    """
+    world = cast(distributed.ProcessGroup, distributed.group.WORLD)
+    if distributed.get_backend() != "gloo" and world not in _impatient:
+        _impatient[world] = distributed.new_group(timeout=DEVICE_PATIENCE)
+    return _impatient.get(world)
 
 
 def leave() -> None:
+    """gloo's threads end only with the last reference to their group, so keep none.
+
+    A thread that is still letting go of a tensor when Python shuts down aborts the process.
+    """
     if distributed.is_initialized():
         distributed.destroy_process_group()
 
