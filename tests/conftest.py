@@ -52,6 +52,12 @@ def own_folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
 
 
+@pytest.fixture
+def optimised_xla(monkeypatch):
+    """For real weights, where TorchTPU's unoptimised machine code costs more time than it saves."""
+    monkeypatch.setenv("XLA_FLAGS", "--xla_backend_optimization_level=1")
+
+
 @pytest.fixture(scope="session")
 def shared_data():
     folder = Path(__file__).parents[2] / "shared" / "data"

@@ -29,8 +29,12 @@ each_notebook = pytest.mark.parametrize("path", NOTEBOOKS, ids=lambda path: path
     "path",
     [pytest.param(each, id=each.stem, marks=[pytest.mark.on_tpu] * each.name.startswith(ON_TPU)) for each in NOTEBOOKS],
 )
-def test_it_runs_with_its_solutions(path):
+def test_it_runs_with_its_solutions(path, request):
     fetch("distilgpt2")
+    tpu = next((each for each in TPU_RUNTIMES if find_spec(each)), None) if path.name.startswith(ON_TPU) else None
+    if path.name.startswith("01"):
+        request.getfixturevalue("optimised_xla")
+    times = 1 if tpu and path.name.startswith("03") else 2  # each of its many launches would load the runtime again
     notebook = nbformat.read(path, 4)
     solutions = [
         code for cell in notebook.cells for code in re.findall(r"(?s)<details>.*?```python\n(.*?)```", cell.source)
@@ -38,11 +42,10 @@ def test_it_runs_with_its_solutions(path):
     assert 2 <= len(solutions) <= 3
     lesson = [cell.source for cell in notebook.cells if cell.cell_type == "code"]
     checks = [each.read_text("utf-8") for each in CHECKS.glob(f"{path.name[:2]}.py")]
-    sources = [source for source in lesson for _ in range(2)] + solutions + checks
+    sources = [source for source in lesson for _ in range(times)] + solutions + checks
     notebook.cells = [nbformat.v4.new_code_cell(source) for source in sources]
     nbformat.write(notebook, path.name)
     environment = os.environ | {"GPT2NB_QUICK": "1", "HF_HUB_OFFLINE": "1"}
-    tpu = next((each for each in TPU_RUNTIMES if find_spec(each)), None) if path.name.startswith(ON_TPU) else None
     if tpu:
         environment["GPT2NB_DEVICE"], device_type = TPU_RUNTIMES[tpu]
     command = [sys.executable, "-m", "pytest", "-x", "--nbval-lax", "--nbval-current-env", path.name]

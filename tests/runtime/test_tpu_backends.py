@@ -281,7 +281,7 @@ def test_the_selftest_passes(device):
     assert (report := gpt2nb.selftest(device)).ok and device in report.title, report
 
 
-def test_distilgpt2_matches_the_cpu_and_learns(device, shared_data):
+def test_distilgpt2_matches_the_cpu_and_learns(device, shared_data, optimised_xla):
     options = {"steps": 3, "batch_size": 2, "context": 32, "validation": 0.0002, "prompt": False, "progress": False}
     text = shared_data / "tinyshakespeare.txt"
     run, cpu = (gpt2nb.finetune("distilgpt2", text, device=each, **options) for each in (device, "cpu"))
