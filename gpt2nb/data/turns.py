@@ -39,12 +39,19 @@ class Dialogue:
 
     `replies` are the indices of the turns that the bot is to learn. `persona` holds its personality or system
     messages, and `distractors` the wrong candidates that were given for a reply, by the reply's index.
+
+    The rest serves models whose chat template has a place for it, and has the form that transformers gives a template.
+    `reasoning` is what the bot thought before a turn, and `tool_steps` the messages in which it called tools and got
+    their results before a turn, each by the turn's index. `tools` describes the tools that it may call.
     """
 
     turns: tuple[str, ...]
     persona: tuple[str, ...] = ()
     replies: tuple[int, ...] = ()
     distractors: Mapping[int, tuple[str, ...]] = field(default_factory=dict, hash=False)
+    reasoning: Mapping[int, str] = field(default_factory=dict, hash=False)
+    tool_steps: Mapping[int, tuple[dict[str, Any], ...]] = field(default_factory=dict, hash=False)
+    tools: tuple[dict[str, Any], ...] = field(default=(), hash=False)
 
     def __post_init__(self) -> None:
         if not self.replies:

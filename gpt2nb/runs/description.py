@@ -61,6 +61,8 @@ class Description:
     plan: dict[str, int] = field(default_factory=dict)
     attempt: str = ""
     """The lock's token, of the call that last trained in the folder."""
+    rows: dict[str, str] = field(default_factory=dict)
+    """What `finetune` chose when it first made rows of the data, such as the split. A resumed run keeps it."""
 
     @classmethod
     def of(cls, identity: Identity, given: Settings, wanted: Settings, resolved: Resolved) -> "Description":
@@ -90,16 +92,17 @@ class Description:
             Settings.of({**stored["settings"], **stored["plan"]})
         except Error as error:
             raise ValueError(str(error)) from error
-        return cls(
-            identity, stored["settings"], list(map(str, stored["given"])), stored["plan"], stored.get("attempt", "")
-        )
+        given = list(map(str, stored["given"]))
+        rows = {name: str(value) for name, value in stored.get("rows", {}).items()}
+        return cls(identity, stored["settings"], given, stored["plan"], stored.get("attempt", ""), rows)
 
     def to_json(self) -> dict[str, object]:
         identity = self.identity
         made_from = {"sources": identity.sources, "details": identity.details, "origin": identity.origin}
         for_the_card = {"base": identity.base, "chats": identity.chats}
         how = {"settings": self.settings, "given": self.given, "plan": self.plan, "attempt": self.attempt}
-        return {"gpt2nb": {"format": FORMAT}, "kind": identity.kind, **made_from, **for_the_card, **how}
+        header = {"gpt2nb": {"format": FORMAT}, "kind": identity.kind}
+        return {**header, **made_from, **for_the_card, **how, "rows": self.rows}
 
     def defaults_for(self, given: Settings) -> Settings:
         """What was left out then and is left out now keeps its value, even if the default has changed since."""
