@@ -8,8 +8,8 @@ import hashlib
 import json
 import os
 import struct
+import tempfile
 import time
-import uuid
 import zlib
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
@@ -24,6 +24,7 @@ FORMAT = 1
 """Goes up whenever the layout changes."""
 
 _FOOTER = struct.Struct("<QI")
+_PRIVATE = 0o700  # entries hold the user's text, so nobody else may look
 _ABANDONED = 24 * 3600  # seconds after which a partial file has no writer any more
 
 
@@ -54,8 +55,8 @@ def entry_name(kind: str, *key: object) -> str:
 
 def fetch(name: str) -> Entry | None:
     """The entry, or None if it is missing or damaged."""
-    path = cache_folder() / f"v{FORMAT}" / name
     try:
+        path = _folder() / name
         with path.open("rb") as file:
             end = file.seek(-_FOOTER.size, os.SEEK_END)
             length, expected = _FOOTER.unpack(file.read())
@@ -72,12 +73,12 @@ def fetch(name: str) -> Entry | None:
 
 def store(payload: Iterable[bytes], describe: Callable[[], tuple[str, dict[str, Any]]]) -> Entry:
     """Write an entry. `describe` gives its name and facts, which may be known only once the payload is through."""
-    folder = cache_folder() / f"v{FORMAT}"
-    aside = folder / f"{uuid.uuid4().hex}.partial"
+    aside = None
     try:
-        folder.mkdir(parents=True, exist_ok=True)
+        folder = _folder()
         _sweep(folder)
-        with aside.open("wb") as file:
+        with tempfile.NamedTemporaryFile(dir=folder, suffix=".partial", delete=False) as file:  # private too
+            aside = Path(file.name)
             crc = 0
             for block in payload:
                 file.write(block)
@@ -93,12 +94,22 @@ def store(payload: Iterable[bytes], describe: Callable[[], tuple[str, dict[str, 
         raise OSError("it did not keep what was written")
     except OSError as error:
         raise Error(
-            f"Cannot write to the cache in {folder.parent}: {error.strerror or error}. "
+            f"Cannot write to the cache in {cache_folder()}: {error.strerror or error}. "
             "Free some space there, or set the environment variable GPT2NB_CACHE to another folder."
         ) from error
     finally:
-        with contextlib.suppress(OSError):
-            aside.unlink()
+        if aside:
+            aside.unlink(missing_ok=True)
+
+
+def _folder() -> Path:
+    """Return the folder of the entries, made if need be, and closed to other users even if it was there before."""
+    cache_folder().mkdir(_PRIVATE, parents=True, exist_ok=True)
+    folder = cache_folder() / f"v{FORMAT}"
+    folder.mkdir(_PRIVATE, exist_ok=True)
+    with contextlib.suppress(OSError):  # some disks have no permissions
+        folder.chmod(_PRIVATE)
+    return folder
 
 
 def _sweep(folder: Path) -> None:

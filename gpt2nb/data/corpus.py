@@ -14,18 +14,20 @@ from typing import Any
 
 from ..display import Card, MiB, Shown, counted, size
 from ..errors import Error
-from ..files import file_content
 from ..tokenizer_files import END_OF_TEXT
 from . import cache, decoding, fields
 from .copying import MIN_WORDS, Copying, find_copies
-from .decoding import END, cleaned, unreadable, utf8
+from .decoding import END, cleaned, utf8
 from .fields import Template, as_text, flattened, plain, trimmed
 from .formats import FORMATS, Part, Wanted, parts
 from .notes import Notes, Preview, announce, example_rows, excerpt, learned, listed, unknown_markers
 from .sources import Source, find
+from .tables import Headings
 
-_RULES = 2
+_RULES = 3
 """Part of a large file's name in the cache. It goes up whenever the same file would read as other documents."""
+
+_REMEDY = "To train on it, pass template=, with its name in braces"
 
 BLOCK = MiB
 IN_MEMORY = 16 * MiB
@@ -121,7 +123,7 @@ def read_quietly(
     key = _key(found, _RULES, wanted, separator, str(encoding), notes.lines()) if found.paths else ""
     if key and (entry := cache.fetch(key)):
         return Corpus(name, entry, entry.facts)
-    sought = Wanted({*fields.HEADER_NAMES, *fields.named_in(wanted)}, reader.is_record, encoding, wanted is not None)
+    sought = Wanted(Headings(fields.HEADER_NAMES, [] if wanted is None else [wanted]), reader.is_record, encoding)
     documents = (reader.documents(part, as_given=not found.paths) for part in parts(found, sought, notes))
     corpus = _gather(chain.from_iterable(documents), name, reader, notes, len(found.paths), key)
     if not len(corpus):
@@ -165,22 +167,32 @@ class _Reader:
     def _texts(self, items: Iterator[Any], notes: Notes, as_given: bool) -> Iterator[str]:
         sample = list(islice(items, fields.SAMPLE_ROWS))
         rows = [flattened(item) for item in sample if isinstance(item, Mapping) and item]
-        template = self._template(rows, notes) if rows else None
+        if key := fields.inner_key(rows, fields.named_in(self.wanted)):
+            notes.add(f"read the records inside {key!r}")
+            yield from self._texts(_inner_records(chain(sample, items), key), notes, as_given)
+            return
         if not rows and sample and self.wanted is not None:
             notes.add(f"has no columns, so naming {self.wanted!r} had no effect")
+        template = self._template(rows, notes) if rows else None
+        column = template.column if template else None
         for number, item in enumerate(chain(sample, items), 1):
-            if not (as_given and isinstance(item, str)):
+            if type(item) is dict and type(item.get(column)) is str:  # the usual case, which must be fast
+                text = trimmed(cleaned(item[column], notes))
+                fields.leave_out(item, notes, _REMEDY, used=(column,))
+            elif as_given and isinstance(item, str):
+                text = item
+            else:
                 where = f"Record {number:,} of {notes.place}"
-                if isinstance(item, dict | Mapping) and item:  # the check for dict is much the faster
+                if isinstance(item, Mapping) and item:
                     row = flattened(item)
-                    template, rest = template or self._template([row], notes), dict(row)
-                    item = template.fill(row, rest, where)
-                    fields.leave_out(rest, notes)
-                item = trimmed(cleaned(as_text(item, where), notes))
-                if len(item) > decoding.RECORD_LIMIT and not as_given:
-                    raise decoding.too_long(where)
-            if item.strip():
-                yield item
+                    template = template or self._template([row], notes)
+                    item = template.fill(row, where)
+                    fields.leave_out(row, notes, _REMEDY, used=template.keys_in(row))
+                text = trimmed(cleaned(as_text(item, where), notes))
+            if len(text) > decoding.RECORD_LIMIT and not as_given:
+                raise decoding.too_long(f"Record {number:,} of {notes.place}")
+            if text.strip():
+                yield text
             else:
                 notes.add("skipped {} without text", "record")
 
@@ -195,6 +207,14 @@ class _Reader:
         template = Template(wanted, rows, notes.place)
         self.columns = tuple(dict.fromkeys([*self.columns, *template.columns.values()]))
         return template
+
+
+def _inner_records(records: Iterable[Any], key: str) -> Iterator[Any]:
+    """Yield the records that each holds under `key`, with its other fields added to theirs."""
+    for record in records:
+        outer = flattened(record) if isinstance(record, Mapping) else {}
+        inner = outer.pop(key) if fields.is_list(outer.get(key)) else [record]
+        yield from ({**outer, **each} if isinstance(each, Mapping) else each for each in inner)
 
 
 def _split(pieces: Iterable[str], separator: str, notes: Notes) -> Iterator[str]:
@@ -234,11 +254,8 @@ def _key(source: Source, *options: object) -> str:
     digests = {}
     for place, path in source.paths.items():
         digest = hashlib.sha256()
-        try:
-            for block in file_content(path):
-                digest.update(block)
-        except OSError as error:
-            raise unreadable(place, error) from error
+        for block in decoding.blocks(path, place):
+            digest.update(block)
         digests[place] = digest.hexdigest()
     return cache.entry_name("text", digests, *options)
 

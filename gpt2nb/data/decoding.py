@@ -6,17 +6,20 @@ import gzip
 import lzma
 import re
 import unicodedata
+import zipfile
 import zlib
 from collections.abc import Callable, Iterable, Iterator
-from itertools import chain, pairwise
+from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
+from typing import IO, Any
 
-import charset_normalizer
+import chardet
 
 from ..display import MiB
 from ..errors import Error
 from .notes import Notes
+
+File = Path | zipfile.Path
 
 PIECE = MiB
 """Bytes read at a time."""
@@ -28,48 +31,49 @@ END = b"\xff"
 """What follows each document in a stream of them. No UTF-8 text holds this byte."""
 
 _PACKED: dict[bytes, Callable[..., Any]] = {rb"\x1f\x8b": gzip.open, rb"BZh\d1AY": bz2.open, rb"\xfd7zXZ": lzma.open}
-_MARKS = {
-    codecs.BOM_UTF32_LE: "utf-32-le",  # starts like the UTF-16 mark, so it comes first
-    codecs.BOM_UTF32_BE: "utf-32-be",
-    codecs.BOM_UTF16_LE: "utf-16-le",
-    codecs.BOM_UTF16_BE: "utf-16-be",
-    codecs.BOM_UTF8: "utf-8",
-}
-_EXPORT, _UNPACK = "Save or export it as plain text (.txt) or CSV.", "Unpack it and pass the folder."
-_OFFICE = {".docx": "a Word file", ".doc": "a Word file", ".xlsx": "an Excel file", ".xls": "an Excel file"}
-_OFFICE |= {".odt": "an OpenDocument file", ".ods": "an OpenDocument file", ".epub": "an EPUB book"}
-_SIGNATURES = {
-    rb"%PDF-": ("a PDF", _EXPORT),
-    rb"\{\\rtf": ("a Rich Text (RTF) file", _EXPORT),
-    rb"\xd0\xcf\x11\xe0": ("a Microsoft Office file", _EXPORT),
-    rb"PK\x03\x04|PK\x05\x06": ("a zip archive", _UNPACK),
-    rb"7z\xbc\xaf|Rar!\x1a|\x28\xb5\x2f\xfd|(?s:.{257})ustar[\0 ]": ("an archive", _UNPACK),
-    rb"PAR1[\0-\x1f]": ("a Parquet file", "Unpack it if it is packed, and name it .parquet."),
-    rb"SQLite format 3\0": ("an SQLite database", _EXPORT),
-    rb"\x89PNG|\xff\xd8\xff|GIF8[79]a": ("an image", "Pass a text file."),
-}
-_ODDITIES = {"\xa0": "no-break space", "\x1b": "terminal escape code", "\ufffd": "replacement character"}
+_BYTE_ORDER_MARKS = (codecs.BOM_UTF8, codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE, codecs.BOM_UTF32_BE)
+_SAMPLE = 200_000  # bytes, which is as many as chardet looks at
+_LONG_ASCII = re.compile(rb"([\0-\x7f]{100})[\0-\x7f]+([\0-\x7f]{100})")
+_NAMES = {".doc": "a Word file", ".docx": "a Word file", ".xls": "an Excel file", ".xlsx": "an Excel file"}
+_NAMES |= {".odt": "an OpenDocument file", ".ods": "an OpenDocument file", ".epub": "an EPUB book"}
+_NAMES |= dict.fromkeys((".tar", ".tgz", ".7z", ".rar", ".zst", ".zip"), "an archive")
+_LOOKS_LIKE_TEXT = {b"%PDF-": "a PDF", b"{\\rtf": "a Rich Text (RTF) file"}
 _CONTROL = re.compile("[\x01-\x08\x0e-\x19\x1c-\x1f]")
-_MOST_MESS = 1.2  # by charset_normalizer's measure. Its default refuses short texts such as "Ça a été créé à Noël"
+_ODDITIES = {"\xa0": "no-break space", "\x1b": "terminal escape code", "\ufffd": "replacement character"}
 _SURROGATE = re.compile("[\ud800-\udfff]")
+_NFC_PART = 1024  # characters at a time, since the time is quadratic in a pile of accents
 
 
-class NotText(Error):
-    """A file is binary. In a folder it is skipped; alone it is refused."""
+class NotData(Error):
+    """A file holds nothing of the kind that is being read. Among several files it is skipped; alone it is refused."""
 
 
-def text_pieces(path: Path, encoding: str | None, notes: Notes) -> Iterator[str]:
-    """The text of a file, in pieces that are not empty. The first is long enough to tell its format by."""
-    blocks = _blocks(path, notes.place)
-    head = next(blocks, b"")
-    for signature, (kind, remedy) in _SIGNATURES.items():
-        if re.match(signature, head):
-            if path.suffix.lower() in _OFFICE:
-                kind, remedy = _OFFICE[path.suffix.lower()], _EXPORT
-            raise NotText(f"{notes.place} is {kind}, not text. {remedy}")
+@contextmanager
+def opened(path: File, place: str) -> Iterator[IO[bytes]]:
+    """Open a file, unpacking it if it is compressed."""
+    try:
+        with path.open("rb") as file:
+            start = file.read(8)
+            file.seek(0)
+            unpack = next((unpack for magic, unpack in _PACKED.items() if re.match(magic, start)), None)
+            yield unpack(file) if unpack else file
+    except (EOFError, zlib.error, lzma.LZMAError, gzip.BadGzipFile, zipfile.BadZipFile) as error:
+        raise Error(f"{place} is damaged or cut short ({error}). Copy or download it again.") from error
+    except OSError as error:
+        raise Error(f"Cannot read {place}: {error.strerror or error}. Check that it is whole and yours.") from error
+
+
+def blocks(path: File, place: str) -> Iterator[bytes]:
+    with opened(path, place) as file:
+        while block := file.read(PIECE):
+            yield block
+
+
+def text_pieces(path: File, encoding: str | None, notes: Notes) -> Iterator[str]:
+    """Yield the text of a file, in pieces that are not empty."""
     held = ""
-    for number, text in enumerate(_decoded(chain([head], blocks), _declared(head, encoding, notes), notes)):
-        text = held + (text if number else text.removeprefix("\ufeff"))
+    for text in _decoded(path, _encoding(path, encoding, notes), notes.place):
+        text = held + text
         cut = _last_letter(text)
         held = text[cut:]
         if piece := cleaned(text[:cut], notes):
@@ -79,7 +83,7 @@ def text_pieces(path: Path, encoding: str | None, notes: Notes) -> Iterator[str]
 
 
 def lines(pieces: Iterable[str], place: str) -> Iterator[str]:
-    """Lines without their ends. Unlike `splitlines`, it leaves form feeds and the like inside a line."""
+    """Yield lines without their ends. Unlike `splitlines`, it leaves form feeds and the like inside a line."""
     held, number = "", 1
     for piece in pieces:
         parts = (held + piece).split("\n")
@@ -100,7 +104,7 @@ def too_long(what: str, limit: int | None = None) -> Error:
 
 
 def cleaned(text: str, notes: Notes) -> str:
-    """Text without the traces of the program that saved it."""
+    """Return text without the traces of the program that saved it."""
     if "\r" in text:
         text = text.replace("\r\n", "\n").replace("\r", "\n")
     for character, noun in ("\0", "NUL character"), ("\ufeff", "stray byte-order mark"):
@@ -111,16 +115,17 @@ def cleaned(text: str, notes: Notes) -> str:
         return text
     notes.add("joined letters with their accents (Unicode NFC)")
     parts, start = [], 0
-    while start < len(text):  # in short parts, since the time is quadratic in a pile of accents
-        part = text[start : start + 1024]
-        part = part[: _last_letter(part)] if start + 1024 < len(text) else part
+    while start < len(text):
+        part = text[start : start + _NFC_PART]
+        if start + _NFC_PART < len(text):
+            part = part[: _last_letter(part)]
         parts.append(unicodedata.normalize("NFC", part))
         start += len(part)
     return "".join(parts)
 
 
 def utf8(text: str, notes: Notes) -> bytes:
-    """The bytes of a finished text. Half a surrogate pair, as left by cutting an emoji in two, has none."""
+    """Encode a finished text. Half a surrogate pair, as left by cutting an emoji in two, cannot be encoded."""
     for oddity, noun in _ODDITIES.items():
         if oddity in text:
             notes.add("kept {}, which the model will learn to write", noun, text.count(oddity))
@@ -132,87 +137,87 @@ def utf8(text: str, notes: Notes) -> bytes:
         return text.encode()
 
 
-def _blocks(path: Path, place: str) -> Iterator[bytes]:
+def _encoding(path: File, given: str | None, notes: Notes) -> str:
+    """Return the encoding that a byte-order mark or the user names; or else UTF-8 if it fits, or chardet's guess."""
     try:
-        with path.open("rb") as file:
-            start = file.read(8)
-        opener = next((opener for magic, opener in _PACKED.items() if re.match(magic, start)), open)
-        with opener(path, "rb") as file:
-            while block := file.read(PIECE):
-                yield block
-    except (EOFError, zlib.error, lzma.LZMAError, gzip.BadGzipFile) as error:
-        raise Error(f"{place} is damaged or cut short ({error}). Copy or download it again.") from error
-    except OSError as error:
-        raise unreadable(place, error) from error
-
-
-def unreadable(place: str, error: OSError) -> Error:
-    return Error(f"Cannot read {place}: {error.strerror or error}. Check that it is whole and that you may read it.")
-
-
-def _declared(head: bytes, given: str | None, notes: Notes) -> str | None:
-    """The encoding that a byte-order mark names, or else the user."""
-    try:
-        if given is not None:
-            "a".encode(given)
-            given = codecs.lookup(given).name
+        "a".encode("utf-8" if given is None else given)
     except (LookupError, TypeError, ValueError):
         raise Error(f'{given!r} is not a text encoding. Try "utf-8" or "cp1252", or leave it out.') from None
-    for mark, name in _MARKS.items():
-        if head.startswith(mark):
-            if given and given[:5] != name[:5]:
-                notes.add(f"read as {name}, as its byte-order mark says, and not as {given}")
-            return name
-    if given in ("utf-16", "utf-32"):  # without a mark, the first character shows the order of the bytes
-        return f"{given}-be" if head.startswith(b"\0") else f"{given}-le"
-    return given
-
-
-def _guessed(sample: bytes, notes: Notes) -> str:
-    """Almost any bytes are valid UTF-16 and cp1252, so those two are offered only where they can be meant."""
-    even, odd = sample[::2].count(0), sample[1::2].count(0)
-    text = sample.decode("utf-8", "replace")
-    invalid = text.count("\ufffd")
-    valid = len(text) - len(text.encode("ascii", "ignore")) - invalid
-    offered = ["utf_8", "cp1252"] if invalid > 10 * valid else ["utf_8"]
-    if max(even, odd) > 1 + 8 * min(even, odd) + len(sample) / 30:
-        offered = ["utf_16_le", "utf_16_be"]
-    best = charset_normalizer.from_bytes(sample, cp_isolation=offered, threshold=_MOST_MESS).best()
-    if best is None or best.encoding == "utf_8":
+    with opened(path, notes.place) as file:
+        head = file.read(8192)
+    for start, kind in _LOOKS_LIKE_TEXT.items():
+        if head.startswith(start):
+            raise _not_text(path, notes.place, kind)
+    has_mark = head.startswith(_BYTE_ORDER_MARKS)
+    if given and not has_mark:
+        name = codecs.lookup(given).name
+        order = "be" if head.startswith(b"\0") else "le"  # without a mark, the first character shows it
+        return f"{name}-{order}" if name in ("utf-16", "utf-32") else name
+    is_wide = head.count(0) > 1 + len(head) / 30  # UTF-16 can be valid UTF-8 too, with a NUL beside each letter
+    sample = head if has_mark or is_wide else _sample_unless_utf8(path, notes.place)
+    if not sample:
         return "utf-8"
-    name, word = best.encoding.replace("_", "-"), re.search(r"\w{0,12}[^\0-\x7f]\w{0,12}", str(best))
-    notes.add(f"not UTF-8, so read as {name}", detail=f". If {word[0]!r} looks wrong, pass encoding=" if word else "")
+    guess = chardet.detect(sample)["encoding"]
+    if guess is None:
+        raise _not_text(path, notes.place)
+    name = codecs.lookup("cp1252" if guess == "ISO-8859-1" else guess).name  # which adds curly quotes to it
+    if not has_mark:
+        word = re.search(r"\w{0,12}[^\0-\x7f]\w{0,12}", sample.decode(name, "ignore"))
+        check = f". If {word[0]!r} looks wrong, pass encoding=" if word else ""
+        notes.add(f"not UTF-8, so read as {name}", detail=check)
+    elif given and codecs.lookup(given).name[:5] != name[:5]:
+        notes.add(f"read as {name}, as its byte-order mark says, and not as {given}")
     return name
 
 
-def _decoded(blocks: Iterable[bytes], encoding: str | None, notes: Notes) -> Iterator[str]:
-    """Without an encoding, the first block that is not plain ASCII decides."""
-    decoder, line = codecs.getincrementaldecoder(encoding or "ascii")(), 1
-    for number, (block, following) in enumerate(pairwise(chain(blocks, [b""]))):
-        if encoding is None and (not block.isascii() or (number == 0 and b"\0" in block)):
-            encoding = _guessed(block + following, notes)  # a block can end in half a character
-            decoder = codecs.getincrementaldecoder(encoding)()
-        if number == 0 and _is_binary(block[:8192].decode(encoding or "ascii", "replace")):
-            raise NotText(f"{notes.place} is a binary file, not text. {_EXPORT} If it is text, check encoding=.")
-        try:
-            text = decoder.decode(block, final=not following)
-        except UnicodeDecodeError as error:
-            line += error.object[: error.start].decode(encoding or "ascii", "replace").count("\n")
-            raise Error(
-                f"Line {line:,} of {notes.place} is not valid {encoding} "
-                f'(byte 0x{error.object[error.start]:02x}). Pass its encoding, as in encoding="cp1251" or '
-                '"shift_jis". If it mixes encodings or is cut short, mend that line and save it as UTF-8.'
-            ) from None
-        line += text.count("\n")
-        yield text
+def _sample_unless_utf8(path: File, place: str) -> bytes:
+    """Return the bytes outside ASCII, wherever they lie, with those around them. UTF-8 gives none, even if damaged."""
+    sample = b""
+    for block in blocks(path, place):
+        if block.isascii() and sample.isascii():
+            sample = (sample + block[-100:])[-100:]
+            continue
+        sample += _LONG_ASCII.sub(rb"\1\2", block)
+        text = sample.decode("utf-8", "ignore")
+        invalid_bytes = len(sample) - len(text.encode())
+        if len(text) - len(text.encode("ascii", "ignore")) >= invalid_bytes:
+            return b""
+        if len(sample) > _SAMPLE:
+            break
+    return b"" if sample.isascii() else sample[:_SAMPLE]
+
+
+def _decoded(path: File, encoding: str, place: str) -> Iterator[str]:
+    decoder, line = codecs.getincrementaldecoder(encoding)(), 1
+    try:
+        for number, block in enumerate(blocks(path, place)):
+            if number == 0 and _is_binary(block[:8192].decode(encoding, "replace")):
+                raise _not_text(path, place)
+            text = decoder.decode(block)
+            line += text.count("\n")
+            yield text
+        yield decoder.decode(b"", final=True)
+    except UnicodeDecodeError as error:
+        line += error.object[: error.start].decode(encoding, "replace").count("\n")
+        raise Error(
+            f"Line {line:,} of {place} is not valid {encoding} (byte 0x{error.object[error.start]:02x}). If it mixes "
+            'encodings or is cut short, mend that line. If all of it has another, pass that, as in encoding="cp1251".'
+        ) from None
 
 
 def _is_binary(sample: str) -> bool:
     return len(_CONTROL.findall(sample)) > 1 + len(sample) / 50 or sample.count("\0") > len(sample) * 0.4
 
 
+def _not_text(path: File, place: str, kind: str = "a binary file") -> NotData:
+    kind = next((_NAMES[suffix] for suffix in Path(path.name.lower()).suffixes if suffix in _NAMES), kind)
+    remedy = "Unpack it and pass the folder" if kind == "an archive" else "Save or export it as text (.txt) or CSV"
+    check = " If it is text, pass its encoding=." if kind == "a binary file" else ""
+    return NotData(f"{place} is {kind}, not text. {remedy}.{check}")
+
+
 def _last_letter(text: str) -> int:
-    """Where the last character starts that the next piece may yet add to: with an accent, or a CR with its LF."""
+    """Find the last character that the next piece may yet add to: with an accent, or a CR with its LF."""
     for index in range(len(text) - 1, max(len(text) - 64, -1), -1):
         character = text[index]
         if character == "\n":

@@ -4,6 +4,7 @@ import os
 import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence, Set
 from contextlib import suppress
+from dataclasses import replace
 from functools import cached_property
 from itertools import chain, islice
 from typing import Any, overload
@@ -11,16 +12,20 @@ from typing import Any, overload
 from ..display import Card, Shown, counted
 from ..errors import Error, did_you_mean
 from ..tokenizer_files import END_OF_TEXT
+from . import exports
 from .copying import MIN_WORDS, Copying, find_copies
-from .decoding import END, cleaned, lines
-from .fields import SAMPLE_ROWS, Row, Template, flattened, is_list, leave_out, named_in, plain, text_column
-from .formats import FORMATS, Wanted, parts
+from .decoding import END, NotData, cleaned, lines
+from .fields import TEXT_NAMES, Row, text_column
+from .formats import FORMATS, Part, Wanted, parts
+from .messages import TEXTS, is_chat_message
 from .notes import Notes, Preview, announce, example_rows, excerpt, learned, listed
+from .records import HEADER_NAMES, PASSAGES, TURN, from_columns, from_records, inner_records, is_tree, shape
 from .sources import find
+from .tables import Headings
 from .transcripts import from_lines, is_chat, starts_turn
-from .turns import HEADER_NAMES, PERSONAS, Dialogue, TurnReader, is_message, shape
+from .turns import Dialogue, TurnReader, identity
 
-_GLANCE = 20  # records by which to recognise dialogues
+_GLANCE = 20  # records, and files, by which to recognise dialogues
 # An object around the records can be too large to parse for a glance.
 _WRAPPED = re.compile(r'\s*\{\s*"\w+"\s*:\s*\[\s*\{\s*"(personality|utterances|messages)"')
 
@@ -82,103 +87,127 @@ def read_dialogues(
     prompt: str | int | None = None,
     response: str | int | None = None,
     bot: str | None = None,
+    system: str | None = None,
 ) -> Dialogues:
-    """Read conversations or instruction records from a file, folder, glob, DataFrame, dataset or list.
+    """Read conversations or instruction records from a file, folder, zip, glob, DataFrame, dataset or list.
 
     They can be lists of turns, `messages` with roles, instructions or prompts with their responses, DialoGPT's table,
     PersonaChat's JSON, one turn a row, chat exports, or "Name: text" transcripts. `prompt` and `response` each take a
     column's name or position, or a template such as "Translate: {english}". `bot` names the speaker whose turns are
-    learned. Guesses and skips come as one `Notice` warning.
+    learned. `system` is the system prompt of each dialogue that has none. Guesses and skips come as one `Notice`.
     """
-    if isinstance(source, Dialogues) and prompt is response is bot is None:
+    if isinstance(source, Dialogues) and prompt is response is bot is system is None:
         return source
-    named = prompt is not None or response is not None
-    if named and not (isinstance(prompt, str | int) and isinstance(response, str | int)):
+    asked = [column for column in (prompt, response) if column is not None]
+    if asked and (response is None or not all(isinstance(column, str | int) for column in asked)):
         raise Error("Pass both prompt= and response=, each as a column's name, its position or a template.")
+    if system is not None and not isinstance(system, str):
+        raise Error(f"system takes the system prompt as one string, not {type(system).__name__}.")
     notes = Notes()
-    found, reader = find(source, FORMATS, notes), TurnReader(notes, None if bot is None else str(bot))
-    wanted = Wanted(named_in(prompt, response) if named else HEADER_NAMES, _is_record, encoding, named, pairs=not named)
-    dialogues: list[Dialogue] = []
-    for part in parts(found, wanted, notes):
-        reader.notes = part.notes
-        if part.text:
-            dialogues += from_lines(lines(part.text, part.notes.place), reader)
-        elif prompt is not None and response is not None:
-            dialogues += _from_columns(iter(part.rows), prompt, response, reader)
-        else:
-            dialogues += _from_items(iter(part.rows), reader)
-    if bot is not None and plain(reader.bot) not in map(plain, reader.speakers):
+    found = find(source, FORMATS, notes)
+    reader = TurnReader(notes, None if bot is None else str(bot), people=exports.people_of(found, encoding))
+    headings = Headings(HEADER_NAMES if prompt is None else (), asked, pairs=not asked)
+    all_parts = parts(found, Wanted(headings, _is_record, encoding), notes)
+    dialogues = _from_parts(exports.days_joined(all_parts) if reader.people else all_parts, prompt, response, reader)
+    if reader.bot is not None and identity(reader.bot) not in map(identity, reader.speakers):
         known = f"Its speakers are {listed(reader.speakers)}" if reader.speakers else "It names none, so leave out bot="
         raise Error(f"{found.label} has no speaker {bot!r}.{did_you_mean(str(bot), reader.speakers)} {known}.")
     if not dialogues:
         problem = f"{found.label} is empty: it has no dialogue with a turn and a reply to it."
         raise Error(" ".join([problem, *notes.lines()]))
+    if persona := tuple(filter(None, reader.texts(system))):
+        notes.add("kept the own system prompt of {}", "dialogue", sum(bool(each.persona) for each in dialogues))
+        dialogues = [replace(each, persona=each.persona or persona) for each in dialogues]
     announce(notes.lines())
-    return Dialogues(dialogues, found.name or "dialogues", list(reader.formats), notes.lines())
+    name = source.name if isinstance(source, Dialogues) else found.name or "dialogues"
+    return Dialogues(dialogues, name, list(reader.formats), notes.lines())
 
 
 def holds_dialogues(source: Any, encoding: str | None = None) -> bool:
-    """Whether the start of a source is plainly conversations. It consumes no iterator, and leaves faults to readers."""
+    """Return True if a source starts plainly as conversations. It consumes no iterator, and raises no error."""
     is_table = hasattr(source, "columns") or hasattr(source, "column_names")
     if not is_table and not isinstance(source, os.PathLike | Sequence | Set | Mapping):
         return isinstance(source, Dialogues)
-    rows: list[Any] = []
-    with suppress(Error, OSError):  # what came before a fault still tells
+    with suppress(Error, OSError):
         found = find(source.head(_GLANCE) if hasattr(source, "head") else source, FORMATS, Notes())
-        for part in islice(parts(found, Wanted(HEADER_NAMES, _is_record, encoding), Notes()), 1):
+        in_export = bool(exports.people_of(found, encoding))
+        for part in islice(parts(found, Wanted(Headings(HEADER_NAMES), _is_record, encoding), Notes()), _GLANCE):
             if part.text is not None:
                 return is_chat(part.head.split("\n", 500)[:500])
             if _WRAPPED.match(part.head):
                 return True
-            rows.extend(islice(part.rows, _GLANCE))
-    return _are_dialogues(rows)
+            records: list[Any] = []
+            with suppress(Error):  # what came before a fault still tells
+                records.extend(islice(part.rows, _GLANCE))
+            if sum(_is_surely_dialogue(record, records, in_export) for record in records) > len(records) / 2:
+                return True
+            if any(not Row(record) or Row(record).key(TEXT_NAMES) for record in records):  # so it is no side file
+                return False
+    return False
 
 
-def _are_dialogues(records: list[Any]) -> bool:
-    def is_sure(record: Any) -> bool:
-        kind = shape(record)
-        if kind == "one turn a row":
-            return is_message(Row(record))
-        if kind == "pairs" and "0" in Row(record):  # without a header, they might be a text and its label
-            return not text_column([Row(each) for each in records], Notes())
-        if kind == "pairs":
-            return "text" not in Row(record)
-        if kind and not isinstance(record, Mapping):
-            return len(record) > 1 and all(isinstance(turn, str) or shape(turn) == "one turn a row" for turn in record)
-        return kind is not None or isinstance(record, Dialogue)
-
-    return sum(map(is_sure, records)) > len(records) / 2
+def _is_surely_dialogue(record: Any, neighbours: list[Any], in_export: bool) -> bool:
+    kind, row = shape(record), Row(record)
+    if kind in (None, TURN) and not row.key(TEXTS) and (inner := inner_records(record)):
+        turns = inner[0].get("messages", [])
+        return not turns or is_tree(dict(enumerate(turns))) or is_chat_message(Row(turns[0]))
+    if kind == TURN:
+        return is_chat_message(row) or (in_export and bool(row.key(TEXTS)))
+    if kind == "pairs" and "0" in row:  # without a header, they might be a text and its label
+        return not text_column([Row(each) for each in neighbours], Notes())
+    if kind == "pairs":
+        return "text" not in row
+    if kind and not row:
+        return len(record) > 1 and all(isinstance(turn, str) or shape(turn) == TURN for turn in record)
+    return kind is not None or isinstance(record, Dialogue)
 
 
 def _is_record(value: Mapping[Any, Any]) -> bool:
-    """A dict of columns has lists where a record has strings; a wrapper has whole dialogues where it has turns."""
+    """Tell a lone record from a wrapper. Columns have lists where a record has strings, and so on one level down."""
+    kind, row = shape(value), Row(value)
     lists = [part for part in value.values() if isinstance(part, list) and part]
-    if shape(value) in ("messages", "lists of turns"):
-        return not any(shape(part[0]) not in (None, "one turn a row") for part in lists)
-    if shape(value) == "PersonaChat" or (shape(value) == "pairs" and "messages" in map(shape, lists)):
-        return True
-    return shape(value) not in (None, "one turn a row") and any(isinstance(part, str) for part in value.values())
+    if kind in ("messages", "lists of turns"):
+        return all(shape(part[0]) in (None, TURN) for part in lists)
+    if kind in (None, TURN):
+        text = row.take(*TEXTS) if is_chat_message(row) else row.take(*PASSAGES)
+        return isinstance(text, str) or any(map(is_tree, value.values()))
+    has_text = any(isinstance(part, str | Mapping) for part in value.values()) and not _are_columns(value)
+    return kind == "PersonaChat" or "messages" in map(shape, lists) or has_text
 
 
-def _from_columns(
-    items: Iterator[Any], prompt: str | int, response: str | int, reader: TurnReader
-) -> Iterator[Dialogue]:
-    rows = (flattened(dict(enumerate(item)) if is_list(item) else Row(item).rest) for item in items)
-    sample = list(islice(rows, SAMPLE_ROWS))
-    templates = [Template(wanted, sample, reader.notes.place) for wanted in (prompt, response) if sample]
-    reader.formats["pairs"] = None
-    for row in reader.numbered(chain(sample, rows)):
-        unused = dict(row)
-        asked, answered = (template.fill(row, unused, reader.where) for template in templates)
-        others = Row(unused)
-        yield from reader.exchange(asked, answered, list(filter(None, reader.texts(others.take(*PERSONAS)))))
-        leave_out(others.rest, reader.notes)
+def _are_columns(value: Mapping[Any, Any]) -> bool:
+    """Return True for what pandas writes by default: {column: {row number: cell}}."""
+    return all(isinstance(part, Mapping) and all(str(key).isdigit() for key in part) for part in value.values())
+
+
+def _from_parts(
+    all_parts: Iterable[Part], prompt: str | int | None, response: str | int | None, reader: TurnReader
+) -> list[Dialogue]:
+    """Read each file. One that holds no dialogues, beside others that do, is a side file."""
+    dialogues: list[Dialogue] = []
+    side_files: list[tuple[Notes, NotData]] = []
+    for part in all_parts:
+        reader.notes = part.notes
+        try:
+            if part.text:
+                dialogues += from_lines(lines(part.text, part.notes.place), reader)
+            elif response is not None:
+                dialogues += from_columns(part.rows, prompt, response, reader)
+            else:
+                dialogues += _from_items(iter(part.rows), reader)
+        except NotData as error:
+            side_files.append((part.notes, error))
+    if side_files and not reader.formats:
+        raise side_files[0][1]
+    for notes, _ in side_files:
+        notes.add("skipped, holding no dialogues")
+    return dialogues
 
 
 def _from_items(items: Iterator[Any], reader: TurnReader) -> Iterator[Dialogue]:
     start, notes = list(islice(items, 1)), reader.notes
     if not start or not isinstance(start[0], str | Dialogue):
-        yield from reader.records(chain(start, items))
+        yield from from_records(chain(start, items), reader)
         return
     rest = [*start, *items]
     if all(isinstance(item, Dialogue) for item in rest):
@@ -190,6 +219,8 @@ def _from_items(items: Iterator[Any], reader: TurnReader) -> Iterator[Dialogue]:
             yield from from_lines(cleaned(item, notes).split("\n"), reader)
     elif all(starts_turn(item) for item in rest if item.strip()):
         yield from from_lines([cleaned(item, notes).rstrip("\n") for item in rest], reader)
+    elif reader.people:
+        raise NotData(f"{notes.place} lists strings, and no messages.")
     else:
         notes.add("took the strings as the turns of one dialogue")
-        yield from reader.records([rest])
+        yield from from_records([rest], reader)

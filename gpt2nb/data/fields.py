@@ -2,7 +2,7 @@
 
 import os
 import re
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Container, Iterable, Mapping, Sequence
 from functools import lru_cache
 from numbers import Number
 from typing import Any
@@ -18,8 +18,15 @@ HEADER_NAMES = TEXT_NAMES | {"title", "titles", "headline", "headlines", "name",
 SAMPLE_ROWS = 200
 """So many rows tell which columns there are."""
 
+REJECTED = re.compile(r"(response|answer)?(rejected|(non|dis|un)preferred)(response|answer|output|reply|completion)?")
+
+_TITLE_WORDS = 8  # a longer text is more than the title of the records beside it
 _WORD = re.compile(r"(?<!\S)(?!\w+://)[^\w\s]*[^\W\d_]|[\u3040-\u9fff]{2}")
 _PLACEHOLDER = re.compile(r"\{\{|\}\}|\{([^{}]+)\}")
+
+
+class Numeral(str):
+    """A number in JSON, kept as it was typed, so that a title such as 1984 or 3.10 is text."""
 
 
 class Row(dict[str, Any]):
@@ -28,7 +35,7 @@ class Row(dict[str, Any]):
     def __init__(self, record: Any) -> None:
         self.rest = dict(record) if isinstance(record, dict | Mapping) else {}
         self._names = {plain(name): name for name in self.rest}
-        super().__init__({key: record[name] for key, name in self._names.items()})
+        super().__init__(zip(map(plain, self.rest), self.rest.values()))
 
     def key(self, keys: Iterable[str]) -> str:
         return next(filter(self.__contains__, keys), "")
@@ -46,22 +53,25 @@ class Template:
 
     def __init__(self, wanted: str | int, sample: Sequence[Mapping[str, Any]], place: str) -> None:
         columns = list(dict.fromkeys(key for row in sample for key in row))
-        self._text = str(wanted) if placeholders(wanted) and wanted not in columns else None
-        names = placeholders(wanted) if self._text else [str(wanted)]
+        self.text = str(wanted) if placeholders(wanted) and wanted not in columns else None
+        names = placeholders(wanted) if self.text else [str(wanted)]
         self.columns = {name: _column(columns, name, place) for name in names}
+        self.column = None if self.text else self.columns[str(wanted)]
 
-    def fill(self, row: dict[str, Any], rest: dict[str, Any], where: str) -> Any:
-        """The cell, or the text with its cells filled in. What is used goes from `rest`."""
+    def keys_in(self, row: Mapping[str, Any]) -> set[str]:
+        """Return the keys of a row that `fill` uses."""
+        return {_key(row, column) for column in self.columns.values()}
+
+    def fill(self, row: Mapping[str, Any], where: str) -> Any:
+        """Return the cell, or the text with its cells filled in. A list of strings is joined as lines."""
         cells = {}
         for name, column in self.columns.items():
-            key = column if column in row else next(iter(matching(list(row), column)), column)
-            cell: Any = row.get(key)
-            cells[name] = "\n".join(cell) if is_list(cell) and all(isinstance(line, str) for line in cell) else cell
-            rest.pop(key, None)
-        if self._text is None:
+            cell: Any = row.get(_key(row, column))
+            cells[name] = "\n".join(cell) if _is_lines(cell) else cell
+        if self.text is None:
             return cells.popitem()[1]
         texts = {name: trimmed(as_text(cell, where)) for name, cell in cells.items()}
-        filled = _PLACEHOLDER.sub(lambda found: texts[found[1]] if found[1] else found[0][0], self._text)
+        filled = _PLACEHOLDER.sub(lambda found: texts[found[1]] if found[1] else found[0][0], self.text)
         return filled if any(texts.values()) else ""
 
 
@@ -75,18 +85,50 @@ def named_in(*options: str | int | None) -> list[str]:
     return [plain(name) for name in names if not name.isdigit()]
 
 
-def leave_out(fields: Mapping[Any, Any], notes: Notes) -> None:
-    """Report those of these unused fields that hold prose."""
-    for name, value in fields.items():
-        if name not in notes.left_out and has_prose(value):
-            notes.left_out[name] = notes.place
+def leave_out(fields: Mapping[Any, Any], notes: Notes, remedy: str = "", used: Container[Any] = ()) -> None:
+    """Report the fields that hold prose and were not `used`. The `remedy` is offered for what a template can take."""
+    for key, value in fields.items():
+        if key in used or key in notes.left_out or not has_prose(value):
+            continue
+        for name, inner in flattened({key: value}).items():
+            if has_prose(inner):
+                fits = isinstance(inner, str) or _is_lines(inner)
+                notes.left_out.setdefault(name, (notes.place, remedy if fits else ""))
 
 
 def has_prose(value: Any) -> bool:
-    """Whether there are two words or more in a text, or in any text inside a list or mapping."""
+    """Return True if there are two words or more in a text, or in any text inside a list or mapping."""
     if isinstance(value, str):
-        return _words(value) > 1
-    return any(map(has_prose, value.values() if isinstance(value, Mapping) else value if is_list(value) else ()))
+        is_one_word = value.isascii() and value.isalnum()  # as ids and labels are, and much faster to tell
+        return not is_one_word and _words(value) > 1
+    pending = [value]
+    for each in pending:
+        if isinstance(each, str) and _words(each) > 1:
+            return True
+        if isinstance(each, Mapping):
+            pending.extend(each.values())
+        elif is_list(each):
+            pending.extend(each)
+    return False
+
+
+def inner_key(rows: Sequence[Mapping[str, Any]], names: Sequence[str]) -> str | None:
+    """Return the key under which these rows hold the real records, if they lack the `names` or a text of their own."""
+    columns = list(dict.fromkeys(key for row in rows for key in row))
+    if names:
+        has_own = all(matching(columns, name) for name in names)
+    else:
+        is_named = any(plain(column.rpartition(".")[2]) in TEXT_NAMES for column in columns)
+        texts = (value for row in rows for value in row.values() if isinstance(value, str))
+        has_own = is_named or any(_words(text) > _TITLE_WORDS for text in texts)
+    if has_own:
+        return None
+    for row in rows:
+        for key, value in row.items():
+            first = Row(value[0]) if is_list(value) and len(value) else Row(None)
+            if first and has_prose(value) and (names or not first.key(("role", "from"))):  # those are dialogues
+                return key
+    return None
 
 
 def is_list(value: Any) -> bool:
@@ -138,7 +180,8 @@ def trimmed(text: str) -> str:
 
 def text_column(rows: Sequence[Mapping[str, Any]], notes: Notes) -> str | None:
     """The column that plainly holds the text of these first rows."""
-    columns = list(dict.fromkeys(key for row in rows for key in row))
+    keys = dict.fromkeys(key for row in rows for key in row)
+    columns = [key for key in keys if not REJECTED.fullmatch(plain(key))]
     texts = {column: [row[column] for row in rows if isinstance(row.get(column), str)] for column in columns}
     words = {column: [_words(text) for text in texts[column] if text.strip()] for column in columns}
     if named := [column for column in columns if plain(column) == "text"]:
@@ -148,6 +191,15 @@ def text_column(rows: Sequence[Mapping[str, Any]], notes: Notes) -> str | None:
     if column := _obvious({column: sum(counts) / (len(counts) or 1) for column, counts in words.items()}):
         notes.add(f"took the text from column {column!r}", detail=f" of {listed(columns)}. Pass column= for another")
     return column
+
+
+def _key(row: Mapping[str, Any], column: str) -> str:
+    """Return a column's key as this row spells it."""
+    return column if column in row else next(iter(matching(list(row), column)), column)
+
+
+def _is_lines(value: Any) -> bool:
+    return is_list(value) and all(isinstance(line, str) for line in value)
 
 
 def _column(columns: Sequence[str], wanted: str, place: str) -> str:

@@ -1,29 +1,25 @@
-"""From a source to its parts: each file as running text or as rows. Text and dialogues both start here.
-
-A new file format is one function that gives rows, and one line in `_TEXT_FORMATS` or `_BINARY_FORMATS`.
-"""
+"""From a source to its parts: each file as running text or as rows. Text and dialogues both start here."""
 
 import json
 import re
-from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from itertools import chain, islice
-from pathlib import Path
 from typing import Any
 
 from ..display import MiB
 from ..errors import Error
 from . import decoding
+from .decoding import File, NotData
+from .fields import Numeral
 from .notes import Notes, excerpt, listed
 from .sources import Source, suffix
-from .tables import table_rows
+from .tables import Headings, table_rows
 
-DEPTH_LIMIT = 100
 WRAPPER_LIMIT = 256 * MiB
 """The most characters in an object that is the whole file, such as {"train": [...]}. It is parsed in one go."""
 
-# Numbers stay as they were typed, so that a title such as 1984 or 3.10 is text.
-_DECODER = json.JSONDecoder(parse_int=str, parse_float=str, parse_constant=lambda _: None)
+_DECODER = json.JSONDecoder(parse_int=Numeral, parse_float=Numeral, parse_constant=lambda _: None)
 _FILLER = re.compile(r"(?:[\s,;]+|(?://|```)[^\n]*)+")  # what people leave between records
 _ASSIGNMENT = re.compile(r'\s*(?:(?:export )?(?:var|let|const) )?[\w$.]+\s*=\s*(?=[{[]\s*[{["])')
 _TIME = r"[ \t]*(?:\d+:)?\d+:\d\d[,.]\d+[ \t]*"
@@ -36,15 +32,10 @@ _STYLE = re.compile(r"</?(?:[biuvc]|font)\b[^<>\n]*>|<[\d:.]+>|\{\\[^{}\n]*\}|\n
 class Wanted:
     """What a reader looks for."""
 
-    headings: Collection[str]
-    """Names in `plain` form by which a table's header is recognised."""
+    headings: Headings
     is_record: Callable[[Mapping[Any, Any]], bool]
     """Whether a lone mapping is one record, and not a wrapper around many."""
     encoding: str | None = None
-    columns: bool = False
-    """Columns were named, which makes a table of a text file that is given alone."""
-    pairs: bool = False
-    """Two columns need no header."""
 
 
 @dataclass(frozen=True)
@@ -65,17 +56,18 @@ def parts(source: Source, wanted: Wanted, notes: Notes) -> Iterator[Part]:
     if not source.paths:
         yield Part(notes, rows=_unwrapped(source.items, wanted, notes))
     for place, path in source.paths.items():
-        if part := _opened(path, wanted, notes.at(place), alone=len(source.paths) == 1):
+        if part := open_part(path, wanted, notes.at(place), alone=len(source.paths) == 1):
             yield part
 
 
-def _opened(path: Path, wanted: Wanted, notes: Notes, alone: bool) -> Part | None:
-    if binary := _BINARY_FORMATS.get(suffix(path)):
-        return Part(notes, rows=binary(path, notes))
+def open_part(path: File, wanted: Wanted, notes: Notes, alone: bool) -> Part | None:
+    """Start reading a file, or return None if it is empty or, among others, is not text."""
+    if suffix(path) in _PARQUET:
+        return Part(notes, rows=_parquet(path, notes))
     pieces = decoding.text_pieces(path, wanted.encoding, notes)
     try:
         head = "".join(islice(pieces, 2))
-    except decoding.NotText:
+    except NotData:
         if alone:
             raise
         notes.add("skipped, not being text")
@@ -86,11 +78,13 @@ def _opened(path: Path, wanted: Wanted, notes: Notes, alone: bool) -> Part | Non
         notes.add("skipped, being empty", count=not alone)
         return None
     text = chain([head], pieces)
-    parse = _format(path, head, wanted, notes) or (_table if wanted.columns and alone else None)
+    parse = _format(path, head, wanted, notes)
+    if parse is None and wanted.headings.asked and alone:  # naming columns makes a table of a text file
+        parse = _table
     return Part(notes, head, rows=parse(text, wanted, notes)) if parse else Part(notes, head, text)
 
 
-def _format(path: Path, head: str, wanted: Wanted, notes: Notes) -> Format | None:
+def _format(path: File, head: str, wanted: Wanted, notes: Notes) -> Format | None:
     """What the suffix says, unless the first lines plainly say otherwise."""
     named = _TEXT_FORMATS.get(suffix(path))
     first, *others = head.strip().split("\n", 20)[:20]
@@ -107,7 +101,9 @@ def _format(path: Path, head: str, wanted: Wanted, notes: Notes) -> Format | Non
         notes.add("read as plain text, since what follows its first = is not just valid JSON")
     if _CUE.match(head.lstrip()) or head.startswith("WEBVTT"):
         return _subtitles
-    pairs = wanted.pairs and all(line.count("\t") == 1 and ":\t" not in line for line in [first, *others] if line)
+    pairs = wanted.headings.pairs and all(
+        line.count("\t") == 1 and ":\t" not in line for line in [first, *others] if line
+    )
     if pairs or ("\t" in first and {"text", "response"} & set(first.lower().split("\t"))):
         notes.add("read as a table, since its first line has tabs")  # Excel's "Unicode Text"
         return _table
@@ -115,7 +111,7 @@ def _format(path: Path, head: str, wanted: Wanted, notes: Notes) -> Format | Non
 
 
 def _table(text: Iterator[str], wanted: Wanted, notes: Notes) -> Iterable[Any]:
-    return table_rows(text, wanted.headings, wanted.pairs, notes)
+    return table_rows(text, wanted.headings, notes)
 
 
 def _json(text: Iterator[str], wanted: Wanted, notes: Notes) -> Iterable[Any]:
@@ -129,14 +125,15 @@ def _subtitles(text: Iterator[str], wanted: Wanted, notes: Notes) -> Iterable[st
     return cues
 
 
-def _parquet(path: Path, notes: Notes) -> Iterable[dict[str, Any]]:
+def _parquet(path: File, notes: Notes) -> Iterable[dict[str, Any]]:
     try:
         import pyarrow.parquet  # type: ignore[import-untyped]
     except ImportError:
         raise Error(f"Reading {notes.place} needs pyarrow. Run `pip install pyarrow`, and then this again.") from None
     try:
-        with pyarrow.parquet.ParquetFile(path, buffer_size=MiB, pre_buffer=False) as file:
-            for batch in file.iter_batches(256, use_threads=False):
+        with path.open("rb") as file:
+            table = pyarrow.parquet.ParquetFile(file, buffer_size=MiB, pre_buffer=False)
+            for batch in table.iter_batches(256, use_threads=False):
                 yield from batch.to_pylist()
     except (pyarrow.ArrowException, OSError) as error:
         raise Error(f"{notes.place} is no Parquet file, or is damaged ({error}). Copy or download it again.") from error
@@ -148,8 +145,8 @@ _TEXT_FORMATS: dict[str, Format | None] = {
     **dict.fromkeys((".json", ".jsonl", ".ndjson"), _json),
     **dict.fromkeys((".srt", ".vtt"), _subtitles),
 }
-_BINARY_FORMATS = dict.fromkeys((".parquet", ".pq"), _parquet)
-FORMATS = {**_TEXT_FORMATS, **_BINARY_FORMATS}
+_PARQUET = (".parquet", ".pq")
+FORMATS = _TEXT_FORMATS | dict.fromkeys(_PARQUET, _parquet)
 
 
 def _json_values(pieces: Iterator[str], place: str) -> Iterator[Any]:
@@ -176,15 +173,13 @@ def _json_values(pieces: Iterator[str], place: str) -> Iterator[Any]:
         except json.JSONDecodeError as error:
             fault, end = error, len(text) if error.msg.startswith("Unterminated") else error.pos
         except RecursionError:
-            raise _too_deep(where(start)) from None
+            raise Error(f"The JSON on {where(start)} nests deeper than Python can follow. Flatten it.") from None
         if end - start > limit:
             raise decoding.too_long(f"The JSON value on {where(start)}", limit)
         if end > len(text) - 16 and (more := _take(pieces, len(text) - start)):  # even a number may go on
             text, at, line = text[start:] + more, 0, line + text.count("\n", 0, start)
         elif fault:
             break
-        elif text.count("[", start, end) + text.count("{", start, end) > DEPTH_LIMIT and _is_deep(value):
-            raise _too_deep(where(start))
         else:
             at, limit = end, decoding.RECORD_LIMIT
             yield value
@@ -229,18 +224,6 @@ def _json_length(text: str) -> int:
         return 0
 
 
-def _too_deep(where: str) -> Error:
-    return Error(f"The JSON on {where} nests deeper than the limit of {DEPTH_LIMIT}. Flatten it.")
-
-
-def _is_deep(value: Any) -> bool:
-    level = [value]
-    for _ in range(DEPTH_LIMIT):
-        children = chain.from_iterable(each.values() if isinstance(each, dict) else each for each in level)
-        level = [child for child in children if isinstance(child, dict | list)]
-    return bool(level)
-
-
 def _unwrapped(values: Iterable[Any], wanted: Wanted, notes: Notes) -> Iterable[Any]:
     """The values, unless they are one mapping that is no record: then the records inside that."""
     values = iter(values)
@@ -266,7 +249,7 @@ def _inside(wrapper: Mapping[Any, Any], notes: Notes) -> Iterable[Any]:
         return (dict(zip(wrapper, row)) for row in zip(*members))
     choices = nested or lists
     if len(choices) > 1 and "train" not in choices:
-        raise Error(f"{notes.place} holds several lists: {listed(choices)}. Load it, and pass the one that you want.")
+        raise NotData(f"{notes.place} holds several lists: {listed(choices)}. Load it, and pass the one that you want.")
     if not choices:
         return [wrapper]
     key = "train" if "train" in choices else next(iter(choices))

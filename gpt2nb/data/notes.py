@@ -24,8 +24,8 @@ class Notes:
     """Remarks about `place`, the file or object being read. The views that `at` gives share one record."""
 
     place: str = "the data"
-    left_out: dict[str, str] = field(default_factory=dict)
-    """Each field whose prose is not trained on, and the place where it was first met."""
+    left_out: dict[str, tuple[str, str]] = field(default_factory=dict)
+    """Each field whose prose is not trained on, with the place where it was first met and any remedy."""
     _tallies: dict[tuple[str, str], _Tally] = field(default_factory=dict)
 
     def at(self, place: str) -> "Notes":
@@ -45,10 +45,9 @@ class Notes:
             place = f"{first} and {counted(len(others), 'other file')}" if others else first
             sentence = message.format(counted(tally.count, noun)) if noun else message
             lines.append(f"{place}: {sentence}{tally.detail}.")
-        for place in dict.fromkeys(self.left_out.values()):
-            names = ", ".join(repr(name) for name, at in self.left_out.items() if at == place)
-            remedy = "To train on it, name it in read's template=, or in read_dialogues' prompt= or response="
-            lines.append(f"{place}: left out the text in {names}. {remedy}.")
+        for place, remedy in dict.fromkeys(self.left_out.values()):
+            names = ", ".join(repr(name) for name, each in self.left_out.items() if each == (place, remedy))
+            lines.append(f"{place}: left out the text in {names}." + (f" {remedy}." if remedy else ""))
         return lines
 
 

@@ -3,6 +3,7 @@
 import glob
 import os
 import re
+import zipfile
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from itertools import chain, islice
@@ -10,6 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from ..errors import Error, did_you_mean
+from .decoding import File
 from .notes import Notes, excerpt, listed
 
 _PACKED = (".gz", ".bz2", ".xz")
@@ -23,7 +25,7 @@ class Source:
 
     name: str = ""
     label: str = "The data"
-    paths: dict[str, Path] = field(default_factory=dict)
+    paths: dict[str, File] = field(default_factory=dict)
     items: Iterable[Any] = ()
 
 
@@ -44,7 +46,7 @@ def find(source: Any, formats: Mapping[str, object], notes: Notes) -> Source:
     return Source(items=_in_memory(source, notes))
 
 
-def suffix(path: Path) -> str:
+def suffix(path: File) -> str:
     """Such as ".csv" for "A.CSV.gz"."""
     return _unpacked(path).suffix.lower()
 
@@ -81,23 +83,13 @@ def _named(name: str, formats: Mapping[str, object], notes: Notes) -> Source:
     if not name.strip() or "\0" in name:
         raise Error(f"{excerpt(name)!r} is not a path. Name a file or a folder, or pass text in a list: [text].")
     path = Path(os.path.expanduser(name))
+    if os.path.isfile(path) and suffix(path) == ".zip":
+        return Source(path.stem, path.name, _data_files(_members(path), formats, notes.at(path.name)))
     if os.path.isfile(path):
         return Source(_unpacked(path).stem, path.name, {path.name: path})
     if os.path.isdir(path):
-        found = list(_walk(path, notes))
-        known = [each for each in found if suffix(each) in formats]
-        others = sorted({each.suffix for each in set(found) - set(known)})
-        if not known:
-            hint = (
-                f", only {listed(others)}. To read those as text, use a glob such as '*{others[0]}'" if others else ""
-            )
-            raise Error(f"The folder {name} has no text, Markdown, CSV, JSON or Parquet files{hint}.")
-        notes.at(name).add("skipped {} of other kinds", "file", len(found) - len(known), f" ({listed(others)})")
-        data = [each for each in known if not _PAPERWORK.match(each.name)]
-        if len(known) > len(data) > 0 and all(formats[suffix(each)] for each in data):  # a dataset, with no plain text
-            notes.at(name).add(f"skipped {listed(each.name for each in known if each not in data)} beside the data")
-            known = data
-        return Source(path.resolve().name or "text", name, _by_place(known, path))
+        files = _by_place(list(_walk(path, notes)), path)
+        return Source(path.resolve().name or "text", name, _data_files(files, formats, notes.at(name)))
     if re.search(r"[*?[]", name) and "\n" not in name and len(name) < 1000:
         matches = [Path(match) for match in glob.glob(str(path), recursive=True) if os.path.isfile(match)]
         if matches:
@@ -105,6 +97,43 @@ def _named(name: str, formats: Mapping[str, object], notes: Notes) -> Source:
             stem = _unpacked(matches[0]).stem if len(matches) == 1 else root.resolve().name
             return Source(stem or "text", name, _by_place(matches, root))
     raise _missing(name, path)
+
+
+def _data_files(files: dict[str, File], formats: Mapping[str, object], notes: Notes) -> dict[str, File]:
+    """Keep the files of a folder or zip that have a known format, without the paperwork of a dataset."""
+    known = {place: file for place, file in files.items() if suffix(file) in formats}
+    others = sorted({Path(place).suffix for place in files.keys() - known.keys()})
+    if not known:
+        hint = f", only {listed(others)}" if others else ""
+        if others and os.path.isdir(notes.place):
+            pattern = Path(glob.escape(notes.place), "**", f"*{others[0]}").as_posix()
+            hint += f". To read those as text, use a glob such as {pattern!r}"
+        raise Error(f"{notes.place} has no text, Markdown, CSV, JSON or Parquet files{hint}.")
+    notes.add("skipped {} of other kinds", "file", len(files) - len(known), f" ({listed(others)})")
+    data = {place: file for place, file in known.items() if not _PAPERWORK.match(file.name)}
+    if len(known) > len(data) > 0 and all(formats[suffix(file)] for file in data.values()):  # none is plain text
+        notes.add(f"skipped {listed(known[place].name for place in known if place not in data)} beside the data")
+        return data
+    return known
+
+
+def _members(path: Path) -> dict[str, File]:
+    """Return the files in a zip, without hidden ones. They are read in place."""
+    try:
+        archive = zipfile.ZipFile(path)
+        names = [name for name in archive.namelist() if not name.endswith("/")]
+        for name in names[:1]:
+            archive.open(name).close()  # which fails if it has a password or a rare compression
+    except (zipfile.BadZipFile, OSError, RuntimeError) as error:
+        raise Error(
+            f"Cannot open {path.name}: {error}. Download it again, or unpack it and pass the folder."
+        ) from error
+    visible = [name for name in names if not any(map(_is_hidden, name.removeprefix("./").split("/")))]
+    return {name: zipfile.Path(archive, name) for name in sorted(visible, key=_natural)}
+
+
+def _is_hidden(name: str) -> bool:
+    return name.startswith((".", "~$")) or name in _LITTER
 
 
 def _walk(folder: Path, notes: Notes) -> Iterator[Path]:
@@ -115,7 +144,7 @@ def _walk(folder: Path, notes: Notes) -> Iterator[Path]:
 
     for parent, folders, names in os.walk(folder, onerror=refused):
         for group in folders, names:
-            group[:] = [name for name in group if not name.startswith((".", "~$")) and name not in _LITTER]
+            group[:] = [name for name in group if not _is_hidden(name)]
         for path in (Path(parent, name) for name in folders + names):
             if path.is_file():
                 yield path
@@ -123,7 +152,7 @@ def _walk(folder: Path, notes: Notes) -> Iterator[Path]:
                 notes.at(str(path)).add("skipped, being a link or a special file")
 
 
-def _by_place(paths: list[Path], root: Path) -> dict[str, Path]:
+def _by_place(paths: list[Path], root: Path) -> dict[str, File]:
     return {path.relative_to(root).as_posix(): path for path in sorted(paths, key=_natural)}
 
 
@@ -146,5 +175,6 @@ def _missing(name: str, path: Path) -> Error:
     return Error(f"{'No file matches' if '*' in name else 'There is no file'} {name}.{hint}{where}")
 
 
-def _unpacked(path: Path) -> Path:
+def _unpacked(file: File) -> Path:
+    path = Path(file.name)
     return Path(path.stem) if path.suffix.lower() in _PACKED else path

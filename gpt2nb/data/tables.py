@@ -3,13 +3,14 @@
 import csv
 import re
 from collections import Counter
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from itertools import chain, islice, repeat
+from functools import cached_property
+from itertools import chain, islice
 
 from ..errors import Error
 from . import decoding
-from .fields import has_prose, plain
+from .fields import named_in, plain
 from .notes import Notes, excerpt, listed
 
 _DELIMITERS = "\t;,|"
@@ -19,49 +20,93 @@ _NUMBER = re.compile(r"[-+$€£]?\d[\d\s.,:/%TZ+-]*")
 
 
 @dataclass(frozen=True)
+class Headings:
+    """What tells a table's header from its data."""
+
+    known: Collection[str]  # the usual names of columns, in plain form
+    asked: Sequence[str | int] = ()  # the columns or templates that the user gave
+    pairs: bool = False  # two columns need no header
+
+    @cached_property
+    def asked_names(self) -> list[str]:
+        return named_in(*self.asked)
+
+    def has(self, cell: str) -> bool:
+        return plain(cell) in self.known or plain(cell) in self.asked_names
+
+
+@dataclass(frozen=True)
 class _Layout:
     delimiter: str
     header: int | None  # among the rows that are not blank
     width: int
+    prose: int = 0  # the column with the most text
 
 
-def table_rows(pieces: Iterable[str], names: Collection[str], pairs: bool, notes: Notes) -> Iterator[dict[str, str]]:
-    """Each row by column name. A header is recognised by `names`; among `pairs` of short texts, by nothing else."""
+def table_rows(pieces: Iterable[str], headings: Headings, notes: Notes) -> Iterator[dict[str, str]]:
+    """Yield each row by column name."""
     csv.field_size_limit(max(csv.field_size_limit(), decoding.RECORD_LIMIT))
     lines = decoding.lines(pieces, notes.place)
     sample, delimiters, first_line = _first_lines(lines), _DELIMITERS, 1
     lines = chain(sample, lines)
     if sample[0].startswith("```"):  # copied from a chat or a README
         lines = (line for line in lines if not line.startswith("```"))
-        sample, first_line = [line for line in sample if not line.startswith("```")], 2
+        sample = [line for line in sample if not line.startswith("```")]
+        first_line = 2
     elif declared := re.fullmatch(r'"?sep=([^"])"?[,;\t ]*', sample[0]):  # Excel's hint
-        lines, sample, delimiters, first_line = islice(lines, 1, None), sample[1:], declared[1], 2
-    layout = _layout(sample, delimiters, names, pairs)
+        lines, sample = islice(lines, 1, None), sample[1:]
+        delimiters, first_line = declared[1], 2
+    layout = _layout(sample, delimiters, headings)
     rows = _rows(lines, layout, first_line, notes)
     if layout.header is None:
-        header = [str(index) for index in range(layout.width)]
+        header, keys = None, [str(index) for index in range(layout.width)]
         first = excerpt(next((line for line in sample if line.strip()), ""))
         notes.add("found no header, so every row is data", detail=f". If {first!r} is one, name a column of it")
     else:
-        *titles, header = (cells for _, cells in islice(rows, layout.header + 1))
-        for title in titles:
-            notes.add("skipped {} above the header", "row", detail=f", such as {excerpt(' '.join(title).strip())!r}")
-        if has_prose(header) and not any(plain(cell) in names for cell in header):
-            notes.add(f"took {listed(header)} as the header")
-    keys = _keys(header, notes)
-    for line, cells in rows:
-        if len(cells) > len(keys) and any(cell.strip() for cell in cells[len(keys) :]):
-            raise Error(
-                f"Line {line:,} of {notes.place} has {len(cells)} cells, but the table has {len(keys)} columns. "
-                f"Put text that holds {layout.delimiter!r} in double quotes; or, to take each line whole, name the "
-                'file .txt and pass separator="\\n".'
-            )
-        if not len(keys) <= len(cells) <= layout.width:
-            notes.add("found {} with too few or too many cells", "row", detail=f"; check line {line:,}")
-        if cells == header and layout.header is not None and len(keys) > 1:
+        header = _header([cells for _, cells, _ in islice(rows, layout.header + 1)], headings, notes)
+        keys = _keys(header, notes)
+    for line, cells, source in rows:
+        if len(cells) != len(keys):
+            cells = _fitted(cells, source, len(keys), layout, line, notes)
+        if header and len(keys) > 1 and cells[0] == header[0] and cells == header[: len(keys)]:
             notes.add("skipped {}", "repeated header")
         else:
-            yield dict(zip(keys, chain(cells, repeat(""))))
+            yield dict(zip(keys, cells))
+
+
+def _header(top_rows: list[list[str]], headings: Headings, notes: Notes) -> list[str]:
+    """Return the last of the top rows, and report the titles above it and any doubt that it is a header."""
+    *titles, header = top_rows
+    for title in titles:
+        notes.add("skipped {} above the header", "row", detail=f", such as {excerpt(' '.join(title).strip())!r}")
+    names = _filled(header)
+    if headings.asked:  # by position, a column says nothing about the header
+        is_sure = any(plain(name) in headings.asked_names for name in names) or all(map(headings.has, names))
+    else:
+        is_sure = any(map(headings.has, names))
+    if not is_sure and not _is_numbering(names):
+        notes.add(f"took {listed(names)} as the header", detail=". If that row is data, put names above it")
+    return header
+
+
+def _fitted(cells: list[str], source: list[str], count: int, layout: _Layout, line: int, notes: Notes) -> list[str]:
+    """Return `count` cells. Text that spilled under the header's empty cells goes back to the wordiest column."""
+    extra = max(at + 1 for at, cell in enumerate(cells) if cell.strip()) - count
+    if count + extra > layout.width:
+        raise Error(
+            f"Line {line:,} of {notes.place} has {len(cells)} cells, but the table has {layout.width} columns. "
+            f"Put text that holds {layout.delimiter!r} in double quotes; or, to take each line whole, name the "
+            'file .txt and pass separator="\\n".'
+        )
+    if extra > 0:
+        notes.add("rejoined text that spilled into unnamed columns in {}", "row", detail=f"; check line {line:,}")
+        spaced = next(csv.reader((text + "\n" for text in source), delimiter=layout.delimiter))
+        end = layout.prose + extra + 1
+        spill = (spaced if len(spaced) == len(cells) else cells)[layout.prose : end]
+        cells = [*cells[: layout.prose], layout.delimiter.join(spill), *cells[end:]]
+    elif not count <= len(cells) <= layout.width:
+        notes.add("found {} with too few or too many cells", "row", detail=f"; check line {line:,}")
+    return (cells + [""] * count)[:count]
 
 
 def _first_lines(lines: Iterator[str]) -> list[str]:
@@ -85,13 +130,14 @@ def _keys(header: list[str], notes: Notes) -> list[str]:
     return list(keys)
 
 
-def _rows(lines: Iterator[str], layout: _Layout, line: int, notes: Notes) -> Iterator[tuple[int, list[str]]]:
-    """The rows that are not blank, each with the number of its first line."""
+def _rows(lines: Iterator[str], layout: _Layout, line: int, notes: Notes) -> Iterator[tuple[int, list[str], list[str]]]:
+    """Yield each row that is not blank as the number of its first line, its cells, and its lines."""
     taken: list[str] = []  # the lines of the row being parsed
     returned: list[str] = []  # lines to parse again, last first
 
     def feed() -> Iterator[str]:
-        while (text := returned.pop() if returned else next(lines, None)) is not None:
+        again = (returned.pop() for _ in range(len(returned)))
+        for text in chain(again, lines):
             taken.append(text)
             yield text + "\n"
 
@@ -119,7 +165,7 @@ def _rows(lines: Iterator[str], layout: _Layout, line: int, notes: Notes) -> Ite
         if cells is None:
             return
         if "".join(cells).strip():
-            yield line, cells
+            yield line, cells, taken
         else:
             notes.add("skipped {}", "blank row")
         line += len(taken)
@@ -130,38 +176,45 @@ def _reader(lines: Iterable[str], delimiter: str, strict: bool = False) -> Itera
     return csv.reader(lines, delimiter=delimiter, skipinitialspace=delimiter != " ", strict=strict)
 
 
-def _layout(sample: list[str], delimiters: str, names: Collection[str], pairs: bool) -> _Layout:
-    """The best reading of the first lines: a header with a known name, any header, bare columns, or whole lines."""
-    best, best_score = _Layout(_WHOLE_LINE, None, 1), (0, 0.0, 0)
-    for delimiter in delimiters:
-        rows = _sample_rows(sample, delimiter)
-        for index, row in enumerate(rows[:_MOST_TITLE_ROWS]):
-            filled, below = _filled(row), rows[index + 1 :]
-            named = any(plain(cell) in names for cell in filled)
-            is_header = _is_header(filled, named) or (index == 0 and _heads_numbers(row, below))
-            if pairs and len(filled) <= 2 and filled != ["0", "1"]:  # below other pairs, one name may be a short reply
-                is_first = all(len(_filled(above)) < 2 for above in rows[:index])
-                is_header = is_header and (named if is_first else all(plain(cell) in names for cell in filled))
-            if not is_header or not all(_is_title(above, filled, named) for above in rows[:index]):
-                continue
-            width = max(len(row), min(map(len, below), default=0) if not any(cells[-1] for cells in below) else 0)
-            fit = sum(len(cells) == width for cells in below) / len(below) if below else float(index == 0)
-            if len(row) == 1:
-                layout, fit = _Layout(_WHOLE_LINE, index, 1), 0.5
-                plausible, rank = named or filled == ["0"], 2 if plain(row[0]) == "text" else 1
-            else:
-                layout, rank = _Layout(delimiter, index, width), 3 if named else 1
-                likely = (named or index == 0 or fit > 0.5) and not _is_prose(sample, delimiter, below)
-                plausible = likely or (named and index == 0)
-            if plausible and (score := (rank, fit, len(filled))) > best_score:
-                best, best_score = layout, score
-        widths = Counter(map(len, rows)).most_common(1)
-        if widths and widths[0][0] > 1 and not _is_prose(sample, delimiter, rows):
-            (width, count), score = widths[0], (0, widths[0][1] / len(rows), widths[0][0])
-            count += sum(len(row) == 1 for row in rows) if pairs and width == 2 else 0  # titles
-            if count >= 0.8 * len(rows) and score > best_score:
-                best, best_score = _Layout(delimiter, None, width), score
-    return best
+def _layout(sample: list[str], delimiters: str, headings: Headings) -> _Layout:
+    """Choose the best reading of the first lines: a header with a known name, any header, columns, or whole lines."""
+    whole_lines = (0, 0.0, 0), _Layout(_WHOLE_LINE, None, 1)
+    readings = (each for delimiter in delimiters for each in _readings(sample, delimiter, headings))
+    return max([whole_lines, *readings], key=lambda reading: reading[0])[1]
+
+
+def _readings(
+    sample: list[str], delimiter: str, headings: Headings
+) -> Iterator[tuple[tuple[int, float, int], _Layout]]:
+    """Yield each plausible layout with its score: how sure its header is, how many rows fit, and how wide it is."""
+    rows = _sample_rows(sample, delimiter)
+    for index, row in enumerate(rows[:_MOST_TITLE_ROWS]):
+        if not _is_header(rows[:index], row, rows[index + 1 :], headings):
+            continue
+        names, below = _filled(row), rows[index + 1 :]
+        is_known = any(map(headings.has, names))
+        if len(row) == 1:
+            if is_known or _is_numbering(names):
+                yield (2 if plain(row[0]) == "text" else 1, 0.5, 1), _Layout(_WHOLE_LINE, index, 1)
+            continue
+        width = len(row)
+        if below and not any(cells[-1] for cells in below):  # each row ends in a delimiter
+            width = max(width, min(map(len, below)))
+        fit = sum(len(cells) == width for cells in below) / len(below) if below else float(index == 0)
+        is_likely = (is_known or index == 0 or fit > 0.5) and not _is_prose(sample, delimiter, below)
+        if is_likely or (is_known and index == 0):
+            yield (3 if is_known else 1, fit, len(names)), _Layout(delimiter, index, width, _wordiest(row, below))
+    for width, count in Counter(map(len, rows)).most_common(1):
+        titles = sum(len(row) == 1 for row in rows) if headings.pairs and width == 2 else 0
+        if width > 1 and count + titles >= 0.8 * len(rows) and not _is_prose(sample, delimiter, rows):
+            yield (0, count / len(rows), width), _Layout(delimiter, None, width)
+
+
+def _wordiest(header: list[str], rows: list[list[str]]) -> int:
+    """Return the named column with the most spaces, in the rows that have no more cells than names if there are any."""
+    count = max(at + 1 for at, name in enumerate(header) if name.strip())
+    whole = [row for row in rows if not _filled(row[count:])] or rows
+    return max(range(count), key=lambda at: (sum(row[at].count(" ") for row in whole if at < len(row)), at))
 
 
 def _sample_rows(sample: list[str], delimiter: str) -> list[list[str]]:
@@ -179,14 +232,29 @@ def _filled(row: list[str]) -> list[str]:
     return [cell.strip() for cell in row if cell.strip()]
 
 
-def _is_header(cells: list[str], named: bool) -> bool:
-    if cells == [str(index) for index in range(len(cells))]:  # pandas, for columns without names
+def _is_header(above: list[list[str]], row: list[str], below: list[list[str]], headings: Headings) -> bool:
+    names = _filled(row)
+    is_known = any(map(headings.has, names))
+    if not all(_is_title(each, names, is_known) for each in above):
+        return False
+    if _is_numbering(names):
         return True
-    if named:
-        return not _NUMBER.fullmatch(cells[0]) or "text" in map(plain, cells)
+    if headings.pairs and len(names) <= 2:  # below other pairs, one known name may be a short reply
+        is_first = all(len(_filled(each)) < 2 for each in above)
+        if not (is_known if is_first else all(map(headings.has, names))):
+            return False
+    if not above and _heads_numbers(row, below):
+        return True
+    if is_known:
+        return not _NUMBER.fullmatch(names[0]) or any(plain(name) in ("text", *headings.asked_names) for name in names)
     return not any(
-        _NUMBER.fullmatch(cell) or len(cell) > 40 or cell.count(" ") > 3 or cell[-1] in "!?" for cell in cells
+        _NUMBER.fullmatch(name) or len(name) > 40 or name.count(" ") > 3 or name[-1] in "!?" for name in names
     )
+
+
+def _is_numbering(names: list[str]) -> bool:
+    """Return True for 0, 1, 2, ..., as pandas heads columns that have no names."""
+    return names == [str(index) for index in range(len(names))]
 
 
 def _heads_numbers(row: list[str], below: list[list[str]]) -> bool:

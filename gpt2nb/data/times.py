@@ -1,4 +1,4 @@
-"""When messages were sent: their order, and the silences that part one dialogue from the next."""
+"""When messages were sent: their times, however the dates are spelled."""
 
 import re
 from calendar import timegm
@@ -8,9 +8,6 @@ from datetime import datetime
 from itertools import pairwise
 
 import dateutil.parser  # type: ignore[import-untyped]
-
-SILENCE = 3 * 3600
-"""Seconds without a message, past which a new dialogue starts."""
 
 HALF_DAY = r"\s?(?:([AaPp])\.?\s?[Mm]\b\.?)?"
 # A clock may have dots only at the end, since dates have them too.

@@ -2,14 +2,14 @@
 
 import re
 from collections import Counter
-from collections.abc import Collection, Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from itertools import chain, islice
 
-from ..errors import Error
+from .decoding import NotData
 from .fields import HEADER_NAMES, plain
 from .notes import excerpt
 from .times import HALF_DAY
-from .turns import BOTS, SYSTEMS, USERS, Dialogue, Said, TurnReader
+from .turns import ROLES, Dialogue, Message, TurnReader, has_roles
 
 # "Ana: hi", "Dr. No : hi", "**User:** hi", "### Human: hi", "[9:15] Ana:hi"; but neither "https://..." nor "at 10:30".
 _NAME, _COLON = r"([^\W\d_][\w .'’#-]{0,29}?)", r"\s?[:：](?!//|(?<=\d:)\d)"
@@ -27,23 +27,29 @@ _STAMPED = re.compile(
     rf"\W{{0,4}}?(?P<time>{_STAMP})(?:(?: {_WORD}){{1,3}}(?= - ))?[])]?[-–—:|,\s]*"
     rf"(?:(?:<(?P<nick>[^<>\s]+)>|(?P<name>{_SENDER}) ?(?::(?=\s|$)|：|\t))(?P<text>.*))?"
 )
-# Some apps put U+200E before what they write themselves.
+# What an app writes in a person's name. Some put U+200E before it.
+_ATTACHED = "file attached|Datei angehängt|archivo adjunto|fichier joint|arquivo anexado|file allegato"
 _PLACEHOLDER = re.compile(
-    r"\u200e.*|<[^<>]+>|\w+ omitted|\S+ \(file attached\)|(This message was deleted|You deleted this message)\.?|null"
+    rf"\u200e.*|.*\u200e<[^<>]+>|<[^<>]+>|\w+ omitted|(?P<file>.+) \((?:{_ATTACHED})\)|null"
+    r"|(This message was deleted|You deleted this message)\.?"
+    r"|(?i:(missed|silenced) (group )?(voice |video )?call|(group )?(voice|video) call)"
+    r"([.,] .*(call back|answer|\d.*))?"
+    r"|(?i:live location shared|location: (https?://\S+|[-\d., ]+))|\w+: https?://maps\.\S+\?q=[-\d.,]+"
 )
+_POLL = re.compile(r"\W?[^\W\d_]+:\n(.*\n)+\W?[^\W\d_]+: .*\(\D*\d+\D*\)\s*")  # down to "OPTION: Soup (1 vote)"
 _LOG_LEVEL = re.compile(r"\W*(debug|info|notice|warn|error|critical|fatal)")
 
 
 def from_lines(lines: Iterable[str], reader: TurnReader) -> Iterator[Dialogue]:
     lines = iter(lines)
     start = list(islice(lines, 500))
-    if _exported(start) and not _has_roles({plain(label[1]) for label in _labels(start).values()}):
+    if _exported(start) and not has_roles({plain(label[1]) for label in _labels(start).values()}):
         reader.formats["chat export"] = None
         for said in _messages(chain(start, lines), _usual_gap(start, _labels(start)), reader):
             yield from reader.chat(said, in_order=True)
     else:
-        reader.formats["transcript"] = None
         yield from _transcript([*start, *lines], reader)
+        reader.formats["transcript"] = None
 
 
 def _exported(lines: Sequence[str]) -> Counter[str]:
@@ -54,20 +60,26 @@ def _exported(lines: Sequence[str]) -> Counter[str]:
     return names if enough else Counter()
 
 
-def _messages(lines: Iterable[str], usual_gap: int, reader: TurnReader) -> Iterator[list[Said]]:
+def _messages(lines: Iterable[str], usual_gap: int, reader: TurnReader) -> Iterator[list[Message]]:
     """The messages of an export, parted where a transcript would be. A line without a time continues the one before."""
-    said: list[Said] = []
+    said: list[Message] = []
     for found, rest in _entries(lines):
         first = (found["text"] or "").strip() if found else ""
         name = found and (found["name"] or found["nick"])
         skipped = [] if name else [line for line in rest if line.strip()]
-        if found and (not name or _PLACEHOLDER.fullmatch(first)):
+        placeholder = _PLACEHOLDER.fullmatch(first)
+        if first.isupper() and _POLL.fullmatch("\n".join([first, *rest])):
+            first, rest, skipped = "", [], [first]
+        elif found and (placeholder or not name):
             first, skipped = "", [found.string, *skipped]
+        if placeholder and placeholder["file"]:  # its name may come again, in the place of a caption
+            stem = placeholder["file"].rpartition(".")[0]
+            rest = [line for line in rest if line.strip() not in (placeholder["file"], stem or None)]
         for line in skipped:
             reader.notes.add("skipped {} that no person wrote", "line", detail=f", such as {excerpt(line)!r}")
         text = "\n".join([first, *(line.rstrip() for line in rest if not _RULE.fullmatch(line))]).strip()
         if found and name and (text := reader.text(text.removesuffix("<This message was edited>").rstrip("\u200e"))):
-            said.append(Said(name.strip(" ~\u202a\u202c\u202f"), text, found["time"]))
+            said.append(Message(name.strip(" ~\u202a\u202c\u202f"), text, found["time"]))
         is_gap = _blank_lines_before(rest, len(rest)) > usual_gap and found and _LABEL.match(found.string)
         if said and (is_gap or any(map(_RULE.fullmatch, rest))):
             yield said
@@ -91,7 +103,7 @@ def _transcript(lines: Sequence[str], reader: TurnReader) -> Iterator[Dialogue]:
     """A rule such as --- ends a dialogue, and so does a wider gap than usually lies between two turns."""
     labels, notes = _labels(lines), reader.notes
     if len(labels) < max(2, sum(bool(line.strip()) for line in lines) / 20):
-        raise Error(
+        raise NotData(
             f'{notes.place} is not a transcript: too few of its lines start with a speaker, as in "Ana: Hello". '
             "For text that is no conversation, use read."
         )
@@ -109,7 +121,14 @@ def _transcript(lines: Sequence[str], reader: TurnReader) -> Iterator[Dialogue]:
         elif line.strip() and not _RULE.fullmatch(line):
             notes.add("skipped {} that no speaker says", "line", detail=f", such as {excerpt(line)!r}")
     for turns in filter(None, dialogues):
-        yield from reader.dialogue([Said(speaker, reader.text("\n".join(text).strip())) for speaker, text in turns])
+        yield from reader.dialogue([Message(speaker, reader.text("\n".join(text).strip())) for speaker, text in turns])
+
+
+def role_messages(text: str) -> list[dict[str, str]] | str:
+    """Return the messages of a transcript between a user and a bot, or any other text as it is."""
+    _, *parts = re.split(rf"(?im)^({'|'.join(ROLES)}):", text)
+    messages = [{"role": role, "content": content} for role, content in zip(parts[::2], parts[1::2])]
+    return messages if has_roles([plain(role) for role in parts[::2]]) else text
 
 
 def is_chat(lines: Sequence[str]) -> bool:
@@ -118,8 +137,8 @@ def is_chat(lines: Sequence[str]) -> bool:
         return len(names) > 1 and not any(map(_LOG_LEVEL.match, names))
     labels, filled = _labels(lines), sum(bool(line.strip()) and not _RULE.fullmatch(line) for line in lines)
     speakers = Counter(plain(label[1]) for label in labels.values() if label.string[label.end() :].strip())
-    if _has_roles(speakers):
-        return speakers.keys() <= USERS | BOTS | SYSTEMS and speakers.total() >= filled / 2
+    if has_roles(speakers):
+        return speakers.keys() <= ROLES and speakers.total() >= filled / 2
     fields = HEADER_NAMES & speakers.keys()  # "Title: ..." is nobody's turn
     return len(speakers) == 2 and min(speakers.values()) >= 2 and speakers.total() == filled and not fields
 
@@ -132,19 +151,15 @@ def _labels(lines: Sequence[str]) -> dict[int, re.Match[str]]:
     """The lines that open a turn. "Here is your order: a latte" has a colon too, but no name before it."""
     found = {index: label for index, line in enumerate(lines) if (label := _LABEL.match(line))}
     counts = Counter(plain(label[1]) for label in found.values())
-    with_roles = _has_roles(counts)
+    with_roles = has_roles(counts)
 
     def is_name(name: str) -> bool:
         if with_roles:
-            return plain(name) in USERS | BOTS | SYSTEMS
+            return plain(name) in ROLES
         words = name.split()
         return len(words) == 1 or not words[-1].islower() or (len(words) == 2 and counts[plain(name)] > 1)
 
     return {index: label for index, label in found.items() if is_name(label[1])}
-
-
-def _has_roles(names: Collection[str]) -> bool:
-    return not USERS.isdisjoint(names) and not BOTS.isdisjoint(names)
 
 
 def _usual_gap(lines: Sequence[str], labels: Iterable[int]) -> int:

@@ -62,7 +62,7 @@ def test_each_format_is_read_and_recognised(tmp_path, name, encoding):
     content, expected = FORMATS[name]
     path = tmp_path / f"{name}.gz"
     path.write_bytes(gzip.compress(content.replace("\n", "\r\n").encode(encoding)))
-    with pytest.warns(Notice, match="cp1252") if encoding == "cp1252" and not content.isascii() else nullcontext():
+    with pytest.warns(Notice, match="not UTF-8") if encoding == "cp1252" and not content.isascii() else nullcontext():
         dialogues = read_dialogues(path)
     assert (list(dialogues), dialogues.name) == ([expected] * 2, name.partition(".")[0])
     assert holds_dialogues(str(path))
@@ -102,9 +102,10 @@ def test_roles_are_sorted_out_and_reported():
     said += [("tool", "42"), ("assistant", [{"type": "text", "text": "c"}, {"type": "image"}]), ("user", "bye")]
     with pytest.warns(Notice) as caught:
         found = read_dialogues([[{"role": role, "content": text} for role, text in said], MESSAGES[:1], []])
-    assert list(found) == [Dialogue(("Hi", "a\nb", "c", "bye"), ("Be brief",), (2,))]
+    steps = {2: ({"role": "tool", "content": "42"},)}
+    assert list(found) == [Dialogue(("Hi", "a\nb", "c", "bye"), ("Be brief",), (2,), tool_steps=steps)]
     (notice,) = caught
-    for part in "1 turn without text", "1 message from tools", "joined 1 turn", "2 dialogues without", "1 message part":
+    for part in "1 turn without text", "joined 1 turn", "2 dialogues without", "1 message part":
         assert part in str(notice.message) and part in repr(found)
 
 

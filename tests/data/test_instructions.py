@@ -72,10 +72,10 @@ def test_a_prompt_and_its_completion_can_be_lists_of_messages():
 def test_unused_prose_is_named_however_late_or_deep_it_comes(told):
     rows = [{"question": "Why?", "answer": "So.", "id": "q-1"}] * 300
     rows += [rows[0] | {"why": "a longer reason", "extra": {"tips": ["read it twice"]}}]
-    assert "left out the text in 'why', 'extra'." in told(read_dialogues, rows)[1]
+    assert "left out the text in 'why', 'extra.tips'." in told(read_dialogues, rows)[1]
     assert "left out the text in 'why', 'extra.tips'." in told(read, rows, column="answer")[1]
-    messages = [{"role": "user", "content": "a"}, {"role": "assistant", "content": "b", "thinking": "let me see"}]
-    assert "left out the text in 'thinking'." in told(read_dialogues, [{"messages": messages}])[1]
+    messages = [{"role": "user", "content": "a"}, {"role": "assistant", "content": "b", "aside": "let me see"}]
+    assert "left out the text in 'aside'." in told(read_dialogues, [{"messages": messages}])[1]
 
 
 def test_records_with_a_finished_text_stay_text(told):
@@ -104,17 +104,19 @@ def test_a_template_reaches_inner_keys_and_skips_empty_rows(told):
         ("Tell a {topic} joke. {1}", "{2}", "Tell a door joke. Knock?"),
     ],
 )
-def test_prompt_and_response_take_names_positions_or_templates(save, prompt, response, asked):
+def test_prompt_and_response_take_names_positions_or_templates(save, told, prompt, response, asked):
     for source in (
         save("a.csv", "topic,setup,punch_line\ndoor,Knock?,Not now.\n"),
         [{"topic": "door", "setup": "Knock?", "punch_line": "Not now."}],
     ):
-        assert list(read_dialogues(source, prompt=prompt, response=response)) == [Dialogue((asked, "Not now."))]
+        found, notice = told(read_dialogues, source, prompt=prompt, response=response)
+        assert list(found) == [Dialogue((asked, "Not now."))]
+        assert bool(notice) == (prompt == 1 and not isinstance(source, list))  # positions leave the header in doubt
 
 
-def test_positions_can_swap_a_pair(save):
+def test_positions_can_swap_a_pair(save, told):
     for source in save("a.csv", "english,french\ncat,chat\ndog,chien\n"), [("cat", "chat"), ("dog", "chien")]:
-        found = read_dialogues(source, prompt=1, response=0)
+        found, _ = told(read_dialogues, source, prompt=1, response=0)
         assert [each.turns for each in found] == [("chat", "cat"), ("chien", "dog")]
 
 

@@ -7,12 +7,15 @@ import json
 import lzma
 import os
 import pickle
+import re
 import subprocess
 import sys
 import unicodedata
 import warnings
 
 import pytest
+from legacy_texts import POLISH
+from legacy_texts import TEXTS as LEGACY_TEXTS
 
 from gpt2nb.data import corpus as corpus_module
 from gpt2nb.data import decoding
@@ -181,7 +184,8 @@ def test_the_text_column_is_named_or_obvious(save):
         ["It is half past six."],
         "a.csv: left out the text in 'question'",
     )
-    assert heard(path, column=1) == (documents, notice)
+    doubt = "a.csv: took 'question', 'answer' as the header. If that row is data, put names above it.\n"
+    assert heard(path, column=1) == (documents, doubt + notice)
     assert heard([{"url": "https://a.example/b", "by": "Ana", "said": "it was a fine day"}])[0] == ["it was a fine day"]
 
 
@@ -265,12 +269,25 @@ def test_a_corpus_shows_its_size_a_preview_and_what_was_skipped(save):
     assert "&lt;b&gt;bold" in corpus._repr_html_()
 
 
-def test_encodings_that_cannot_be_guessed_are_asked_for(save):
-    for text, encoding in ("Привет, как дела?", "cp1251"), ("これは日本語の文です。", "shift_jis"):
-        path = save("a.txt", text.encode(encoding))
-        with pytest.raises(Error, match="Line 1 of a.txt is not valid utf-8.*encoding="):
-            read(path)
-        assert heard(path, encoding=encoding) == ([text], "")
+@pytest.mark.parametrize(("encoding", "text"), LEGACY_TEXTS, ids=[encoding for encoding, _ in LEGACY_TEXTS])
+def test_legacy_code_pages_are_guessed_and_named(save, encoding, text):
+    path = save("a.txt", text.encode(encoding))
+    documents, notice = heard(path)
+    named = re.search(r"not UTF-8, so read as ([\w-]+)", notice)[1]
+    assert documents == [text] == [path.read_bytes().decode(named)]
+    assert heard(path, encoding=encoding) == ([text], "")
+    assert heard(save("b.txt", text)) == ([text], "")
+
+
+@pytest.mark.parametrize("encoding", ["cp1250", "utf-8"])
+@pytest.mark.parametrize("space", ["\n", " "])
+def test_the_first_accent_can_come_after_megabytes(save, encoding, space):
+    text = f"The ferry leaves at nine.{space}" * 90_000 + POLISH
+    assert heard(save("a.txt", text.encode(encoding)))[0] == [text]
+
+
+def test_a_given_encoding_wins_over_valid_utf8(save):
+    assert heard(save("a.txt", "café"), encoding="cp1252") == (["cafÃ©"], "")
 
 
 @pytest.mark.parametrize("padding", range(60, 66))
@@ -282,10 +299,12 @@ def test_the_first_accent_can_come_late_and_on_a_boundary(save, monkeypatch, pad
     assert heard(save("a.txt", text.encode(encoding)))[0] == [text]
 
 
-@pytest.mark.parametrize("text", ["£5 – “x”", "Ça a été déjà créé à Noël", "Die Straße ist „groß“. " + "Grüße! " * 20])
+@pytest.mark.parametrize(
+    "text", ["It cost £5 – “a bargain”", "Ça a été déjà créé à Noël", "Die Straße ist „groß“. " + "Grüße! " * 20]
+)
 def test_western_text_that_is_dense_with_accents_is_read(save, text):
     documents, notice = heard(save("a.txt", text.encode("cp1252")))
-    assert documents == [text] and "read as cp1252" in notice
+    assert documents == [text] and "not UTF-8" in notice
 
 
 def test_odd_characters_are_reported(save):

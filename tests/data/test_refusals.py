@@ -27,8 +27,7 @@ REFUSED = [
     ("a.jsonl", '{"text": "a"}\n\n{"text": b}\n', "line 3 of a.jsonl is not valid"),
     ("a.json", '[{"text": "a"},', "cut short"),
     ("a.json", '{"a": [{"text": "x"}], "b": [{"text": "y"}]}', "several lists: 'a', 'b'"),
-    ("a.json", "[" * 100_000, "nests deeper than the limit of 100"),
-    ("a.jsonl", '{"text": "a", "b": ' + "[" * 100 + "]" * 100 + "}", "nests deeper"),
+    ("a.json", "[" * 100_000, "nests deeper than Python can follow"),
     ("a.jsonl", '["hi", "hello"]\n["so", "yes"]\n', "use read_dialogues"),
     ("a.jsonl", '{"messages": [{"role": "user", "content": "hi"}]}', "use read_dialogues"),
 ]
@@ -73,7 +72,7 @@ def test_an_overlong_record_is_refused(save, monkeypatch, name, content):
         ("a line\n" * 999, {}, "pass text in a list"),
         ("https://example.invalid/a.txt", {}, "Download it first"),
         ("", {}, "not a path"),
-        ("code", {}, r"use a glob such as '\*.py'"),
+        ("code", {}, r"use a glob such as 'code/\*\*/\*.py'"),
         (None, {}, "Cannot read from NoneType"),
         (b"text", {}, "Cannot read from bytes"),
         ([], {}, "The data is empty"),

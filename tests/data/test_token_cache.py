@@ -163,6 +163,16 @@ def test_writers_can_race(tokenizer):
     assert results == [whole(texts, tokenizer)] * 4 and len(entries()) == 1
 
 
+@pytest.mark.skipif(os.name == "nt", reason="Windows keeps each user's cache folder private itself")
+def test_other_users_cannot_read_the_cache(tokenizer):
+    tokenize(read(TEXTS), tokenizer)
+    (entry,) = entries()
+    assert [path.stat().st_mode & 0o077 for path in (entry, entry.parent, cache_folder())] == [0, 0, 0]
+    entry.parent.chmod(0o755)  # as older releases left it
+    tokenize(read(TEXTS), tokenizer, lambda *_: pytest.fail("tokenized twice"))
+    assert entry.parent.stat().st_mode & 0o077 == 0
+
+
 def test_an_unusable_cache_folder_is_explained(tokenizer):
     cache_folder().touch()
     with pytest.raises(Error, match="set the environment variable GPT2NB_CACHE"):
