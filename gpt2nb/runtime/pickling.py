@@ -14,6 +14,7 @@ from typing import IO, Any
 import cloudpickle
 import torch
 from torch import Tensor, nn
+from torch.nn.utils.parametrize import is_parametrized
 
 from ..errors import Error
 from ..tensorfile import DTYPES, TensorFile, tensor_content
@@ -30,6 +31,8 @@ class _Pickler(cloudpickle.Pickler):
         self._known = {each: index for index, each in enumerate(known)}
 
     def reducer_override(self, obj: object) -> Any:
+        if isinstance(obj, nn.Module) and is_parametrized(obj):  # torch refuses it, as plain pickle lacks its class
+            return object.__new__, (type(obj),), vars(obj)
         if not isinstance(obj, CodeType):
             return super().reducer_override(obj)
         # A cell's text exists only in this process. With it and the code's own file name, tracebacks show the lines.

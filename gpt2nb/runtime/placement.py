@@ -42,6 +42,10 @@ def copy_on_cpu(module: M) -> M:
     memo: dict[int, Tensor] = {id(each): each.detach().to("cpu", copy=True) for each in module.buffers()}
     for each in module.parameters():
         memo[id(each)] = nn.Parameter(each.detach().to("cpu", copy=True), each.requires_grad)
+    for part in module.modules():
+        for each in vars(part).values():
+            if isinstance(each, Tensor) and not each.is_leaf:  # such as weight norm's result, which deepcopy refuses
+                memo[id(each)] = each.detach().to("cpu", copy=True)
     return copy.deepcopy(module, memo)
 
 
