@@ -33,6 +33,17 @@ def shown(messages, kind="text/plain"):
     return "".join(c.get("text") or c.get("data", {}).get(kind) or "\n".join(c.get("traceback", [])) for c in contents)
 
 
+def left_on_screen(messages):
+    """The outputs that a front end shows in the end. It drops an update for an id that no output has."""
+    outputs = {}
+    for number, message in enumerate(messages):
+        content = message["content"]
+        display_id = content.get("transient", {}).get("display_id", number)
+        if message["msg_type"] == "display_data" or display_id in outputs:
+            outputs[display_id] = content["data"]
+    return list(outputs.values())
+
+
 @contextmanager
 def kernel():
     manager, client = start_new_kernel(env=os.environ | {"PYTHONPATH": f"{tiny.ROOT / 'tests'}{os.pathsep}{tiny.ROOT}"})

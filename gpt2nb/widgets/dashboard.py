@@ -27,7 +27,7 @@ class Dashboard(View):
         rows = [heading, wrapping_row(self._bar, self._status), wrapping_row(self._chart, self._figures), self._sample]
         self.widget = ipywidgets.VBox(rows)
         self._changed, self._due, self._sample_text = False, 0.0, ""
-        self._output = display(self.widget, display_id=True)
+        self._output = display(_as_output(self.widget), raw=True, display_id=True)
         self._below = display(hint(_RELOAD_HINT), raw=True, display_id=True)
 
     def add(self, event: Event) -> None:
@@ -82,6 +82,12 @@ def loss_picture(history: History) -> dict[str, object]:
     from .figures import figure
 
     return {"image/png": figure(loss_chart(history))._repr_png_(), "text/plain": "Loss by step"}
+
+
+def _as_output(widget: ipywidgets.Widget) -> dict[str, object]:
+    """Return the output that shows a widget. ipywidgets 7 would display it with no id, so nothing could replace it."""
+    view = {"version_major": 2, "version_minor": 0, "model_id": widget.model_id}
+    return {"application/vnd.jupyter.widget-view+json": view, "text/plain": "Training..."}
 
 
 def _close(widget: ipywidgets.Widget) -> None:

@@ -8,7 +8,7 @@ from html.parser import HTMLParser
 import ipywidgets
 import pytest
 import tiny
-from live_kernel import kernel, shown
+from live_kernel import kernel, left_on_screen, shown
 
 import gpt2nb
 from gpt2nb import widgets
@@ -172,8 +172,9 @@ def test_in_a_kernel_a_picture_stays_and_the_magic_measures():
     with kernel() as notebook:
         notebook.run("import gpt2nb, tiny, torch")
         messages = notebook.run("run = tiny.finetune(progress=True, prompt='the')")
-        updates = [each["content"]["data"] for each in messages if each["msg_type"] == "update_display_data"]
-        assert updates[-1]["image/png"].startswith("iVBOR") and "Sample at step 6" in shown(messages, "text/html")
+        picture, summary = left_on_screen(messages)[-2:]
+        assert picture["image/png"].startswith("iVBOR") and "Sample at step 6" in summary["text/html"]
+        assert "widget-view" in str(messages) and "widget-view" not in str(left_on_screen(messages))
         assert "<svg" in json.dumps([each["content"] for each in messages if each["msg_type"] == "comm_msg"])
         again = notebook.run("run = tiny.finetune(progress=True, prompt='the')")
         assert "already finished" in shown(again, "text/html") and shown(again, "image/png").startswith("iVBOR")
