@@ -24,6 +24,8 @@ _SAMPLING = ("max_new_tokens", "temperature", "top_k", "top_p", "repetition_pena
 _SWITCHES = ("step_in_backward", "replies_only", "shortlist")
 _WORDS = ("prompt", "optimizer", "head", "device", "precision", "freeze")
 _SETTINGS = tuple(field.name for field in fields(Settings))
+_FOR_TEXT = ("column", "separator", "template")
+_FOR_DIALOGUES = ("response", "bot", "system")
 _MODEL = "distilgpt2"
 _QUICKER: dict[str, object] = {"shortlist": True, "freeze": "embeddings"}
 _WORKSHOP_MODELS = (_MODEL, "gpt2")
@@ -81,27 +83,37 @@ def _quicker(device: str | None, out: str | None) -> dict[str, object]:
 
 def finetune(file: str, model: str, **settings: Any) -> None:
     """Fine-tune a model on a file, folder or glob of text or dialogues. The same command again resumes."""
-    from .data.dialogues import holds_dialogues
-
-    reader: Callable[..., Any] = gpt2nb.read
-    names = ["column", "separator", "template", "encoding"]
-    if "response" in settings or "bot" in settings:  # without --response, --prompt is what samples start with
-        if odd := [name for name in names[:3] if name in settings]:
-            raise Error(f"--{odd[0]} is for text, and --response and --bot are for dialogues. Leave one of them out.")
-        reader = gpt2nb.read_dialogues
-        names = ["bot", "encoding", *(("prompt", "response") if "response" in settings else ())]
-    reading = {name: settings.pop(name) for name in names if name in settings}
-    for name in reading.keys() & {"prompt", "response", "template"}:
-        reading[name] = _unescaped(reading[name])
-    if isinstance(settings.get("validation"), str) and reading.keys() & {"template", "response", "bot"}:
-        settings["validation"] = reader(settings["validation"], **reading)
-    if reading.keys() == {"encoding"} and (settings.get("head") == "double" or holds_dialogues(file, **reading)):
-        reader = gpt2nb.read_dialogues
-    run = gpt2nb.finetune(model, reader(file, **reading) if reading else file, **settings)
+    data, validation = _read(file, settings)
+    run = gpt2nb.finetune(model, data, validation=validation, **settings)
     print(run)
     for sample in [each for each in run.history if each["kind"] == "sample"][-1:]:
         print(f"\nA sample:\n{sample.get('prompt', '')}{sample['text']}")
     _say_where(run)
+
+
+def _read(file: str, settings: dict[str, Any]) -> tuple[object, object]:
+    """Take the reading options out of `settings`. Return the data and the validation data, both read with them."""
+    from .data.dialogues import holds_dialogues
+
+    reader: Callable[..., Any] = gpt2nb.read
+    names = [*_FOR_TEXT, "encoding"]
+    if for_dialogues := [name for name in _FOR_DIALOGUES if name in settings]:
+        if for_text := [name for name in _FOR_TEXT if name in settings]:
+            raise Error(f"--{for_text[0]} is for text, and --{for_dialogues[0]} is for dialogues. Leave one out.")
+        reader = gpt2nb.read_dialogues
+        names = [*_FOR_DIALOGUES, "encoding"]
+        if "response" in settings:  # without it, --prompt is what samples start with
+            names.append("prompt")
+    options = {name: settings.pop(name) for name in names if name in settings}
+    for name in options.keys() & {"prompt", "response", "template", "system"}:
+        options[name] = _unescaped(options[name])
+    validation = settings.pop("validation", None)
+    if not options:
+        return file, validation
+    if options.keys() == {"encoding"} and (settings.get("head") == "double" or holds_dialogues(file, **options)):
+        reader = gpt2nb.read_dialogues
+    data = reader(file, **options)
+    return data, reader(validation, **options) if isinstance(validation, str) else validation
 
 
 def _say_where(run: "gpt2nb.Run") -> None:

@@ -9,6 +9,8 @@ import tiny
 import gpt2nb
 from gpt2nb.cli import main
 
+QUICKLY = ["--model=model", "--out=run", "--steps=1", "--workers=0", "--device=cpu", "--batch-size=4", "--context=32"]
+
 
 def test_finetune_then_generate_in_any_locale():
     tiny.model().save("model")
@@ -19,6 +21,25 @@ def test_finetune_then_generate_in_any_locale():
     assert done.returncode == 0, done.stderr
     assert b"100%" in done.stderr and b"60 steps" in done.stdout and b"A sample" in done.stdout
     assert "🦉" in "".join(gpt2nb.load("run").generate("the owl sees fox", samples=8, seed=0))
+
+
+@pytest.mark.parametrize(
+    ("text", "flags", "options"),
+    [
+        ("long,short\n" + "the heron waits for the newt,the fox é\n" * 30, ["--column=short"], {"column": "short"}),
+        ("the owl sees ø\n" * 30, ["--encoding=utf-16-le"], {"encoding": "utf-16-le"}),
+        ("the owl|" * 30, ["--separator=|"], {"separator": "|"}),
+    ],
+    ids=["column", "encoding", "separator"],
+)
+def test_reading_options_reach_the_validation_file(text, flags, options):
+    name = "data.csv" if "column" in options else "data.txt"
+    Path(name).write_text(text, options.get("encoding", "utf-8"))
+    tiny.model().save("model")
+    assert main(["finetune", name, f"--validation={name}", *flags, *QUICKLY]) == 0
+    data = gpt2nb.read(name, **options)
+    wanted = tiny.finetune(data=data, validation=data, steps=1)
+    assert gpt2nb.open_run("run").validation_losses[0] == wanted.validation_losses[0]
 
 
 def test_generate_prints_what_the_model_writes(capsys):
