@@ -29,9 +29,15 @@ def grow_vocabulary(module: CausalModel, size: int) -> None:
     module.config = replace(module.config, vocab_size=size)
 
 
+@torch.no_grad()
 def add_new_tokens(module: CausalModel, ids: range) -> None:
+    """Start the tokens `ids` as the mean of those before them, also where the embedding had spare rows for them."""
+    if not ids:
+        return
     config = module.config.with_new_tokens(ids)
     grow_vocabulary(module, config.vocab_size)
+    for each in module.embeddings:
+        each.weight[ids.start : ids.stop] = each.weight[: ids.start].mean(0)
     module.config = config
 
 

@@ -4,6 +4,7 @@ import subprocess
 import sys
 from pathlib import Path
 
+import families
 import pytest
 import tiny
 import torch
@@ -139,3 +140,13 @@ def test_added_tokens_spoil_nothing_and_are_saved():
     assert ids == [50257, 17250, 50258] == loaded.tokenizer.encode("<poem>Hi</poem>")
     assert AutoTokenizer.from_pretrained("grown").encode("<poem>Hi</poem>") == ids
     assert torch.equal(loaded.module(torch.tensor([ids])).logits, model.module(torch.tensor([ids])).logits)
+
+
+@pytest.mark.parametrize("count", [2, 9], ids=["within the spare rows", "beyond them"])
+def test_added_tokens_start_from_the_mean_whatever_a_spare_row_held(count):
+    model = gpt2nb.load(families.folder("qwen2"))  # 257 tokens in 264 rows, and an output layer of its own
+    known = [each.weight[:257].clone() for each in model.module.embeddings]
+    ids = model.add_tokens([f"<{number}>" for number in range(count)])
+    for layer, before in zip(model.module.embeddings, known, strict=True):
+        assert torch.equal(layer.weight[:257], before)
+        torch.testing.assert_close(layer.weight[ids], before.mean(0).expand(count, -1))
