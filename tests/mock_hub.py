@@ -14,6 +14,8 @@ class MockHub(ThreadingHTTPServer):
         super().__init__(("127.0.0.1", 0), _Handler)
         self.address = f"http://127.0.0.1:{self.server_port}"
         self.commits, self.revisions, self.refusals, self.requests = {}, {}, {}, []
+        self.outages = []
+        """The statuses that the next requests for a file get, one each."""
 
     def commit(self, name, files, branch="main"):
         """`files` is a folder, or contents by path."""
@@ -33,6 +35,8 @@ class _Handler(BaseHTTPRequestHandler):
         if not (found := re.fullmatch(r"/(.+?)/resolve/([^/]+)/(.+)", path)):
             return self.answer(404)
         name, revision, file = found.groups()
+        if hub.outages:
+            return self.answer(hub.outages.pop(0))
         if refusal := hub.refusals.get(name) or hub.refusals.get(file):
             return self.answer(refusal[0], headers={"X-Error-Code": refusal[1]})
         if name not in hub.revisions:

@@ -8,7 +8,7 @@ from torch import nn
 from ..errors import Error
 from ..files import Name
 from ..model.adapters import Adapter
-from ..model.folder import ADAPTER_CONFIG, CONFIG, load_module
+from ..model.folder import ADAPTER_CONFIG, CONFIG, WEIGHT_FILES, load_module
 from ..model.grow import add_new_tokens, missing_tokens
 from ..model.hub import HubModel, fetch, local_folder
 from ..runs.checkpoints import Checkpoint
@@ -34,7 +34,7 @@ def load(name_or_folder: Name, revision: str | None = None, subfolder: str | Non
     if not is_run_folder(place) and not checkpoint_at(place) and not local_folder(place):
         hub = HubModel(str(place), revision or None, subfolder or None)
         folder = fetch(hub)
-        model = _read(folder, Path(place).name)
+        model = _read(folder, Path(place).name, is_local=False)
         model.provenance = Provenance(hub.as_in(folder))
         return model
     if revision:
@@ -43,7 +43,7 @@ def load(name_or_folder: Name, revision: str | None = None, subfolder: str | Non
         return open_run(place).language_model()
     if checkpoint := checkpoint_at(place):
         return _read_checkpoint(checkpoint)
-    return _read(Path(place).expanduser(), Path(place).resolve().name)
+    return _read(Path(place).expanduser(), Path(place).resolve().name, is_local=True)
 
 
 def checkpoint_at(name: object) -> Checkpoint | None:
@@ -62,11 +62,15 @@ def _read_checkpoint(checkpoint: Checkpoint) -> LanguageModel:
     return model_in(checkpoint)
 
 
-def _read(folder: Path, name: str) -> LanguageModel:
-    if (folder / CONFIG).exists():
+def _read(folder: Path, name: str, is_local: bool) -> LanguageModel:
+    """Read the model in `folder`, with its adapter merged in if it has one."""
+    if not (folder / ADAPTER_CONFIG).exists():
         module, tokenizer = load_module(folder), Tokenizer.from_folder(folder)
     else:
-        base = _base_of(adapter := Adapter(folder))
+        adapter = Adapter(folder)
+        # As in transformers. On the Hub, the weights beside an adapter often have it merged in already.
+        has_own_base = is_local and any((folder / each).exists() for each in WEIGHT_FILES)
+        base = folder if has_own_base else _base_of(adapter)
         has_tokenizer = any((folder / each).exists() for each in (DEFINITION, *VOCABULARIES))
         module, tokenizer = load_module(base), Tokenizer.from_folder(folder if has_tokenizer else base)
         adapter.merge_into(module)

@@ -18,22 +18,25 @@ from ..errors import Error, notice
 from ..events import History
 from ..files import Content, Name, file_content, json_content
 from ..generation.sampling import Sampling
-from ..model.adapters import BASE, adapter_files, is_same_base
-from ..model.folder import CARD, CONFIG, WEIGHT_FILES, read_config, save_folder
+from ..model.adapters import adapter_files, is_same_base
+from ..model.folder import BASE, CARD, CONFIG, WEIGHT_FILES, read_config, save_folder
 from ..model.hub import HubModel, fetch
 from ..runs.description import Description
 from ..runs.folder import owning_run
 from ..settings import DIALOGUE
 from ..tokenizer import Tokenizer
+from ..tokenizer_files import CONFIG as TOKENIZER_CONFIG
 from ..tokenizer_files import GENERATION, TEMPLATE
 
 _SEAL = "\n<!-- gpt2nb wrote this card, and will not replace it once it is edited. {} -->\n"
 _TRAINING = re.compile(r"(?s)## Training\n\n(.*?)\n\n## ")
+_PRIVATE_ROWS = re.compile(r"(?m)^\| (data|started from|speakers) \|.*\n")
+"""What the cards of earlier releases hold, and a model that was loaded with one must not pass on."""
 
 
 @dataclass(frozen=True)
 class Provenance:
-    """Where a model came from. It holds no local path and no training text."""
+    """Where a model came from. It holds no name of a file or folder, and no training text."""
 
     base: HubModel | None = None
     training: str = ""
@@ -43,12 +46,11 @@ class Provenance:
     @classmethod
     def of_run(cls, description: Description, history: History, step: int) -> "Provenance":
         identity = description.identity
-        rows: dict[str, object] = {"started from": identity.sources["model"].name}
-        rows |= {"data": identity.sources["data"].name, "steps": step}
-        settings = description.settings.items()
-        rows |= {
-            name: value for name, value in settings if value is not None and (identity.chats or name not in DIALOGUE)
-        }
+        left_out = ("speakers",) if identity.chats else DIALOGUE
+        rows: dict[str, object] = {"steps": step}
+        for name, value in description.settings.items():
+            if value is not None and name not in left_out:
+                rows[name] = value
         for what, events in (("training", history.steps), ("validation", history.validations)):
             losses = [
                 each for each in events if each.step <= step and each.loss is not None and math.isfinite(each.loss)
@@ -80,7 +82,8 @@ def companions(folder: Path, turns: TurnFormat, provenance: Provenance, is_adapt
     """The files, by name, that go into `folder` beside a model whose dialogues are laid out as `turns`."""
     has_own_template = isinstance(turns, TemplateFormat)
     chats = provenance.chats or has_own_template or bool(turns.speakers or turns.segments)
-    files = {GENERATION: json_content(_generation_defaults(turns.tokenizer))}
+    files = _without_paths(turns.tokenizer)
+    files[GENERATION] = json_content(_generation_defaults(turns.tokenizer))
     if chats and not has_own_template:
         files[TEMPLATE] = [template_for(turns).encode()]
     if (folder / CARD).exists() and _own_card(folder) is None:
@@ -97,11 +100,22 @@ def write_adapter(folder: Path, trained: Mapping[str, Tensor], rank: int, base: 
     if hub and _hub_has(hub, base):
         files = adapter_files(trained, config, rank, hub.name, hub.revision)
     else:
-        files = adapter_files(trained, config, rank, (folder / BASE).as_posix(), None)
+        # peft takes only a path from the working folder. This one tells nothing of where the adapter was saved.
+        files = adapter_files(trained, config, rank, f"./{folder.resolve().name}/{BASE}", None)
         copied = {f"{BASE}/{name}": file_content(base / name) for name in (WEIGHT_FILES[0], *tokenizer.files(), CONFIG)}
+        copied |= {f"{BASE}/{name}": content for name, content in _without_paths(tokenizer).items()}
         provenance = replace(provenance, base=None)
     beside = companions(folder, turn_format(tokenizer, config.speakers, config.segments), provenance, is_adapter=True)
     save_folder(folder, copied | tokenizer.files() | beside | files, "LoRA")
+
+
+def _without_paths(tokenizer: Tokenizer) -> dict[str, Content]:
+    """Return the tokenizer's config as a file to write instead, if transformers noted in it where it was read from."""
+    config = json.loads(b"".join(tokenizer.files()[TOKENIZER_CONFIG]))
+    paths = [key for key, value in config.items() if key.endswith(("name_or_path", "_file")) and value]
+    if not paths:
+        return {}
+    return {TOKENIZER_CONFIG: json_content({key: value for key, value in config.items() if key not in paths})}
 
 
 def _hub_has(model: HubModel, base: Path) -> bool:
@@ -133,13 +147,20 @@ def _card(provenance: Provenance, chats: bool, has_segments: bool, is_adapter: b
     parts = [
         "\n".join(["---", *header, "tags: [gpt2nb]", "---"]),
         f"# A {what} {'trained' if provenance.training else 'saved'} with gpt2nb",
-        *(["## Training", provenance.training] if provenance.training else []),
+        *(["## Training", _PRIVATE_ROWS.sub("", provenance.training)] if provenance.training else []),
         "## Use",
         "`name` is this folder, or its name on the Hugging Face Hub.",
         f"```python\nimport gpt2nb\n\nmodel = gpt2nb.load(name)\nprint(model.{ours})\n```",
     ]
     if has_segments:
         parts.append("It was trained with segment embeddings, which transformers' pipeline does not supply.")
+    elif is_adapter and not provenance.base:
+        parts.append("The base model is inside this folder, so for peft `name` must be the folder's path.")
+        parts.append(
+            "```python\nfrom peft import PeftModel\nfrom transformers import AutoModelForCausalLM\n\n"
+            f'base = AutoModelForCausalLM.from_pretrained(f"{{name}}/{BASE}")\n'
+            "model = PeftModel.from_pretrained(base, name)\n```"
+        )
     elif is_adapter:
         parts.append(
             "```python\nfrom peft import AutoPeftModelForCausalLM\n\n"

@@ -15,15 +15,20 @@ from ..files import MALFORMED, Content, json_content
 from ..tensorfile import tensor_content
 from .base import CausalModel
 from .config import Config, own_fields, read_json
-from .folder import ADAPTER_CONFIG, HEAD, Stored, our_name, read_config, read_weights, stored_tensors
+from .folder import (
+    ADAPTER_CONFIG,
+    ADAPTER_WEIGHTS,
+    BASE,
+    EXTRAS,
+    HEAD,
+    Stored,
+    our_name,
+    read_config,
+    read_weights,
+    stored_tensors,
+)
 from .grow import grow_vocabulary
 from .lora import as_projection
-
-ADAPTER_WEIGHTS = ("adapter_model.safetensors", "adapter_model.bin")
-BASE = "base"
-"""The folder within an adapter's that holds its model, unless the Hub has that."""
-EXTRAS = "gpt2nb.json"
-"""The turn format, since peft warns of keys in its own config that it does not know."""
 
 _PREFIX, _ROWS = "base_model.model.", ".token_adapter.trainable_tokens_delta"
 _PEFTS_ENDINGS = {".lora_a": ".lora_A.weight", ".lora_b": ".lora_B.weight"}
@@ -47,7 +52,7 @@ def adapter_files(
         owner, dot, ending = name.rpartition(".")
         if dot + ending in _PEFTS_ENDINGS:
             tensors[owner + _PEFTS_ENDINGS[dot + ending]] = tensor.t()
-            targets.add(owner.rpartition(".")[2])
+            targets.add(owner)
         elif owner.endswith(".lora_tokens"):
             tensors[(owner := owner.removesuffix(".lora_tokens")) + _ROWS] = tensor
             tokens[owner.rpartition(".")[2]] = list(range(*config.new_tokens))

@@ -3,6 +3,7 @@
 import json
 import zipfile
 from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple
@@ -13,7 +14,7 @@ from torch import Tensor
 from ..errors import Error
 from ..files import MALFORMED, Content, replace_files
 from ..tensorfile import TensorFile
-from ..tokenizer_files import SETTINGS, VOCABULARIES
+from ..tokenizer_files import DEFINITION, SETTINGS, VOCABULARIES
 from .base import CausalModel
 from .config import Config, kind_of, read_json
 from .gpt2 import GPT2
@@ -26,8 +27,17 @@ WEIGHT_FILES = (
     "pytorch_model.bin",
     "pytorch_model.bin.index.json",
 )
+ADAPTER_WEIGHTS = ("adapter_model.safetensors", "adapter_model.bin")
+BASE = "base"
+"""The folder within an adapter's that holds its model, unless the Hub has that."""
+EXTRAS = "gpt2nb.json"
+"""An adapter's turn format, since peft warns of keys in its own config that it does not know."""
 HEAD = "lm_head.weight"
 _OTHER_HEADS = ("lm_head.decoder.weight", "embed_out.weight")  # DialoGPT's name for it, and GPT-NeoX's
+_OTHER_WEIGHTS = ("model-*-of-*.safetensors", "pytorch_model-*-of-*.bin", *WEIGHT_FILES[1:], *ADAPTER_WEIGHTS[1:])
+"""Patterns for the files of weights that gpt2nb never writes."""
+_MODEL_FILES = (CONFIG, WEIGHT_FILES[0], DEFINITION, *SETTINGS, *VOCABULARIES)
+_ADAPTER_FILES = (ADAPTER_CONFIG, ADAPTER_WEIGHTS[0], EXTRAS)
 _FLOATS = (torch.float32, torch.float16, torch.bfloat16, torch.float64)
 
 
@@ -118,28 +128,52 @@ def _require_tied(folder: Path, embedding: Stored, head: Stored) -> None:
 
 
 def save_folder(folder: Path, files: Mapping[str, Content], kind: str) -> None:
-    """All or nothing. Only the files of an earlier model of this `kind` are replaced, and others stay as they are."""
-    stale = [name for name in (*SETTINGS, *VOCABULARIES) if name not in files]  # they would overrule the new tokenizer
+    """Write all of `files` or none. They replace, whole, an earlier model of this `kind` that gpt2nb saved there.
+
+    A folder with any other model is refused. Files that are no part of a model stay as they are.
+    """
+    patterns = [*_MODEL_FILES, *_ADAPTER_FILES, *_OTHER_WEIGHTS]
+    if kind == "LoRA":
+        patterns += [f"{BASE}/{pattern}" for pattern in (*_MODEL_FILES, *_OTHER_WEIGHTS)]
     try:
-        ours = (*files, *stale, *WEIGHT_FILES, CONFIG, ADAPTER_CONFIG)
-        if taken := [name for name in ours if name != CARD and (folder / name).exists()]:
-            _require_kind(folder, taken[0], kind)
-        replace_files(folder, files, stale)
+        earlier = [path.relative_to(folder).as_posix() for pattern in patterns for path in folder.glob(pattern)]
+        if earlier:
+            _require_replaceable(folder, earlier, kind)
+        replace_files(folder, files, removed=[name for name in earlier if name not in files])
     except OSError as error:
         raise Error(f"Could not save to {folder}: {error}. The model is still in memory; save it elsewhere.") from error
+    if kind == "LoRA":
+        with suppress(OSError):
+            (folder / BASE).rmdir()  # only if it is empty now
 
 
-def _require_kind(folder: Path, taken: str, kind: str) -> None:
+def _require_replaceable(folder: Path, earlier: list[str], kind: str) -> None:
+    """Raise an error unless the `earlier` files in `folder` are a model of this `kind` that gpt2nb saved."""
+    found, is_ours = _model_in(folder)
+    others = [name for name in earlier if any(map(Path(name).match, _OTHER_WEIGHTS))]
+    if found == kind and is_ours and not others:
+        return
+    label = "GPT-2" if kind == "gpt2" else kind
+    reason = "" if found in (kind, "unnamed") else f": the folder holds a {found!r} model"
+    raise Error(
+        f"{folder / (others or earlier)[0]} is not part of a {label} model that gpt2nb saved, so it is left "
+        f"alone{reason}. Save to another folder."
+    )
+
+
+def _model_in(folder: Path) -> tuple[object, bool]:
+    """Return the kind of model in `folder`, and whether gpt2nb was the last to write it.
+
+    transformers and peft keep our marks when they save such a model again, but they add their own.
+    """
     try:
-        found = "LoRA" if (folder / ADAPTER_CONFIG).exists() else read_config(folder).kind
-        reason = f"the folder holds a {found!r} model"
-    except Error as error:
-        found, reason = "", str(error).partition(". ")[0]
-    if found != kind:
-        label = "GPT-2" if kind == "gpt2" else kind
-        raise Error(
-            f"{folder / taken} is not part of a {label} model, so it is left alone: {reason}. Save to another folder."
-        )
+        if (folder / ADAPTER_CONFIG).exists():
+            is_ours = (folder / EXTRAS).exists() and "auto_mapping" not in read_json(folder / ADAPTER_CONFIG)
+            return "LoRA", is_ours and not (folder / CONFIG).exists()
+        config = read_json(folder / CONFIG)
+    except Error:
+        return "unnamed", False
+    return kind_of(config), "gpt2nb" in config and "transformers_version" not in config
 
 
 def stored_tensors(folder: Path) -> dict[str, Stored]:

@@ -1,22 +1,15 @@
-"""From a model's name to a local folder. huggingface_hub downloads and caches.
-
-The Hub is asked once which commit a name means now, and every file comes from that commit. If it gives no answer, the
-cache serves what it has.
-"""
+"""From a model's name to a local folder. huggingface_hub resolves, retries, caches and works offline."""
 
 import os
-from collections.abc import Sequence
-from contextlib import suppress
+from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from pathlib import Path, PurePosixPath
-from typing import Any
 
 from ..errors import Error, did_you_mean
 from ..files import Name
 from ..tokenizer_files import DEFINITION, SETTINGS, VOCABULARIES
-from .adapters import ADAPTER_WEIGHTS, BASE, EXTRAS
 from .config import PUBLISHED, Config
-from .folder import ADAPTER_CONFIG, CONFIG, WEIGHT_FILES, read_config, shard_names
+from .folder import ADAPTER_CONFIG, ADAPTER_WEIGHTS, BASE, CONFIG, EXTRAS, WEIGHT_FILES, read_config, shard_names
 
 _BY_SIZE = {"117M": "gpt2", "124M": "gpt2", "345M": "gpt2-medium", "355M": "gpt2-medium", "762M": "gpt2-large",
             "774M": "gpt2-large", "1542M": "gpt2-xl", "1558M": "gpt2-xl", "1.5B": "gpt2-xl",
@@ -33,12 +26,13 @@ class HubModel:
         return str(PurePosixPath(self.subfolder or "", file))
 
     def as_in(self, folder: Path) -> "HubModel":
-        """With the commit that its `folder` in the cache is of."""
-        return replace(self, revision=folder.parts[-1 - len(PurePosixPath(self.subfolder or "").parts)])
+        """Return this model, pinned to the commit that its `folder` in the cache belongs to."""
+        depth = len(PurePosixPath(self.subfolder or "").parts)
+        return replace(self, revision=folder.parts[-1 - depth])
 
 
 def config_of(name: Name) -> Config:
-    """A model's sizes, with no weights and, for a published or cached model, no network."""
+    """Return a model's sizes. It downloads no weights, and for a published GPT-2 nothing at all."""
     if not local_folder(name) and canonical(str(name)) in PUBLISHED:
         return PUBLISHED[canonical(str(name))]
     folder = folder_of(name)
@@ -48,43 +42,42 @@ def config_of(name: Name) -> Config:
 
 
 def folder_of(name: Name) -> Path:
-    """A folder that has at least the config of a model or an adapter."""
-    if folder := local_folder(name):
-        return folder
-    model = HubModel(str(name))
-    return (_cached_config(model) or _Snapshot(model).config).parent
+    """Return a folder that has at least the config of a model, of an adapter, or both."""
+    return local_folder(name) or _fetch_configs(HubModel(str(name)))
 
 
 def canonical(name: str) -> str:
-    """The hub has the first GPT-2 models under two names."""
+    """Return the short name of a published GPT-2, which the Hub has under two."""
     short = name.removeprefix("openai-community/").removeprefix("distilbert/")
     return short if short in PUBLISHED else name
 
 
 def fetch(name: Name | HubModel, weights: bool = True) -> Path:
-    """The folder of a model or an adapter."""
+    """Return the folder of a model or an adapter, downloaded if need be."""
     if not isinstance(name, HubModel) and (folder := local_folder(name)):
         return folder
     model = name if isinstance(name, HubModel) else HubModel(str(name))
-    snapshot = _Snapshot(model)
-    is_adapter = snapshot.config.name == ADAPTER_CONFIG
-    if not is_adapter:
-        read_config(snapshot.config.parent)  # refuses another architecture before the long download
-    wanted = [*SETTINGS, *([] if snapshot.first_of([DEFINITION]) else VOCABULARIES), *([EXTRAS] if is_adapter else [])]
-    for file in wanted:
-        snapshot.first_of([file])
-    if is_adapter and snapshot.first_of([f"{BASE}/{CONFIG}"]):
-        fetch(replace(snapshot.model, subfolder=model.path_of(BASE)), weights)
-    if weights:
-        snapshot.fetch_weights(ADAPTER_WEIGHTS if is_adapter else WEIGHT_FILES)
-    if snapshot.problem is None and (weights or not _cached_config(model)):
-        # Only now does the cache learn what the name means, so a broken download leaves the older commit in use.
-        _download(model, snapshot.config.name)
-    return snapshot.config.parent
+    folder = _fetch_configs(model)
+    model = model.as_in(folder)  # so that every file comes from one commit
+    has_model = (folder / CONFIG).exists()
+    if has_model:
+        read_config(folder)  # refuses another architecture before the long download
+    vocabularies = () if _download(model, DEFINITION) else VOCABULARIES
+    for file in (*SETTINGS, *vocabularies):
+        _download(model, file)
+    if (folder / ADAPTER_CONFIG).exists():
+        _download(model, EXTRAS)
+        if _download(model, f"{BASE}/{CONFIG}"):
+            fetch(replace(model, subfolder=model.path_of(BASE)), weights)
+        if weights:
+            _fetch_weights(model, folder, ADAPTER_WEIGHTS)
+    if has_model and weights:  # last, so that a download that broke off never passes for a whole model
+        _fetch_weights(model, folder, WEIGHT_FILES)
+    return folder
 
 
 def local_folder(name: Name) -> Path | None:
-    """None if `name` is for the hub to answer."""
+    """Return the model folder that `name` is, or None if it is a name for the Hub."""
     if not isinstance(name, str | os.PathLike) or not str(name).strip():
         raise Error(f"A model is a name such as 'gpt2' or a folder, not {name!r:.80}.")
     folder = Path(name).expanduser()
@@ -103,106 +96,71 @@ def local_folder(name: Name) -> Path | None:
     return None
 
 
-class _Snapshot:
-    """The files of one commit."""
-
-    def __init__(self, wanted: HubModel) -> None:
-        self.problem: Exception | None = None
-        """Why the Hub is not asked for files."""
-        try:
-            self.model = replace(wanted, revision=_commit_of(wanted))
-        except Exception as error:  # the HTTP library, and so its exceptions, differ between versions
-            if not (cached := _cached_config(wanted)):
-                raise _explained(error, wanted, CONFIG) from error
-            self.model, self.problem = wanted.as_in(cached.parent), error
-        if not (config := self.first_of([CONFIG, ADAPTER_CONFIG])):
-            raise _lacking(wanted)
-        self.config = config
-
-    def first_of(self, files: Sequence[str]) -> Path | None:
-        """The first of `files` that is in the cache, or else the first that the hub has."""
-        found = [_cached(self.model, file) for file in files]
-        unknown = [file for file, each in zip(files, found) if each is None and self.problem is None]
-        if cached := [each for each in found if isinstance(each, str)]:
-            return Path(cached[0])
-        return next(filter(None, (_download(self.model, file) for file in unknown)), None)
-
-    def fetch_weights(self, choices: Sequence[str]) -> None:
-        index = self.first_of(choices)
-        is_whole = index is not None and all([self.first_of([shard]) for shard in shard_names(index)])  # noqa: C419
-        if self.problem and not is_whole:
-            raise _explained(self.problem, self.model, "the weights") from self.problem
+def _fetch_configs(model: HubModel) -> Path:
+    if config := _download(model, CONFIG):
+        _download(model.as_in(config.parent), ADAPTER_CONFIG)
+    else:
+        config = _download(model, ADAPTER_CONFIG)
+    if config is None:
+        raise _not_found(model, CONFIG)
+    return config.parent
 
 
-def _commit_of(model: HubModel) -> str | None:
-    from huggingface_hub import errors, get_hf_file_metadata, hf_hub_url
-
-    for file in (CONFIG, ADAPTER_CONFIG):
-        with suppress(errors.EntryNotFoundError):
-            url = hf_hub_url(model.name, model.path_of(file), revision=model.revision)
-            return get_hf_file_metadata(url).commit_hash
-    raise _lacking(model)
-
-
-def _cached(model: HubModel, file: str) -> Any:
-    """A path as a string, None if the cache does not know, or else a sign that the commit has no such file."""
-    from huggingface_hub import errors, try_to_load_from_cache
-
-    with suppress(errors.HFValidationError):
-        return try_to_load_from_cache(model.name, model.path_of(file), revision=model.revision)
-
-
-def _cached_config(model: HubModel) -> Path | None:
-    found = (_cached(model, file) for file in (CONFIG, ADAPTER_CONFIG))
-    return next((Path(each) for each in found if isinstance(each, str)), None)
+def _fetch_weights(model: HubModel, folder: Path, formats: Iterable[str]) -> None:
+    """Download the weights in the first of `formats` that the model has."""
+    for file in formats:
+        if _download(model, file):
+            for shard in shard_names(folder / file):
+                if not _download(model, shard):
+                    raise _not_found(model, shard)
+            return
+    raise _not_found(model, "weights")
 
 
 def _download(model: HubModel, file: str) -> Path | None:
-    """The file, or None if the hub says that it has none."""
-    from huggingface_hub import errors, hf_hub_download
+    """Return a file's place in the cache, or None if there is no such file. Any other failure is an error."""
+    from huggingface_hub import _CACHED_NO_EXIST, constants, errors, hf_hub_download, try_to_load_from_cache
 
+    name, path, revision = model.name, model.path_of(file), model.revision
     try:
-        return Path(hf_hub_download(model.name, model.path_of(file), revision=model.revision))
-    except Exception as error:
-        if _status(error) in (403, 404) and not isinstance(error, errors.GatedRepoError):  # mirrors answer 403
+        # A commit never gains a file. Asking again would fail where there is no network.
+        if file != CONFIG and revision and try_to_load_from_cache(name, path, revision=revision) is _CACHED_NO_EXIST:
             return None
-        raise _explained(error, model, file) from error
-
-
-def _status(error: Exception) -> int | None:
-    responses = (getattr(each, "response", None) for each in (error, error.__cause__))
-    return next((each.status_code for each in responses if each is not None), None)
-
-
-def _lacking(model: HubModel) -> Error:
-    return Error(
-        f"{model.name!r} is on the Hugging Face Hub, but has no {model.path_of(CONFIG)}. If its model is in a folder "
-        "there, pass gpt2nb.load(name, subfolder=...). GGUF and ONNX files cannot be fine-tuned."
-    )
-
-
-def _explained(error: Exception, model: HubModel, what: str) -> Error:
-    from huggingface_hub import errors
-
-    name = model.name
-    if isinstance(error, Error):
-        return error
-    if isinstance(error, errors.GatedRepoError):
-        return Error(
+        return Path(hf_hub_download(name, path, revision=revision))
+    except errors.GatedRepoError as error:
+        raise Error(
             f"{name!r} is gated. Accept its terms on its page on the Hugging Face Hub, and log in to that account "
             "with `hf auth login`."
-        )
-    if isinstance(error, errors.RevisionNotFoundError):
-        return Error(f"{name!r} has no revision {model.revision!r}. Pass one of its branches, tags or commits.")
-    if isinstance(error, errors.HFValidationError) or _status(error) in (401, 403, 404):
-        # The Hub answers alike for a model that is missing and for one that it will not show.
+        ) from error
+    except errors.RevisionNotFoundError as error:
+        raise Error(f"{name!r} has no revision {revision!r}. Pass one of its branches, tags or commits.") from error
+    except Exception as error:  # the HTTP library, and so its exceptions, differ between versions
+        cause = error.__cause__ or error
+        status = getattr(getattr(cause, "response", None), "status_code", None)
+        is_unknown = isinstance(error, errors.RepositoryNotFoundError | errors.HFValidationError)
+        if is_unknown or (file == CONFIG and status in (401, 403)):
+            raise Error(
+                f"{name!r} is neither a folder nor a model that the Hugging Face Hub offers here."
+                f"{did_you_mean(name, PUBLISHED.keys() - {name})} Check the name. If the model is private, log in to "
+                "an account that may read it, with `hf auth login`."
+            ) from error
+        if status == 404 or constants.HF_HUB_OFFLINE:
+            return None
+        raise Error(
+            f"Could not download {file} of {name!r}: {cause}\n"
+            "Check the network and the free disk space. To use only what is in the cache, set HF_HUB_OFFLINE=1."
+        ) from error
+
+
+def _not_found(model: HubModel, what: str) -> Error:
+    from huggingface_hub import constants
+
+    if constants.HF_HUB_OFFLINE:
         return Error(
-            f"{name!r} is neither a folder nor a model that the Hugging Face Hub offers here."
-            f"{did_you_mean(name, PUBLISHED.keys() - {name})} Check the name. If the model is private, log in to an "
-            "account that may read it, with `hf auth login`."
+            f"The cache has no {what} of {model.name!r}, and HF_HUB_OFFLINE is set. Check the network and unset that. "
+            f"To work offline, run `gpt2nb fetch {model.name}` once while connected, or pass a model folder."
         )
     return Error(
-        f"Could not download {what} of {name!r}: {error.__cause__ or error}\n"
-        "Check the network, the free disk space and that HF_HUB_OFFLINE is not set. To work offline, run "
-        f"`gpt2nb fetch {name}` once while connected, or pass a model folder."
+        f"{model.name!r} has no {what} on the Hugging Face Hub. Check the name. If its model is in a folder there, "
+        "pass gpt2nb.load(name, subfolder=...). GGUF and ONNX files cannot be fine-tuned."
     )

@@ -69,6 +69,24 @@ def test_we_open_pefts(peft, kind, options):
     assert_same_logits(gpt2nb.load("adapter"), theirs)
 
 
+@pytest.mark.parametrize("kind", ["gpt2", "llama"])
+@pytest.mark.filterwarnings("ignore::UserWarning:peft")
+def test_an_adapter_beside_its_model_is_applied(peft, hub, kind):
+    folder = base(kind)
+    hub.commit("owl/base", folder)
+    config = peft.LoraConfig(r=3, init_lora_weights=False, target_modules="all-linear", task_type="CAUSAL_LM")
+    theirs = peft.get_peft_model(families.theirs(folder), config).eval()
+    theirs.save_pretrained(folder)
+    assert_same_logits(gpt2nb.load(shutil.copytree(folder, "moved")), theirs)
+    assert tiny.finetune(start="moved", steps=1).losses == tiny.finetune(start=gpt2nb.load("moved"), steps=1).losses
+
+    # A repository often holds an adapter beside the model that it was merged into. It must not count twice.
+    families.edit_json(folder / "adapter_config.json", base_model_name_or_path="owl/base")
+    shutil.copy(gpt2nb.load("moved").save("merged") / "model.safetensors", folder)
+    hub.commit("owl/both", folder)
+    assert_same_logits(gpt2nb.load("owl/both"), theirs)
+
+
 @pytest.mark.parametrize(
     ("options", "message"),
     [

@@ -51,12 +51,36 @@ def test_a_cached_model_is_refreshed_and_serves_offline(hub, monkeypatch):
     publish(hub, 2)
     assert is_seed(gpt2nb.load("owl/model"), 2)
 
-    publish(hub, 3)
-    hub.refusals["model.safetensors"] = 400, "Broken"
-    with pytest.raises(gpt2nb.Error, match="Could not download model.safetensors"):
-        gpt2nb.load("owl/model")
+    hub.outages = [503] * 100
+    assert is_seed(gpt2nb.load("owl/model"), 2) and len(hub.outages) == 99
     monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
-    assert is_seed(gpt2nb.load("owl/model"), 2)
+    assert is_seed(gpt2nb.load("owl/model"), 2) and len(hub.outages) == 99
+
+
+@pytest.fixture
+def no_waiting(monkeypatch):
+    monkeypatch.setattr("time.sleep", lambda seconds: None)
+
+
+@pytest.mark.parametrize("status", [429, 503])
+def test_a_busy_hub_is_asked_again(hub, no_waiting, status):
+    publish(hub, 1)
+    hub.outages = [status] * 3
+    assert is_seed(gpt2nb.load("owl/model"), 1)
+
+
+@pytest.mark.parametrize("status", [403, 429, 503])
+@pytest.mark.parametrize("file", ["chat_template.jinja", "tokenizer_config.json", "model.safetensors"])
+def test_a_file_that_is_refused_is_never_taken_for_missing(hub, no_waiting, monkeypatch, file, status):
+    hub.commit("owl/bot", tiny.finetune(data=tiny.DIALOGUES, context=64, steps=1).model.save("bot"))
+    hub.refusals[file] = status, "Refused"
+    with pytest.raises(gpt2nb.Error, match=f"Could not download {file}"):
+        gpt2nb.load("owl/bot")
+    with monkeypatch.context() as patch, pytest.raises(gpt2nb.Error, match="cache has no weights"):
+        patch.setattr(constants, "HF_HUB_OFFLINE", True)
+        gpt2nb.load("owl/bot")
+    hub.refusals.clear()
+    assert gpt2nb.load("owl/bot").tokenizer.files() == gpt2nb.load("bot").tokenizer.files()
 
 
 @pytest.mark.parametrize("lora", [None, 2])
