@@ -23,6 +23,7 @@ from ..runs.folder import RunFolder
 from ..runtime.backends import Backend, needs_worker
 from ..runtime.choice import choose_backend
 from ..runtime.detect import detect
+from ..runtime.tpu_free import backward_would_claim_tpu
 from ..runtime.worker import own_random_state
 from ..tensorfile import TensorFile
 from ..tokenizer import Tokenizer
@@ -120,7 +121,9 @@ class _Trial:
         """With more steps than before, both sides go on from their checkpoints."""
         common = {**_SETTINGS, "steps": steps, "prompt": False, "progress": False}
         run = finetune(self.model, _TEXT, self.folder / precision, device=self.device, precision=precision, **common)
-        plain = finetune(self.model, _TEXT, self.folder / "plain", device="cpu", workers=0, precision="fp32", **common)
+        on_cpu: dict[str, Any] = {"device": "cpu", "precision": "fp32"}
+        on_cpu["workers"] = 1 if backward_would_claim_tpu() else 0  # starting a worker takes seconds
+        plain = finetune(self.model, _TEXT, self.folder / "plain", **on_cpu, **common)
         self.runs[precision] = run
         loss = _gap(*(torch.tensor([*each.losses, *each.validation_losses.values()]) for each in (run, plain)))
         gradient = max(map(_gap, _gradients(run), _gradients(plain)))

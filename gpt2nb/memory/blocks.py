@@ -15,6 +15,7 @@ from ..model.base import CausalModel
 from ..model.config import Config
 from ..model.folder import outline_of
 from ..model.lora import add_lora
+from ..runtime.tpu_free import TpuFree
 from ..runtime.worker import Worker, own_random_state
 from .fakes import fake_copy
 from .measured import Profile
@@ -22,11 +23,10 @@ from .naive import attention_kernel
 from .tracking import Tracker
 
 
-@cache
-def traced_block(
+def _measure_block(
     config: Config, rows: int, width: int, precision: str, lora: int, dropout: float, fused: bool
 ) -> tuple[int, int]:
-    """The bytes that one block keeps, and the most that its backward pass needs on top of them."""
+    """Return the bytes that one block keeps, and the most that its backward pass needs on top of them."""
     with ExitStack() as stack:
         for context in (own_random_state(), _disable_current_modes(), torch.enable_grad()):
             stack.enter_context(context)
@@ -42,8 +42,11 @@ def traced_block(
     return kept, both.peak - both.parts["weights"] - kept
 
 
+traced_block = cache(TpuFree(_measure_block))
+
+
 def _trace(module: CausalModel, rows: int, width: int, precision: str, backward: bool) -> Profile:
-    """What was there before the block ran counts as weights."""
+    """Trace one pass through the first block. What was there before it ran counts as weights."""
     profile, tracker = Profile("One block"), Tracker(one_step=True, fakes=True)
     block: Callable[..., Tensor] = module.blocks[0]
     tracker.learn(module)

@@ -15,6 +15,7 @@ from ..runtime.backends import Backend
 from ..runtime.choice import choose_backend
 from ..runtime.host import keep_freed_memory, returning_freed_memory
 from ..runtime.launch import run_on
+from ..runtime.tpu_free import TpuFree
 from ..runtime.worker import Worker, own_random_state
 from ..settings import Resolved, resolve
 from ..training.module_call import ModuleCall
@@ -58,6 +59,12 @@ def measure(forecast: Plan) -> Profile:
     forecast.require_fit()
     if isinstance(forecast, ModulePlan):
         return _measure_module(forecast.tracer.call, forecast.resolved, forecast.backend)
+    if forecast.backend.inline and forecast.backend.name == "eager":
+        return TpuFree(_measure_text)(forecast)
+    return _measure_text(forecast)
+
+
+def _measure_text(forecast: Plan) -> Profile:
     return run_on(forecast.backend, _profile_steps, (forecast,))[0]
 
 

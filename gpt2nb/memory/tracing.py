@@ -5,6 +5,7 @@ import traceback
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
+from functools import partial
 from typing import NamedTuple
 
 import torch
@@ -12,6 +13,7 @@ from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.utils._python_dispatch import _disable_current_modes
 
 from ..errors import Error
+from ..runtime.tpu_free import TpuFree
 from ..runtime.worker import Worker, own_random_state
 from ..settings import Resolved
 from ..training.module_call import ModuleCall
@@ -33,43 +35,52 @@ class TracedStep(NamedTuple):
 
 
 class Tracer:
-    """It keeps its traces, as a search or a slider asks for the same ones again."""
+    """Traces a call's training step. It keeps its traces, as a search or a slider asks for the same ones again."""
 
     def __init__(self, call: ModuleCall) -> None:
-        self.call, self.examples = call, LargestFirst.of(call.split(call.given)[0])
+        self.call = call
+        self.examples = LargestFirst.of(call.split(call.given)[0])
         self._traces: dict[object, TracedStep] = {}
+        trace = partial(_trace_or_explain, call, self.examples)
+        trains_here = call.given.workers == 0  # such a call claims the TPU anyway, and need not be picklable
+        self._trace = trace if trains_here else TpuFree(trace)
 
     def step(self, settings: Resolved) -> TracedStep:
         key = settings.micro_batch, settings.precision, settings.optimizer, settings.step_in_backward
         if key not in self._traces:
-            try:
-                with own_random_state(), _disable_current_modes(), torch.enable_grad(), _quiet_fakes():
-                    self._traces[key] = self._trace(settings)
-            except Error:
-                raise
-            except Exception as error:
-                raise Error(
-                    f"{type(self.call.task.module).__name__} cannot be traced, so there is no forecast: {_why(error)} "
-                    "To measure real steps, use gpt2nb.profile(module, dataset, loss). To train with less memory, "
-                    "pass micro_batch= in place of memory=."
-                ) from error
+            self._traces[key] = self._trace(settings)
         return self._traces[key]
 
-    def _trace(self, settings: Resolved) -> TracedStep:
-        worker, rows = Worker(0, 1, torch.device("cpu")), range(settings.micro_batch)
-        with FakeTensorMode(allow_non_fake_inputs=True), KnownValues() as values:
-            task = replace(self.call.task, module=fake_copy(self.call.task.module))
-            objective = _StrictLoss(task.module, task.loss, values)
-            stepper = Stepper(worker, objective, settings, task.make_optimizer)
-            stepper.update.scaler.enabled = False  # it would ask whether the step overflowed
-            if task.optimizer:  # torch's optimizers make their state in the first step
-                stepper.step(self.examples, rows, settings.lr, 0)
-            tracker = tracker_of(stepper, fakes=True)
-            counter = CostCounter(lambda: tracker.phase == "update", returns_freed=bool(self.call.given.memory))
-            with counter, tracker.watching():
-                stepper.step(self.examples, rows, settings.lr, 1)
-        tracker.report(profile := Profile(type(task.module).__name__), child_of(task.module))
-        return TracedStep(profile, counter.passes, counter.update)
+
+def _trace_or_explain(call: ModuleCall, examples: LargestFirst, settings: Resolved) -> TracedStep:
+    try:
+        with own_random_state(), _disable_current_modes(), torch.enable_grad(), _quiet_fakes():
+            return _trace(call, examples, settings)
+    except Error:
+        raise
+    except Exception as error:
+        raise Error(
+            f"{type(call.task.module).__name__} cannot be traced, so there is no forecast: {_why(error)} "
+            "To measure real steps, use gpt2nb.profile(module, dataset, loss). To train with less memory, "
+            "pass micro_batch= in place of memory=."
+        ) from error
+
+
+def _trace(call: ModuleCall, examples: LargestFirst, settings: Resolved) -> TracedStep:
+    worker, rows = Worker(0, 1, torch.device("cpu")), range(settings.micro_batch)
+    with FakeTensorMode(allow_non_fake_inputs=True), KnownValues() as values:
+        task = replace(call.task, module=fake_copy(call.task.module))
+        objective = _StrictLoss(task.module, task.loss, values)
+        stepper = Stepper(worker, objective, settings, task.make_optimizer)
+        stepper.update.scaler.enabled = False  # it would ask whether the step overflowed
+        if task.optimizer:  # torch's optimizers make their state in the first step
+            stepper.step(examples, rows, settings.lr, 0)
+        tracker = tracker_of(stepper, fakes=True)
+        counter = CostCounter(lambda: tracker.phase == "update", returns_freed=bool(call.given.memory))
+        with counter, tracker.watching():
+            stepper.step(examples, rows, settings.lr, 1)
+    tracker.report(profile := Profile(type(task.module).__name__), child_of(task.module))
+    return TracedStep(profile, counter.passes, counter.update)
 
 
 class _StrictLoss(UserLoss):

@@ -33,7 +33,7 @@ def launch(fn: Callable[..., T], *args: Any, workers: int | None = None, device:
     """Call `fn(worker, *args)` on every worker and return the results by rank, with tensors on the CPU.
 
     By default there is one worker for each device that `detect` finds. `workers=0` calls `fn` in this process, for
-    debuggers. Each worker's random state differs, and follows from `torch.manual_seed` in the caller.
+    debuggers. Each worker's random state differs, and follows from torch's random state in the caller.
     """
     if not callable(fn):
         raise Error(f"launch needs a function, not {type(fn).__name__}. Write launch(fn, x), not launch(fn(x)).")

@@ -69,10 +69,10 @@ class WorkerPool:
             self._echoes.append((Echo(out), Echo(err, backend.noise)))
             with out.open("ab") as stdout, err.open("ab") as stderr:
                 options = {"stdout": stdout, "stderr": stderr, "env": _for_a_worker(environment, backend)}
-                self._processes.append(_python(_START, folder, index, **options))
+                self._processes.append(start_python(_START, folder, index, **options))
         ids = [process.pid for process in self._processes]
         quiet = {"stdout": subprocess.DEVNULL, "stderr": subprocess.DEVNULL}
-        self._watchdogs.append(_python(_WATCH, folder, os.getpid(), *ids, watchdog.__file__, **quiet))
+        self._watchdogs.append(start_python(_WATCH, folder, os.getpid(), *ids, watchdog.__file__, **quiet))
 
     def _check(self) -> None:
         codes = [process.poll() for process in self._processes]  # first, so that their last words get read
@@ -132,8 +132,8 @@ class WorkerPool:
             time.sleep(_POLL_SECONDS)
 
 
-def _python(code: str, *arguments: object, **options: Any) -> subprocess.Popen[bytes]:
-    """A new interpreter with the caller's modules. The standard library comes before the user's own files."""
+def start_python(code: str, *arguments: object, **options: Any) -> subprocess.Popen[bytes]:
+    """Start a new interpreter with the caller's modules. The standard library comes before the user's own files."""
     standard = sysconfig.get_path("stdlib")
     search_path = sorted((str(entry) or os.curdir for entry in sys.path), key=lambda entry: entry != standard)
     # In a group of its own, it does not get the kernel's interrupt: the caller decides what that means.
@@ -142,7 +142,8 @@ def _python(code: str, *arguments: object, **options: Any) -> subprocess.Popen[b
     else:
         options["start_new_session"] = True
     command = [sys.executable, "-c", code, *map(str, arguments), "\n".join(search_path)]
-    return subprocess.Popen(command, stdin=subprocess.DEVNULL, **options)
+    options.setdefault("stdin", subprocess.DEVNULL)
+    return subprocess.Popen(command, **options)
 
 
 def _for_a_worker(environment: dict[str, str], backend: Backend) -> dict[str, str]:

@@ -1,6 +1,7 @@
 """The shipped notebooks under nbval, shortened, offline after the prefetch, and with each cell run twice.
 
-Their solutions follow as last cells, and then their checks from tests/notebooks.
+Their solutions follow as last cells, and then their checks from tests/notebooks. Each kernel sees one TPU chip, which
+must still be free at the end.
 """
 
 import os
@@ -21,6 +22,15 @@ NOTEBOOKS = sorted((tiny.ROOT / "notebooks").glob("*.ipynb"))
 CHECKS = tiny.ROOT / "tests" / "notebooks"
 TPU_RUNTIMES = {"torch_xla": ("xla", "xla"), "torch_tpu": ("torchtpu", "tpu")}  # the setting, and the device's type
 ON_TPU = ("01", "03")
+FIRST_CELL = f"""
+import sys
+sys.path.append({str(tiny.ROOT / "tests")!r})
+import one_chip
+one_chip.count()
+displayed = []
+get_ipython().display_pub.register_hook(lambda message: displayed.append(message) or message)
+"""
+LAST_CELL = "assert one_chip.is_free()"
 each_notebook = pytest.mark.parametrize("path", NOTEBOOKS, ids=lambda path: path.stem)
 
 
@@ -42,7 +52,7 @@ def test_it_runs_with_its_solutions(path, request):
     assert 2 <= len(solutions) <= 3
     lesson = [cell.source for cell in notebook.cells if cell.cell_type == "code"]
     checks = [each.read_text("utf-8") for each in CHECKS.glob(f"{path.name[:2]}.py")]
-    sources = [source for source in lesson for _ in range(times)] + solutions + checks
+    sources = [FIRST_CELL, *(source for source in lesson for _ in range(times)), *solutions, *checks, LAST_CELL]
     notebook.cells = [nbformat.v4.new_code_cell(source) for source in sources]
     nbformat.write(notebook, path.name)
     environment = os.environ | {"GPT2NB_QUICK": "1", "HF_HUB_OFFLINE": "1"}

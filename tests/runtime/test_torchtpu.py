@@ -2,13 +2,10 @@
 
 import itertools
 import os
-import subprocess
-import sys
 import time
 from dataclasses import replace
 
 import pytest
-import tiny
 import torch
 
 import gpt2nb
@@ -64,33 +61,3 @@ def test_several_chips_get_torchtpus_own_launch_variables():
     assert [(each["RANK"], each["LOCAL_RANK"], each["WORLD_SIZE"]) for each in ranks] == [(r, r, "4") for r in "0123"]
     (addresses,) = {each["TORCH_TPU_SLICEBUILDER_ADDRESSES"] for each in ranks}
     assert [each.partition(":")[0] for each in addresses.split(",")] == ["localhost"] * 4
-
-
-KERNEL = """
-import dataclasses, torch, gpt2nb, tiny
-from gpt2nb.runtime import choice
-from torch_tpu import _loader
-model = tiny.model()
-_loader._init_device("tpu")  # as `import torch` does where there is a chip
-gpt2nb.plan(model), model.generate("a"), model.chat("a"), model.perplexity("a b")
-with gpt2nb.track():
-    run = tiny.finetune(start=model, device="torchtpu", workers=1, steps=1, validation=0)
-gpt2nb.load(run.model.save("saved"))
-gpt2nb.train(torch.nn.Linear(2, 1), torch.ones(4, 2), lambda net, x: net(x).sum(), steps=1, device="cpu")
-assert not torch.tpu.is_initialized()
-torch.ones(1, device="tpu").cpu()
-tpu = dataclasses.replace(gpt2nb.detect(), kind="tpu", backend="torchtpu")
-choice.detect = lambda: tpu
-gpt2nb.launch(print)
-"""
-
-
-def test_the_kernel_never_claims_the_chip_and_is_told_if_its_user_did():
-    plugin = choose_backend("torchtpu", 1).environments(os.environ)[0]["TPU_LIBRARY_PATH"]
-    environment = os.environ | {
-        "TPU_LIBRARY_PATH": plugin,
-        "TORCH_DEVICE_BACKEND_AUTOLOAD": "1",
-        "PYTHONPATH": str(tiny.ROOT / "tests"),
-    }
-    done = subprocess.run([sys.executable, "-c", KERNEL], env=environment, capture_output=True, encoding="utf-8")
-    assert "Error: This process has claimed the TPU" in done.stderr and "Restart the kernel" in done.stderr, done.stderr

@@ -55,8 +55,9 @@ class TpuBackend(Backend):
         if self.on_tpu and self.caller_holds_chip():
             raise Error(
                 "This process has claimed the TPU, which serves one process at a time. Moving a tensor to it does "
-                "that, and so can torch.manual_seed or a call in torch.accelerator. Restart the kernel and leave those "
-                "to the functions that you launch, or pass workers=0 to train in this process."
+                "that. With TorchTPU, so does any backward pass, even on the CPU, and torch.manual_seed. Restart the "
+                "kernel, seed with torch.default_generator.manual_seed, and leave the rest to the functions that you "
+                "launch. Or pass workers=0 to train in this process."
             )
 
     def base_environment(self, environ: Mapping[str, str]) -> Environment:
