@@ -213,6 +213,7 @@ def _parser() -> argparse.ArgumentParser:
     sub.add_argument("--template", help=r'builds each record from columns, such as "{title}\n\n{lyrics}"')
     sub.add_argument("--response", help="the column or template of the replies; --prompt then is that of the prompts")
     sub.add_argument("--bot", help="the speaker whose turns are learned")
+    sub.add_argument("--system", help="the system prompt of each dialogue that has none")
     sub = command(generate, [*_SAMPLING, "samples", "device", "precision"])
     sub.add_argument("prompt", nargs="?", default="")
     sub.add_argument("--model", default=_MODEL, help="a name, a folder or a run (default: %(default)s)")

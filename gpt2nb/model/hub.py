@@ -1,7 +1,9 @@
 """From a model's name to a local folder. huggingface_hub resolves, retries, caches and works offline."""
 
 import os
+import re
 from collections.abc import Iterable
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path, PurePosixPath
 
@@ -97,10 +99,14 @@ def local_folder(name: Name) -> Path | None:
 
 
 def _fetch_configs(model: HubModel) -> Path:
-    if config := _download(model, CONFIG):
-        _download(model.as_in(config.parent), ADAPTER_CONFIG)
+    """Download the model's config and the adapter's, of which one may be missing. Return their folder."""
+    first, second = CONFIG, ADAPTER_CONFIG
+    if isinstance(_in_cache(model, second), str):  # without a network, only a file in the cache gets an answer
+        first, second = second, first
+    if config := _download(model, first):
+        _download(model.as_in(config.parent), second)
     else:
-        config = _download(model, ADAPTER_CONFIG)
+        config = _download(model, second)
     if config is None:
         raise _not_found(model, CONFIG)
     return config.parent
@@ -119,14 +125,14 @@ def _fetch_weights(model: HubModel, folder: Path, formats: Iterable[str]) -> Non
 
 def _download(model: HubModel, file: str) -> Path | None:
     """Return a file's place in the cache, or None if there is no such file. Any other failure is an error."""
-    from huggingface_hub import _CACHED_NO_EXIST, constants, errors, hf_hub_download, try_to_load_from_cache
+    from huggingface_hub import _CACHED_NO_EXIST, constants, errors, hf_hub_download
 
-    name, path, revision = model.name, model.path_of(file), model.revision
+    name, revision = model.name, model.revision
+    is_commit = re.fullmatch("[0-9a-f]{40}", revision or "")
+    if is_commit and _in_cache(model, file) is _CACHED_NO_EXIST:  # a commit never gains a file
+        return None
     try:
-        # A commit never gains a file. Asking again would fail where there is no network.
-        if file != CONFIG and revision and try_to_load_from_cache(name, path, revision=revision) is _CACHED_NO_EXIST:
-            return None
-        return Path(hf_hub_download(name, path, revision=revision))
+        return Path(hf_hub_download(name, model.path_of(file), revision=revision))
     except errors.GatedRepoError as error:
         raise Error(
             f"{name!r} is gated. Accept its terms on its page on the Hugging Face Hub, and log in to that account "
@@ -138,7 +144,7 @@ def _download(model: HubModel, file: str) -> Path | None:
         cause = error.__cause__ or error
         status = getattr(getattr(cause, "response", None), "status_code", None)
         is_unknown = isinstance(error, errors.RepositoryNotFoundError | errors.HFValidationError)
-        if is_unknown or (file == CONFIG and status in (401, 403)):
+        if is_unknown or (not is_commit and status in (401, 403)):
             raise Error(
                 f"{name!r} is neither a folder nor a model that the Hugging Face Hub offers here."
                 f"{did_you_mean(name, PUBLISHED.keys() - {name})} Check the name. If the model is private, log in to "
@@ -150,6 +156,13 @@ def _download(model: HubModel, file: str) -> Path | None:
             f"Could not download {file} of {name!r}: {cause}\n"
             "Check the network and the free disk space. To use only what is in the cache, set HF_HUB_OFFLINE=1."
         ) from error
+
+
+def _in_cache(model: HubModel, file: str) -> object:
+    from huggingface_hub import errors, try_to_load_from_cache
+
+    with suppress(errors.HFValidationError):  # `_download` explains a malformed name
+        return try_to_load_from_cache(model.name, model.path_of(file), revision=model.revision)
 
 
 def _not_found(model: HubModel, what: str) -> Error:

@@ -57,6 +57,14 @@ def test_a_cached_model_is_refreshed_and_serves_offline(hub, monkeypatch):
     assert is_seed(gpt2nb.load("owl/model"), 2) and len(hub.outages) == 99
 
 
+def test_a_cached_adapter_and_its_model_load_while_the_hub_is_down(hub):
+    publish(hub, 1)
+    hub.commit("owl/adapter", tiny.finetune(start="owl/model", lora=2, steps=1).save_adapter("adapter"))
+    wanted = tiny.flat(gpt2nb.load("owl/adapter"))
+    hub.outages = [503] * 100
+    assert torch.equal(tiny.flat(gpt2nb.load("owl/adapter")), wanted) and len(hub.outages) == 99
+
+
 @pytest.fixture
 def no_waiting(monkeypatch):
     monkeypatch.setattr("time.sleep", lambda seconds: None)

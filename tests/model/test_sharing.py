@@ -98,7 +98,7 @@ def test_save_replaces_only_what_it_wrote(writer):
     assert contents(folder) == before
 
 
-@pytest.mark.parametrize("release", ["format-1", "release-26818c0"])
+@pytest.mark.parametrize("release", ["format-1", "release-26818c0", "release-837d4e4"])
 def test_what_an_earlier_release_saved_counts_as_ours(release):
     folder = shutil.copytree(tiny.ROOT / "tests/stored" / release / "start", "folder")
     assert torch.equal(tiny.flat(gpt2nb.load(tiny.model(1).save(folder))), tiny.flat(tiny.model(1)))

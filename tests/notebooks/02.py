@@ -5,9 +5,8 @@ assert len(steps) == 6 and all(before.peak > after.peak for before, after in pai
 assert [each["shape"][-1] for each in naive.largest(count=4)] == [16000] * 4
 assert {round(each["bytes"] / 2**20) for each in naive.largest(count=4)} == {31}
 assert round(naive.parts["weights"] / 2**20) == 13 and 4 * naive.parts["weights"] > steps["recomputation"].peak / 2
-assert (
-    cell.parts["weights"] == w.nbytes and cell.parts["activations"] == 2 * x.nbytes and cell.parts["other"] >= x.nbytes
-)
+assert cell.parts["weights"] == w.nbytes and cell.parts["other"] >= x.nbytes
+assert cell.parts["activations"] == 2 * x.nbytes
 assert abs((own_plan.peak - own_plan.parts["runtime"]) / own.peak - 1) < 0.05
 assert own.parts["activations"] > 0.9 * own.peak and list(own.blocks)[:3] == ["fine", "coarse", "head"]
 assert not xl.fits and lean_xl.has_margin and xl.alternatives[0] == {"optimizer": "adafactor"}

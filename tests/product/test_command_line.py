@@ -1,3 +1,4 @@
+import json
 import os
 import subprocess
 import sys
@@ -9,7 +10,7 @@ import tiny
 import gpt2nb
 from gpt2nb.cli import main
 
-QUICKLY = ["--model=model", "--out=run", "--steps=1", "--workers=0", "--device=cpu", "--batch-size=4", "--context=32"]
+QUICKLY = "--model=model --out=run --steps=1 --workers=0 --device=cpu --batch-size=4 --context=32 --lr=3e-3"
 
 
 def test_finetune_then_generate_in_any_locale():
@@ -36,10 +37,20 @@ def test_reading_options_reach_the_validation_file(text, flags, options):
     name = "data.csv" if "column" in options else "data.txt"
     Path(name).write_text(text, options.get("encoding", "utf-8"))
     tiny.model().save("model")
-    assert main(["finetune", name, f"--validation={name}", *flags, *QUICKLY]) == 0
+    assert main(["finetune", name, f"--validation={name}", *flags, *QUICKLY.split()]) == 0
     data = gpt2nb.read(name, **options)
     wanted = tiny.finetune(data=data, validation=data, steps=1)
     assert gpt2nb.open_run("run").validation_losses[0] == wanted.validation_losses[0]
+
+
+def test_a_system_prompt_reaches_the_dialogues_and_the_validation_file():
+    Path("talk.json").write_text(json.dumps(tiny.DIALOGUES), "utf-8")
+    tiny.model().save("model")
+    assert main(["finetune", "talk.json", "--validation=talk.json", "--system=Be kind", *QUICKLY.split()]) == 0
+    data = gpt2nb.read_dialogues("talk.json", system="Be kind")
+    run, wanted = gpt2nb.open_run("run"), tiny.finetune(data=data, validation=data, steps=1)
+    assert (run.losses, run.validation_losses) == (wanted.losses, wanted.validation_losses)
+    assert run.losses != tiny.finetune(data=tiny.DIALOGUES, validation=tiny.DIALOGUES, steps=1).losses
 
 
 def test_generate_prints_what_the_model_writes(capsys):
