@@ -28,7 +28,7 @@ def folder(kind="llama", template=None, name=None, **changes):
     usual = {"vocab_size": 264, "max_position_embeddings": 128, "bos_token_id": 256, "eos_token_id": 256}
     config = AutoConfig.for_model(kind, **SIZES | usual | OPTIONS[kind] | changes)
     with torch.random.fork_rng(devices=[]), torch.no_grad():
-        torch.manual_seed(0)
+        torch.default_generator.manual_seed(0)  # torch.manual_seed would claim a TPU
         net = AutoModelForCausalLM.from_config(config)
         for each in net.parameters():
             each += 0.2 * torch.randn_like(each)

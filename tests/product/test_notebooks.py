@@ -44,7 +44,7 @@ def test_it_runs_with_its_solutions(path, request):
     tpu = next((each for each in TPU_RUNTIMES if find_spec(each)), None) if path.name.startswith(ON_TPU) else None
     if path.name.startswith("01"):
         request.getfixturevalue("optimised_xla")
-    times = 1 if tpu and path.name.startswith("03") else 2  # each of its many launches would load the runtime again
+    times = 1 if tpu else 2  # running a cell again is tested on the CPU, where it is quicker
     notebook = nbformat.read(path, 4)
     solutions = [
         code for cell in notebook.cells for code in re.findall(r"(?s)<details>.*?```python\n(.*?)```", cell.source)

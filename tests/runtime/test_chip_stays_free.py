@@ -1,6 +1,4 @@
-"""In a kernel that sees one TPU chip, no public call claims it. Without TorchTPU, one_chip.py imitates it."""
-
-from importlib.util import find_spec
+"""In a kernel where TorchTPU counts one chip, no public call claims it."""
 
 import families
 import pytest
@@ -38,12 +36,10 @@ tpu = dataclasses.replace(gpt2nb.detect(), kind="tpu", backend="torchtpu")
 choice.detect = lambda: tpu
 gpt2nb.launch(print)
 """
-HAS_TORCHTPU = bool(find_spec("torch_tpu"))
 
 
-@pytest.mark.parametrize("torchtpu", [pytest.param(HAS_TORCHTPU, marks=[pytest.mark.torchtpu] * HAS_TORCHTPU)])
-@pytest.mark.skipif(bool(find_spec("torch_xla")), reason="torch-xla claims its chip only for tensors that move there")
-def test_no_public_call_claims_the_chip_and_a_user_who_did_is_told(torchtpu):
+@pytest.mark.torchtpu
+def test_no_public_call_claims_the_chip_and_a_user_who_did_is_told():
     tiny.model().save("gpt2-tiny")
     families.folder("llama")
     names = {}
@@ -67,5 +63,4 @@ def test_no_public_call_claims_the_chip_and_a_user_who_did_is_told(torchtpu):
         notebook.run(again)
 
         notebook.run("loss(net, rows).backward()\nassert not one_chip.is_free()")
-        if torchtpu:
-            assert "This process has claimed the TPU" in shown(notebook.run(ON_A_TPU, fails=True))
+        assert "This process has claimed the TPU" in shown(notebook.run(ON_A_TPU, fails=True))
