@@ -18,7 +18,7 @@ from ..tokenizer_files import END_OF_TEXT
 from . import cache, decoding, fields
 from .copying import MIN_WORDS, Copying, find_copies
 from .decoding import END, cleaned, utf8
-from .fields import Template, as_text, flattened, plain, trimmed
+from .fields import Row, Template, as_number, as_text, flattened, plain, trimmed
 from .formats import FORMATS, Part, Wanted, parts
 from .notes import Notes, Preview, announce, example_rows, excerpt, learned, listed, unknown_markers
 from .sources import Source, find
@@ -27,6 +27,7 @@ from .tables import Headings
 _RULES = 3
 """Part of a large file's name in the cache. It goes up whenever the same file would read as other documents."""
 
+_WEIGHTS = ("weight", "sampleweight", "lossweight")
 _REMEDY = "To train on it, pass template=, with its name in braces"
 
 BLOCK = MiB
@@ -124,7 +125,7 @@ def read_quietly(
     if key and (entry := cache.fetch(key)):
         return Corpus(name, entry, entry.facts)
     sought = Wanted(Headings(fields.HEADER_NAMES, [] if wanted is None else [wanted]), reader.is_record, encoding)
-    documents = (reader.documents(part, as_given=not found.paths) for part in parts(found, sought, notes))
+    documents = (reader.documents(part, len(found.paths)) for part in parts(found, sought, notes))
     corpus = _gather(chain.from_iterable(documents), name, reader, notes, len(found.paths), key)
     if not len(corpus):
         raise Error(" ".join([f"{found.label} is empty: it has no text to train on.", *notes.lines()]))
@@ -140,17 +141,18 @@ class _Reader:
     records: bool = False
     columns: tuple[str, ...] = ()
 
-    def documents(self, part: Part, as_given: bool) -> Iterator[bytes]:
-        """UTF-8, with `END` after each document. Bare strings that the caller holds in memory are taken `as_given`."""
+    def documents(self, part: Part, files: int) -> Iterator[bytes]:
+        """Yield UTF-8, with `END` after each document. Bare strings that come from no file are taken as given."""
         notes, first = part.notes, part.head.lstrip().partition("\n")[0].strip()
         if part.text and (plain(first) in fields.HEADER_NAMES or re.fullmatch(r"[a-z]+(_[a-z]+)+", first)):
-            notes.add(f"trains on its first line, {first!r}. If that names a column, pass column={first!r}")
+            remedy = f". If that names a column, pass column={first!r}" if files == 1 else ""
+            notes.add(f"trains on its first line, {first!r}{remedy}")
         if part.text and self.separator is None:
             yield from (utf8(piece, notes) for piece in part.text)
             yield END
             return
         self.records = True
-        texts = self._texts(iter(part.rows), notes, as_given)
+        texts = self._texts(iter(part.rows), notes, as_given=not files)
         if self.separator is not None:
             groups = [part.text] if part.text else ([cleaned(text, notes)] for text in texts)
             texts = (record for pieces in groups for record in _split(pieces, self.separator, notes))
@@ -165,56 +167,54 @@ class _Reader:
         return wordy or isinstance(flat.get("text"), str) or "messages" in flat or "utterances" in flat
 
     def _texts(self, items: Iterator[Any], notes: Notes, as_given: bool) -> Iterator[str]:
-        sample = list(islice(items, fields.SAMPLE_ROWS))
-        rows = [flattened(item) for item in sample if isinstance(item, Mapping) and item]
-        if key := fields.inner_key(rows, fields.named_in(self.wanted)):
-            notes.add(f"read the records inside {key!r}")
-            yield from self._texts(_inner_records(chain(sample, items), key), notes, as_given)
-            return
-        if not rows and sample and self.wanted is not None:
+        items = fields.unnested(items, fields.named_in(self.wanted), notes)
+        template, done = None, 0
+        while batch := list(islice(items, fields.SAMPLE_ROWS)):
+            if template is None and (rows := [item for item in batch if isinstance(item, Mapping) and item]):
+                template = self._template([flattened(row) for row in rows], notes)
+            column = template.column if template else None
+            if all(type(item) is dict and type(item.get(column)) is str for item in batch):  # the usual, fast case
+                fields.leave_out(batch, notes, _REMEDY, used=[column])
+                texts = [trimmed(cleaned(item[column], notes)) for item in batch]
+            else:
+                texts = [_text(item, template, done + at, notes, as_given) for at, item in enumerate(batch, 1)]
+            if weight := Row(batch[0]).key(_WEIGHTS):
+                texts = [text for text, item in zip(texts, batch) if as_number(Row(item).get(weight), 1) != 0]
+                notes.add("skipped {} with a weight of 0", "record", len(batch) - len(texts))
+            lengths = list(map(len, texts))
+            if max(lengths, default=0) > decoding.RECORD_LIMIT and not as_given:
+                raise decoding.too_long(f"Record {done + lengths.index(max(lengths)) + 1:,} of {notes.place}")
+            filled = list(filter(str.strip, texts))
+            notes.add("skipped {} without text", "record", len(texts) - len(filled))
+            yield from filled
+            done += len(batch)
+        if done and template is None and self.wanted is not None:
             notes.add(f"has no columns, so naming {self.wanted!r} had no effect")
-        template = self._template(rows, notes) if rows else None
-        column = template.column if template else None
-        for number, item in enumerate(chain(sample, items), 1):
-            if type(item) is dict and type(item.get(column)) is str:  # the usual case, which must be fast
-                text = trimmed(cleaned(item[column], notes))
-                fields.leave_out(item, notes, _REMEDY, used=(column,))
-            elif as_given and isinstance(item, str):
-                text = item
-            else:
-                where = f"Record {number:,} of {notes.place}"
-                if isinstance(item, Mapping) and item:
-                    row = flattened(item)
-                    template = template or self._template([row], notes)
-                    item = template.fill(row, where)
-                    fields.leave_out(row, notes, _REMEDY, used=template.keys_in(row))
-                text = trimmed(cleaned(as_text(item, where), notes))
-            if len(text) > decoding.RECORD_LIMIT and not as_given:
-                raise decoding.too_long(f"Record {number:,} of {notes.place}")
-            if text.strip():
-                yield text
-            else:
-                notes.add("skipped {} without text", "record")
 
     def _template(self, rows: list[dict[str, Any]], notes: Notes) -> Template:
         wanted = fields.text_column(rows, notes) if self.wanted is None else self.wanted
         if wanted is None:
-            columns = listed(dict.fromkeys(key for row in rows for key in row))
+            columns = dict.fromkeys(key for row in rows for key, cell in row.items() if fields.is_cell(cell))
+            choice = f" Pass column= with one of {listed(columns)}, or join several with template=." if columns else ""
             raise Error(
-                f"Cannot tell which column of {notes.place} holds the text. Pass column= with one of {columns}, or "
-                "join several with template=. If the rows are conversations or instructions, use read_dialogues."
+                f"Cannot tell which column of {notes.place} holds the text.{choice} "
+                "If the rows are conversations or instructions, use read_dialogues."
             )
         template = Template(wanted, rows, notes.place)
         self.columns = tuple(dict.fromkeys([*self.columns, *template.columns.values()]))
         return template
 
 
-def _inner_records(records: Iterable[Any], key: str) -> Iterator[Any]:
-    """Yield the records that each holds under `key`, with its other fields added to theirs."""
-    for record in records:
-        outer = flattened(record) if isinstance(record, Mapping) else {}
-        inner = outer.pop(key) if fields.is_list(outer.get(key)) else [record]
-        yield from ({**outer, **each} if isinstance(each, Mapping) else each for each in inner)
+def _text(item: Any, template: Template | None, number: int, notes: Notes, as_given: bool) -> str:
+    """Return the text of any one record."""
+    if as_given and isinstance(item, str):
+        return item
+    where = f"Record {number:,} of {notes.place}"
+    if template and isinstance(item, Mapping) and item:
+        row = flattened(item)
+        item = template.fill(row, where)
+        fields.leave_out([row], notes, _REMEDY, used=template.keys_in(row))
+    return trimmed(cleaned(as_text(item, where), notes))
 
 
 def _split(pieces: Iterable[str], separator: str, notes: Notes) -> Iterator[str]:

@@ -3,6 +3,7 @@
 import bz2
 import codecs
 import gzip
+import io
 import lzma
 import re
 import unicodedata
@@ -22,7 +23,7 @@ from .notes import Notes
 File = Path | zipfile.Path
 
 PIECE = MiB
-"""Bytes read at a time."""
+"""Bytes or characters read at a time."""
 
 RECORD_LIMIT = 16 * MiB
 """The most characters in one record of a file. A continuous text has no limit."""
@@ -32,6 +33,7 @@ END = b"\xff"
 
 _PACKED: dict[bytes, Callable[..., Any]] = {rb"\x1f\x8b": gzip.open, rb"BZh\d1AY": bz2.open, rb"\xfd7zXZ": lzma.open}
 _BYTE_ORDER_MARKS = (codecs.BOM_UTF8, codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE, codecs.BOM_UTF32_BE)
+_HEAD = 8192  # bytes by which to tell what kind of file it is
 _SAMPLE = 200_000  # bytes, which is as many as chardet looks at
 _LONG_ASCII = re.compile(rb"([\0-\x7f]{100})[\0-\x7f]+([\0-\x7f]{100})")
 _NAMES = {".doc": "a Word file", ".docx": "a Word file", ".xls": "an Excel file", ".xlsx": "an Excel file"}
@@ -41,7 +43,6 @@ _LOOKS_LIKE_TEXT = {b"%PDF-": "a PDF", b"{\\rtf": "a Rich Text (RTF) file"}
 _CONTROL = re.compile("[\x01-\x08\x0e-\x19\x1c-\x1f]")
 _ODDITIES = {"\xa0": "no-break space", "\x1b": "terminal escape code", "\ufffd": "replacement character"}
 _SURROGATE = re.compile("[\ud800-\udfff]")
-_NFC_PART = 1024  # characters at a time, since the time is quadratic in a pile of accents
 
 
 class NotData(Error):
@@ -69,17 +70,26 @@ def blocks(path: File, place: str) -> Iterator[bytes]:
             yield block
 
 
-def text_pieces(path: File, encoding: str | None, notes: Notes) -> Iterator[str]:
-    """Yield the text of a file, in pieces that are not empty."""
-    held = ""
-    for text in _decoded(path, _encoding(path, encoding, notes), notes.place):
-        text = held + text
-        cut = _last_letter(text)
-        held = text[cut:]
-        if piece := cleaned(text[:cut], notes):
-            yield piece
-    if piece := cleaned(held, notes):
-        yield piece
+def text_pieces(path: File, given: str | None, notes: Notes) -> Iterator[str]:
+    """Yield the text of a file, in pieces that are not empty. Each ends with a line, unless that is very long."""
+    encoding = _encoding(path, given, notes)
+    with opened(path, notes.place) as file:
+        if _is_binary(file.read(_HEAD).decode(encoding, "replace")):
+            raise _not_text(path, notes.place)
+        file.seek(0)
+        text_file = io.TextIOWrapper(file, encoding)
+        try:
+            while text := text_file.read(PIECE) + text_file.readline(MiB):
+                if piece := cleaned(text, notes):
+                    yield piece
+        except UnicodeError:
+            text_file.seek(0)
+            text_file.reconfigure(errors="replace")
+            number = next((number for number, line in enumerate(text_file, 1) if "\ufffd" in line), 1)
+            raise Error(
+                f"Line {number:,} of {notes.place} is not valid {encoding}. If it mixes encodings or is cut short, "
+                'mend that line. If all of it has another encoding, pass that, as in encoding="cp1251".'
+            ) from None
 
 
 def lines(pieces: Iterable[str], place: str) -> Iterator[str]:
@@ -107,6 +117,8 @@ def cleaned(text: str, notes: Notes) -> str:
     """Return text without the traces of the program that saved it."""
     if "\r" in text:
         text = text.replace("\r\n", "\n").replace("\r", "\n")
+    if text.isascii() and "\0" not in text:
+        return text
     for character, noun in ("\0", "NUL character"), ("\ufeff", "stray byte-order mark"):
         if character in text:
             notes.add("removed {}", noun, text.count(character))
@@ -114,18 +126,13 @@ def cleaned(text: str, notes: Notes) -> str:
     if unicodedata.is_normalized("NFC", text):
         return text
     notes.add("joined letters with their accents (Unicode NFC)")
-    parts, start = [], 0
-    while start < len(text):
-        part = text[start : start + _NFC_PART]
-        if start + _NFC_PART < len(text):
-            part = part[: _last_letter(part)]
-        parts.append(unicodedata.normalize("NFC", part))
-        start += len(part)
-    return "".join(parts)
+    return unicodedata.normalize("NFC", text)
 
 
 def utf8(text: str, notes: Notes) -> bytes:
     """Encode a finished text. Half a surrogate pair, as left by cutting an emoji in two, cannot be encoded."""
+    if text.isascii() and "\x1b" not in text:
+        return text.encode()
     for oddity, noun in _ODDITIES.items():
         if oddity in text:
             notes.add("kept {}, which the model will learn to write", noun, text.count(oddity))
@@ -144,7 +151,7 @@ def _encoding(path: File, given: str | None, notes: Notes) -> str:
     except (LookupError, TypeError, ValueError):
         raise Error(f'{given!r} is not a text encoding. Try "utf-8" or "cp1252", or leave it out.') from None
     with opened(path, notes.place) as file:
-        head = file.read(8192)
+        head = file.read(_HEAD)
     for start, kind in _LOOKS_LIKE_TEXT.items():
         if head.startswith(start):
             raise _not_text(path, notes.place, kind)
@@ -187,24 +194,6 @@ def _sample_unless_utf8(path: File, place: str) -> bytes:
     return b"" if sample.isascii() else sample[:_SAMPLE]
 
 
-def _decoded(path: File, encoding: str, place: str) -> Iterator[str]:
-    decoder, line = codecs.getincrementaldecoder(encoding)(), 1
-    try:
-        for number, block in enumerate(blocks(path, place)):
-            if number == 0 and _is_binary(block[:8192].decode(encoding, "replace")):
-                raise _not_text(path, place)
-            text = decoder.decode(block)
-            line += text.count("\n")
-            yield text
-        yield decoder.decode(b"", final=True)
-    except UnicodeDecodeError as error:
-        line += error.object[: error.start].decode(encoding, "replace").count("\n")
-        raise Error(
-            f"Line {line:,} of {place} is not valid {encoding} (byte 0x{error.object[error.start]:02x}). If it mixes "
-            'encodings or is cut short, mend that line. If all of it has another, pass that, as in encoding="cp1251".'
-        ) from None
-
-
 def _is_binary(sample: str) -> bool:
     return len(_CONTROL.findall(sample)) > 1 + len(sample) / 50 or sample.count("\0") > len(sample) * 0.4
 
@@ -214,14 +203,3 @@ def _not_text(path: File, place: str, kind: str = "a binary file") -> NotData:
     remedy = "Unpack it and pass the folder" if kind == "an archive" else "Save or export it as text (.txt) or CSV"
     check = " If it is text, pass its encoding=." if kind == "a binary file" else ""
     return NotData(f"{place} is {kind}, not text. {remedy}.{check}")
-
-
-def _last_letter(text: str) -> int:
-    """Find the last character that the next piece may yet add to: with an accent, or a CR with its LF."""
-    for index in range(len(text) - 1, max(len(text) - 64, -1), -1):
-        character = text[index]
-        if character == "\n":
-            return index + 1
-        if unicodedata.category(character)[0] != "M" and not "\u1160" <= character <= "\u11ff":  # Hangul vowels, finals
-            return index
-    return len(text) if len(text) >= 64 else 0

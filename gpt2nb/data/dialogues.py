@@ -141,7 +141,8 @@ def holds_dialogues(source: Any, encoding: str | None = None) -> bool:
                 records.extend(islice(part.rows, _GLANCE))
             if sum(_is_surely_dialogue(record, records, in_export) for record in records) > len(records) / 2:
                 return True
-            if any(not Row(record) or Row(record).key(TEXT_NAMES) for record in records):  # so it is no side file
+            has_text = any(not Row(record) or Row(record).key(TEXT_NAMES) for record in records)
+            if has_text and not in_export:  # so it is no side file
                 return False
     return False
 

@@ -2,8 +2,9 @@
 
 import os
 import re
-from collections.abc import Container, Iterable, Mapping, Sequence
+from collections.abc import Container, Iterable, Iterator, Mapping, Sequence
 from functools import lru_cache
+from itertools import chain, islice
 from numbers import Number
 from typing import Any
 
@@ -22,6 +23,7 @@ REJECTED = re.compile(r"(response|answer)?(rejected|(non|dis|un)preferred)(respo
 
 _TITLE_WORDS = 8  # a longer text is more than the title of the records beside it
 _WORD = re.compile(r"(?<!\S)(?!\w+://)[^\w\s]*[^\W\d_]|[\u3040-\u9fff]{2}")
+_NO_PROSE = re.compile(r"[!-~]*|[ -@]*")  # one word, or no letter: a quick way past ids, labels and dates
 _PLACEHOLDER = re.compile(r"\{\{|\}\}|\{([^{}]+)\}")
 
 
@@ -85,22 +87,21 @@ def named_in(*options: str | int | None) -> list[str]:
     return [plain(name) for name in names if not name.isdigit()]
 
 
-def leave_out(fields: Mapping[Any, Any], notes: Notes, remedy: str = "", used: Container[Any] = ()) -> None:
+def leave_out(rows: Sequence[Mapping[Any, Any]], notes: Notes, remedy: str = "", used: Container[Any] = ()) -> None:
     """Report the fields that hold prose and were not `used`. The `remedy` is offered for what a template can take."""
-    for key, value in fields.items():
-        if key in used or key in notes.left_out or not has_prose(value):
+    for key in dict.fromkeys(chain.from_iterable(rows)):
+        if key in used or key in notes.left_out:
             continue
-        for name, inner in flattened({key: value}).items():
-            if has_prose(inner):
-                fits = isinstance(inner, str) or _is_lines(inner)
-                notes.left_out.setdefault(name, (notes.place, remedy if fits else ""))
+        values = [row.get(key, "") for row in rows]
+        if _NO_PROSE.fullmatch("".join(map(str, values))):
+            continue
+        for name, cell in (cell for value in values for cell in flattened({key: value}).items()):
+            if name not in notes.left_out and has_prose(cell):
+                notes.left_out[name] = notes.place, remedy if is_cell(cell) else ""
 
 
 def has_prose(value: Any) -> bool:
     """Return True if there are two words or more in a text, or in any text inside a list or mapping."""
-    if isinstance(value, str):
-        is_one_word = value.isascii() and value.isalnum()  # as ids and labels are, and much faster to tell
-        return not is_one_word and _words(value) > 1
     pending = [value]
     for each in pending:
         if isinstance(each, str) and _words(each) > 1:
@@ -112,23 +113,45 @@ def has_prose(value: Any) -> bool:
     return False
 
 
-def inner_key(rows: Sequence[Mapping[str, Any]], names: Sequence[str]) -> str | None:
-    """Return the key under which these rows hold the real records, if they lack the `names` or a text of their own."""
-    columns = list(dict.fromkeys(key for row in rows for key in row))
+def unnested(records: Iterable[Any], names: Sequence[str], notes: Notes) -> Iterator[Any]:
+    """Return the records. Those that lack the `names`, or any text, give way to records within them."""
+    records = iter(records)
+    sample = list(islice(records, SAMPLE_ROWS))
+    key = _inner_key([flattened(record) for record in sample if isinstance(record, Mapping)], names)
+    if key is None:
+        return chain(sample, records)
+    notes.add(f"read the records inside {key!r}")
+    return unnested((each for record in chain(sample, records) for each in _within(record, key)), names, notes)
+
+
+def _inner_key(rows: Sequence[Mapping[str, Any]], names: Sequence[str]) -> str | None:
+    cells = [cell for row in rows for cell in row.items()]
+    columns = list(dict(cells))
     if names:
-        has_own = all(matching(columns, name) for name in names)
+        outermost = {plain(column.partition(".")[0]) for column in columns}
+        has_own = all(name.partition(".")[0] in outermost or matching(columns, name) for name in names)
     else:
         is_named = any(plain(column.rpartition(".")[2]) in TEXT_NAMES for column in columns)
-        texts = (value for row in rows for value in row.values() if isinstance(value, str))
-        has_own = is_named or any(_words(text) > _TITLE_WORDS for text in texts)
-    if has_own:
-        return None
-    for row in rows:
-        for key, value in row.items():
-            first = Row(value[0]) if is_list(value) and len(value) else Row(None)
-            if first and has_prose(value) and (names or not first.key(("role", "from"))):  # those are dialogues
-                return key
+        has_own = is_named or any(isinstance(value, str) and _words(value) > _TITLE_WORDS for _, value in cells)
+    for key, value in [] if has_own else cells:
+        first = Row(value[0] if is_list(value) and len(value) else None)
+        if first and has_prose(value) and (names or not first.key(("role", "from"))):  # those are dialogues
+            return key
     return None
+
+
+def _within(record: Any, key: str) -> list[Any]:
+    """Return the records that one holds under `key`, with its other fields added to theirs."""
+    outer = flattened(record) if isinstance(record, Mapping) else {}
+    if not is_list(outer.get(key)):
+        return [record]
+    inner = outer.pop(key)
+    return [{**outer, **each} if isinstance(each, Mapping) else each for each in inner]
+
+
+def is_cell(value: Any) -> bool:
+    """Return True if a template can take this value."""
+    return isinstance(value, str | Number) or _is_lines(value)
 
 
 def is_list(value: Any) -> bool:
@@ -168,6 +191,14 @@ def as_text(value: Any, where: str) -> str:
     else:
         remedy = "Pass strings, or rows with a text column; for conversations, use read_dialogues."
     raise Error(f"{where} is of type {type(value).__name__}, not text. {remedy}")
+
+
+def as_number(value: Any, default: float) -> float:
+    """Return a cell's number, which may have a decimal comma. False counts as 0."""
+    try:
+        return float(value.replace(",", ".") if isinstance(value, str) else value)
+    except (TypeError, ValueError):
+        return default
 
 
 def trimmed(text: str) -> str:

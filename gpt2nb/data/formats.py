@@ -190,8 +190,8 @@ def _json_values(pieces: Iterator[str], place: str) -> Iterator[Any]:
     elif start < len(text):
         raise Error(
             f"The JSON on {where(fault.pos)} is not valid: {fault.msg.removesuffix(' at')} at "
-            f"{text[fault.pos : fault.pos + 30]!r}. Mend it, or if the file is cut short copy it again. "
-            "If it is plain text, name it .txt."
+            f"{text[fault.pos : fault.pos + 30]!r}. Look there for a stray comma or quote, or if the file is cut "
+            "short copy it again."
         )
     elif in_array:
         raise Error(f"{place} ends before its closing ], so it is cut short. Copy or export it again.")

@@ -8,7 +8,7 @@ from typing import Any
 
 from ..errors import Error
 from . import exports
-from .fields import Numeral, Row, as_text, is_list, leave_out, plain, trimmed
+from .fields import Numeral, Row, as_number, as_text, is_list, leave_out, plain, trimmed
 from .notes import listed
 from .turns import ROLES, Message, TurnReader
 
@@ -52,7 +52,7 @@ def is_unwanted(row: Row) -> bool:
     for key, value in row.items():
         if key in _VERDICTS and plain(str(value)) in _NO:
             return True
-        if _KEEP_MARK.fullmatch(key) and plain(str(value)) in (*_NO, "no", "0", "0.0"):
+        if _KEEP_MARK.fullmatch(key) and (plain(str(value)) in (*_NO, "no") or as_number(value, 1) == 0):
             return True
         if _DROP_MARK.fullmatch(key) and plain(str(value)) == "true":
             return True
@@ -93,7 +93,7 @@ def read_message(record: Any, index: int, reader: TurnReader) -> list[Message]:
     if calls:
         _add_calls(message, calls, reader)
     reader.notes.add("found no speaker for {}", "turn", bool(message.text) and not speaker)
-    leave_out(row.rest, reader.notes)
+    leave_out([row.rest], reader.notes)
     return results if results and not message.text else [*results, message]
 
 
@@ -144,7 +144,7 @@ def _sorted_parts(content: Any, reader: TurnReader) -> tuple[str, list[str], lis
         elif kind in REASONING:
             thought = part.take("text", kind, *TEXTS)
             thoughts.append(reader.text(_sorted_parts(thought, reader)[0]))
-        elif part.get("text") is not None or (kind.endswith("text") and part.key(TEXTS)):
+        elif part.get("text") is not None or ("text" in kind and part.key(TEXTS)):
             text = next((part[key] for key in ("text", *TEXTS) if part.get(key) is not None), None)
             texts.append(_sorted_parts(text, reader)[0])
             styled = styled or not kind.endswith("text")

@@ -10,7 +10,20 @@ from typing import Any
 from ..errors import Error
 from . import trees
 from .decoding import NotData
-from .fields import REJECTED, SAMPLE_ROWS, Row, Template, as_text, flattened, is_list, leave_out, plain, trimmed
+from .fields import (
+    REJECTED,
+    SAMPLE_ROWS,
+    Row,
+    Template,
+    as_text,
+    flattened,
+    is_list,
+    leave_out,
+    named_in,
+    plain,
+    trimmed,
+    unnested,
+)
 from .messages import SPEAKERS, TEXTS, TIMES, is_unwanted, json_value, read_message, speaker_of, take_reasoning
 from .notes import listed
 from .transcripts import role_messages
@@ -92,8 +105,8 @@ def from_columns(
     records: Iterable[Any], prompt: str | int | None, response: str | int, reader: TurnReader
 ) -> Iterator[Dialogue]:
     """Read the columns that the user named. Without a `prompt`, that is found as usual."""
-    mappings = (dict(enumerate(record)) if is_list(record) else record for record in _numbered(records, reader))
-    rows = (Row(inner).rest for record in mappings for inner in inner_records_with(record, response))
+    mappings = (dict(enumerate(each)) if is_list(each) else Row(each).rest for each in _numbered(records, reader))
+    rows = unnested(mappings, named_in(prompt, response), reader.notes)
     sample = list(islice(rows, SAMPLE_ROWS))
     flat_sample = [_cells(row) for row in sample]
     templates: dict[str | int, Template] = {}
@@ -112,7 +125,9 @@ def from_columns(
                 used |= templates[wanted].keys_in(flat)
         rest = Row({key: value for key, value in flat.items() if key not in used})
         asked = sides["prompt"] if prompt is not None else _take_prompt(rest, rest.key((*_ASKS, "input")), reader)
-        yield from _finished(_exchange(asked, sides["chosen"], reader), rest, reader, _REMEDY)
+        yield from _finished(
+            _exchange(asked, sides["chosen"], reader), rest, reader, _REMEDY if _is_text(asked) else ""
+        )
 
 
 def _cells(record: Mapping[Any, Any]) -> dict[str, Any]:
@@ -122,13 +137,6 @@ def _cells(record: Mapping[Any, Any]) -> dict[str, Any]:
         if is_list(value) and any(plain(name) in _RIVALS for name in key.split(".")):
             cells[key] = max(value, key=lambda each: trees.rating(Row(each)), default=None)
     return flattened(cells)
-
-
-def inner_records_with(record: Any, response: str | int) -> list[Any]:
-    """Return the records within one that lacks the response, or else that record."""
-    if shape(record) is None and isinstance(response, str) and plain(response) not in Row(record):
-        return inner_records(record) or [record]
-    return [record]
 
 
 def _numbered(records: Iterable[Any], reader: TurnReader) -> Iterator[Any]:
@@ -189,7 +197,8 @@ def _from_record(record: Any, kind: str, reader: TurnReader) -> Iterator[Dialogu
     elif kind == "pairs":
         ask, answer = _pair(row)
         response = _take_response(row, answer, reader)
-        dialogues, remedy = _exchange(_take_prompt(row, ask, reader), response, reader), _REMEDY
+        remedy = _REMEDY if _is_text(row[ask]) else ""
+        dialogues = _exchange(_take_prompt(row, ask, reader), response, reader)
     else:
         dialogues = _conversation(_take_turns(row) if row else record, row.take(*trees.CURRENT), reader)
     yield from _finished(dialogues, row, reader, remedy)
@@ -211,7 +220,7 @@ def _finished(dialogues: Iterator[Dialogue], row: Row, reader: TurnReader, remed
     for dialogue in dialogues:
         reasoning = {dialogue.replies[-1]: thought, **dialogue.reasoning} if thought else dialogue.reasoning
         yield replace(dialogue, persona=(*filter(None, persona), *dialogue.persona), reasoning=reasoning, tools=tools)
-    leave_out(row.rest, reader.notes, remedy)
+    leave_out([row.rest], reader.notes, remedy)
 
 
 def _conversation(turns: Sequence[Any], current: Any, reader: TurnReader) -> Iterator[Dialogue]:
@@ -263,7 +272,7 @@ def _persona_chat(utterances: Sequence[Any], reader: TurnReader) -> Iterator[Dia
     found: list[tuple[list[str], dict[int, tuple[str, ...]]]] = []
     for row in map(Row, utterances):
         history, candidates = reader.texts(row.take("history")), reader.texts(row.take("candidates"))
-        leave_out(row.rest, reader.notes)
+        leave_out([row.rest], reader.notes)
         if not (history and candidates and all(history) and candidates[-1]):
             reader.notes.add("skipped {} with a missing or empty history, turn or reply", "utterance")
             continue

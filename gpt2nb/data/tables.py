@@ -85,7 +85,9 @@ def _header(top_rows: list[list[str]], headings: Headings, notes: Notes) -> list
     else:
         is_sure = any(map(headings.has, names))
     if not is_sure and not _is_numbering(names):
-        notes.add(f"took {listed(names)} as the header", detail=". If that row is data, put names above it")
+        notes.add(
+            f"took {listed(names)} as the header", detail=". If that row is data, put names above it and use those"
+        )
     return header
 
 

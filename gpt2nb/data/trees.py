@@ -5,7 +5,7 @@ from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from .fields import Row, is_list
+from .fields import Row, as_number, is_list
 from .messages import TEXTS, is_unwanted
 from .notes import Notes
 
@@ -49,8 +49,8 @@ def paths(messages: Sequence[Any], current: Any, notes: Notes) -> list[list[Any]
 
 def rating(row: Row) -> tuple[bool, float, float]:
     """Return what the file says of one of several rival replies. Higher is better."""
-    rank = _number(row.get("rank"), math.inf)
-    score = _number(row.get(row.key(("score", "rating", "votes", "upvotes"))), -math.inf)
+    rank = as_number(row.get("rank"), math.inf)
+    score = as_number(row.get(row.key(("score", "rating", "votes", "upvotes"))), -math.inf)
     return not is_unwanted(row), -rank, score
 
 
@@ -76,10 +76,3 @@ def _parents(rows: list[Row]) -> dict[int, int]:
 def _id(row: Row, keys: Sequence[str]) -> str:
     value = row.get(row.key(keys))
     return "" if value is None else str(value).removesuffix(".0")  # pandas makes floats of a column with gaps
-
-
-def _number(value: Any, default: float) -> float:
-    try:
-        return float(value)
-    except (TypeError, ValueError):
-        return default

@@ -154,6 +154,10 @@ def test_a_marked_record_is_skipped(save, column, good, bad):
     assert learned(path) == learned(path, prompt="prompt", response="completion") == ["Gladly."]
 
 
+def test_a_text_with_a_weight_of_0_is_skipped(save):
+    assert list(read(save("a.csv", "text;Weight\nkept;0,5\ndropped;0,0\nplain;\n"))) == ["kept", "plain"]
+
+
 def test_a_label_that_is_a_class_is_no_mark(told):
     rows = [{"question": "Is ice hot?", "answer": "No.", "label": 0}]
     found, notice = told(learned, rows)

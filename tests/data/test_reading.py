@@ -184,7 +184,7 @@ def test_the_text_column_is_named_or_obvious(save):
         ["It is half past six."],
         "a.csv: left out the text in 'question'",
     )
-    doubt = "a.csv: took 'question', 'answer' as the header. If that row is data, put names above it.\n"
+    doubt = "a.csv: took 'question', 'answer' as the header. If that row is data, put names above it and use those.\n"
     assert heard(path, column=1) == (documents, doubt + notice)
     assert heard([{"url": "https://a.example/b", "by": "Ana", "said": "it was a fine day"}])[0] == ["it was a fine day"]
 
