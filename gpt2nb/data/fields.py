@@ -34,20 +34,33 @@ class Numeral(str):
 class Row(dict[str, Any]):
     """A record's values by `plain` name, or none if it is no mapping. `rest` has the fields not yet taken."""
 
+    __slots__ = ("_names", "rest")
+
     def __init__(self, record: Any) -> None:
-        self.rest = dict(record) if isinstance(record, dict | Mapping) else {}
-        self._names = {plain(name): name for name in self.rest}
-        super().__init__(zip(map(plain, self.rest), self.rest.values()))
+        self.rest = dict(record) if is_mapping(record) else {}
+        self._names = _plain_names(tuple(self.rest))
+        for key, name in self._names.items():
+            self[key] = record[name]
 
     def key(self, keys: Iterable[str]) -> str:
-        return next(filter(self.__contains__, keys), "")
+        """Return the first of these keys that the row has."""
+        for key in keys:
+            if key in self:
+                return key
+        return ""
 
     def take(self, *keys: str) -> Any:
-        """The value of the first of these keys that the row has."""
-        if not (key := self.key(keys)):
-            return None
-        self.rest.pop(self._names[key], None)
-        return self[key]
+        """Return the value of the first of these keys that the row has, and count that field as used."""
+        for key in keys:
+            if key in self:
+                self.rest.pop(self._names[key], None)
+                return self[key]
+        return None
+
+
+@lru_cache(256)
+def _plain_names(names: tuple[Any, ...]) -> dict[str, Any]:
+    return {plain(name): name for name in names}
 
 
 class Template:
@@ -156,7 +169,12 @@ def is_cell(value: Any) -> bool:
 
 def is_list(value: Any) -> bool:
     """Lists in a DataFrame that came from Parquet are numpy arrays."""
-    return isinstance(value, list | tuple) or getattr(value, "ndim", 0) == 1
+    return type(value) is not str and (isinstance(value, (list, tuple)) or getattr(value, "ndim", 0) == 1)
+
+
+def is_mapping(value: Any) -> bool:
+    """The same as a check for `Mapping`, which is slow, but with the usual answers first."""
+    return type(value) is dict or (type(value) is not str and value is not None and isinstance(value, Mapping))
 
 
 @lru_cache(4096, typed=True)
@@ -169,7 +187,7 @@ def flattened(row: Mapping[Any, Any], levels: int = 4) -> dict[str, Any]:
     """A record with the keys of inner objects brought up, as in "tweet.full_text"."""
     flat: dict[str, Any] = {}
     for key, value in row.items():
-        if levels and not isinstance(value, str) and isinstance(value, Mapping) and value:
+        if levels and is_mapping(value) and value:
             flat |= {f"{key}.{inner}": each for inner, each in flattened(value, levels - 1).items()}
         else:
             flat[str(key)] = value

@@ -4,11 +4,12 @@ import json
 import re
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
+from functools import lru_cache
 from typing import Any
 
 from ..errors import Error
 from . import exports
-from .fields import Numeral, Row, as_number, as_text, is_list, leave_out, plain, trimmed
+from .fields import Numeral, Row, as_number, as_text, is_list, is_mapping, leave_out, plain, trimmed
 from .notes import listed
 from .turns import ROLES, Message, TurnReader
 
@@ -47,22 +48,33 @@ def is_chat_message(row: Row) -> bool:
     return was_sent or plain(speaker_of(row)) in ROLES
 
 
+@lru_cache(1024)
+def is_mark(key: str) -> bool:
+    return key in _VERDICTS or bool(_KEEP_MARK.fullmatch(key) or _DROP_MARK.fullmatch(key))
+
+
 def is_unwanted(row: Row) -> bool:
     """Return True if a record or message is marked as not to be learned, as by a weight of 0 or a false label."""
-    for key, value in row.items():
-        if key in _VERDICTS and plain(str(value)) in _NO:
-            return True
-        if _KEEP_MARK.fullmatch(key) and (plain(str(value)) in (*_NO, "no") or as_number(value, 1) == 0):
-            return True
-        if _DROP_MARK.fullmatch(key) and plain(str(value)) == "true":
+    for key in filter(is_mark, row):
+        value = plain(str(row[key]))
+        if _DROP_MARK.fullmatch(key):
+            unwanted = value == "true"
+        elif key in _VERDICTS:  # here a 0 may be a class
+            unwanted = value in _NO
+        else:
+            unwanted = value in (*_NO, "no") or as_number(value, 1) == 0
+        if unwanted:
             return True
     return False
 
 
 def read_message(record: Any, index: int, reader: TurnReader) -> list[Message]:
     """Return the message, after any tool results that it carries. Those that name no speaker alternate."""
-    if not isinstance(record, Mapping):
+    if not is_mapping(record):
         return [Message(str(index % 2), reader.text(record))]
+    for role, content in ("role", "content"), ("from", "value"):  # the usual cases, which must be fast
+        if len(record) == 2 and type(record.get(content)) is str and str(record.get(role)) in ROLES:
+            return [Message(record[role], reader.text(record[content]), has_role=role == "role")]
     row = Row(record)
     if "message" in row and Row(row["message"]).key(SPEAKERS):  # an envelope around the message
         inner = row.take("message")
@@ -82,7 +94,7 @@ def read_message(record: Any, index: int, reader: TurnReader) -> list[Message]:
         calls = _as_list(json_value(row.take(*TEXTS) or row.take(*_CALLS) or record))
     elif row.key((*TEXTS, *_CALLS, *REASONING)) or time or row.keys() <= set(SPEAKERS):
         text, thoughts, calls, results = _sorted_parts(row.take(*TEXTS), reader)
-        calls += [call for key in _CALLS for call in _as_list(json_value(row.take(key)))]
+        calls += [call for key in _CALLS if key in row for call in _as_list(json_value(row.take(key)))]
     else:
         raise Error(f"{reader.where} has a message with {listed(record)}. Each needs 'role' and 'content'.")
     if time:
@@ -98,8 +110,8 @@ def read_message(record: Any, index: int, reader: TurnReader) -> list[Message]:
 
 
 def take_reasoning(row: Row, reader: TurnReader) -> str:
-    key = row.key(key for key in REASONING if isinstance(row.get(key), str))
-    return reader.text(row.take(key))
+    key = row.key(key for key in REASONING if key in row and isinstance(row[key], str))
+    return reader.text(row.take(key)) if key else ""
 
 
 def json_value(value: Any) -> Any:

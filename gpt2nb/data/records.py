@@ -4,6 +4,7 @@ import re
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
+from functools import lru_cache
 from itertools import chain, groupby, islice, product
 from typing import Any
 
@@ -18,13 +19,25 @@ from .fields import (
     as_text,
     flattened,
     is_list,
+    is_mapping,
     leave_out,
     named_in,
     plain,
     trimmed,
     unnested,
 )
-from .messages import SPEAKERS, TEXTS, TIMES, is_unwanted, json_value, read_message, speaker_of, take_reasoning
+from .messages import (
+    REASONING,
+    SPEAKERS,
+    TEXTS,
+    TIMES,
+    is_mark,
+    is_unwanted,
+    json_value,
+    read_message,
+    speaker_of,
+    take_reasoning,
+)
 from .notes import listed
 from .transcripts import role_messages
 from .turns import BOTS, Dialogue, Message, TurnReader
@@ -32,6 +45,7 @@ from .turns import BOTS, Dialogue, Message, TurnReader
 # The names of fields, in plain form and best first.
 _LISTS = ("messages", "conversations", "conversation", "turns", "dialogue", "dialog", "utterances", "chat")
 _PERSONAS = ("personality", "persona", "system", "systemprompt", "systeminstruction")
+_TOOLS = ("tools", "functions")
 PASSAGES = ("context", "passage", "paragraph", "story", "article", "document")
 _ASKS = ("prompt", "question", "instruction", "query")
 _RIVALS = ("answer", "answers", "responses", "completions", "outputs")  # a list of these holds alternatives
@@ -51,16 +65,18 @@ _REMEDY = "To train on it, pass prompt= and response=, with its name in braces i
 def shape(record: Any) -> str | None:
     """Return the name of the format that a record is in, if it is a known one."""
     if is_list(record):
-        return "messages" if any(isinstance(turn, Mapping) for turn in record) else "lists of turns"
+        return "messages" if any(is_mapping(turn) for turn in record) else "lists of turns"
     row = Row(record)
     turns = _take_turns(row)
-    if _chosen_key(row) and not _pair(row):
+    pair = _pair(row)
+    if not pair and _chosen_key(row):
         return "preferences"
     if turns is not None:
-        return "PersonaChat" if any("history" in Row(turn) for turn in turns[:20]) else shape(turns)
+        keys = {key for turn in turns[:20] if is_mapping(turn) for key in turn}
+        return "PersonaChat" if "history" in map(plain, keys) else shape(turns)
     if "response" in row and "context" in row and not row.key(_ASKS):
         return "DialoGPT's table"
-    if _pair(row):
+    if pair:
         return "pairs"
     known = [names for names in (SPEAKERS, TEXTS, TIMES, trees.PARENTS) if row.key(names)]
     return TURN if len(known) > 1 else None
@@ -88,7 +104,7 @@ def inner_records(record: Any, levels: int = _MOST_LEVELS) -> list[dict[str, Any
 
 def is_tree(value: Any) -> bool:
     """Return True for messages by their ids, which name their parents."""
-    return isinstance(value, Mapping) and any(Row(node).key(trees.PARENTS) for node in islice(value.values(), 2))
+    return is_mapping(value) and any(Row(node).key(trees.PARENTS) for node in islice(value.values(), 2))
 
 
 def from_records(records: Iterable[Any], reader: TurnReader) -> Iterator[Dialogue]:
@@ -149,14 +165,16 @@ def _shaped(records: Iterable[Any], reader: TurnReader) -> Iterator[tuple[str, A
     """Yield each record with its shape, and in place of a nested record those within it."""
     found_any = False
     for record in _numbered(records, reader):
-        kind, row = shape(record), Row(record)
-        inner = inner_records(record) if kind is None or (kind == TURN and not row.key(TEXTS)) else []
-        if inner or kind:
+        kind = shape(record)
+        may_nest = kind is None or (kind == TURN and not Row(record).key(TEXTS))
+        inner = [(shape(each) or TURN, each) for each in inner_records(record)] if may_nest else []
+        if shaped := inner or ([(kind, record)] if kind else []):
             found_any = True
-            for each_kind, each in zip(map(shape, inner), inner) if inner else [(kind, record)]:
-                reader.formats[each_kind or TURN] = None
-                yield each_kind or TURN, each
-        elif record is None or (isinstance(record, Mapping) and not any(map(_has_content, row.values()))):
+            reader.formats[shaped[0][0]] = None
+            yield from shaped
+            continue
+        row = Row(record)
+        if record is None or (isinstance(record, Mapping) and not any(map(_has_content, row.values()))):
             reader.notes.add("skipped {} without text", "record")
         elif row.key(_LISTS) and not any(_has_content(row.get(key)) for key in _LISTS):
             reader.notes.add("skipped {} that lacked turns", "record")
@@ -206,21 +224,35 @@ def _from_record(record: Any, kind: str, reader: TurnReader) -> Iterator[Dialogu
 
 def _finished(dialogues: Iterator[Dialogue], row: Row, reader: TurnReader, remedy: str) -> Iterator[Dialogue]:
     """Apply the fields that any record may have beside its turns: marks, a persona, tools and reasoning."""
+    if not _has_extras(tuple(row)):
+        yield from dialogues
+        leave_out([row.rest], reader.notes, remedy)
+        return
     if is_unwanted(row):
         reader.notes.add("skipped {} that it marks as unwanted", "record")
         return
     if str(row.get("label")) == "0":
         reader.notes.add("learns {} with the label 0", "record", detail=". To leave one out, make its label false")
     system = row.take(*_PERSONAS)
-    persona = [read_message({"role": "system", **system}, 0, reader)[-1].text] if Row(system) else reader.texts(system)
+    persona = (
+        [read_message({"role": "system", **system}, 0, reader)[-1].text] if is_mapping(system) else reader.texts(system)
+    )
     tools = _take_tools(row)
     thought = take_reasoning(row, reader)
     for key in filter(REJECTED.fullmatch, row):
         reader.notes.add("does not learn {}", "rejected answer", _has_content(row.take(key)))
     for dialogue in dialogues:
-        reasoning = {dialogue.replies[-1]: thought, **dialogue.reasoning} if thought else dialogue.reasoning
-        yield replace(dialogue, persona=(*filter(None, persona), *dialogue.persona), reasoning=reasoning, tools=tools)
+        if thought:
+            dialogue = replace(dialogue, reasoning={dialogue.replies[-1]: thought, **dialogue.reasoning})
+        if persona or tools:
+            dialogue = replace(dialogue, persona=(*filter(None, persona), *dialogue.persona), tools=tools)
+        yield dialogue
     leave_out([row.rest], reader.notes, remedy)
+
+
+@lru_cache(256)
+def _has_extras(keys: tuple[str, ...]) -> bool:
+    return any(key in (*_PERSONAS, *_TOOLS, *REASONING) or is_mark(key) or REJECTED.fullmatch(key) for key in keys)
 
 
 def _conversation(turns: Sequence[Any], current: Any, reader: TurnReader) -> Iterator[Dialogue]:
@@ -231,6 +263,13 @@ def _conversation(turns: Sequence[Any], current: Any, reader: TurnReader) -> Ite
 
 def _exchange(prompt: Any, response: Any, reader: TurnReader) -> Iterator[Dialogue]:
     """Read a prompt and its response, each a text or messages. Only the response is learned."""
+    if isinstance(prompt, str) and isinstance(response, str) and reader.bot is None:  # the usual, fast case
+        turns = reader.text(prompt), reader.text(response)
+        if all(turns):
+            yield Dialogue(turns, (), (1,))
+        else:
+            reader.notes.add("skipped {} without a reply or a prompt", "dialogue")
+        return
     before, after = _side(prompt, "user", reader), _side(response, "bot", reader)
     if len(after) > 1 and plain(after[0].speaker) not in BOTS:  # the response repeats the whole conversation
         system = [message for message in before if message.speaker == "system" != after[0].speaker]
@@ -291,7 +330,7 @@ def _messages(turns: Iterable[Any], reader: TurnReader) -> list[Message]:
 
 def _side(value: Any, speaker: str, reader: TurnReader) -> list[Message]:
     """Read a prompt or a response, which is the `speaker`'s unless it names its own."""
-    if isinstance(value, Mapping) and value:
+    if is_mapping(value) and value:
         value = _take_turns(Row(value)) or [value]
     if not (is_list(value) and shape(value) == "messages"):
         return [Message(speaker, "\n".join(reader.texts(value)))]
@@ -312,7 +351,7 @@ def _take_prompt(row: Row, key: str, reader: TurnReader, required: bool = True) 
     if _is_text(prompt):
         passage = row.key(PASSAGES) if key in ("question", "query") else "context"
         keys = dict.fromkeys(("instruction", passage, key, "input"))
-        texts = [trimmed(as_text(row.take(each), reader.where)) for each in keys if _is_text(row.get(each))]
+        texts = [trimmed(as_text(row.take(each), reader.where)) for each in keys if each in row and _is_text(row[each])]
         prompt = "\n\n".join(filter(None, texts))
     history: Any = row.get("history")
     if not (is_list(history) and len(history) and all(is_list(pair) and len(pair) == 2 for pair in history)):
@@ -343,8 +382,8 @@ def _best(answers: Any, reader: TurnReader) -> Any:
 
 
 def _take_tools(row: Row) -> tuple[dict[str, Any], ...]:
-    key = row.key(("tools", "functions"))
-    schemas = json_value(row.get(key))
+    key = row.key(_TOOLS)
+    schemas = key and json_value(row[key])
     if not isinstance(schemas, list) or not all(isinstance(schema, dict) for schema in schemas):
         return ()
     row.take(key)
@@ -366,14 +405,21 @@ def _pair(row: Row) -> tuple[str, ...]:
     """Return the keys of a row's prompt and response, if it has both."""
     if "0" in row and "1" in row and not any(_has_content(row[key]) for key in row.keys() - {"0", "1"}):
         return "0", "1"  # two columns without a header
-    return next((pair for pair in _PAIRS if pair[0] in row and pair[1] in row), ())
+    return _named_pair(tuple(row))
+
+
+@lru_cache(256)
+def _named_pair(keys: tuple[str, ...]) -> tuple[str, ...]:
+    return next((pair for pair in _PAIRS if pair[0] in keys and pair[1] in keys), ())
 
 
 def _chosen_key(row: Row) -> str:
     """Return the key of the preferred answer. A value such as true or 1 is a mark, not an answer."""
-    keys = [key for key in row if _CHOSEN.fullmatch(key) and _has_content(row[key])]
-    has_rival = any(map(REJECTED.fullmatch, row))
-    return row.key(key for key in keys if has_rival or not re.fullmatch(r"(?i)true|false|yes|no|\d+", str(row[key])))
+    for key in filter(_CHOSEN.fullmatch, row):
+        is_verdict = re.fullmatch(r"(?i)true|false|yes|no|\d+", str(row[key])) and not any(map(REJECTED.fullmatch, row))
+        if _has_content(row[key]) and not is_verdict:
+            return key
+    return ""
 
 
 def _is_turn(value: Any) -> bool:
@@ -382,7 +428,7 @@ def _is_turn(value: Any) -> bool:
 
 
 def _is_text(value: Any) -> bool:
-    return not is_list(value) and not isinstance(value, Mapping)
+    return not is_list(value) and not is_mapping(value)
 
 
 def _has_content(value: Any) -> bool:

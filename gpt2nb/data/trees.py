@@ -2,23 +2,24 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from typing import Any
 
-from .fields import Row, as_number, is_list
+from .fields import Row, as_number, is_list, is_mapping, plain
 from .messages import TEXTS, is_unwanted
 from .notes import Notes
 
 _IDS = ("messageid", "msgid", "nodeid", "commentid", "postid", "id", "uuid")
 PARENTS = ("parentid", "parent", "parentmessageid", "parentmsgid", "parentuuid", "parentmessageuuid", "parentnode")
 _QUOTES = ("replyto", "replytoid", "inreplyto", "inreplytoid")  # in a chat, only the odd message has one
+_LINKS = frozenset({*PARENTS, *_QUOTES, "replies", "children"})
 CURRENT = ("currentnode", "currentid", "currentmessageid", "currentleafmessageuuid", "currentleaf")
 
 
 def paths(messages: Sequence[Any], current: Any, notes: Notes) -> list[list[Any]] | None:
     """Return one path through each tree, or None if the messages form none. A path leads to `current` if it can."""
-    names = {name for message in messages if isinstance(message, Mapping) for name in message}
-    if not Row(dict.fromkeys(names)).key((*PARENTS, *_QUOTES, "replies", "children")):
+    names = {name for message in messages if is_mapping(message) for name in message}
+    if _LINKS.isdisjoint(map(plain, names)):
         return None
     rows = [Row(message) for message in messages]
     parents = _parents(rows)

@@ -2,7 +2,9 @@
 
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import lru_cache
 from itertools import groupby, pairwise
+from operator import itemgetter
 from typing import Any
 
 from ..errors import Error
@@ -62,6 +64,7 @@ class Message:
     is_history: bool = False  # it belongs to the prompt
 
 
+@lru_cache(1024)
 def identity(speaker: str) -> str:
     """Return a speaker's name without its case. Its words stay apart, so that "Ann A" is not "Anna"."""
     return " ".join(speaker.replace("_", " ").replace("-", " ").casefold().split())
@@ -83,6 +86,8 @@ class TurnReader:
     speakers: dict[str, None] = field(default_factory=dict)
 
     def text(self, value: Any) -> str:
+        if type(value) is str and value.isascii() and value.isprintable():  # there is nothing to clean
+            return value.strip()
         if is_list(value) or (isinstance(value, Mapping) and value):
             problem = f"{self.where} has a {type(value).__name__} where a turn's text should be."
             raise Error(f"{problem} Make each turn a string.")
@@ -127,21 +132,20 @@ class TurnReader:
         bots = BOTS.intersection(names) if self.bot is None else frozenset({identity(self.bot)})
         if not bots and "system" in names[1:] and USERS.intersection(names):
             bots = frozenset({"system"})  # as in task-oriented corpora
-        instructors = _instructors(names, bots, any(message.has_role for message in messages))
-        persona = [message.text for name, message in zip(names, messages) if name in instructors and message.text]
-        spoken = self._spoken([pair for pair in zip(names, messages) if pair[0] not in instructors], bots)
-
+        named, persona = list(zip(names, messages)), []
+        if not SYSTEMS.isdisjoint(names):
+            instructors = _instructors(names, bots, any(message.has_role for message in messages))
+            persona = [message.text for name, message in named if name in instructors and message.text]
+            named = [(name, message) for name, message in named if name not in instructors]
         turns, replies, reasoning, tool_steps = [], [], {}, {}
-        for index, (name, pairs) in enumerate(groupby(spoken, key=lambda pair: pair[0])):
+        for index, (name, pairs) in enumerate(groupby(self._spoken(named, bots), key=itemgetter(0))):
             run = [message for _, message in pairs]
-            steps_end = max((at + 1 for at, message in enumerate(run) if message.step), default=0)
-            if steps := [each for each in run[:steps_end] if each.step or each.text]:
-                tool_steps[index] = tuple(each.step or {"role": "assistant", "content": each.text} for each in steps)
-            if thoughts := [message.reasoning for message in run[steps_end:] if message.reasoning]:
-                reasoning[index] = "\n".join(thoughts)
-            texts = [message.text for message in run[steps_end:] if message.text]
-            turns.append("\n".join(texts))
-            self.notes.add("joined {} to the same speaker's turn before", "turn", len(texts) - 1)
+            text, thought, steps = self._turn(run)
+            turns.append(text)
+            if thought:
+                reasoning[index] = thought
+            if steps:
+                tool_steps[index] = steps
             is_reply = index > 0 and (name in bots or not bots) and not run[-1].is_history
             if is_reply and any(message.unwanted for message in run):
                 self.notes.add("does not learn {} that it marks as unwanted", "turn")
@@ -151,6 +155,19 @@ class TurnReader:
             yield Dialogue(tuple(turns), tuple(persona), tuple(replies), reasoning=reasoning, tool_steps=tool_steps)
         else:
             self.notes.add("skipped {} without a reply", "dialogue")
+
+    def _turn(self, run: list[Message]) -> tuple[str, str, tuple[dict[str, Any], ...]]:
+        """Return the text, reasoning and tool steps of one speaker's messages. All up to the last step are steps."""
+        if len(run) == 1:
+            return run[0].text, run[0].reasoning, ()
+        end = max((at + 1 for at, message in enumerate(run) if message.step), default=0)
+        steps = [
+            each.step or {"role": "assistant", "content": each.text} for each in run[:end] if each.step or each.text
+        ]
+        texts = [message.text for message in run[end:] if message.text]
+        thoughts = [message.reasoning for message in run[end:] if message.reasoning]
+        self.notes.add("joined {} to the same speaker's turn before", "turn", len(texts) - 1)
+        return "\n".join(texts), "\n".join(thoughts), tuple(steps)
 
     def _spoken(self, named: list[tuple[str, Message]], bots: Collection[str]) -> list[tuple[str, Message]]:
         """Drop empty messages, and give tool steps and bare reasoning the name of the reply that they lead to."""
