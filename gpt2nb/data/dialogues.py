@@ -19,7 +19,8 @@ from .fields import TEXT_NAMES, Row, text_column
 from .formats import FORMATS, Part, Wanted, parts
 from .messages import TEXTS, is_chat_message
 from .notes import Notes, Preview, announce, example_rows, excerpt, learned, listed
-from .records import HEADER_NAMES, PASSAGES, TURN, from_columns, from_records, inner_records, is_tree, shape
+from .pairs import PASSAGES
+from .records import HEADER_NAMES, TURN, from_columns, from_records, inner_records, is_tree, shape
 from .sources import find
 from .tables import Headings
 from .transcripts import from_lines, is_chat, starts_turn

@@ -177,6 +177,14 @@ def is_mapping(value: Any) -> bool:
     return type(value) is dict or (type(value) is not str and value is not None and isinstance(value, Mapping))
 
 
+def is_scalar(value: Any) -> bool:
+    return not is_list(value) and not is_mapping(value)
+
+
+def has_content(value: Any) -> bool:
+    return len(value) > 0 if isinstance(value, str) or is_list(value) else value is not None
+
+
 @lru_cache(4096, typed=True)
 def plain(name: object) -> str:
     """A column's name without its case, spaces, hyphens and underscores."""

@@ -5,6 +5,7 @@ import re
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from functools import lru_cache
+from itertools import cycle
 from typing import Any
 
 from ..errors import Error
@@ -14,6 +15,7 @@ from .notes import listed
 from .turns import ROLES, Message, TurnReader
 
 # The names of fields, in plain form and best first.
+LISTS = ("messages", "conversations", "conversation", "turns", "dialogue", "dialog", "utterances", "chat")
 SPEAKERS = ["role", "from", "speaker", "author", "character", "sender", "name", "sendername", "username", "user"]
 SPEAKERS += ["senderid", "authorid", "userid"]
 TEXTS = ("content", "value", "text", "utterance", "message", "line", "dialogue", "body", "parts")
@@ -66,6 +68,32 @@ def is_unwanted(row: Row) -> bool:
         if unwanted:
             return True
     return False
+
+
+def is_message_list(value: Any) -> bool:
+    return is_list(value) and any(map(is_mapping, value))
+
+
+def take_turns(row: Row) -> Any:
+    """Take a record's list of turns, if it has one."""
+    for key in filter(row.__contains__, LISTS):
+        turns = row[key]
+        if isinstance(turns, str) and re.match(r'\s*\[\s*[{"]', turns):  # JSON in the cell of a table
+            turns = json_value(turns)
+        if is_list(turns):
+            row.take(key)
+            return list(turns)
+    return None
+
+
+def alternating(turns: Sequence[Any], first: str) -> list[Any]:
+    """Give bare turns the roles of a user and a bot."""
+    roles = cycle(("user", "bot") if first == "user" else ("bot", "user"))
+    return [turn if is_mapping(turn) else {"role": role, "text": turn} for turn, role in zip(turns, roles)]
+
+
+def read_messages(turns: Sequence[Any], reader: TurnReader) -> list[Message]:
+    return [message for index, turn in enumerate(turns) for message in read_message(turn, index, reader)]
 
 
 def read_message(record: Any, index: int, reader: TurnReader) -> list[Message]:
