@@ -24,6 +24,7 @@ from .records import HEADER_NAMES, TURN, from_columns, from_records, inner_recor
 from .sources import find
 from .tables import Headings
 from .transcripts import from_lines, is_chat, starts_turn
+from .trees import CURRENT
 from .turns import Dialogue, TurnReader, identity
 
 _GLANCE = 20  # records, and files, by which to recognise dialogues
@@ -172,7 +173,7 @@ def _is_record(value: Mapping[Any, Any]) -> bool:
         return all(shape(part[0]) in (None, TURN) for part in lists)
     if kind in (None, TURN):
         text = row.take(*TEXTS) if is_chat_message(row) else row.take(*PASSAGES)
-        return isinstance(text, str) or any(map(is_tree, value.values()))
+        return isinstance(text, str) or bool(row.key_like(CURRENT)) or any(map(is_tree, value.values()))
     has_text = any(isinstance(part, str | Mapping) for part in value.values()) and not _are_columns(value)
     return kind == "PersonaChat" or "messages" in map(shape, lists) or has_text
 

@@ -49,6 +49,9 @@ class Row(dict[str, Any]):
                 return key
         return ""
 
+    def key_like(self, pattern: re.Pattern[str]) -> str:
+        return next(filter(pattern.fullmatch, self), "")
+
     def take(self, *keys: str) -> Any:
         """Return the value of the first of these keys that the row has, and count that field as used."""
         for key in keys:
@@ -115,15 +118,16 @@ def leave_out(rows: Sequence[Mapping[Any, Any]], notes: Notes, remedy: str = "",
 
 def has_prose(value: Any) -> bool:
     """Return True if there are two words or more in a text, or in any text inside a list or mapping."""
+    return any(isinstance(each, str) and _words(each) > 1 for each in _contents(value))
+
+
+def _contents(value: Any) -> Iterator[Any]:
+    """Yield a value, and all that lies within it at any depth."""
     pending = [value]
     for each in pending:
-        if isinstance(each, str) and _words(each) > 1:
-            return True
-        if isinstance(each, Mapping):
-            pending.extend(each.values())
-        elif is_list(each):
-            pending.extend(each)
-    return False
+        yield each
+        if not is_scalar(each):
+            pending.extend(each.values() if is_mapping(each) else each)
 
 
 def unnested(records: Iterable[Any], names: Sequence[str], notes: Notes) -> Iterator[Any]:
@@ -140,15 +144,16 @@ def unnested(records: Iterable[Any], names: Sequence[str], notes: Notes) -> Iter
 def _inner_key(rows: Sequence[Mapping[str, Any]], names: Sequence[str]) -> str | None:
     cells = [cell for row in rows for cell in row.items()]
     columns = list(dict(cells))
-    if names:
-        outermost = {plain(column.partition(".")[0]) for column in columns}
-        has_own = all(name.partition(".")[0] in outermost or matching(columns, name) for name in names)
-    else:
-        is_named = any(plain(column.rpartition(".")[2]) in TEXT_NAMES for column in columns)
-        has_own = is_named or any(isinstance(value, str) and _words(value) > _TITLE_WORDS for _, value in cells)
-    for key, value in [] if has_own else cells:
+    outermost = {plain(column.partition(".")[0]) for column in columns}
+    missing = [name for name in names if name.partition(".")[0] not in outermost and not matching(columns, name)]
+    is_named = any(plain(column.rpartition(".")[2]) in TEXT_NAMES for column in columns)
+    has_text = is_named or any(isinstance(value, str) and _words(value) > _TITLE_WORDS for _, value in cells)
+    for key, value in cells:
         first = Row(value[0] if is_list(value) and len(value) else None)
-        if first and has_prose(value) and (names or not first.key(("role", "from"))):  # those are dialogues
+        if first and missing and any(missing[0].rpartition(".")[2] in Row(each) for each in _contents(value)):
+            return key
+        is_dialogue = first.key(("role", "from"))
+        if first and not (names or has_text or is_dialogue) and has_prose(value):
             return key
     return None
 

@@ -211,6 +211,7 @@ def _add_calls(message: Message, calls: list[Any], reader: TurnReader) -> None:
         if not name or not isinstance(arguments, dict):
             reader.notes.add("could not read {}, so the reply to each is not learned", "tool call")
             message.unwanted, arguments = True, {}
+        arguments = json.loads(reader.text(json.dumps(arguments, ensure_ascii=False, default=str)))  # clean its text
         entry = {"type": "function", "function": {"name": str(name or ""), "arguments": arguments}}
         if call_id := call.take("callid", "toolcallid", "id"):
             entry["id"] = str(call_id)

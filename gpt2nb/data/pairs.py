@@ -37,7 +37,7 @@ def _named_keys(keys: tuple[str, ...]) -> tuple[str, ...]:
 def chosen_key(row: Row) -> str:
     """Return the key of the preferred answer. Without a rejected one, a value such as true is a mark, not an answer."""
     for key in filter(_CHOSEN.fullmatch, row):
-        if has_content(row[key]) and (any(map(REJECTED.fullmatch, row)) or not _VERDICT.fullmatch(str(row[key]))):
+        if has_content(row[key]) and (row.key_like(REJECTED) or not _VERDICT.fullmatch(str(row[key]))):
             return key
     return ""
 

@@ -18,6 +18,7 @@ from .transcripts import role_messages
 from .turns import BOTS, Dialogue, Message, TurnReader
 
 _PERSONAS = ("personality", "persona", "system", "systemprompt", "systeminstruction")
+_BODIES = ("text", "body", "content")
 _TOOLS = ("tools", "functions")
 _GROUP = re.compile(r"(dialog(ue)?|conv(ersation)?|chat|thread|episode|scene)(id|no\.?|number)?")
 HEADER_NAMES = frozenset({"context", "chosen", *LISTS, *SPEAKERS, *TEXTS, *chain(*pairs.NAMES)})
@@ -34,7 +35,7 @@ def shape(record: Any) -> str | None:
     row = Row(record)
     turns = take_turns(row)
     pair = pairs.keys_of(row)
-    if not pair and pairs.chosen_key(row):
+    if pairs.chosen_key(row) and (not pair or row.key_like(REJECTED)):
         return "preferences"
     if turns is not None:
         keys = {key for turn in turns[:20] if is_mapping(turn) for key in turn}
@@ -43,8 +44,8 @@ def shape(record: Any) -> str | None:
         return "DialoGPT's table"
     if pair:
         return "pairs"
-    known = [names for names in (SPEAKERS, TEXTS, TIMES, trees.PARENTS) if row.key(names)]
-    return TURN if len(known) > 1 else None
+    known = [row.key(SPEAKERS), row.key(TEXTS), row.key(TIMES), row.key_like(trees.PARENT)]
+    return TURN if sum(map(bool, known)) > 1 else None
 
 
 def inner_records(record: Any, levels: int = _MOST_LEVELS) -> list[dict[str, Any]]:
@@ -61,15 +62,14 @@ def inner_records(record: Any, levels: int = _MOST_LEVELS) -> list[dict[str, Any
         else:
             for member in (each for each in members if isinstance(each, Mapping)):
                 found += inner_records(member, levels - 1) if shape(member) in (None, TURN) else [dict(member)]
-    outer = {key: value for key, value in record.items() if is_scalar(value)}
-    if "text" in outer:  # above questions, it is what they ask about
-        outer["passage"] = outer.pop("text")
+    # Above questions, a text is the passage that they ask about.
+    outer = {"passage" if plain(key) in _BODIES else key: value for key, value in record.items() if is_scalar(value)}
     return [outer | inner for inner in found]
 
 
 def is_tree(value: Any) -> bool:
     """Return True for messages by their ids, which name their parents."""
-    return is_mapping(value) and any(Row(node).key(trees.PARENTS) for node in islice(value.values(), 2))
+    return is_mapping(value) and any(Row(node).key_like(trees.PARENT) for node in islice(value.values(), 2))
 
 
 def from_records(records: Iterable[Any], reader: TurnReader) -> Iterator[Dialogue]:
@@ -175,7 +175,7 @@ def _from_record(record: Any, kind: str, reader: TurnReader) -> Iterator[Dialogu
         remedy = _REMEDY if is_scalar(row[ask]) else ""
         dialogues = pairs.exchange(pairs.take_prompt(row, ask, reader), response, reader)
     else:
-        dialogues = _conversation(take_turns(row) if row else record, row.take(*trees.CURRENT), reader)
+        dialogues = _conversation(take_turns(row) if row else record, row.get(row.key_like(trees.CURRENT)), reader)
     yield from _finished(dialogues, row, reader, remedy)
 
 

@@ -30,8 +30,8 @@ _STAMPED = re.compile(
 # What an app writes in a person's name. Some put U+200E before it.
 _ATTACHED = "file attached|Datei angehängt|archivo adjunto|fichier joint|arquivo anexado|file allegato"
 _PLACEHOLDER = re.compile(
-    rf"\u200e.*|.*\u200e<[^<>]+>|<[^<>]+>|\w+ omitted|(?P<file>.+) \((?:{_ATTACHED})\)|null"
-    r"|(This message was deleted|You deleted this message)\.?"
+    rf"\u200e.*|.*\u200e<[^<>]+>|<[^<>]+>|\w+( card)? omitted|(?P<file>.+) \((?:{_ATTACHED})\)|null"
+    r"|(This message was deleted|You deleted this message|Waiting for this message)\.?"
     r"|(?i:(missed|silenced) (group )?(voice |video )?call|(group )?(voice|video) call)"
     r"([.,] .*(call back|answer|\d.*))?"
     r"|(?i:live location shared|location: (https?://\S+|[-\d., ]+))|\w+: https?://maps\.\S+\?q=[-\d.,]+"

@@ -204,6 +204,13 @@ def test_a_tree_follows_the_current_node_or_else_the_last_try():
     assert turns([{"title": "Fish", "log": {"history": history}}]) == [("Name a fish.", "Cod.")]
 
 
+def test_a_trees_ids_are_in_the_column_that_the_parents_name():
+    rows = [user("Name a fish.", key="q", previous_key=None, user_id=1)]
+    rows += [bot(text, key=text, previous_key="q", user_id=2) for text in ("Cod.", "Eel.")]
+    assert turns(rows) == [("Name a fish.", "Eel.")]
+    assert turns({"active_leaf": "Cod.", "nodes": rows}) == [("Name a fish.", "Cod.")]
+
+
 def test_a_tree_can_hold_its_replies_within_itself():
     root = user("Name a fish.", replies=[bot("Owl.", rank=1, replies=[]), bot("Cod.", rank=0, replies=[])])
     assert turns([{"tree_id": 1, "prompt": root}] * 2) == [("Name a fish.", "Cod.")] * 2
@@ -239,6 +246,11 @@ def test_nested_records_get_the_fields_around_them(save):
     log = [{"sender": "human", "text": "Tea?"}, {"sender": "assistant", "text": "Gladly."}]
     chats = [{"name": "Tea", "created_at": "2024-03-04", "chat_messages": log}] * 2
     assert turns(chats) == [("Tea?", "Gladly.")] * 2 and holds_dialogues(chats)
+
+
+def test_named_columns_are_found_at_any_depth():
+    sets = [{"topic": "owls", "tags": [{"tag": "for all ages"}], "rounds": [{"cards": [{"ask": "Who?", "say": "Me"}]}]}]
+    assert turns(sets * 2, prompt="{topic}: {ask}", response="say") == [("owls: Who?", "Me")] * 2
 
 
 def test_nested_text_is_read_and_not_its_titles():
