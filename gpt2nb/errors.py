@@ -30,6 +30,14 @@ class OutOfMemory(WorkerError):
     """A worker ran out of memory, or the forecast says that it would."""
 
 
+class Interrupted(KeyboardInterrupt):
+    """The user stopped a run. Like any interrupt, it keeps a notebook's later cells from running."""
+
+    def _render_traceback_(self) -> list[str]:
+        """What IPython shows: the message alone."""
+        return [str(self)]
+
+
 class Notice(UserWarning):
     """Something was guessed, skipped or changed, and the work went on."""
 

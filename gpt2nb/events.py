@@ -3,11 +3,14 @@
 import json
 import math
 from collections.abc import Iterable
+from contextlib import suppress
 from dataclasses import dataclass, fields
 from itertools import zip_longest
+from pathlib import Path
 from typing import Any
 
 from .display import counted, duration
+from .files import MALFORMED, Content
 
 
 @dataclass(frozen=True, repr=False)
@@ -59,6 +62,24 @@ class Event:
         return f"Event({', '.join(f'{name}={value!r}' for name, value in self.record().items())})"
 
 
+def read_events(path: Path) -> list[Event]:
+    """Read a file of one event a line, up to the first line that was cut short."""
+    events = []
+    with suppress(OSError, *MALFORMED):
+        for line in path.read_bytes().splitlines():
+            events.append(Event.from_json(line.decode()))
+    return events
+
+
+def events_content(events: Iterable[Event]) -> Content:
+    return ["".join(event.to_json() + "\n" for event in events).encode()]
+
+
+def without_private_text(events: Iterable[Event]) -> list[Event]:
+    """Leave out samples, which may recite the data, and notices, which may name paths."""
+    return [event for event in events if event.kind not in ("sample", "notice")]
+
+
 def _without_nan(value: object) -> object:
     if isinstance(value, dict):
         return {name: _without_nan(each) for name, each in value.items()}
@@ -78,16 +99,23 @@ class History:
         self.validations: list[Event] = []
         self.samples: list[Event] = []
         self.memory: list[int] = []
-        self.resumed_from, self.seconds, self.progress, self.ending = 0, 0.0, 0.0, ""
+        self.resumed_from = 0
+        self.seconds = 0.0
+        self.progress = 0.0
+        self.ending = ""
+        self.stored_step: int | None = None
+        """The step whose weights the run's folder gives, for a reader that has looked there."""
         for event in events:
             self.add(event)
 
     def add(self, event: Event) -> None:
         kinds = {"step": self.steps, "validation": self.validations, "sample": self.samples}
         if event.kind == "start":  # from a checkpoint, so what came after that is undone
-            self.resumed_from, self.memory, self.ending = event.step, [], ""
+            self.resumed_from = event.step
+            self.memory = []
+            self.ending = ""
             for events in kinds.values():
-                events[:] = [each for each in events if 0 < event.step >= each.step]
+                events[:] = [each for each in events if each.step <= event.step] if event.step else []
         elif event.kind == "end":
             self.ending = event.text or ""
         kinds.get(event.kind, []).append(event)
@@ -97,7 +125,26 @@ class History:
 
     @property
     def best(self) -> Event | None:
+        """The validation of the weights that the run returns."""
+        if self.stored_step is not None:
+            return next((each for each in self.validations if each.step == self.stored_step), None)
         return next((each for each in reversed(self.validations) if each.best), None)
+
+    @property
+    def is_over(self) -> bool:
+        return bool(self.ending) or self.stored_step is not None
+
+    @property
+    def kept_step(self) -> int:
+        """The step that reports describe: the latest while the run trains, and then the one that it returns."""
+        if self.is_over and self.best:
+            return self.best.step
+        return self.stored_step or (self.steps[-1].step if self.steps else 0)
+
+    @property
+    def sample(self) -> Event | None:
+        """The latest sample up to `kept_step`."""
+        return next((each for each in reversed(self.samples) if each.step <= self.kept_step), None)
 
     def tokens_per_second(self, latest: int | None = None) -> float:
         """Within the steps of the latest call, leaving out the first, which warms up."""
@@ -112,18 +159,32 @@ class History:
         )
 
     def summary(self) -> list[tuple[str, str]]:
-        rows, unit = [], "tokens" if self.of_text else "items"
-        if self.steps:
-            rows.append(("training loss", f"{self.steps[0].loss:.3f} at first, {self.steps[-1].loss:.3f} now"))
+        """Return the figures of `kept_step`, as rows of a name and a text."""
+        rows = []
+        if steps := [each for each in self.steps if each.step <= self.kept_step]:
+            when = f"at step {steps[-1].step:,}" if self.is_over else "now"
+            rows.append(("training loss", f"{steps[0].loss:.3f} at first, {steps[-1].loss:.3f} {when}"))
         if self.validations:
-            first, last, best = self.validations[0], self.validations[-1], self.best
-            text = f"{first.loss:.3f} before" + (f", {last.loss:.3f} now" if last is not first else "")
-            rows.append(("validation loss", text))
-            rows += [("best checkpoint", f"step {best.step:,}, {best.loss:.3f}")] if best else []
-            rows += [("hits@1", f"{last.hits_at_1:.3f}")] if last.hits_at_1 is not None else []
-            rows += [(name, f"{value:.4g}") for name, value in (last.metrics or {}).items()]
+            rows += self._validation_rows()
         if self.steps:
+            unit = "tokens" if self.of_text else "items"
             rows.append(("speed", f"{self.tokens_per_second(latest=200):,.0f} {unit} a second"))
         if self.ending == "interrupted":
             rows.append(("to carry on", "make the same call again"))
+        return rows
+
+    def _validation_rows(self) -> list[tuple[str, str]]:
+        first, last, best = self.validations[0], self.validations[-1], self.best
+        shown = best if self.is_over else last
+        text = f"{first.loss:.3f} before"
+        if shown and shown is not first:
+            text += f", {shown.loss:.3f} {'after' if self.is_over else 'now'}"
+        rows = [("validation loss", text)]
+        if best:
+            later = f" (step {last.step:,} had {last.loss:.3f})" if self.is_over and last is not best else ""
+            rows.append(("best checkpoint", f"step {best.step:,}, {best.loss:.3f}{later}"))
+        if shown and shown.hits_at_1 is not None:
+            rows.append(("hits@1", f"{shown.hits_at_1:.3f}"))
+        if shown and shown.metrics:
+            rows += [(name, f"{value:.4g}") for name, value in shown.metrics.items()]
         return rows

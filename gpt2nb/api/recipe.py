@@ -16,7 +16,7 @@ from ..runs.disks import Sizes
 from ..runs.folder import RunFolder
 from ..runtime.backends import Backend
 from ..runtime.launch import on_rank_zero
-from ..settings import Resolved, Settings
+from ..settings import PLANNED, Resolved, Settings
 from ..training.loop import MemoryPlan
 from ..training.tasks import Task
 
@@ -43,7 +43,9 @@ class FoundRun:
 
     @property
     def stored_plan(self) -> dict[str, int]:
-        return self.stored.plan if self.stored else {}
+        """How the stored run cut up its work. Its precision is chosen anew, as the device may be another."""
+        plan = self.stored.plan if self.stored else {}
+        return {name: value for name, value in plan.items() if name in PLANNED}
 
 
 @dataclass(frozen=True)

@@ -17,6 +17,7 @@ from ..runs import weights
 from ..runs.checkpoints import Checkpoint
 from ..runs.description import Description
 from ..runs.folder import RunFolder
+from ..runtime.worker import own_random_state
 from ..tokenizer import Tokenizer
 from .language_model import LanguageModel
 from .sharing import Provenance, destination, write_adapter
@@ -37,8 +38,15 @@ class Run(Shown):
         resumed_from: int | None = None,
         data: Data | None = None,
     ) -> None:
-        self._folder, self._description, self._module, self._data = folder, description, module, data
-        self._history, self._events = History(events, description.identity.kind), events
+        self._folder = folder
+        self._description = description
+        self._module = module
+        self._data = data
+        self._events = events
+        self._history = History(events, description.identity.kind)
+        self._steps = max((each.step for each in self._history.steps), default=0)
+        if best := folder.checkpoints.best(until=self._steps):
+            self._history.stored_step = best.state.step
         self.out = folder.path
         self.resumed_from = self._history.resumed_from if resumed_from is None else resumed_from
         self._loaded: dict[Path, LanguageModel | nn.Module] = {}
@@ -65,7 +73,7 @@ class Run(Shown):
 
     @property
     def settings(self) -> dict[str, Any]:
-        """Those that decide what is learned, with their defaults filled in, and those that the planner chose."""
+        """Those that decide what is learned, with their defaults filled in, and the precision and plan last used."""
         return {**self._description.settings, **self._description.plan}
 
     @property
@@ -80,7 +88,9 @@ class Run(Shown):
     @cached_property
     def model(self) -> Any:
         """The best by validation loss, or else the last."""
-        return self._model_of(self._best())
+        checkpoint = self._best()
+        self._history.stored_step = checkpoint.state.step  # another, if the best has been damaged or replaced
+        return self._model_of(checkpoint)
 
     @cached_property
     def last(self) -> Any:
@@ -97,7 +107,7 @@ class Run(Shown):
         path, checkpoint = destination(folder), self._best()
         if (trained := weights.read_adapter(checkpoint)) is None:
             raise Error("This run has no adapter, as it was made without lora=. Save it whole, with run.model.save.")
-        base, provenance = weights.model_folder(checkpoint), _provenance(checkpoint)
+        base, provenance = weights.model_folder(checkpoint), _provenance(checkpoint, self._description)
         write_adapter(path, trained, self._description.settings["lora"], base, provenance)
         return path
 
@@ -127,7 +137,7 @@ class Run(Shown):
 
     def _first_whole(self, folders: list[Path]) -> Checkpoint:
         """This run's own come first, should a later call have trained on in the folder."""
-        store, steps = self._folder.checkpoints, max((each.step for each in self._history.steps), default=0)
+        store, steps = self._folder.checkpoints, self._steps
         later = {each.path for each in store.listed() if each.state.step > steps}
         checkpoint = next(store.whole(sorted(dict.fromkeys(folders), key=later.__contains__)), None)
         if checkpoint is None:
@@ -153,8 +163,9 @@ class Run(Shown):
     def _read(self, checkpoint: Checkpoint) -> LanguageModel | nn.Module:
         identity = self._description.identity
         if identity.kind != "finetune":
-            return weights.read_module(checkpoint, self._module)
-        model = model_in(checkpoint)
+            with own_random_state():  # a class's own loader draws first weights
+                return weights.read_module(checkpoint, self._module)
+        model = model_in(checkpoint, self._description)
         model.trained_on = self._data
         return model
 
@@ -168,13 +179,14 @@ class Run(Shown):
         return Card(f"Run: {self._description.identity.title}", [*rows, ("folder", str(folder))])
 
 
-def model_in(checkpoint: Checkpoint) -> LanguageModel:
-    """Of a checkpoint of `finetune`."""
+def model_in(checkpoint: Checkpoint, description: Description | None = None) -> LanguageModel:
+    """Load the language model from a checkpoint of `finetune`. Only its run's `description` has the data's name."""
+    description = description or checkpoint.description
     module, folder = weights.read_language_module(checkpoint), weights.model_folder(checkpoint)
-    model = LanguageModel(module, Tokenizer.from_folder(folder), checkpoint.description.identity.title)
-    model.provenance = _provenance(checkpoint)
+    model = LanguageModel(module, Tokenizer.from_folder(folder), description.identity.title)
+    model.provenance = _provenance(checkpoint, description)
     return model
 
 
-def _provenance(checkpoint: Checkpoint) -> Provenance:
-    return Provenance.of_run(checkpoint.description, History(checkpoint.history()), checkpoint.state.step)
+def _provenance(checkpoint: Checkpoint, description: Description) -> Provenance:
+    return Provenance.of_run(description, History(checkpoint.history()), checkpoint.state.step)

@@ -11,10 +11,10 @@ from ..files import Name
 from ..memory.planner import describe
 from ..model.base import CausalModel
 from ..model.config import PUBLISHED, Config
-from ..model.folder import CONFIG, read_config
+from ..model.folder import ADAPTER_CONFIG, read_config
 from ..model.grow import missing_tokens
 from ..model.hub import HubModel, canonical, fetch, folder_of, local_folder
-from ..runs import fingerprints
+from ..runs import fingerprints, format1
 from ..runs.description import Description, Identity, Source
 from ..runs.folder import RunFolder, is_run_folder, owning_run
 from ..runs.weights import model_folder, sound_description
@@ -91,7 +91,7 @@ def find_start(model: Name | LanguageModel | Run, data: dict[str, Source], out: 
     if earlier is None:
         return _by_name(model)
     with suppress(Error):
-        if Path(model).expanduser().exists() and (now := _by_name(model)).source == earlier.source:
+        if Path(model).expanduser().exists() and (now := _by_name(model)).source.matches(earlier.source):
             return now
     notice(f"{model} has changed or is gone since the run began from it, so the run goes on from its own checkpoint.")
     return earlier
@@ -111,7 +111,7 @@ def _by_name(model: Name) -> Start:
 
 def _is_adapter(model: Name) -> bool:
     is_published = not local_folder(model) and canonical(str(model)) in PUBLISHED
-    return not is_published and not (folder_of(model) / CONFIG).exists()
+    return not is_published and (folder_of(model) / ADAPTER_CONFIG).exists()
 
 
 def _origin(folder: Name) -> str:
@@ -137,7 +137,7 @@ def _from_earlier_run(model: Path, data: dict[str, Source], out: Name | None, gi
         return None
     for folder in RunFolder.defaults() if out is None else [RunFolder.at(out)]:
         checkpoints = folder.checkpoints.listed()
-        stored = checkpoints[0].description if checkpoints else None
+        stored = folder.description() if checkpoints else None
         if not stored or not _began_from(stored, model):
             continue
         identity = replace(stored.identity, sources=stored.identity.sources | data)
@@ -153,8 +153,7 @@ def _from_earlier_run(model: Path, data: dict[str, Source], out: Name | None, gi
 
 
 def _began_from(stored: Description, model: Path) -> bool:
-    identity, source = stored.identity, stored.identity.sources["model"]
-    if identity.kind != "finetune" or identity.details:
-        return identity.origin == _origin(model)
-    from_the_hub = source.fingerprint.rpartition("/")[2] == source.name
-    return not from_the_hub and model.name == source.name  # all that a run without details knows of its folder
+    identity = stored.identity
+    if identity.kind == "finetune" and not identity.details:
+        return format1.began_from(model, *identity.sources["model"])
+    return identity.origin == _origin(model)

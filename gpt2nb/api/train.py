@@ -1,23 +1,18 @@
 """`train`: any module, dataset and loss. It builds a `Recipe`, and hands that to the `Trainer` that `finetune` uses."""
 
-import math
 from dataclasses import replace
-from numbers import Real
 from typing import Any
 
-import numpy as np
-import torch
 from torch import nn
 
-from ..errors import Error
+from ..errors import Error, notice
 from ..files import Name
 from ..memory import retreat
-from ..runs import fingerprints
-from ..runs.description import Description, Identity, Source
-from ..runs.weights import state_of, trainable
+from ..runs.description import Description
 from ..runtime.choice import choose_backend
 from ..settings import resolve
-from ..training.module_call import Collate, ModuleCall, Schedule, checkpoint_sizes, require_dataset
+from ..training.identity import identify, made_optimizer
+from ..training.module_call import Collate, ModuleCall, Schedule, checkpoint_sizes
 from ..training.objectives import Loss, Metrics
 from ..training.optimizers import TorchOptimizerOf
 from .recipe import FoundRun, Recipe
@@ -56,30 +51,19 @@ def train(
 
 
 def _recipe(call: ModuleCall, out: Name | None) -> Recipe:
-    task, dataset, collate, schedule, given = call.task, call.dataset, call.collate, call.schedule, call.given
-    backend, module = choose_backend(given.device, given.workers), task.module
-    shapes = {name: list(each.shape) for name, each in state_of(module).items()}
-    sources = {
-        "model": Source(type(module).__name__, fingerprints.digest([shapes, list(trainable(module))])),
-        "data": _data_source(dataset),
-        "validation": _validation_source(given.validation),
-    }
-    own_lr = None
-    if task.optimizer:
-        sources["optimizer"], own_lr = _optimizer_source(task.optimizer, module)
-    if schedule:
-        sources["schedule"] = _schedule_source(schedule)
-    salt = ""
-    if not out:  # unseeded weights differ in every kernel, so they must not stop a named run from resuming
-        code = " ".join(map(fingerprints.digest, (task.loss, collate)))
-        salt = f"{fingerprints.of_weights(state_of(module))} {code}"
-    identity = Identity("train", sources, {"loss": fingerprints.of_code(task.loss, collate)}, salt)
-
+    task, given, module = call.task, call.given, call.task.module
+    backend = choose_backend(given.device, given.workers)
+    call.require_a_batch()
+    identity = identify(call)
     found = FoundRun.find(out, identity, given, backend)
+    if identity.doubt and out is None:
+        notice(
+            f"This call starts a new run, since it cannot be told from a similar one: {identity.doubt}. "
+            f"To resume it later, pass out={str(found.folder.path)!r}."
+        )
     wanted = found.with_stored_defaults(given, identity.kind)
-    wanted = replace(wanted, lr=wanted.lr or own_lr)
-    if not found.stored:
-        call.require_a_batch()
+    if task.optimizer and not wanted.lr:
+        wanted = replace(wanted, lr=float(made_optimizer(task.optimizer, module).param_groups[0]["lr"]))
     training, validation = call.split(wanted)
     if task.metrics and not validation:
         raise Error("metrics are taken on the validation data, and there is none. Pass validation=.")
@@ -95,44 +79,6 @@ def _recipe(call: ModuleCall, out: Name | None) -> Recipe:
         validation=validation,
         plans=retreat.for_a_module(replace(call, given=wanted), settings, backend, found.stored_plan),
         sizes=checkpoint_sizes(module, settings.optimizer),
-        schedule=schedule,
+        schedule=call.schedule,
         module=module,
     )
-
-
-def _data_source(dataset: Any) -> Source:
-    require_dataset(dataset)
-    return Source(f"{len(dataset)} items", fingerprints.of_dataset(dataset))
-
-
-def _validation_source(validation: object) -> Source:
-    return (
-        Source(str(validation), str(validation)) if isinstance(validation, float | None) else _data_source(validation)
-    )
-
-
-def _optimizer_source(make: TorchOptimizerOf, module: nn.Module) -> tuple[Source, float]:
-    """And its learning rate. It is known by what it is, not by the code that made it, and is tried on a copy."""
-    weights = [nn.Parameter(torch.empty_like(each, device="cpu")) for each in trainable(module).values()]
-    try:
-        made = make(list(weights))
-    except (TypeError, ValueError) as error:
-        raise Error(f"optimizer(parameters) failed: {error}. Try lambda p: torch.optim.SGD(p, lr=0.1).") from error
-    if not isinstance(made, torch.optim.Optimizer) or not made.param_groups[0].get("lr"):
-        raise Error(f"optimizer(parameters) must give a torch optimizer with a learning rate, not {made!r:.60}.")
-    if {id(each) for group in made.param_groups for each in group["params"]} - set(map(id, weights)):
-        raise Error("optimizer(parameters) must use the parameters that it is given, since workers train a copy.")
-    shown = ("lr", "betas", "eps", "weight_decay", "momentum", "dampening", "nesterov", "amsgrad", "alpha", "maximize")
-    groups = [[len(group["params"]), *(group.get(name) for name in shown)] for group in made.param_groups]
-    name = type(made).__name__
-    return Source(name, fingerprints.digest([name, groups])), float(made.param_groups[0]["lr"])
-
-
-def _schedule_source(schedule: Schedule) -> Source:
-    factors: list[str] = []
-    for progress in np.linspace(0, 1, 200, endpoint=False).tolist():
-        factor = schedule(progress)
-        if not isinstance(factor, Real | torch.Tensor) or not 0 <= float(factor) < math.inf:
-            raise Error(f"schedule({progress}) must be a factor of 0 or more, not {factor!r:.60}.")
-        factors.append(f"{float(factor):.6g}")
-    return Source("your own", fingerprints.digest(factors))

@@ -7,7 +7,7 @@ from dataclasses import replace
 from functools import partial
 from typing import TypeVar
 
-from ..errors import Error, OutOfMemory, notice
+from ..errors import Error, Interrupted, OutOfMemory, notice
 from ..events import Event, History
 from ..memory.timing import Expectation
 from ..runs import disks, lock
@@ -34,8 +34,11 @@ class Trainer:
     def __init__(self, recipe: Recipe, on_event: OnEvent | None, progress: bool) -> None:
         if on_event is not None and not callable(on_event):
             raise Error(f"on_event must be a function that takes an event, not {type(on_event).__name__}.")
-        self.recipe, self.backend, self.on_event = recipe, recipe.backend, on_event
-        self.folder, self.description = recipe.found.folder, recipe.description
+        self.recipe = recipe
+        self.backend = recipe.backend
+        self.on_event = on_event
+        self.folder = recipe.found.folder
+        self.description = recipe.description
         self.shown = progress and self.backend.leads
         self.events: list[Event] = []
         self.stop, self.started = threading.Event(), threading.Event()
@@ -44,7 +47,6 @@ class Trainer:
     def run(self) -> Run:
         if stored := self.recipe.found.stored:
             stored.require_same(self.description, self.folder.path)
-            stored.warn_of_changed_code(self.description, self.folder.path)
             self.description = replace(self.description, given=stored.given, plan=stored.plan)
         with own_random_state(), ExitStack() as claim:
             checkpoint = self.once(self.finished_checkpoint) or self.once(partial(self.open, claim))
@@ -55,7 +57,10 @@ class Trainer:
                     identity = self.description.identity
                     show_finished(identity.title, History(self.events, identity.kind))
             else:
-                self.train(checkpoint)
+                try:
+                    self.train(checkpoint)
+                except KeyboardInterrupt:
+                    raise Interrupted(self.what_was_kept()) from None
         if self.callback_error and not isinstance(self.callback_error, KeyboardInterrupt):
             raise self.callback_error
         return Run(self.folder, self.description, self.events, self.recipe.module, start.step, self.recipe.data)
@@ -78,9 +83,9 @@ class Trainer:
         checkpoint = self.folder.checkpoints.resume_point()
         if checkpoint:  # another run may have used the folder since it was first read
             checkpoint.description.require_same(self.description, self.folder.path)
-            if self.lacks_base():
-                notice(f"{self.folder.base} is damaged or gone, so it is written anew from the pretrained model.")
-                self.folder.write_base(self.recipe.task.for_workers(True).base_files(self.recipe.settings.seed))
+        if self.folder.checkpoints.folders() and self.lacks_base():
+            notice(f"{self.folder.base} is damaged or gone, so it is written anew from the pretrained model.")
+            self.folder.write_base(self.recipe.task.for_workers(True).base_files(self.recipe.settings.seed))
         return checkpoint
 
     def lacks_base(self) -> bool:
@@ -137,14 +142,14 @@ class Trainer:
         planned = plan.settings.planned
         if self.recipe.module is not None:  # of the user's module, only the batch can be cut up
             planned = {"micro_batch": plan.settings.micro_batch}
-        return replace(self.description, plan=planned)
+        return replace(self.description, plan={**planned, "precision": plan.settings.precision})
 
     def launch(self, plan: MemoryPlan, retention: disks.Retention, checkpoint: Checkpoint | None) -> None:
         recipe, backend = self.recipe, self.backend
         self.description = self.description_with(plan)
         task = recipe.task.for_workers(needs_start=not checkpoint)
         self.events = self.once(lambda: self.folder.history(until=checkpoint)) if checkpoint else []
-        self.once(lambda: self.folder.begin(self.description, self.events, resumes=bool(checkpoint)))
+        self.once(lambda: self.folder.begin(self.description, self.events))
         if checkpoint and not checkpoint.optimizer_file:
             notice("This checkpoint has only the weights, so the optimizer starts afresh and resuming is inexact.")
         saver, state = Saver(self.folder, self.description, retention), self.state_at(checkpoint)
@@ -188,6 +193,17 @@ class Trainer:
         view.tick()
 
     # Finish
+
+    def what_was_kept(self) -> str:
+        """Tell a user who has stopped the run where it stands, and how to go on."""
+        steps = [each.state.step for each in self.folder.checkpoints.listed() if not each.is_only_best]
+        if not steps:
+            return "Stopped before anything was saved. Run the cell again to start."
+        out = repr(str(self.folder.path))
+        resumes_by_itself = self.folder == self.recipe.found.folder and not self.description.identity.doubt
+        again = "Run the cell again" if resumes_by_itself else f"Run the cell again with out={out}"
+        module = "" if self.recipe.module is None else ", module"
+        return f"Stopped, and saved up to step {steps[0]:,}. {again} to go on, or use gpt2nb.open_run({out}{module})."
 
     def warn_if_no_better(self) -> None:
         history = History(self.events)

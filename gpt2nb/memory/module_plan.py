@@ -3,10 +3,9 @@
 from bisect import bisect_left
 from dataclasses import dataclass, replace
 
-from torch.nn.modules.batchnorm import _BatchNorm
-
 from ..errors import Error
 from ..model.config import Config
+from ..model.state import has_batch_norm
 from ..runs.disks import Sizes
 from ..runtime.backends import Backend
 from ..settings import Resolved, Settings, resolve
@@ -121,4 +120,4 @@ def _runtime(tracer: Tracer, settings: Resolved, backend: Backend, parts: dict[s
 
 
 def _has_batch_norm(tracer: Tracer) -> bool:
-    return any(isinstance(each, _BatchNorm) for each in tracer.call.task.module.modules())
+    return has_batch_norm(tracer.call.task.module)

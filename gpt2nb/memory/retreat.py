@@ -5,8 +5,9 @@ from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from functools import partial
 
-from ..errors import notice
+from ..errors import OutOfMemory, notice
 from ..model.config import Config
+from ..model.state import has_batch_norm
 from ..runtime.backends import Backend
 from ..settings import Resolved, Settings
 from ..training.loop import MemoryPlan
@@ -60,6 +61,11 @@ def for_a_module(
         rows = first.settings.micro_batch
     yield first
     while rows > 1 and not given.micro_batch and not settings.step_in_backward:
+        if has_batch_norm(call.task.module):
+            raise OutOfMemory(
+                f"Memory ran out with {rows} items at a time. Batch norm learns something else from fewer, so that "
+                f"choice is yours: pass micro_batch={math.ceil(rows / 2)}, or a smaller batch_size."
+            )
         rows = math.ceil(rows / 2)
         yield replace(first, settings=replace(settings, micro_batch=rows))
 

@@ -75,14 +75,15 @@ def write_new_rows(module: CausalModel) -> None:
 
 
 def add_lora(module: CausalModel, rank: int, seed: int) -> None:
-    """Freeze the model and give each matrix in its blocks an adapter. A ranking head stays as it is."""
+    """Give an adapter to each matrix in the blocks that is not frozen, and freeze all else but a ranking head."""
+    learning = {each for each in module.parameters() if each.requires_grad}
     head = set(module.ranking_head.parameters()) if module.ranking_head else set()
     for parameter in set(module.parameters()) - head:
         parameter.requires_grad_(False)
     generator = torch.Generator().manual_seed(seed)
     for parent in [each for block in module.blocks for each in block.modules()]:
         for name, child in parent.named_children():
-            if isinstance(child, Projection | nn.Linear):
+            if isinstance(child, Projection | nn.Linear) and child.weight in learning:
                 kind = LowRankProjection if isinstance(child, Projection) else LowRankLinear
                 setattr(parent, name, kind(child, rank, generator))
     freeze_embeddings(module)

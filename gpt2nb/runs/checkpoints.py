@@ -1,7 +1,6 @@
 """Checkpoints: written aside, verified, then published. What cannot be read is set aside, and never deleted."""
 
 import json
-import os
 import re
 import shutil
 import time
@@ -13,15 +12,14 @@ from pathlib import Path
 from typing import Any
 
 from ..errors import notice
-from ..events import Event
+from ..events import Event, read_events
 from ..files import MALFORMED, Content, checksum, file_content, json_content, rename, replace_file, write_verified
-from . import disks
+from . import disks, format1
 from .description import FORMAT, Description, check_format
 from .disks import Retention
-from .history import HISTORY, read_archive, read_history
 from .state import TrainState
 
-MANIFEST, OPTIMIZER = "checkpoint.json", "optimizer.safetensors"
+MANIFEST, OPTIMIZER, HISTORY = "checkpoint.json", "optimizer.safetensors", "history.jsonl"
 _FOR_RESUMING = (OPTIMIZER, HISTORY)
 
 
@@ -58,8 +56,12 @@ class Checkpoint:
 
     @property
     def validation_loss(self) -> float | None:
-        loss: float | None = self.manifest["validation_loss"]
-        return loss
+        return self.manifest["validation_loss"]
+
+    @property
+    def is_only_best(self) -> bool:
+        """Whether it is only there for its weights, which were the best so far. No run resumes from it."""
+        return bool(self.manifest.get("only_best"))
 
     def has(self, name: str) -> bool:
         return name in self.manifest["files"]
@@ -69,23 +71,18 @@ class Checkpoint:
         return self.path / OPTIMIZER if self.has(OPTIMIZER) else None
 
     def history(self) -> list[Event]:
-        """With its own save, which happened after its events were written."""
-        events = read_archive(self.run, self.manifest.get("archive", ())) + read_history(self.path / HISTORY)
+        """Read its events, and add its own save, which happened after they were written."""
+        events = format1.archived_events(self.run, self.manifest) + read_events(self.path / HISTORY)
         return [*events, Event("save", self.state.step, text=self.path.name)]
 
     def damage(self, verify: bool = True) -> str | None:
         """What keeps its weights from opening, if anything. Without `verify`, only the sizes are compared."""
-        return self._damage_in([name for name in self.manifest["files"] if name not in _FOR_RESUMING], verify)
-
-    def description_damage(self) -> str | None:
-        """In the small files that say what the model is."""
-        small = (name for name in self.manifest["files"] if not name.endswith((".safetensors", HISTORY)))
-        return self._damage_in(small, verify=True)
+        return self.damage_in([name for name in self.manifest["files"] if name not in _FOR_RESUMING], verify)
 
     def resuming_damage(self) -> str | None:
-        return self._damage_in(filter(self.has, _FOR_RESUMING), verify=True)
+        return self.damage_in(filter(self.has, _FOR_RESUMING))
 
-    def _damage_in(self, names: Iterable[str], verify: bool) -> str | None:
+    def damage_in(self, names: Iterable[str], verify: bool = True) -> str | None:
         for name in names:
             expected = self.manifest["files"][name]
             try:
@@ -184,9 +181,10 @@ class CheckpointStore:
         scored = [each for each in self.listed() if each.validation_loss is not None]
         return sorted(scored, key=lambda each: each.validation_loss or 0.0)
 
-    def best(self) -> Checkpoint | None:
-        """Among those whose files are all there."""
-        return next((each for each in self.by_validation() if not each.damage(verify=False)), None)
+    def best(self, until: int) -> Checkpoint | None:
+        """Return the best up to step `until`, among those whose files are all there."""
+        earlier = (each for each in self.by_validation() if each.state.step <= until)
+        return next((each for each in earlier if not each.damage(verify=False)), None)
 
     def whole(self, folders: Iterable[Path]) -> Iterator[Checkpoint]:
         """Those of `folders` whose weights verify, with a warning for each of the others."""
@@ -200,7 +198,8 @@ class CheckpointStore:
 
     def resume_point(self) -> Checkpoint | None:
         """The newest checkpoint that can be resumed exactly, or else the newest whose weights are whole."""
-        folders = self.folders()
+        only_best = [each.path for each in self.listed() if each.is_only_best]
+        folders = [each for each in self.folders() if each not in only_best]
         whole = self.whole(folders)
         newest = next(whole, None)
         if damaged := folders[: folders.index(newest.path)] if newest else folders:
@@ -215,19 +214,24 @@ class CheckpointStore:
         return newest.without_optimizer() if damage.startswith(OPTIMIZER) else newest
 
     def prune(self, step: int, retention: Retention) -> None:
-        """Call this once the checkpoint of `step` is whole."""
+        """Delete what `retention` does not keep. Call this once the checkpoint of `step` is whole."""
         readable = [each for each in self.listed() if each.state.step <= step and not each.damage(verify=False)]
-        kept = readable[: retention.recent]
-        if retention.upload_seconds and readable:
-            uploaded = (each for each in readable if _age(each) >= retention.upload_seconds)
-            kept.append(next(uploaded, readable[-1]))
-        best = self.best() if retention.best else None
+        resumable = [each for each in readable if not each.is_only_best]
+        uploaded = [each for each in readable if _age(each) >= retention.upload_seconds]
+        kept = resumable[: retention.recent]
+        if retention.upload_seconds and resumable:
+            kept.append(next((each for each in resumable if each in uploaded), resumable[-1]))
+        ranked = [each for each in self.by_validation() if each in readable]
+        best = ranked[:1] + [each for each in ranked if each in uploaded][:1]
         for checkpoint in (each for each in readable if each not in kept):
             with suppress(OSError):  # the save itself has worked
-                checkpoint.drop_optimizer() if checkpoint == best else checkpoint.delete()
+                if checkpoint in best:
+                    checkpoint.drop_optimizer()
+                else:
+                    checkpoint.delete()
         for leftover in self.run.glob("checkpoints/step-*.partial"):
             disks.delete_folder(leftover)
 
 
 def _age(checkpoint: Checkpoint) -> float:
-    return time.time() - os.path.getmtime(checkpoint.path / MANIFEST)
+    return max(0.0, time.time() - (checkpoint.path / MANIFEST).stat().st_mtime)

@@ -4,6 +4,7 @@ import os
 from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
+from itertools import combinations
 from pathlib import Path
 from typing import Any, Protocol, runtime_checkable
 
@@ -90,8 +91,10 @@ def why_incomparable(runs: Sequence[Entry]) -> list[str]:
     """Each is a reason why a lower loss need not mean a better model."""
     identities = [run.description.identity for run in runs]
     reasons = []
-    if _differ(each.kind for each in identities) or _differ(each.details.get("loss") for each in identities):
+    if _differ(each.kind for each in identities):
         reasons.append("the runs have different loss functions")
+    if any("loss" in one.changes(other) for one, other in combinations(identities, 2)):
+        reasons.append("the same weights give different losses, so the loss functions or the modules differ")
     if _differ(run.vocabulary for run in runs if run.vocabulary):
         reasons.append("the tokenizers differ, and a loss is counted by the token")
     for name in _PART_OF_THE_LOSS:
@@ -106,7 +109,7 @@ def _validation_data(run: Entry) -> list[str]:
     sources = run.description.identity.sources
     held_out = sources.get("validation", Source("", ""))
     is_a_share = held_out.name == held_out.fingerprint
-    return [held_out.fingerprint, sources["data"].fingerprint] if is_a_share else [held_out.fingerprint]
+    return [each.fingerprint or each.name for each in ([held_out, sources["data"]] if is_a_share else [held_out])]
 
 
 def _split_differently(runs: Sequence[Entry]) -> bool:

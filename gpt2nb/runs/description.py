@@ -1,23 +1,29 @@
 """What `run.json` says, and whether a call means the run that it describes."""
 
-import hashlib
 import json
 import re
 from collections.abc import Mapping
-from dataclasses import dataclass, field, replace
+from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from ..errors import Error, notice
+from ..errors import Error
 from ..settings import LEARNING, Resolved, Settings
+from . import fingerprints, format1
 
-FORMAT = 1
-_WHEN_NOT_STORED: dict[str, Any] = {"shortlist": False, "freeze": None}
+FORMAT = 2
+TOLERANCE = 2e-5
+"""Relative. Another CPU rounds a loss differently by about a tenth of this."""
 
 
 class Source(NamedTuple):
     name: str
     fingerprint: str
+
+    def matches(self, other: "Source") -> bool:
+        if fingerprints.UNKNOWN in (self.fingerprint, other.fingerprint):
+            return self.name == other.name
+        return self.fingerprint == other.fingerprint
 
 
 @dataclass(frozen=True)
@@ -29,26 +35,51 @@ class Identity:
     sources: dict[str, Source]
     """The model, the data, the validation data, and any optimizer or schedule of the user's own."""
     details: dict[str, str] = field(default_factory=dict)
-    """Fingerprints of what `sources` leave out. Runs that were stored without them match any."""
-    salt: str = ""
-    """Whatever else gives another default folder, but does not stop a named one from resuming."""
+    """Fingerprints of what `sources` leave out."""
     origin: str = ""
-    """The name of the folder that the model came from, by which it is known once that is gone."""
+    """A fingerprint of the path of the model's folder, by which the model is known once that is gone."""
     base: dict[str, Any] = field(default_factory=dict)
     """The name, revision and subfolder of the model on the Hub that it descends from, if that is known."""
     chats: bool = False
     """Whether the data is dialogues."""
+    behaviour: dict[str, list[float]] = field(default_factory=dict)
+    """What the functions given to `train` computed when they were tried, by "which function: on what"."""
+    salt: str = ""
+    """Whatever else gives another default folder, but does not stop a named one from resuming."""
+    doubt: str = ""
+    """Why it cannot be told from a similar job, if so. It then resumes no default folder."""
 
     @property
     def title(self) -> str:
         return f"{self.sources['model'].name} on {self.sources['data'].name}"
 
-    def folder_name(self, given: Settings, detailed: bool = False) -> str:
+    def folder_names(self, given: Settings) -> tuple[str, str]:
+        """Return the name of its default folder, and one that an older release may have used."""
         settings = {name: value for name, value in given.changed().items() if name != "validation"}
-        hashed = [self.sources, settings, self.salt, *([self.details] if detailed else [])]
-        digest = hashlib.sha256(json.dumps(hashed, sort_keys=True).encode()).hexdigest()
-        words = (re.sub(r"[^\w.-]+", "_", self.sources[what].name)[:40] for what in ("model", "data"))
-        return "-".join([*words, digest[:8]])
+        hashed: list[object] = [self.sources, settings, self.salt]
+        words = [re.sub(r"[^\w.-]+", "_", self.sources[what].name)[:40] for what in ("model", "data")]
+        name = "-".join([*words, fingerprints.of_json(hashed)[:8]])
+        return name, format1.second_folder_name(name, hashed, self.details)
+
+    def changes(self, other: "Identity") -> set[str]:
+        """Return the names of the details and the functions that differ, among those that both have."""
+        found = {what for what, detail in self.details.items() if other.details.get(what, detail) != detail}
+        for trial in self.behaviour.keys() & other.behaviour.keys():
+            ours, theirs = self.behaviour[trial], other.behaviour[trial]
+            allowed = TOLERANCE * max(map(abs, ours))
+            if any(abs(one - another) > allowed for one, another in zip(ours, theirs)):
+                found.add(trial.partition(":")[0])
+        return found
+
+    def anonymous(self) -> "Identity":
+        """Return it without the names that may come from the user's files."""
+        if self.kind == "train":  # which names only classes and lengths
+            return self
+        sources = dict(self.sources)
+        for what, (name, fingerprint) in self.sources.items():
+            if name != fingerprint.rpartition("/")[2]:  # a share, or a model on the Hub, is its own fingerprint
+                sources[what] = Source(f"unnamed {what}", fingerprint)
+        return replace(self, sources=sources)
 
 
 @dataclass(frozen=True)
@@ -58,7 +89,8 @@ class Description:
     """Those that decide what is learned, as JSON holds them."""
     given: list[str]
     """Which of them the user gave."""
-    plan: dict[str, int] = field(default_factory=dict)
+    plan: dict[str, Any] = field(default_factory=dict)
+    """The precision, and how the work was cut up, in the latest call that trained."""
     attempt: str = ""
     """The lock's token, of the call that last trained in the folder."""
     rows: dict[str, str] = field(default_factory=dict)
@@ -70,39 +102,32 @@ class Description:
         settings = {name: getattr(wanted, name) for name in LEARNING}
         settings |= {"batch_size": resolved.batch_size, "lr": resolved.lr, "clip": resolved.clip}
         settings["context"] = resolved.context or None
-        settings = {name: value for name, value in settings.items() if (name, value) not in _WHEN_NOT_STORED.items()}
         return cls(identity, json.loads(json.dumps(settings)), [name for name in given.changed() if name in LEARNING])
 
     @classmethod
     def from_json(cls, stored: Mapping[str, Any], path: Path) -> "Description":
         """Raises one of `MALFORMED` if `stored` is no description."""
         check_format(stored["gpt2nb"]["format"], path)
+        if stored["gpt2nb"]["format"] == 1:
+            stored = format1.upgraded(stored)
         sources = {what: Source(*map(str, source)) for what, source in stored["sources"].items()}
         if stored["kind"] not in ("finetune", "train") or not {"model", "data"} <= sources.keys():
             raise ValueError("it names no kind of run, or no model and data")
-        identity = Identity(
-            stored["kind"],
-            sources,
-            dict(stored.get("details", {})),
-            origin=str(stored.get("origin", "")),
-            base={key: stored["base"][key] for key in ("name", "revision", "subfolder")} if stored.get("base") else {},
-            chats=stored.get("chats") is True,
-        )
         try:
             Settings.of({**stored["settings"], **stored["plan"]})
         except Error as error:
             raise ValueError(str(error)) from error
+        base = {key: stored["base"][key] for key in ("name", "revision", "subfolder")} if stored["base"] else {}
+        identity = Identity(stored["kind"], sources, dict(stored["details"]), str(stored["origin"]), base)
+        identity = replace(identity, chats=stored["chats"] is True, behaviour=dict(stored["behaviour"]))
         given = list(map(str, stored["given"]))
-        rows = {name: str(value) for name, value in stored.get("rows", {}).items()}
-        return cls(identity, stored["settings"], given, stored["plan"], stored.get("attempt", ""), rows)
+        return cls(identity, stored["settings"], given, stored["plan"], stored["attempt"], dict(stored["rows"]))
 
     def to_json(self) -> dict[str, object]:
-        identity = self.identity
-        made_from = {"sources": identity.sources, "details": identity.details, "origin": identity.origin}
-        for_the_card = {"base": identity.base, "chats": identity.chats}
-        how = {"settings": self.settings, "given": self.given, "plan": self.plan, "attempt": self.attempt}
-        header = {"gpt2nb": {"format": FORMAT}, "kind": identity.kind}
-        return {**header, **made_from, **for_the_card, **how, "rows": self.rows}
+        fields = asdict(self)
+        identity = fields.pop("identity")
+        del identity["salt"], identity["doubt"]  # which serve only to choose the folder
+        return {"gpt2nb": {"format": FORMAT}, **identity, **fields}
 
     def defaults_for(self, given: Settings) -> Settings:
         """What was left out then and is left out now keeps its value, even if the default has changed since."""
@@ -110,18 +135,19 @@ class Description:
         return replace(given, **{name: value for name, value in self.settings.items() if name not in chosen})
 
     def differences(self, now: "Description") -> list[str]:
+        """Return a phrase for each thing that would make `now` learn something else. Metrics do not."""
         old, new = self.identity, now.identity
         found = [] if old.kind == new.kind else [f"it was made by {old.kind}, not {new.kind}"]
-        for what in {**old.sources, **new.sources}:
-            before, after = (each.sources.get(what, Source("the default", "")) for each in (old, new))
-            same_details = what != "model" or what not in old.details.keys() & new.details.keys()
-            if before.fingerprint == after.fingerprint and (same_details or old.details[what] == new.details[what]):
-                continue
-            same_name = before.name == after.name
-            found.append(f"the {what} has changed" if same_name else f"the {what} was {before.name}, not {after.name}")
-        then = _WHEN_NOT_STORED | self.settings
-        for name, value in (_WHEN_NOT_STORED | now.settings).items():
-            if (stored := then.get(name, value)) != value:
+        changes, absent = old.changes(new), Source("the default", fingerprints.UNKNOWN)
+        for what in old.sources | new.sources:
+            before, after = old.sources.get(what, absent), new.sources.get(what, absent)
+            if what in changes or not before.matches(after):
+                how = "has changed" if before.name == after.name else f"was {before.name}, not {after.name}"
+                found.append(f"the {what} {how}")
+        if "loss" in changes:
+            found.append("the module or the loss has changed")
+        for name, value in now.settings.items():
+            if (stored := self.settings.get(name, value)) != value:
                 found.append(f"{name} was {stored!r}, not {value!r}")
         return found
 
@@ -133,16 +159,7 @@ class Description:
                 f"pass gpt2nb.open_run({str(path)!r}).model with another `out`."
             )
 
-    def warn_of_changed_code(self, now: "Description", path: Path) -> None:
-        """Not an error, since a new Python or a variable that has nothing to do with the result can change it too."""
-        before, after = self.identity.details.get("loss"), now.identity.details.get("loss")
-        if before and before != after:
-            notice(
-                f"The loss, or something that it reads, has changed since the run in {path} began. What was learned "
-                "with the old one is kept. To start afresh, pass another `out`."
-            )
-
 
 def check_format(version: object, path: Path) -> None:
-    if version != FORMAT:
+    if version not in (1, FORMAT):
         raise Error(f"{path} has format {version!r}, and this gpt2nb reads format {FORMAT}. Upgrade gpt2nb to open it.")

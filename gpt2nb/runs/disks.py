@@ -6,12 +6,11 @@ from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 
+import psutil
+
 from ..display import size
 from ..errors import Error, notice
 
-DRIVE = Path("/content/drive")
-"""Where Colab mounts Google Drive."""
-KAGGLE_OUTPUT = Path("/kaggle/working")
 UPLOAD_SECONDS = 300.0
 """What Drive is given to upload a checkpoint. A file there reads back whole before it has left the machine."""
 
@@ -31,35 +30,33 @@ class Sizes:
 class Retention:
     recent: int = 2
     optimizer: bool = True
-    best: bool = True
     upload_seconds: float = 0.0
-    """One checkpoint that is so old is always kept, and a new best waits so long after the last save."""
+    """A checkpoint that is so old is always kept, and so are the best weights that are so old."""
 
-    def bytes_needed(self, sizes: Sizes) -> int:
-        """At the worst moment, when a new checkpoint is whole and the oldest not yet gone."""
+    def bytes_needed(self, sizes: Sizes, validates: bool = True) -> int:
+        """Return the room needed at the worst moment, when a new checkpoint is whole and the oldest not yet gone."""
         checkpoint = sizes.trained + (sizes.optimizer if self.optimizer else 0)
-        kept = self.recent + (1 if self.upload_seconds else 0)
-        base, best = sizes.weights - sizes.trained, sizes.trained if self.best else 0
-        return base + (kept + 1) * checkpoint + best
+        best = sizes.trained if validates else 0
+        uploaded = checkpoint + best if self.upload_seconds else 0
+        base = sizes.weights - sizes.trained
+        return base + (self.recent + 1) * checkpoint + best + uploaded
 
 
 _CHOICES = {
     Retention(): "",
     Retention(recent=1): "one checkpoint and the best model",
     Retention(recent=1, optimizer=False): "the weights without the optimizer's state, so resuming will be inexact",
-    Retention(recent=1, optimizer=False, best=False): "the last weights and not the best, and resuming will be inexact",
 }
 
 
 def choose_retention(run: Path, sizes: Sizes, validates: bool) -> Retention:
-    """The most that the disk has room for."""
+    """Return the most that the disk has room for."""
     existing = next(each for each in (run, *run.parents) if each.exists())
     room = shutil.disk_usage(existing).free + sum(each.stat().st_size for each in run.rglob("*.safetensors"))
     for choice, what in _CHOICES.items():
-        retention = choice
-        if run.is_relative_to(DRIVE):  # where the one that has had time to upload is the second
-            retention = replace(choice, recent=1, upload_seconds=UPLOAD_SECONDS)
-        needed = replace(retention, best=retention.best and validates).bytes_needed(sizes)
+        # On Drive, the checkpoint that has had time to upload is the second.
+        retention = replace(choice, recent=1, upload_seconds=UPLOAD_SECONDS) if is_on_drive(run) else choice
+        needed = retention.bytes_needed(sizes, validates)
         if needed * 1.02 <= room:
             if what:
                 notice(f"{run} has room for only {size(room)}. The run keeps {what}.")
@@ -70,20 +67,25 @@ def choose_retention(run: Path, sizes: Sizes, validates: bool) -> Retention:
     )
 
 
+def is_on_drive(path: Path) -> bool:
+    mounts = psutil.disk_partitions(all=True)
+    return any(each.fstype == "fuse.drive" and path.is_relative_to(each.mountpoint) for each in mounts)
+
+
 def check_place(run: Path, platform: str) -> None:
     """Warn, once, of a place that will not last."""
-    mount = f"from google.colab import drive; drive.mount('{DRIVE.as_posix()}')"
+    mount = "from google.colab import drive; drive.mount('/content/drive')"
     warning = ""
-    if platform == "colab" and run.is_relative_to(DRIVE) and not (DRIVE / "MyDrive").is_dir():
-        raise Error(f"{run} would be on Google Drive, which is not mounted. First run: {mount}")
-    if platform == "colab" and not run.is_relative_to(DRIVE):
+    if platform == "colab" and not is_on_drive(run):
+        if "MyDrive" in run.parts or run.is_relative_to("/content/drive"):
+            raise Error(f"{run} would be on Google Drive, which is not mounted there. To mount it: {mount}")
         warning = (
             f"{run} will be lost when Colab ends this runtime. To keep a run, mount Drive ({mount}) and pass "
-            f"out='{DRIVE.as_posix()}/MyDrive/my-run'."
+            "out='/content/drive/MyDrive/my-run'."
         )
     elif platform == "kaggle":
         warning = (
-            f"{run} will be lost when Kaggle stops this notebook, unless it is under {KAGGLE_OUTPUT.as_posix()} and "
+            f"{run} will be lost when Kaggle stops this notebook, unless it is under /kaggle/working and "
             "you either save a version or set Persistence to Files in the notebook's options."
         )
     if warning and platform not in _warned:
@@ -103,6 +105,6 @@ def delete_folder(path: Path) -> None:
 
 
 def _empty_if_on_drive(file: Path) -> None:
-    if file.is_relative_to(DRIVE):  # which moves what is deleted to a trash that counts against the quota
+    if is_on_drive(file):  # which moves what is deleted to a trash that counts against the quota
         with suppress(OSError):
             os.truncate(file, 0)

@@ -1,5 +1,6 @@
 """A run's folder as the caller sees it: which one a call means, what it holds, and where to go on from."""
 
+import itertools
 import json
 import os
 from collections.abc import Mapping, Sequence
@@ -8,14 +9,13 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from ..errors import Error
-from ..events import Event
+from ..events import Event, events_content, read_events, without_private_text
 from ..files import MALFORMED, Content, Name, json_content, replace_file
 from ..settings import Settings
 from . import lock
-from .checkpoints import MANIFEST, Checkpoint, CheckpointStore, clear, publish
+from .checkpoints import HISTORY, MANIFEST, Checkpoint, CheckpointStore, clear, publish
 from .description import Description, Identity
 from .disks import Retention
-from .history import HISTORY, history_content, read_history
 
 RUN_FILE = "run.json"
 _DEFAULT_PARENT = Path("runs")
@@ -34,11 +34,15 @@ class RunFolder:
 
     @classmethod
     def default(cls, identity: Identity, given: Settings) -> "RunFolder":
-        """The details count in the name only where a run that differs in nothing else has taken the plain one."""
-        plain, detailed = (cls.at(_DEFAULT_PARENT / identity.folder_name(given, each)) for each in (False, True))
-        stored = plain._read_description()
-        taken = stored and stored.identity.details not in ({}, identity.details)
-        return detailed if taken or detailed.path.exists() else plain
+        """Find the folder of this job's run, or else a free one. Jobs that get the same name are numbered."""
+        name, older_name = identity.folder_names(given)
+        for path in [*sorted(_DEFAULT_PARENT.glob(f"{name}*")), _DEFAULT_PARENT / older_name]:
+            stored = cls(path).description()
+            if stored and not identity.doubt and not stored.identity.changes(identity):
+                return cls.at(path)
+        names = (name if number == 1 else f"{name}-{number}" for number in itertools.count(1))
+        folders = (cls.at(_DEFAULT_PARENT / each) for each in names)
+        return next(each for each in folders if not each.holds_run())
 
     @classmethod
     def defaults(cls) -> list["RunFolder"]:
@@ -87,10 +91,10 @@ class RunFolder:
         stored = self._read_description()
         return lock.token_in(self.path) in (None, attempt) and (stored is None or stored.attempt == attempt)
 
-    def begin(self, description: Description, events: Sequence[Event], resumes: bool) -> None:
+    def begin(self, description: Description, events: Sequence[Event]) -> None:
         self.describe(description)
         self.write_history(events)
-        if not resumes:  # a first save that was cut short may have left another model's
+        if not self.checkpoints.folders():  # a first save that was cut short may have left another model's
             clear(self.path, self.base)
 
     def describe(self, description: Description) -> None:
@@ -110,9 +114,6 @@ class RunFolder:
     def base(self) -> Path:
         return self.path / "base"
 
-    def has_base(self) -> bool:
-        return (self.base / MANIFEST).exists()
-
     def base_is_sound(self) -> bool:
         base = Checkpoint.open(self.base)
         return bool(base and not base.damage())
@@ -123,18 +124,16 @@ class RunFolder:
     # Events
 
     def history(self, until: Checkpoint | None = None) -> list[Event]:
-        """The caller's file runs ahead of the checkpoints' copies, unless it was lost or cut. So may a copy be."""
-        own = read_history(self.path / HISTORY)
-        if until is None:
-            return max([own, *(each.history() for each in self.checkpoints.listed()[:1])], key=len)
-        copy = until.history()
-        if sum(event.kind == "step" for event in copy) == until.state.step:
-            return copy
-        return max(copy, [event for event in own if event.step <= until.state.step], key=len)
+        """Read the events from the run's file, or from a checkpoint's copy if the file was lost or cut."""
+        own = read_events(self.path / HISTORY)
+        if until:
+            own = [event for event in own if event.step <= until.state.step and event.kind != "end"]
+        copies = [until] if until else self.checkpoints.listed()[:1]
+        return max([own, *(each.history() for each in copies)], key=lambda events: len(without_private_text(events)))
 
     def write_history(self, events: Sequence[Event]) -> None:
         with suppress(OSError):  # the checkpoints have it too, and a save reports a failing disk
-            replace_file(self.path / HISTORY, history_content(events))
+            replace_file(self.path / HISTORY, events_content(events))
 
     def append_history(self, events: Sequence[Event]) -> None:
         """`events` is the whole history, of which the last is new."""
@@ -143,7 +142,7 @@ class RunFolder:
                 self.write_history(events)
             return
         with suppress(OSError), (self.path / HISTORY).open("ab") as file:
-            file.writelines(history_content(events[-1:]))
+            file.writelines(events_content(events[-1:]))
 
 
 def is_run_folder(name: object) -> bool:

@@ -119,6 +119,16 @@ def from_bytes(message: bytes) -> Any:
         return _Unpickler(io.BytesIO(code), tensors).load()
 
 
+def copied(obj: object) -> Any:
+    """Copy `obj` as for a worker, with the variables that its functions read. Classes stay the same objects."""
+    survey = _Pickler(io.BytesIO())
+    survey.dump(obj)
+    pickler = _Pickler(buffer := io.BytesIO(), known=survey.classes)
+    pickler.dump(obj)
+    tensors = {key: tensor.detach().to("cpu", copy=True) for key, tensor in pickler.tensors.items()}
+    return _Unpickler(io.BytesIO(buffer.getvalue()), tensors, survey.classes).load()
+
+
 def _culprit(parts: Mapping[str, object]) -> str | None:
     """Follow the failure down to the innermost object that causes it."""
     seen: set[int] = set()

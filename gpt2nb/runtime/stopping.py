@@ -8,16 +8,17 @@ from contextlib import contextmanager
 
 @contextmanager
 def stopping_gently(stop: threading.Event, can_save: Callable[[], bool]) -> Iterator[None]:
-    """The first interrupt sets `stop`, and a second ends the work at once.
+    """Set `stop` at the first interrupt or SIGTERM, and let the signal take its usual course when the block has ended.
 
-    SIGTERM sets `stop` too, and takes its usual course when the block has ended.
+    A second interrupt, or one that comes before there is anything to save, ends the work at once.
     """
     if threading.current_thread() is not threading.main_thread():
         yield
         return
-    terminated = threading.Event()
+    interrupted, terminated = threading.Event(), threading.Event()
 
     def interrupt(*_: object) -> None:
+        interrupted.set()
         if stop.is_set() or not can_save():
             raise KeyboardInterrupt
         stop.set()
@@ -34,3 +35,5 @@ def stopping_gently(stop: threading.Event, can_save: Callable[[], bool]) -> Iter
         signal.signal(signal.SIGTERM, signal.SIG_DFL if on_terminate is None else on_terminate)
         if terminated.is_set():
             signal.raise_signal(signal.SIGTERM)
+    if interrupted.is_set():
+        raise KeyboardInterrupt

@@ -4,6 +4,7 @@ import math
 import time
 from collections import deque
 from collections.abc import Callable
+from contextlib import closing
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -18,6 +19,7 @@ from ..runtime.host import return_holes_above, returning_freed_memory
 from ..runtime.worker import Worker
 from ..settings import Resolved
 from .clock import Clock
+from .keeper import Keeper
 from .schedule import SavePolicy, lr_factor, validation_due
 from .step import Signals, Stepper, StepResult
 from .tasks import Task
@@ -57,21 +59,27 @@ def run_job(worker: Worker, job: Job) -> RunFolder:
     """Train until the run is finished or asked to stop. On rank 0, returns the folder that has the last checkpoint."""
     with returning_freed_memory(then_keep=job.plan.keep_freed):
         loop = Loop(worker, job)
-    loop.run()
-    return loop.saver.folder
+    with closing(loop.keeper):
+        loop.run()
+    return loop.keeper.saver.folder
 
 
 class Loop:
     def __init__(self, worker: Worker, job: Job) -> None:
-        self.worker, self.job, self.settings = worker, job, job.plan.settings
-        self.state, self.history, self.saver = job.state, list(job.history), replace(job.saver)
+        self.worker = worker
+        self.job = job
+        self.settings = job.plan.settings
+        self.state = job.state
+        self.history = list(job.history)
         self.model = job.task.build(worker, self.settings, job.checkpoint)
         self.stepper = Stepper(worker, self.model.objective, self.settings, self.model.make_optimizer)
         if job.checkpoint:
             self.stepper.update.restore(job.checkpoint)
         worker.sync()
         self.order = Order(job.training, self.settings.batch_size, self.settings.seed)
-        self.saves = self._save_policy()
+        save_seconds = 60 * self.settings.save_minutes
+        self.saves = SavePolicy(self.settings.save_every, save_seconds, next_at=self.state.seconds + save_seconds)
+        self.keeper = Keeper(job.saver, self.state.step, self.emit)
         self.validations = [event for event in self.history if event.kind == "validation"]
         self.pending: deque[tuple[int, float, float, StepResult]] = deque()
         self.skipped_in_a_row = 0
@@ -88,8 +96,8 @@ class Loop:
             if self.skipped_in_a_row and not self.ending:
                 continue  # the weights are in doubt, so they must not push a good checkpoint out
             loss = self.validate() if self.validation_due(before) else None
-            if self.ending or self.saves.due(self.state, loss):
-                self.save(loss)
+            if self.save_due() or loss is not None:
+                self.keep(loss)
         self.emit("end", text=self.ending, seconds=self.state.seconds, memory=self.worker.gather(self.peak_memory()))
 
     @property
@@ -107,7 +115,7 @@ class Loop:
         self.state = replace(before, step=before.step + 1)
         self.pending.append((self.state.step, lr, began, result))
         self.read_results(keep_pending=self.worker.lag)
-        if self.ending or self.skipped_in_a_row or self.validation_due(before) or self.saves.due(self.state):
+        if self.save_due() or self.skipped_in_a_row or self.validation_due(before):
             self.read_results(keep_pending=0)
         if self.job.plan.keep_freed:
             return_holes_above(self.job.plan.peak)
@@ -136,8 +144,8 @@ class Loop:
         if self.skipped_in_a_row >= (min(2, step) if last else _MOST_SKIPPED):
             raise Error(
                 f"Training stopped at step {step}: the loss or its gradient was NaN or infinite "
-                f"{self.skipped_in_a_row} times in a row. Checkpoints in {self.saver.folder.path} from before then are "
-                "kept. Try a lower lr or precision='fp32', and check the data for NaN."
+                f"{self.skipped_in_a_row} times in a row. Checkpoints in {self.job.saver.folder.path} from before then "
+                "are kept. Try a lower lr or precision='fp32', and check the data for NaN."
             )
         text = f"Step {step} was skipped: its loss or gradient was not finite."
         if self.settings.step_in_backward:
@@ -168,9 +176,12 @@ class Loop:
         return loss
 
     def out_of_patience(self) -> bool:
+        """Return True if none of the last `patience` validations was a new best."""
         patience = self.settings.patience
+        if patience == 0 or self.state.finished:
+            return False
         latest = [each for each in self.validations if each.step > self.state.leg_step][-patience:]
-        return not self.state.finished and len(latest) == patience > 0 and not any(each.best for each in latest)
+        return len(latest) == patience and not any(each.best for each in latest)
 
     def sample(self) -> None:
         try:
@@ -179,42 +190,33 @@ class Loop:
         except Error as error:
             self.emit("notice", text=f"There is no sample. {error}")
 
-    def save(self, validation_loss: float | None) -> None:
-        saved = self.worker.rank == 0 and self.write_checkpoint(validation_loss)
-        saved, seconds = self.worker.gather((saved, self.clock.read()))[0]
-        if saved:
-            self.saves.saved(seconds, validation_loss)
-        else:
-            self.saves.failed(seconds)
+    def save_due(self) -> bool:
+        return bool(self.ending) or self.saves.due(self.state)
 
-    def write_checkpoint(self, validation_loss: float | None) -> bool:
-        """Whether it worked. The last one goes wherever it can."""
-        update, folder = self.stepper.update, self.saver.folder
-        model_files = self.model.files, self.model.base_files
-        optimizer = update.optimizer.state_dict(), update.scaler.state_dict()
-        snapshot = Snapshot(self.state, validation_loss, *model_files, *optimizer, self.history)
-        try:
-            path = self.saver.save(snapshot)
-        except OSError as error:
-            problem = f"Could not save to {folder.path}: {error}."
-            if not self.ending:
-                self.emit("notice", text=f"{problem} Training goes on, and will try again.")
-                return False
-            path = self.saver.rescue(snapshot, problem)
-            remedy = (
-                "Resuming from them is inexact." if self.saver.folder == folder else "Keep them with run.model.save."
-            )
-            self.emit("notice", text=f"{problem} The weights alone were saved to {self.saver.folder.path}. {remedy}")
-        self.emit("save", text=path.name)
-        return True
+    def keep(self, validation_loss: float | None) -> None:
+        """Write a checkpoint if one is due, and otherwise hold the weights if they are the best so far."""
+        if self.worker.rank == 0:
+            snapshot = self.snapshot(validation_loss)
+            began = self.clock.read()
+            if self.ending:
+                self.keeper.save_last(snapshot)
+            elif not self.save_due():
+                self.keeper.hold_if_best(snapshot)
+            elif self.keeper.save(snapshot):
+                self.saves.saved(began, ended=self.clock.read())
+            else:
+                self.saves.failed(ended=self.clock.read())
+        self.saves = self.worker.gather(self.saves)[0]
 
-    def _save_policy(self) -> SavePolicy:
-        retention, every = self.saver.retention, 60 * self.settings.save_minutes
-        best = self.saver.folder.checkpoints.best() if self.job.checkpoint else None
-        best_loss = math.inf if best is None or best.validation_loss is None else best.validation_loss
-        best_loss = self.worker.gather(best_loss if retention.best else -math.inf)[0]
-        return SavePolicy(
-            self.settings.save_every, every, retention.upload_seconds, best_loss, self.state.seconds + every
+    def snapshot(self, validation_loss: float | None) -> Snapshot:
+        return Snapshot(
+            self.state,
+            validation_loss,
+            weights=self.model.files,
+            base=self.model.base_files,
+            optimizer=self.stepper.update.optimizer.state_dict(),
+            scaler=self.stepper.update.scaler.state_dict(),
+            events=list(self.history),
         )
 
     def peak_memory(self) -> int:

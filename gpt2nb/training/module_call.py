@@ -5,14 +5,16 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
+import torch
 from torch import nn
+from torch.nn.parameter import is_lazy
 from torch.utils.data import DataLoader, IterableDataset, default_collate
 
 from ..data.batches import DatasetExamples, held_out
 from ..data.windows import VALIDATION_SHARE
 from ..errors import Error
+from ..model.state import has_own_format, stored_state, trainable
 from ..runs.disks import Sizes
-from ..runs.weights import has_own_format, state_of, trainable
 from ..runtime.worker import own_random_state
 from ..settings import DIALOGUE, Settings
 from .objectives import Loss, Metrics
@@ -73,6 +75,7 @@ def _check(task: ModuleTask, schedule: Schedule | None, given: Settings) -> None
         raise Error(
             f"train needs a torch.nn.Module, not {type(task.module).__name__}. For GPT-2 on text, use finetune."
         )
+    _require_trainable(task)
     functions = [("loss", "(module, batch)", task.loss), ("metrics", "(module, batch)", task.metrics)]
     for name, arguments, function in [*functions, ("schedule", "the progress from 0 to 1", schedule)]:
         if not callable(function) and (function is not None or name == "loss"):
@@ -84,6 +87,16 @@ def _check(task: ModuleTask, schedule: Schedule | None, given: Settings) -> None
         raise Error(f"{odd[0]} is for gpt2nb's own optimizers. Leave it out, or name one: optimizer='adamw'.")
     if schedule and "warmup" in changed:
         raise Error("warmup is part of the default schedule. Leave it out, and warm up in your own.")
+
+
+def _require_trainable(task: ModuleTask) -> None:
+    module = task.module
+    if any(is_lazy(each) for each in (*module.parameters(), *module.buffers())):
+        raise Error("The module has lazy layers, which have no weights yet. Call it on one batch first.")
+    if any(isinstance(each, torch.jit.ScriptModule) and trainable(each) for each in module.modules()):
+        raise Error("A copy of a TorchScript module does not learn. Train the plain module, and script run.model.")
+    if not task.optimizer and any(each.is_complex() for each in trainable(module).values()):
+        raise Error("gpt2nb's own optimizers take no complex weights. Pass optimizer=torch.optim.AdamW.")
 
 
 def require_dataset(dataset: Any) -> None:
@@ -115,7 +128,7 @@ def _split(dataset: Any, collate: Collate, given: Settings) -> tuple[DatasetExam
 
 def checkpoint_sizes(module: nn.Module, optimizer: str) -> Sizes:
     copies = 2 if has_own_format(module) else 1
-    weights = copies * sum(each.nbytes for each in state_of(module).values())
+    weights = copies * sum(each.nbytes for each in stored_state(module).values())
     state = 0
     for each in trainable(module).values():
         master = each.numel() if each.itemsize < 4 else 0

@@ -11,11 +11,12 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from ..data.batches import Choices, Examples, TextBatch
-from ..errors import Error, notice
+from ..errors import Error
 from ..model.base import CausalModel, LayerCache
 from ..model.lora import NewRows, new_rows, write_new_rows
 from ..model.loss import chunked_loss, lookup
 from ..model.output import compute_dtype
+from ..model.state import has_batch_norm
 from ..runtime.worker import Worker
 from ..settings import Resolved
 from ..tokenizer import IGNORED
@@ -45,6 +46,8 @@ class Objective(ABC):
     """Whether every rank runs the same operations."""
     one_backward = True
     """Whether a backward pass reaches each weight once at most."""
+    needs_company = False
+    """Whether a row cannot be trained on alone, as with batch norm."""
 
     def begin_step(self, examples: Examples, number: int) -> None:  # noqa: B027
         """Before the step's first micro-batch."""
@@ -146,8 +149,10 @@ class UserLoss(Objective):
     same_on_all_ranks = one_backward = False
 
     def __init__(self, module: nn.Module, loss: Loss, metrics: Metrics | None = None) -> None:
-        self.module, self._loss, self._metrics = module, loss, metrics
-        self._count_checked = False
+        self.module = module
+        self._loss = loss
+        self._metrics = metrics
+        self.needs_company = has_batch_norm(module)
 
     def __call__(self, batch: tuple[object, int], scale: float) -> Measure:
         data, rows = batch
@@ -161,20 +166,8 @@ class UserLoss(Objective):
         loss = loss.float().reshape(())
         if count is None:
             loss, count = loss * rows, rows
-        else:
-            self._warn_if_a_rate(count, rows)
         extras = {} if torch.is_grad_enabled() else self._metric_sums(data, rows, loss.device)
         return Measure(loss, _number(count, "The loss's count", loss.device), extras)
-
-    def _warn_if_a_rate(self, count: object, rows: int) -> None:
-        if not self._count_checked and rows > 1:
-            self._count_checked = True
-            value = float(_number(count, "The loss's count", torch.device("cpu")))
-            if value <= 1:
-                notice(
-                    f"The loss returned a pair, which is read as (sum, count), but its count for {rows} items is "
-                    f"{value:.3g}. If that is an accuracy or another rate, return the loss alone and pass metrics=."
-                )
 
     def _metric_sums(self, data: object, rows: int, device: torch.device) -> dict[str, Tensor]:
         values = self._metrics(self.module, data) if self._metrics else {}

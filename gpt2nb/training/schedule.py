@@ -9,6 +9,7 @@ _FLOOR = 0.1
 _VALIDATIONS, _LEAST_GAP, _MOST_GAP = 5, 10, 200  # by default: so many a run, and so many steps apart
 _LEAST_EARLY_GAP, _GAP_GROWTH = 4, 0.5
 _RETRY_SECONDS = 30
+_TRAINING_PER_SAVING = 15  # seconds for each second, which keeps saving well under a tenth of the time
 
 
 def lr_factor(state: TrainState, warmup: float) -> float:
@@ -43,27 +44,19 @@ def validation_due(before: TrainState, state: TrainState, last_validated: int, e
 
 @dataclass
 class SavePolicy:
-    """All ranks hold the same values here, so they decide alike."""
+    """When the next checkpoint is due. All ranks hold the same values here, so they decide alike."""
 
     every_steps: int
     every_seconds: float
-    pause_seconds: float
-    """How long a new best waits after a save."""
-    best_loss: float
-    """Of the checkpoints so far."""
     next_at: float
-    last_at: float = -math.inf
 
-    def due(self, state: TrainState, validation_loss: float | None = None) -> bool:
-        if state.seconds >= self.next_at or (self.every_steps and state.step % self.every_steps == 0):
+    def due(self, state: TrainState) -> bool:
+        if self.every_steps and state.step % self.every_steps == 0:
             return True
-        improved = validation_loss is not None and validation_loss < self.best_loss
-        return improved and state.seconds >= self.last_at + self.pause_seconds
+        return state.seconds >= self.next_at
 
-    def saved(self, seconds: float, validation_loss: float | None) -> None:
-        self.last_at, self.next_at = seconds, seconds + self.every_seconds
-        if validation_loss is not None:
-            self.best_loss = min(self.best_loss, validation_loss)
+    def saved(self, began: float, ended: float) -> None:
+        self.next_at = ended + max(self.every_seconds, _TRAINING_PER_SAVING * (ended - began))
 
-    def failed(self, seconds: float) -> None:
-        self.next_at = seconds + _RETRY_SECONDS
+    def failed(self, ended: float) -> None:
+        self.next_at = ended + _RETRY_SECONDS

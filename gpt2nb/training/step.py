@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ..data.batches import Examples, micro_batches
+from ..data.batches import PADDING, Examples, micro_batches
 from ..display import MiB
 from ..runtime.worker import Worker
 from ..settings import Resolved
@@ -106,6 +106,8 @@ class Stepper:
         self.objective.begin_step(examples, number)
         update.begin(lr)
         parts = self._micro_batches(rows)
+        if self.objective.needs_company:
+            parts = [self._in_company(part, len(examples)) for part in parts]
         for index, part in enumerate(parts):
             if index:
                 worker.sync()  # the last micro-batch is one program with the update
@@ -139,6 +141,13 @@ class Stepper:
     def _micro_batches(self, rows: Sequence[int]) -> list[list[int]]:
         worker = self.worker
         return micro_batches(rows, worker.rank, worker.size, self.settings.micro_batch, worker.fixed_shapes)
+
+    def _in_company(self, part: list[int], count: int) -> list[int]:
+        """Fill up a micro-batch that has only one of the `count` rows, with those that follow it in the data."""
+        rows = [row for row in part if row != PADDING]
+        if len(rows) != 1:
+            return part
+        return [(rows[0] + offset) % count for offset in range(min(self.settings.micro_batch, count))]
 
     def _measure(self, batch: object) -> Measure:
         with self.worker.autocast(self.settings.precision):

@@ -81,8 +81,11 @@ class TextTask:
     def build(self, worker: Worker, settings: Resolved, checkpoint: Checkpoint | None) -> ModelInTraining:
         start = weights.model_folder(checkpoint) if self.start is None and checkpoint else self.start
         module = self._grown(start, settings.seed, copy=worker.in_caller)
+        frozen = self.frozen
+        if settings.lora and checkpoint:  # a run keeps the adapters that it began with
+            frozen -= weights.adapted_weights(checkpoint)
         for name, parameter in module.named_parameters():
-            parameter.requires_grad_(name not in self.frozen)
+            parameter.requires_grad_(name not in frozen)
         objective = text_objective(worker, module, settings)
         sample = partial(self._sample, worker, module, settings)
         if not settings.lora:

@@ -14,8 +14,8 @@ from torch import Tensor
 from torch.linalg import vector_norm
 
 from ..errors import Error
+from ..model.state import is_writable, trainable
 from ..runs.checkpoints import Checkpoint
-from ..runs.weights import trainable
 from ..runtime.worker import Worker
 from ..settings import Resolved
 from ..tensorfile import TensorFile
@@ -76,7 +76,7 @@ class Update:
         fp16 = settings.precision == "fp16" or any(each.dtype == torch.float16 for each in self.parameters.values())
         scaling = fp16 and not settings.step_in_backward
         self.scaler = LossScaler(scaling, _FIRST_SCALE if scaling else 1.0)
-        self._buffers = [each for each in objective.module.buffers() if _is_writable(each)]
+        self._buffers = [each for each in objective.module.buffers() if is_writable(each)]
         self._prepare(objective)
 
     def _prepare(self, objective: Objective) -> None:
@@ -155,11 +155,6 @@ def total_norm(tensors: Iterable[Tensor]) -> Tensor:
     parts = [each.float() if each.itemsize < 4 else each for each in tensors]
     parts = [vector_norm(each, dim=-1) if each.is_cpu and each.numel() > _LONG_SUM else each for each in parts]
     return vector_norm(torch.stack(torch._foreach_norm(parts))).float()
-
-
-def _is_writable(buffer: Tensor) -> bool:
-    """A sparse or expanded one is a constant, such as a graph's edges or the positions."""
-    return buffer.layout == torch.strided and 0 not in buffer.stride()
 
 
 def _not_finite(value: Tensor) -> Tensor:

@@ -10,7 +10,6 @@ import torch
 
 import gpt2nb
 from gpt2nb import files
-from gpt2nb.runs import disks
 from gpt2nb.training import schedule
 
 WEIGHTS = 4 * len(tiny.flat(tiny.module()))
@@ -57,8 +56,8 @@ def test_with_no_whole_checkpoint_the_damaged_are_set_aside():
 def test_a_newer_format_is_refused():
     tiny.finetune("run")
     stored = json.loads(Path("run/run.json").read_bytes())
-    Path("run/run.json").write_text(json.dumps(stored | {"gpt2nb": {"format": 2}}), "utf-8")
-    with pytest.raises(gpt2nb.Error, match="format 2.*Upgrade"):
+    Path("run/run.json").write_text(json.dumps(stored | {"gpt2nb": {"format": 3}}), "utf-8")
+    with pytest.raises(gpt2nb.Error, match="format 3.*Upgrade"):
         gpt2nb.open_run("run")
 
 
@@ -113,18 +112,19 @@ def test_a_folder_that_vanishes(vanishing, recwarn):
 
 
 @pytest.mark.parametrize(
-    ("room", "message", "wanted"),
-    [(8, "one checkpoint", {6: True}), (4, "inexact", {6: False}), (2.5, "not the best", {6: False})],
+    ("room", "validation", "message", "wanted"),
+    [(8, None, "one checkpoint", {6: True}), (4, None, "inexact", {6: False}), (2.5, 0, "inexact", {6: False})],
 )
-def test_a_small_disk_keeps_what_fits(room, message, wanted, monkeypatch):
+def test_a_small_disk_keeps_what_fits(room, validation, message, wanted, monkeypatch):
     monkeypatch.setattr(shutil, "disk_usage", lambda path: type("Usage", (), {"free": room * WEIGHTS}))
     with pytest.warns(gpt2nb.Notice, match=message):
-        tiny.finetune("run", save_every=1)
+        tiny.finetune("run", save_every=1, validation=validation)
     assert kept() == wanted
 
 
-def test_no_room_at_all_is_refused_before_training(monkeypatch):
-    monkeypatch.setattr(shutil, "disk_usage", lambda path: type("Usage", (), {"free": WEIGHTS}))
+@pytest.mark.parametrize("room", [1, 2.5])
+def test_no_room_for_the_best_and_the_last_is_refused_before_training(room, monkeypatch):
+    monkeypatch.setattr(shutil, "disk_usage", lambda path: type("Usage", (), {"free": room * WEIGHTS}))
     with pytest.raises(gpt2nb.Error, match="Free some disk"):
         tiny.finetune("run", on_event=pytest.fail)
 
@@ -136,20 +136,6 @@ def test_a_finished_run_drops_its_optimizer_and_can_still_go_on():
     assert kept() == {6: False}
     with pytest.warns(gpt2nb.Notice, match="inexact"):
         assert tiny.finetune("run", steps=8).resumed_from == 6
-
-
-def test_colab_warns_once_unless_the_run_is_on_a_mounted_drive(monkeypatch, recwarn, tmp_path):
-    monkeypatch.setenv("COLAB_RELEASE_TAG", "release")
-    monkeypatch.setattr(disks, "_warned", set())
-    monkeypatch.setattr(disks, "DRIVE", tmp_path / "drive")
-    with pytest.raises(gpt2nb.Error, match="not mounted"):
-        tiny.finetune("drive/MyDrive/run")
-    Path("drive/MyDrive").mkdir(parents=True)
-    counts = []
-    for out in ("drive/MyDrive/run", "a", "b"):
-        tiny.finetune(out, save_every=1)
-        counts.append(sum("will be lost" in str(each.message) for each in recwarn))
-    assert counts == [0, 1, 1]
 
 
 def test_saving_copies_no_tensor():

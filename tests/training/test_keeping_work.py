@@ -15,7 +15,7 @@ import torch
 
 import gpt2nb
 from gpt2nb.cli import main
-from gpt2nb.runs import disks, history
+from gpt2nb.runs import disks
 from gpt2nb.training import step
 
 
@@ -178,18 +178,6 @@ def test_a_run_whose_folder_was_taken_over_leaves_the_newcomer_alone():
     assert contents("run") == theirs and same(run.last, tiny.finetune("calm").last)
 
 
-def test_drive_keeps_a_checkpoint_that_has_had_time_to_upload_and_saves_less_often(monkeypatch, tmp_path):
-    options = {"steps": 12, "eval_every": 1}
-    assert len(tiny.field(tiny.finetune("local", **options), "step", "save")) > 8
-    monkeypatch.setattr(disks, "DRIVE", tmp_path / "drive")
-    assert tiny.field(tiny.finetune("drive/run", **options), "step", "save") == [1, 12]
-    tiny.finetune("drive/run", steps=16, eval_every=1, save_every=1)
-    assert steps_kept("drive/run")[0] == 1 and Path("drive/run/checkpoints/step-000001/optimizer.safetensors").exists()
-    os.utime("drive/run/checkpoints/step-000016/checkpoint.json", (0, 0))
-    tiny.finetune("drive/run", steps=17, eval_every=1)
-    assert steps_kept("drive/run") == [16, 17]
-
-
 def test_kaggle_warns_where_files_will_not_persist(monkeypatch):
     monkeypatch.setenv("KAGGLE_KERNEL_RUN_TYPE", "Interactive")
     monkeypatch.setattr(disks, "_warned", set())
@@ -248,20 +236,9 @@ def test_the_history_keeps_every_save_and_an_interrupt_ends_the_step_under_way(m
         return plain(self, batch)
 
     monkeypatch.setattr(step.Stepper, "_measure", interrupted_in_step_3)
-    assert len(tiny.finetune("run", validation=0).losses) == 3
+    with pytest.raises(KeyboardInterrupt, match="saved up to step 3"):
+        tiny.finetune("run", validation=0)
     assert tiny.field(tiny.finetune("run", validation=0), "step", "save") == [3, 6]
-
-
-def test_a_checkpoint_holds_only_the_latest_events_and_the_rest_is_written_once(monkeypatch):
-    monkeypatch.setattr(history, "_BLOCK", 10)
-    options = {"steps": 40, "save_every": 2, "validation": 0}
-    tiny.finetune("run", on_event=tiny.stop_at(25), **options)
-    blocks = {path: path.stat().st_mtime_ns for path in Path("run/history").iterdir()}
-    Path("run/history.jsonl").unlink()
-    run = tiny.finetune("run", **options)
-    assert run.losses == tiny.finetune("calm", **options).losses and len(blocks) == 3
-    assert blocks == {path: path.stat().st_mtime_ns for path in blocks}
-    assert all(len(path.read_bytes().splitlines()) < 10 for path in Path("run/checkpoints").rglob("history.jsonl"))
 
 
 def test_a_run_is_a_model_to_start_from():

@@ -73,7 +73,7 @@ def test_whatever_a_loss_reads_tells_runs_apart(make):
     assert [each.resumed_from for each in runs] == [0, 0, 1, 1]
     assert runs[3].losses[0] == pytest.approx(9 * runs[2].losses[0])
     train(make(0.1), "named", steps=1)
-    with pytest.warns(gpt2nb.Notice, match="loss.* has changed"):
+    with pytest.raises(gpt2nb.Error, match="loss has changed"):
         train(make(0.9), "named", steps=1)
 
 
@@ -88,6 +88,7 @@ def test_a_run_that_ends_in_nan_is_not_finished():
     "more", [{}, {"optimizer": "adafactor"}, {"optimizer": torch.optim.RMSprop}, {"step_in_backward": True}], ids=str
 )
 @pytest.mark.parametrize("bad", [0, 2])
+@pytest.mark.filterwarnings("ignore:This call starts a new run")
 def test_a_step_that_is_not_finite_changes_nothing(more, bad):
     calls, options = iter(range(100)), {"schedule": lambda progress: 1, **more}
     with pytest.warns(gpt2nb.Notice, match=f"Step {bad + 1} was skipped"):
@@ -118,11 +119,15 @@ def test_a_half_module_moves_as_a_full_one_does_and_resumes_exactly(dtype, optim
     assert half.resumed_from == 70 and half.losses == calm.losses
 
 
-def test_a_rate_in_the_place_of_a_count_warns_and_weights_do_not(recwarn):
+@pytest.mark.parametrize("second", [lambda y: (y > 0).sum(), lambda y: (y > 99).sum(), lambda y: 0.4, len])
+def test_a_mean_is_never_taken_for_a_sum(second):
+    with pytest.raises(gpt2nb.Error, match="first number is a mean"):
+        train(lambda net, batch: (error(net, batch), second(batch[1])), on_event=pytest.fail)
+
+
+def test_a_count_may_be_a_weight(recwarn):
     weighted = train(lambda net, batch: (error(net, batch) * 7.3, 7.3))
     assert not recwarn and weighted.losses == pytest.approx(train().losses, rel=1e-5)
-    with pytest.warns(gpt2nb.Notice, match="0.4. If that is an accuracy"):
-        assert all(map(math.isfinite, train(lambda net, batch: (error(net, batch), torch.tensor(0.4))).losses))
 
 
 def grouped(parameters):

@@ -75,11 +75,13 @@ def test_a_folder_that_is_not_ours_is_never_touched():
     assert os.listdir("mine") == ["run.json"] and "own" in Path("mine/run.json").read_text("utf-8")
 
 
-def test_an_interrupt_saves_and_gives_a_usable_run():
+def test_an_interrupt_saves_a_usable_run_and_is_raised():
     handler = signal.getsignal(signal.SIGINT)
-    run = tiny.finetune(
-        "run", steps=10**6, workers=1, on_event=lambda e: e.step == 2 and signal.raise_signal(signal.SIGINT)
-    )
+    with pytest.raises(KeyboardInterrupt, match="Run the cell again"):
+        tiny.finetune(
+            "run", steps=10**6, workers=1, on_event=lambda e: e.step == 2 and signal.raise_signal(signal.SIGINT)
+        )
+    run = gpt2nb.open_run("run")
     assert run.history[-1]["text"] == "interrupted" and signal.getsignal(signal.SIGINT) is handler
     assert isinstance(run.last.generate("the", max_new_tokens=3), str)
     stopped = len(run.losses)

@@ -11,7 +11,7 @@ from pathlib import Path
 
 import pytest
 import tiny
-from hypothesis import HealthCheck, settings
+from hypothesis import HealthCheck, Phase, settings
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, invariant, precondition, rule, run_state_machine_as_test
 
@@ -44,6 +44,8 @@ class Life(RuleBasedStateMachine):
         count, losses, copy = itertools.count(), {}, next(self.names)
 
         def on_event(event):
+            if copy.exists():  # a process that was killed does nothing more
+                return
             if event.kind == "validation":
                 losses[event.step] = event.loss
             if event.kind == "save" and event.step in losses and (self.out / "checkpoints" / event.text).exists():
@@ -143,6 +145,7 @@ def test_a_runs_life():
         deadline=None,
         derandomize=True,
         database=None,
+        phases=[Phase.generate],  # shrinking a failure takes minutes
         suppress_health_check=list(HealthCheck),
     )
     run_state_machine_as_test(Life, settings=options)
