@@ -47,7 +47,8 @@ def main(argv: Sequence[str] | None = None) -> int:
         except Error as error:
             print(f"Error: {error}", file=sys.stderr)
             return 1
-        except KeyboardInterrupt:
+        except KeyboardInterrupt as interrupt:
+            print(interrupt, file=sys.stderr)  # from a run, it says what was kept
             return 130
 
 
@@ -64,10 +65,11 @@ def demo(**settings: Any) -> None:
         settings |= quicker
         print(f"On a CPU the demo passes {as_arguments(quicker)}, to take more steps in its time.", flush=True)
     run = gpt2nb.finetune(_MODEL, manual, batch_size=4, context=128, prompt="When a", **length, **settings)
-    samples, losses = [each for each in run.history if each["kind"] == "sample"], run.validation_losses
-    for when, sample in (("Before", samples[0]), ("After", samples[-1])):
-        score = f", validation loss {losses[sample['step']]:.3f}" if sample["step"] in losses else ""
-        print(f"\n{when}{score}:\n{sample['prompt']}{sample['text']}")
+    history, losses = run._history, run.validation_losses
+    for when, sample in (("Before", history.samples[0]), ("After", history.sample)):
+        assert sample is not None
+        score = f", validation loss {losses[sample.step]:.3f}" if sample.step in losses else ""
+        print(f"\n{when}{score}:\n{sample.prompt or ''}{sample.text}")
     _say_where(run)
 
 
@@ -86,8 +88,8 @@ def finetune(file: str, model: str, **settings: Any) -> None:
     data, validation = _read(file, settings)
     run = gpt2nb.finetune(model, data, validation=validation, **settings)
     print(run)
-    for sample in [each for each in run.history if each["kind"] == "sample"][-1:]:
-        print(f"\nA sample:\n{sample.get('prompt', '')}{sample['text']}")
+    if sample := run._history.sample:
+        print(f"\nA sample:\n{sample.prompt or ''}{sample.text}")
     _say_where(run)
 
 

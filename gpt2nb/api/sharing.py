@@ -51,6 +51,8 @@ class Provenance:
         for name, value in description.settings.items():
             if value is not None and name not in left_out:
                 rows[name] = value
+        if "precision" in description.plan:
+            rows["precision"] = description.plan["precision"]
         for what, events in (("training", history.steps), ("validation", history.validations)):
             losses = [
                 each for each in events if each.step <= step and each.loss is not None and math.isfinite(each.loss)

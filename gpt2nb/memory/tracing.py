@@ -88,7 +88,7 @@ class _StrictLoss(UserLoss):
 
     def __init__(self, module: torch.nn.Module, loss: Loss, values: KnownValues) -> None:
         super().__init__(module, loss)
-        self._values, self._count_checked = values, True
+        self._values = values
 
     def __call__(self, batch: tuple[object, int], scale: float) -> Measure:
         self._values.strict = True

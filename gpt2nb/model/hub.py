@@ -163,6 +163,7 @@ def _in_cache(model: HubModel, file: str) -> object:
 
     with suppress(errors.HFValidationError):  # `_download` explains a malformed name
         return try_to_load_from_cache(model.name, model.path_of(file), revision=model.revision)
+    return None
 
 
 def _not_found(model: HubModel, what: str) -> Error:

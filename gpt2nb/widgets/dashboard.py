@@ -33,12 +33,15 @@ class Dashboard(View):
     def add(self, event: Event) -> None:
         super().add(event)
         if event.kind == "sample":
-            text, prompt = event.text or "", event.prompt or ""
-            copying = None if self.subject.data is None else self.subject.data.copied(text)
-            self._sample.value = f"Sample at step {event.step:,}" + text_box(text, prompt, copying)
-            self._sample_text = f"\nSample at step {event.step:,}:\n{prompt}{text}"
+            self._show_sample(event)
         self._changed = True
         self.tick()
+
+    def _show_sample(self, event: Event) -> None:
+        text, prompt = event.text or "", event.prompt or ""
+        copying = None if self.subject.data is None else self.subject.data.copied(text)
+        self._sample.value = f"Sample at step {event.step:,}" + text_box(text, prompt, copying)
+        self._sample_text = f"\nSample at step {event.step:,}:\n{prompt}{text}"
 
     def say_stopping(self) -> None:
         super().say_stopping()
@@ -69,6 +72,8 @@ class Dashboard(View):
 
     def close(self) -> None:
         history = self.history
+        if history.sample:  # of the weights that the run returns, which need not be the last
+            self._show_sample(history.sample)
         rows = [("training", history.outline()), *history.summary()]
         rows += [("memory", f"{size(max(history.memory))} of {size(self.subject.limit)}")] if history.memory else []
         card = Card(self.subject.title, rows)

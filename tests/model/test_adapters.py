@@ -84,7 +84,7 @@ def test_an_adapter_beside_its_model_is_applied(peft, hub, kind):
     families.edit_json(folder / "adapter_config.json", base_model_name_or_path="owl/base")
     shutil.copy(gpt2nb.load("moved").save("merged") / "model.safetensors", folder)
     hub.commit("owl/both", folder)
-    assert_same_logits(gpt2nb.load("owl/both"), theirs)
+    assert torch.equal(tiny.flat(gpt2nb.load("owl/both")), tiny.flat(gpt2nb.load("moved")))
 
 
 @pytest.mark.parametrize(

@@ -25,7 +25,7 @@ def test_the_card_tells_of_the_run(hub, tmp_path):
     run = tiny.finetune(tmp_path / "run", data, "owl/model", prompt="the heron")
     card = ModelCard.load(run.model.save(tmp_path / "tuned") / "README.md")
     assert (card.data.base_model, card.data.pipeline_tag) == ("owl/model", "text-generation")
-    rows = "steps | 6", "lr | 0.003", f"validation loss at step 6 | {run.validation_losses[6]:.3f}"
+    rows = "steps | 6", "precision | fp32", "lr | 0.003", f"validation loss at step 6 | {run.validation_losses[6]:.3f}"
     assert [each for each in rows if f"| {each} |" not in card.text] == []
     assert (gpt2nb.load("tuned").save("copy") / "README.md").read_bytes() == Path("tuned/README.md").read_bytes()
 

@@ -28,7 +28,7 @@ def test_finetune_then_generate_in_any_locale():
     ("text", "flags", "options"),
     [
         ("long,short\n" + "the heron waits for the newt,the fox é\n" * 30, ["--column=short"], {"column": "short"}),
-        ("the owl sees ø\n" * 30, ["--encoding=utf-16-le"], {"encoding": "utf-16-le"}),
+        ("the owl sees ø\n" * 30, ["--encoding=cp850"], {"encoding": "cp850"}),
         ("the owl|" * 30, ["--separator=|"], {"separator": "|"}),
     ],
     ids=["column", "encoding", "separator"],

@@ -24,10 +24,10 @@ tiny.module()(torch.ones(1, 4).long()).logits.sum().backward()  # after this, a 
         sleep = "gpt2nb.launch(lambda worker: (print('up'), time.sleep(300)), workers=2, device='cpu')"
         assert "KeyboardInterrupt" in shown(notebook.run(sleep, interrupt_at="up", fails=True))
         assert not notebook.process.children(recursive=True)
-        messages = notebook.run(TRAIN.format(10**6), interrupt_at="step 5")
+        messages = notebook.run(TRAIN.format(10**6), interrupt_at="step 5", fails=True)
         assert "interrupted, resumed from step 3" in shown(messages) and "saving after this step" in str(messages)
         assert "make the same call again" in shown(messages)
-        notebook.run("run.model.generate('the')\n" + TRAIN.format("len(run.losses) + 1"))
+        notebook.run("run = gpt2nb.open_run('run')\nrun.model.generate('the')\n" + TRAIN.format("len(run.losses) + 1"))
         notebook.run(LAUNCH)
         assert not notebook.process.children(recursive=True)
         assert notebook.process.memory_info().rss - before < 60 * 2**20
