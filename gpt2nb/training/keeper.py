@@ -14,6 +14,7 @@ from typing import IO
 
 from ..display import MiB
 from ..files import Content
+from ..runs.checkpoints import clear
 from ..runs.saving import Saver, Snapshot
 
 _PIECE = 4 * MiB
@@ -27,6 +28,9 @@ class Keeper:
         self._emit = emit
         self._held: Snapshot | None = None
         self._files: dict[str, IO[bytes]] = {}
+        # An error may have left a best from after `step`. It stays until the run has taken those steps again.
+        listed = saver.folder.checkpoints.listed()
+        self._undone = [each for each in listed if each.is_only_best and each.state.step > step]
         best = saver.folder.checkpoints.best(until=step)
         self._best_loss = math.inf if best is None or best.validation_loss is None else best.validation_loss
 
@@ -99,6 +103,8 @@ class Keeper:
             self._held = None
 
     def _write(self, snapshot: Snapshot) -> None:
+        while self._undone and self._undone[-1].state.step <= snapshot.state.step:
+            clear(self.saver.folder.path, self._undone.pop().path)
         path = self.saver.save(snapshot)
         self._emit("save", snapshot.state.step, text=path.name)
 

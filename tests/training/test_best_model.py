@@ -85,18 +85,19 @@ def test_saving_takes_under_a_tenth_of_the_time(settings, monkeypatch):
     assert sum(tiny.field(run, "best", "validation")) > 8 and 0 < sum(saves) < now[0] / 10
 
 
-def test_the_best_outlives_an_error_and_the_run_still_resumes_exactly(monkeypatch):
+@pytest.mark.parametrize("change", [{}, {"steps": 21, "eval_every": 20, "micro_batch": 1}], ids=str)
+def test_the_best_outlives_an_error_and_the_run_then_equals_an_undisturbed_one(change, monkeypatch):
     def fails_in_step_19(state, warmup):
         if state.step == 18:
             raise ZeroDivisionError
         return plain(state, warmup)
 
-    plain, calm = loop.lr_factor, tiny.finetune("calm", **OVERFITS)
+    plain = loop.lr_factor
     with monkeypatch.context() as patch, pytest.raises(ZeroDivisionError):
         patch.setattr(loop, "lr_factor", fails_in_step_19)
         tiny.finetune("run", **OVERFITS)
-    assert min(calm.validation_losses.values()) == loss_of(gpt2nb.load("run"))
-    run = tiny.finetune("run", **OVERFITS)
+    assert min(gpt2nb.open_run("run").validation_losses.values()) == loss_of(gpt2nb.load("run"))
+    run, calm = (tiny.finetune(out, **OVERFITS | change) for out in ("run", "calm"))
     assert run.losses == calm.losses and torch.equal(tiny.flat(run.model), tiny.flat(calm.model))
 
 

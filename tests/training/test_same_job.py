@@ -75,15 +75,16 @@ CHOICES = {
 
 
 def train(job, out=None, **settings):
-    """All that can vary is read from `job` at run time, so the code is the same for every job."""
+    """Each function sees only its own choices, so that an edit to one leaves the others as they were."""
+    scale, smoothing, penalty = job["scale"], job["smoothing"], job["penalty"]
 
     def collate(items):
         x = torch.from_numpy(np.stack([each.x for each in items]))
-        return job["scale"] * x, torch.tensor([each.label for each in items])
+        return scale * x, torch.tensor([each.label for each in items])
 
     def loss(net, batch):
-        penalty = job["penalty"] * net.first.weight.square().sum()
-        return F.cross_entropy(net(batch[0]), batch[1], label_smoothing=job["smoothing"]) + penalty
+        size = net.first.weight.square().sum()
+        return F.cross_entropy(net(batch[0]), batch[1], label_smoothing=smoothing) + penalty * size
 
     def optimizer(parameters):
         def amplify(*_):
