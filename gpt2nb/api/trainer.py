@@ -54,8 +54,7 @@ class Trainer:
             if start.finished:
                 self.events = self.once(self.folder.history)
                 if self.shown:
-                    identity = self.description.identity
-                    show_finished(identity.title, History(self.events, identity.kind))
+                    self.show_finished(start.step)
             else:
                 try:
                     self.train(checkpoint)
@@ -193,6 +192,13 @@ class Trainer:
         view.tick()
 
     # Finish
+
+    def show_finished(self, step: int) -> None:
+        identity = self.description.identity
+        history = History(self.events, identity.kind)
+        if best := self.folder.checkpoints.best(until=step):
+            history.stored_step = best.state.step
+        show_finished(identity.title, history)
 
     def what_was_kept(self) -> str:
         """Tell a user who has stopped the run where it stands, and how to go on."""
