@@ -20,7 +20,7 @@ _PEOPLE_FILES = re.compile(r"(users|members|people|participants|contacts)\.(json
 _DAY_FILE = re.compile(r"\d{4}-\d\d-\d\d\.json")
 _NAMES = ("name", "username", "handle", "displayname", "realname", "fullname", "nickname")
 _EVENT = re.compile(
-    r"join|leave|left|subscribe|add$|remove|call|huddle|poll|location|service|system|event|bot|pin(ned)?(item|message)"
+    r"join|leave|left|subscribe|add$|remove|call|huddle|poll|location|service|system|event|pin(ned)?(item|message)"
     r"|^(channel|group)(?!message|chat|$)|tombstone|deleted"
 )
 _MENTION = re.compile(r"<@!?(\w+)(?:\|([^<>]*))?>")
@@ -63,19 +63,23 @@ def name_of(person: Mapping[str, Any]) -> str:
 def is_automatic(row: Row, speaker: str, reader: TurnReader) -> bool:
     """Return True if the app or a bot wrote a message. The speaker that `bot=` names is always heard."""
     person = reader.people.get(speaker, {})
-    if reader.bot is not None and identity(reader.bot) in (identity(speaker), identity(name_of(person))):
-        kinds = [row.get(key) for key in ("type", "subtype", "kind") if row.get(key) != "bot_message"]
-    else:
-        kinds = [row.get(key) for key in ("type", "subtype", "kind")]
-        for fields in row, person, Row(row.get("author")):
-            if fields.get("botid") or "true" in (str(fields.get(key)).lower() for key in ("isbot", "bot")):
-                return True
-    return "callduration" in row or any(_EVENT.search(plain(kind)) for kind in kinds if isinstance(kind, str))
+    is_heard = reader.bot is not None and identity(reader.bot) in (identity(speaker), identity(name_of(person)))
+    kinds = [plain(row[key]) for key in ("type", "subtype", "kind") if isinstance(row.get(key), str)]
+    if "callduration" in row or any(map(_EVENT.search, kinds)):
+        return True
+    author = Row(row["author"]) if "author" in row else {}
+    is_bot = any("bot" in kind for kind in kinds) or any(map(_is_bot, (row, person, author)))
+    return is_bot and not is_heard
+
+
+def _is_bot(fields: Mapping[str, Any]) -> bool:
+    return bool(fields.get("botid")) or str(fields.get("isbot", fields.get("bot"))).lower() == "true"
 
 
 def as_typed(row: Row, speaker: str, text: str, reader: TurnReader) -> tuple[str, str]:
     """Return the speaker and text as people saw them, with names for ids and without the app's markup."""
-    speaker = name_of(reader.people.get(speaker) or Row(row.take("userprofile"))) or speaker
+    if speaker in reader.people or "userprofile" in row:
+        speaker = name_of(reader.people.get(speaker) or Row(row.take("userprofile"))) or speaker
     text = _MENTION.sub(lambda found: "@" + (name_of(reader.people.get(found[1], {})) or found[2] or found[1]), text)
     if "ts" in row and row.key(("user", "subtype")):  # Slack
         text = unescape(_LINK.sub(lambda found: found[1].replace("!", "@") + (found[3] or found[2]), text))
