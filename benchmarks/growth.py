@@ -1,4 +1,4 @@
-"""What ten times the size costs: one long dialogue, a save after a long history, and white space in JSON."""
+"""What ten times the size costs: one long dialogue, and white space in JSON."""
 
 import json
 import os
@@ -23,16 +23,6 @@ def dialogue_seconds(turns: int) -> float:
     return time.process_time() - began
 
 
-def history_kilobytes_a_save(steps: int) -> float:
-    """What a save writes anew, beside the blocks of older events that are written only once."""
-    import torch
-
-    with tempfile.TemporaryDirectory() as out:
-        options = {"steps": steps, "validation": 0, "workers": 0, "device": "cpu", "progress": False}
-        gpt2nb.train(torch.nn.Linear(1, 1), torch.ones(4, 1), lambda net, x: net(x).square().mean(), out, **options)
-        return max(each.stat().st_size for each in Path(out).glob("checkpoints/*/history.jsonl")) / 1000
-
-
 def white_space_peak(megabytes: int) -> float:
     with tempfile.TemporaryDirectory() as name:
         os.environ["GPT2NB_CACHE"], path = name, Path(name, "spaced.json")
@@ -48,7 +38,6 @@ if __name__ == "__main__":
     header("Case", "Size", "Cost", "At ten times the size")
     cases = [
         ("Turns of one dialogue: processor seconds", dialogue_seconds, 10_000),
-        ("Steps: kilobytes of history in a save", history_kilobytes_a_save, 1_500),
         ("Megabytes of white space: peak MiB", white_space_peak, 50),
     ]
     for label, measure, size in cases:

@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 import torch
 from torch import nn
+from torch.utils._python_dispatch import _disable_current_modes
 from torch.utils.data import default_collate
 
 from ..errors import Error
@@ -36,7 +37,7 @@ def identify(call: ModuleCall) -> Identity:
     salt: list[object] = [fingerprints.of_weights(stored_state(module))]
     behaviour: dict[str, list[float]] = {}
     doubts: list[str] = []
-    with own_random_state():
+    with own_random_state(), _disable_current_modes():  # so that `track` sees nothing
         for what, data in (("data", call.dataset), ("validation", call.given.validation)):
             sources[what] = _data_source(data, call.collate or default_collate, doubts)
         with _noting(doubts, "the loss"):

@@ -29,7 +29,7 @@ PATIENCE_SECONDS = 20
 """The longest that reading the data, or trying the loss, may hold up a call."""
 
 _ENOUGH_SECONDS = 2  # after which no further batch is begun
-_BATCHES, _ROWS = 8, 4
+_BATCHES, _ROWS, _ROWS_ON_A_BUDGET = 8, 4, 2
 _CPU = Worker(0, 1, torch.device("cpu"))
 
 
@@ -67,7 +67,8 @@ class _Trial:
         self.objective = UserLoss(self.module, loss, metrics)
         self.collate = call.collate or default_collate
         self.dataset = call.dataset
-        rows = min(_ROWS, call.given.micro_batch or _ROWS, call.given.batch_size or _ROWS)
+        most_rows = _ROWS_ON_A_BUDGET if call.given.memory else _ROWS
+        rows = min(most_rows, call.given.micro_batch or most_rows, call.given.batch_size or most_rows)
         places = np.linspace(0, len(self.dataset) - 1, _BATCHES * rows).astype(int)
         self.batches = [places[first::_BATCHES].tolist() for first in range(_BATCHES)]
         seed_host()
