@@ -16,8 +16,8 @@ from peers import TUNED
 from transformers import GPT2LMHeadModel
 
 import gpt2nb
+from gpt2nb.data.rows import Rows, make_rows
 from gpt2nb.data.tokens import tokenize
-from gpt2nb.data.windows import Windows, whole
 from gpt2nb.runtime.worker import HALF_TYPES, Worker
 from gpt2nb.settings import Resolved, as_arguments
 from gpt2nb.training.step import Stepper
@@ -54,13 +54,13 @@ def compared(times: list[list[float]], tokens: int) -> list[str]:
     return [f"{theirs:,.0f}", f"{ours:,.0f}", f"{median(ratios):.2f}x", spread(ratios)]
 
 
-def our_step(name: str, device: str, settings: Resolved, rows: Windows) -> Callable[[], object]:
+def our_step(name: str, device: str, settings: Resolved, rows: Rows) -> Callable[[], object]:
     worker = Worker(0, 1, torch.device(device))
     stepper = Stepper(worker, text_objective(worker, gpt2nb.load(name).module, settings), settings)
     return lambda: stepper.step(rows, range(settings.batch_size), 1e-5, 0).figures["loss"]
 
 
-def their_step(name: str, device: str, settings: Resolved, rows: Windows) -> Callable[[], object]:
+def their_step(name: str, device: str, settings: Resolved, rows: Rows) -> Callable[[], object]:
     model = GPT2LMHeadModel.from_pretrained(name, use_cache=False, attn_implementation="sdpa", **TUNED)
     model = model.float().to(device).train()
     optimizer = torch.optim.AdamW(model.parameters(), lr=1e-5, fused=True)
@@ -90,7 +90,7 @@ def training(name: str, device: str, text: str, precisions: list[str], rounds: i
     for precision in precisions:
         for batch, context in ((8, min(256, model.module.window)), (16, model.module.window)):
             forecast = gpt2nb.plan(name, batch_size=batch, context=context, precision=precision, device=device)
-            sides = name, device, forecast.work.settings, Windows(tokens, whole(tokens), context)
+            sides = name, device, forecast.work.settings, make_rows(tokens, context)
             times = alternate(our_step(*sides), their_step(*sides), rounds, calls=5)
             row(f"{precision}, {batch} x {context:,}", *compared(times, batch * context))
 

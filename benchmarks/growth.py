@@ -1,4 +1,4 @@
-"""What ten times the size costs: one long dialogue, and white space in JSON."""
+"""What ten times the size costs: a long dialogue, white space in JSON, generating and scoring."""
 
 import json
 import os
@@ -11,15 +11,19 @@ from common import MiB, header, in_fresh_process, row
 import gpt2nb
 from gpt2nb.runtime.host import resident_peak
 
+TEXT = "The ferry leaves at nine, if the fog lifts. "
+
 
 def dialogue_seconds(turns: int) -> float:
-    from gpt2nb.data.conversations import Conversations, Distractors, TurnFormat
+    from gpt2nb.data.ranking import Distractors
+    from gpt2nb.data.rows import make_rows
+    from gpt2nb.data.turn_format import TurnFormat
     from gpt2nb.tokenizer import Tokenizer
 
     tokenizer, began = Tokenizer.of_bytes(), time.process_time()
     others = [["hello", f"reply {index}"] for index in range(3)]
     dialogues = list(gpt2nb.read_dialogues([[f"turn {index}" for index in range(turns)], *others]))
-    Conversations(dialogues, TurnFormat(tokenizer), 64, True, Distractors(dialogues, 3, 0))
+    make_rows(dialogues, 64, None, TurnFormat(tokenizer), True, Distractors(dialogues, 3, 0))
     return time.process_time() - began
 
 
@@ -34,11 +38,33 @@ def white_space_peak(megabytes: int) -> float:
     return resident_peak() / MiB
 
 
+def small_model(window: int) -> gpt2nb.LanguageModel:
+    return gpt2nb.new([TEXT], layers=2, heads=2, width=64, context=window)
+
+
+def generation_peak(prompts: int) -> float:
+    small_model(1024).generate([f"{index} {TEXT * 20}" for index in range(prompts)], max_new_tokens=8, seed=0)
+    return resident_peak() / MiB
+
+
+def long_text_peak(kilobytes: int) -> float:
+    small_model(128).perplexity(TEXT * (1000 * kilobytes // len(TEXT)))
+    return resident_peak() / MiB
+
+
+def long_window_peak(window: int) -> float:
+    small_model(window).perplexity(TEXT * (window // len(TEXT)))
+    return resident_peak() / MiB
+
+
 if __name__ == "__main__":
     header("Case", "Size", "Cost", "At ten times the size")
     cases = [
         ("Turns of one dialogue: processor seconds", dialogue_seconds, 10_000),
         ("Megabytes of white space: peak MiB", white_space_peak, 50),
+        ("Prompts of 900 tokens to generate for: peak MiB", generation_peak, 32),
+        ("Kilobytes of text to score: peak MiB", long_text_peak, 300),
+        ("Tokens in the window that is scored: peak MiB", long_window_peak, 8192),
     ]
     for label, measure, size in cases:
         row(label, f"{size:,}", *(f"{in_fresh_process(measure, each):.1f}" for each in (size, 10 * size)))

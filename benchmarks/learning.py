@@ -8,8 +8,8 @@ from common import arguments, corpus, header, introduce, quiet_run, row
 
 import gpt2nb
 from gpt2nb.data.batches import Order
+from gpt2nb.data.rows import Rows, make_rows
 from gpt2nb.data.tokens import tokenize
-from gpt2nb.data.windows import Windows, whole
 from gpt2nb.runs.state import TrainState
 from gpt2nb.settings import Settings, resolve
 from gpt2nb.training.schedule import lr_factor
@@ -32,11 +32,11 @@ def peft_loss(training: str, validation: str, steps: int) -> tuple[float, float]
     model = get_peft_model(GPT2LMHeadModel.from_pretrained("distilgpt2"), adapters).eval()  # eval: no dropout
     settings, tokenizer = resolve(Settings(lora=8, lr=1e-3, **SHAPE), 1), gpt2nb.load("distilgpt2").tokenizer
     streams = (tokenize(gpt2nb.read([text]), tokenizer) for text in (training, validation))
-    rows, held = (Windows(tokens, whole(tokens), SHAPE["context"]) for tokens in streams)
+    rows, held = (make_rows(tokens, SHAPE["context"]) for tokens in streams)
     trained = [each for each in model.parameters() if each.requires_grad]
     optimizer, order = torch.optim.AdamW(trained, weight_decay=settings.weight_decay), Order(rows, 4, settings.seed)
 
-    def losses(windows: Windows, chosen: list[int]) -> torch.Tensor:
+    def losses(windows: Rows, chosen: list[int]) -> torch.Tensor:
         batch = windows.batch(chosen, chosen, False)
         logits, targets = model(batch.ids).logits.flatten(0, 1), batch.targets.flatten()
         return torch.nn.functional.cross_entropy(logits, targets, reduction="none")[targets >= 0]

@@ -16,7 +16,8 @@ from torch.nn.utils.rnn import pad_sequence
 from transformers import GPT2DoubleHeadsModel
 
 import gpt2nb
-from gpt2nb.data.conversations import BOT, Distractors, TurnFormat
+from gpt2nb.data.ranking import Distractors
+from gpt2nb.data.turn_format import History, Reply, TurnFormat
 
 
 def peer_rate(dialogues: list, seed: int, steps: int = 4, replies: int = 4) -> float:
@@ -31,9 +32,10 @@ def peer_rate(dialogues: list, seed: int, steps: int = 4, replies: int = 4) -> f
     for step in range(steps):
         rows, labels = [], []
         for dialogue, index in chosen[step * replies : (step + 1) * replies]:
-            history = turns.flatten(turns.history(dialogue.persona, dialogue.turns[:index], 192))[0]
+            before = History.of(dialogue.persona, dialogue.turns[:index])
+            history = turns.flatten(turns.fitted(before, 192))[0]
             for place, text in enumerate([dialogue.turns[index], *wrong.draw(dialogue, index)]):
-                reply = turns.turn(text, BOT)[0]
+                reply = turns.reply(before, Reply({"role": "assistant", "content": text})).ids
                 rows.append(torch.tensor(history + reply))
                 labels.append(torch.tensor([-100] * len(history) + ([-100] * len(reply) if place else reply)))
         ids, targets = (pad_sequence(x, True, fill).view(replies, 4, -1) for x, fill in ((rows, 0), (labels, -100)))

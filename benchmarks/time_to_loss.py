@@ -19,8 +19,8 @@ from transformers import GPT2LMHeadModel
 
 import gpt2nb
 from gpt2nb.data.batches import Order
+from gpt2nb.data.rows import make_rows
 from gpt2nb.data.tokens import tokenize
-from gpt2nb.data.windows import Windows, whole
 from gpt2nb.runs.state import TrainState
 from gpt2nb.runtime.host import keep_freed_memory
 from gpt2nb.runtime.worker import Worker
@@ -125,7 +125,7 @@ if __name__ == "__main__":
     text, tokenizer = options.text.read_text("utf-8"), gpt2nb.load("distilgpt2").tokenizer
     cut = len(text) * 9 // 10
     tokens = tokenize(gpt2nb.read([text[:cut]]), tokenizer)
-    rows = Windows(tokens, whole(tokens), CONTEXT)
+    rows = make_rows(tokens, CONTEXT)
     order, seldom = Order(rows, BATCH, 0), torch.from_numpy(Shortlist(rows, len(tokenizer)).chances < 0.05)
     texts = text[cut:], options.other.read_text("utf-8")[:50000]
     held_out = [torch.tensor(tokenizer.encode(each)[: 32 * (CONTEXT + 1)]).view(32, -1) for each in texts]

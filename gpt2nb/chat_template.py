@@ -4,7 +4,7 @@ import json
 import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from datetime import datetime
+from datetime import date, datetime, time
 from functools import cache
 from typing import Any, NoReturn
 
@@ -12,6 +12,7 @@ from .errors import Error
 
 OURS = "{#- The turn format of gpt2nb. -#}\n"
 
+_THINKING_SWITCHES = ("enable_thinking", "thinking")  # templates differ in the name
 _GENERATION_TAG = re.compile(r"(\{%[-+]?\s*(?:end)?)generation(\s*[-+]?%\})")
 
 
@@ -21,15 +22,22 @@ class ChatTemplate:
     roles: Mapping[str, str]
     """The text of the "eos" token and its kin."""
 
-    def render(self, persona: Sequence[str], turns: Sequence[str]) -> str:
-        """`turns` start with the user's. If they also end with it, the text ends where the reply would begin."""
-        messages = [{"role": "system", "content": " ".join(persona)}] if persona else []
-        messages += [{"role": ("user", "assistant")[index % 2], "content": text} for index, text in enumerate(turns)]
-        tokens = {f"{role}_token": text for role, text in self.roles.items()}
+    def render(
+        self,
+        messages: Sequence[Mapping[str, Any]],
+        tools: Sequence[Mapping[str, Any]] = (),
+        thinking: bool | None = None,
+        today: date | None = None,
+    ) -> str:
+        """Lay out messages. Unless the last is the assistant's, the text ends where its reply would begin."""
+        now = datetime.combine(today, time()) if today else datetime.now()
+        variables: dict[str, object] = {f"{role}_token": text for role, text in self.roles.items()}
+        variables |= {"tools": list(tools) or None, "documents": None, "strftime_now": now.strftime}
+        if thinking is not None:
+            variables |= dict.fromkeys(_THINKING_SWITCHES, thinking)
+        asks_for_reply = bool(messages) and messages[-1]["role"] != "assistant"
         try:
-            return _compiled(self.source).render(
-                messages=messages, add_generation_prompt=len(turns) % 2 == 1, tools=None, documents=None, **tokens
-            )
+            return _compiled(self.source).render(messages=messages, add_generation_prompt=asks_for_reply, **variables)
         except Exception as error:  # a program can raise anything
             raise Error(
                 f"The model's chat template failed: {error}. Change the dialogue to suit it, or fine-tune with a turn "
@@ -39,12 +47,12 @@ class ChatTemplate:
 
 @cache
 def _compiled(source: str) -> Any:
-    """With the options and helpers that transformers gives a template."""
+    """Compile a template, with the options and helpers that transformers gives it."""
     from jinja2.sandbox import ImmutableSandboxedEnvironment
 
     jinja = ImmutableSandboxedEnvironment(trim_blocks=True, lstrip_blocks=True, extensions=["jinja2.ext.loopcontrols"])
     jinja.filters["tojson"] = lambda value, **options: json.dumps(value, **{"ensure_ascii": False, **options})
-    jinja.globals.update(raise_exception=_refuse, strftime_now=lambda form: datetime.now().strftime(form))
+    jinja.globals.update(raise_exception=_refuse)
     # transformers' own tag marks the replies and adds no text, like an empty `with`.
     return jinja.from_string(_GENERATION_TAG.sub(r"\1with\2", source))
 

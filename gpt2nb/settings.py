@@ -11,7 +11,7 @@ from dataclasses import dataclass, fields, replace
 from numbers import Integral, Real
 from typing import Any
 
-from .errors import Error, did_you_mean
+from .errors import Error, did_you_mean, notice
 
 DIALOGUE = ("head", "replies_only", "speakers", "candidates", "choice_weight")
 LEARNING = ("batch_size", "context", "lr", "warmup", "weight_decay", "clip", "dropout", "seed", "optimizer", "lora",
@@ -22,12 +22,13 @@ PLANNED = ("micro_batch", "loss_chunk", "recompute")
 """The settings that change only memory and speed, and that the planner chooses when they are left out."""
 
 CONTEXT, BATCH_SIZE = 256, 8
-"""For data that is large enough. Smaller data gets less of both."""
+"""Small data gets a smaller batch, and records a context that suits their length."""
 
 _LOSS_CHUNK = 512
 _LEARNING_RATES = {"adamw": 1e-4, "adafactor": 3e-4, "lora": 3e-3}  # measured in docs/memory.md
 _UNTRAINED_LR_TIMES_WIDTH, _UNTRAINED_MOST_LR = 0.4, 5e-3  # measured in docs/inside.md
 _UNTRAINED_BATCH_SIZE, _UNTRAINED_EPOCHS, _UNTRAINED_LEAST_STEPS = 16, 10, 200
+_FULL_RATE_FROM = 8192  # tokens of prose; judged by benchmarks/scorecard.py
 _MOST_STEPS = 2000  # by default
 _CHOICES = {
     "precision": ("fp32", "bf16", "fp16"),
@@ -168,7 +169,7 @@ def resolve(
     chosen = {
         "steps": _steps(given, epoch=math.ceil(examples / batch_size)),
         "batch_size": batch_size,
-        "lr": given.lr or _LEARNING_RATES["lora" if given.lora else given.optimizer],
+        "lr": given.lr or _usual_rate(given),
         "clip": (0.0 if given.step_in_backward else 1.0) if given.clip is None else given.clip,
         "precision": _precision(given, precisions),
         "micro_batch": given.micro_batch or math.ceil(batch_size / workers),
@@ -191,6 +192,27 @@ def for_untrained(given: Settings, width: int, examples: int) -> Settings:
         return replace(given, batch_size=batch_size, lr=lr)
     steps = max(_UNTRAINED_EPOCHS * math.ceil(examples / batch_size), _UNTRAINED_LEAST_STEPS)
     return replace(given, batch_size=batch_size, lr=lr, steps=min(steps, _MOST_STEPS))
+
+
+def for_prose(given: Settings, tokens: int) -> Settings:
+    """Lower the default rate for a few pages. At the usual one, a model learns them by heart and gets worse at more."""
+    share = min(1.0, math.sqrt(tokens / _FULL_RATE_FROM))
+    return replace(given, lr=given.lr or float(f"{share * _usual_rate(given):.2g}"))
+
+
+def _usual_rate(given: Settings) -> float:
+    return _LEARNING_RATES["lora" if given.lora else given.optimizer]
+
+
+def announce_unread(given: Settings, settings: Resolved, examples: int) -> None:
+    """Say so if a run of the default length will not read all of so many examples."""
+    epoch = math.ceil(examples / settings.batch_size)
+    if settings.steps < epoch and not any(getattr(given, name) for name in LENGTH):
+        percent = min(100 * settings.steps / epoch, 99)
+        notice(
+            f"By default a run takes {settings.steps:,} steps at most, which read {percent:.2g}% of this data. "
+            f"To read it all, in {epoch:,} steps, pass epochs=1."
+        )
 
 
 def _steps(given: Settings, epoch: int) -> int:

@@ -2,9 +2,10 @@
 
 import hashlib
 import json
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
 from functools import cached_property
+from itertools import count
 from pathlib import Path
 from typing import Any
 
@@ -119,7 +120,8 @@ class Tokenizer:
         others = list(self._declared.end_ids)
         if self.chat_template:
             with suppress(Error):  # which chat will report
-                after = self.chat_template.render((), ("Question", "Reply")).rpartition("Reply")[2]
+                exchange = [{"role": "user", "content": "Question"}, {"role": "assistant", "content": "Reply"}]
+                after = self.chat_template.render(exchange).rpartition("Reply")[2]
                 others += self.encode(after.strip())[:1]
         # Many a config still has GPT-2's 50256, where its own tokenizer has an ordinary word.
         return tuple(dict.fromkeys([self.eos_id, *(each for each in others if each in self.added_tokens.values())]))
@@ -134,6 +136,11 @@ class Tokenizer:
     def added_tokens(self) -> dict[str, int]:
         """The strings that always become one id."""
         return {token["content"]: token["id"] for token in self._amended().get("added_tokens") or []}
+
+    @cached_property
+    def special_tokens(self) -> set[str]:
+        """The added tokens that the tokenizer's files call special, and that so are no text."""
+        return {token["content"] for token in self._amended().get("added_tokens") or [] if token.get("special")}
 
     # What stored tokens and runs are known by
 
@@ -207,8 +214,8 @@ class Tokenizer:
             text = decode(ids[start:end])
             after = ids[end : end + _LONGEST_CHARACTER]
             is_cut = text.endswith(CUT) and any(
-                text + self.continuation(after[:count]) != decode([*ids[start:end], *after[:count]])
-                for count in range(1, len(after) + 1)
+                text + self.continuation(after[:more]) != decode([*ids[start:end], *after[:more]])
+                for more in range(1, len(after) + 1)
             )
             sure = max(given, len(text.rstrip(CUT))) if is_cut else len(text)
             pieces.append(text[given:sure])
@@ -227,6 +234,17 @@ class Tokenizer:
         entries = [added_token(text, known[text] if text in known else next(unused)) for text in new]
         definition["added_tokens"] = [*(definition.get("added_tokens") or []), *entries]
         return Tokenizer(json.dumps(definition), tokenizer_files.with_added(self._files, entries))
+
+    def with_added_tokens_renamed(self, names: Mapping[str, str]) -> "Tokenizer":
+        """Return a tokenizer whose added tokens have these new names. Their ids may change."""
+        definition = self._amended()
+        known = vocabulary_of(definition)
+        unused = count(len(known))
+        entries = []
+        for entry in definition["added_tokens"]:
+            name = names[entry["content"]]
+            entries.append(entry | {"content": name, "id": known[name] if name in known else next(unused)})
+        return Tokenizer(json.dumps(definition | {"added_tokens": entries, "post_processor": None}))
 
     def _is_one_token(self, text: str) -> bool:
         ids = self.encode(text)

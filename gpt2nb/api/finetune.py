@@ -1,42 +1,40 @@
 """`finetune`: a language model on text or dialogues. It builds a `Recipe`, and hands that to the `Trainer`."""
 
 import os
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any
 
-from ..data.conversations import SEGMENT_TOKENS, Conversations, Distractors
+from ..data.conversations import are_single_exchanges, have_reasoning
 from ..data.corpus import Corpus
 from ..data.dialogues import Dialogues
-from ..data.loading import Data, example, fingerprint, load_data, report_markers, size_in_bytes, split_dialogues
-from ..data.templated import conversations, turn_format
-from ..data.tokens import tokenize
-from ..data.turns import Dialogue
-from ..data.windows import Windows, default_context, opening, split, whole
-from ..display import counted
+from ..data.loading import Data, fingerprint, load_data, report_markers, size_in_bytes
+from ..data.templated import turn_format
+from ..data.turn_format import SEGMENT_TOKENS, TurnFormat
 from ..errors import Error, notice
 from ..files import Name
 from ..memory import retreat
 from ..memory.forecast import sizes
 from ..memory.planner import checked_context, make_plan, with_head
 from ..memory.timing import text_step_seconds
+from ..model.base import CausalModel
 from ..model.config import Config
-from ..model.hub import local_folder
+from ..model.hub import fetch, local_folder
+from ..model.untrained import untrained_tokens
 from ..runs.description import Description, Source
 from ..runtime.backends import Backend
 from ..runtime.choice import choose_backend
-from ..settings import CONTEXT, DIALOGUE, Settings, for_untrained, resolve
+from ..settings import DIALOGUE, Settings, announce_unread, for_prose, for_untrained, resolve
 from ..tokenizer import Tokenizer
 from ..training.tasks import TextTask
-from ..widgets.progress import tokenizing
+from .examples import SHORTEST_CONTEXT, dialogue_examples, first_date, preview, record, text_examples
 from .language_model import LanguageModel
 from .recipe import FoundRun, Recipe
 from .run import Run
 from .start import Start, find_start
 from .trainer import OnEvent, Trainer
 
-_SHORTEST_CONTEXT = 32
 _SMALL_TEXT = 10**5  # bytes
 
 
@@ -81,30 +79,42 @@ def _recipe(model: Name | LanguageModel | Run, raw_data: object, out: Name | Non
     identity = replace(start.identity(sources), chats=isinstance(data, Dialogues))
     new_tokens = start.config.new_tokens if wanted.lora or wanted.freeze else ()  # or else all embeddings learn alike
     config = replace(with_head(start.config, wanted.head), untrained=False, new_tokens=new_tokens)
+    stored = found.stored.rows if found.stored else None
+    today = first_date(stored)
     if isinstance(data, Corpus):
-        rows = _text_rows(data, held_out, config, tokenizer, wanted)
+        examples = text_examples(data, held_out, tokenizer, config.n_positions, wanted, stored)
     else:
-        rows = _dialogue_rows(data, held_out, config, tokenizer, wanted)
-    wanted = replace(wanted, context=rows.context, prompt=rows.prompt if wanted.prompt is True else wanted.prompt)
-    report_markers(data, rows.tokenizer)
+        config, tokenizer = _for_dialogues(config, tokenizer, data, wanted)
+        turns = turn_format(tokenizer, config.speakers, config.segments, config.thinking or None, today)
+        examples = dialogue_examples(data, held_out, turns, config.n_positions, wanted, stored)
+        if (wanted.lora or wanted.freeze) and not found.folder.checkpoints.listed():  # or else its config has them
+            config = config.with_new_tokens(_untrained_turn_tokens(start, turns))
+    report_markers(data, tokenizer)
+
+    prompt = examples.prompt if wanted.prompt is True else wanted.prompt
+    wanted = replace(wanted, context=examples.context, prompt=prompt)
     if start.config.untrained:
-        wanted = for_untrained(wanted, config.n_embd, len(rows.training))
-    settings = resolve(wanted, len(rows.training), backend.workers, backend.precisions)
+        wanted = for_untrained(wanted, config.n_embd, len(examples.training))
+    elif examples.prose_tokens:
+        wanted = for_prose(wanted, examples.prose_tokens)
+    settings = resolve(wanted, len(examples.training), backend.workers, backend.precisions)
+    if not found.stored:
+        announce_unread(given, settings, len(examples.training))
     name = start.source.name
     return Recipe(
         found=found,
-        description=Description.of(identity, given, wanted, settings),
+        description=replace(Description.of(identity, given, wanted, settings), rows=record(examples, today)),
         backend=backend,
         given=given,
         settings=settings,
-        task=TextTask(start.weights, rows.config, rows.tokenizer, isinstance(data, Dialogues), start.frozen),
-        training=rows.training,
-        validation=rows.validation or None,
-        plans=retreat.by_forecast(name, rows.config, rows.width, wanted, settings, backend, found.stored_plan),
-        sizes=sizes(rows.config, settings),
+        task=TextTask(start.weights, config, tokenizer, isinstance(data, Dialogues), start.frozen),
+        training=examples.training,
+        validation=examples.validation or None,
+        plans=retreat.by_forecast(name, config, examples.width, wanted, settings, backend, found.stored_plan),
+        sizes=sizes(config, settings),
         data=data,
-        example=example(data, rows.tokenizer, rows.training),
-        step_seconds=partial(text_step_seconds, rows.config, rows.training, backend),
+        example=preview(data, examples.training, tokenizer),
+        step_seconds=partial(text_step_seconds, config, examples.training, backend),
     )
 
 
@@ -126,7 +136,7 @@ def _with_whole_window(wanted: Settings, config: Config) -> Settings:
 
 def _refuse_what_cannot_fit(start: Start, data: Data, wanted: Settings, backend: Backend) -> None:
     """Before anything slow. Small data gets a short context and a small batch, so those count as their least."""
-    shortest = min(_SHORTEST_CONTEXT, start.config.n_positions)
+    shortest = min(SHORTEST_CONTEXT, start.config.n_positions)
     least = replace(wanted, context=wanted.context or shortest, batch_size=wanted.batch_size or 1)
     width = shortest if isinstance(data, Dialogues) or size_in_bytes(data) < _SMALL_TEXT else None
     leanest = make_plan(start.source.name, start.config, least, backend, width=width)
@@ -134,38 +144,9 @@ def _refuse_what_cannot_fit(start: Start, data: Data, wanted: Settings, backend:
         make_plan(start.source.name, start.config, wanted, backend).require_fit()
 
 
-@dataclass(frozen=True)
-class _Rows:
-    """The data as tokens, and what follows from it."""
-
-    training: Windows | Conversations
-    validation: Windows | Conversations
-    config: Config
-    tokenizer: Tokenizer
-    context: int
-    prompt: str | bool
-    """For samples."""
-
-    @property
-    def width(self) -> int:
-        return max(each.width for each in (self.training, self.validation) if each)
-
-
-def _text_rows(data: Corpus, held_out: Any, config: Config, tokenizer: Tokenizer, wanted: Settings) -> _Rows:
-    with tokenizing() as report:
-        tokens = tokenize(data, tokenizer, report)
-        other = tokenize(held_out, tokenizer, report) if isinstance(held_out, Corpus) else None
-    context = wanted.context or min(default_context(tokens), config.n_positions)
-    training, validation = split(tokens, data.records, 0.0 if other else held_out, wanted.seed)
-    held = Windows(other, whole(other), context) if other else Windows(tokens, validation, context)
-    # Samples start from nothing where the model sees many beginnings, and else from a passage of the text.
-    prompt = True if data.records else opening(tokens, (validation or training)[0], tokenizer)
-    return _Rows(Windows(tokens, training, context), held, config, tokenizer, context, prompt)
-
-
-def _dialogue_rows(data: Dialogues, held_out: Any, config: Config, tokenizer: Tokenizer, wanted: Settings) -> _Rows:
-    has_choice_head = wanted.head == "double"
-    if has_choice_head and not config.segments:
+def _for_dialogues(config: Config, tokenizer: Tokenizer, data: Dialogues, wanted: Settings) -> tuple[Config, Tokenizer]:
+    """Add the tokens that a ranking head needs, and note how the model is trained, so that `chat` can ask alike."""
+    if wanted.head == "double" and not config.segments:
         tokenizer = tokenizer.with_tokens(SEGMENT_TOKENS)
         segments = tuple(tokenizer.encode(token)[0] for token in SEGMENT_TOKENS)
         if wanted.freeze:
@@ -173,16 +154,12 @@ def _dialogue_rows(data: Dialogues, held_out: Any, config: Config, tokenizer: To
         config = replace(config, segments=segments, vocab_size=max(config.vocab_size, len(tokenizer)))
     if wanted.speakers is not None:
         config = replace(config, speakers=wanted.speakers)
-    turns = turn_format(tokenizer, config.speakers, config.segments)
-    context = wanted.context or min(CONTEXT, config.n_positions)
+    return replace(config, single_turn=are_single_exchanges(data), thinking=have_reasoning(data)), tokenizer
 
-    def rows_of(dialogues: list[Dialogue], wrong_replies_from: list[Dialogue]) -> Conversations:
-        distractors = Distractors(wrong_replies_from, wanted.candidates - 1, wanted.seed) if has_choice_head else None
-        return conversations(dialogues, turns, context, wanted.replies_only, distractors)
 
-    training, validation = split_dialogues(data, held_out, wanted.seed)
-    rows = rows_of(training, training)  # which never see a held-out reply, even as a wrong one
-    if rows.shortened:
-        notice(f"context={context} is too short for {counted(rows.shortened, 'turn')}, so their ends are not learned.")
-    greeting = (validation or training)[0].turns[0]
-    return _Rows(rows, rows_of(validation, training + validation), config, tokenizer, context, greeting)
+def _untrained_turn_tokens(start: Start, turns: TurnFormat) -> range:
+    """Find the format's tokens that the model has never learned. Frozen, they would keep it from ending a reply."""
+    if start.weights is None or not turns.own_ids:
+        return range(0)
+    weights = start.weights if isinstance(start.weights, CausalModel) else fetch(start.weights)
+    return untrained_tokens(weights, turns.tokenizer, turns.own_ids)

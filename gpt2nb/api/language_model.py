@@ -1,23 +1,24 @@
 """A `LanguageModel`: what `load` and a run give."""
 
-import os
 from collections.abc import Iterator, Sequence
 from numbers import Integral
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 
-from ..data.conversations import TurnFormat
-from ..data.corpus import Corpus, read
-from ..data.loading import Data
+from ..data.corpus import read
+from ..data.loading import Data, is_a_path
 from ..data.templated import turn_format
+from ..data.tokens import encode_long, tokenize
+from ..data.turn_format import History, TurnFormat
 from ..display import Card, Shown, counted, size
 from ..errors import Error, notice
 from ..files import Name
 from ..generation import inside, scoring
 from ..generation.chat import Conversation, answer, sentences
-from ..generation.decode import Prompt, joined, write
+from ..generation.decode import Prompt, joined, require_feasible, write
 from ..generation.placing import last_read, placed
 from ..generation.sampling import PLAIN, Sampling
 from ..model.base import CausalModel
@@ -58,8 +59,12 @@ class LanguageModel(Shown):
         The options are `max_new_tokens`, `min_new_tokens`, `temperature` (0 is greedy), `top_k`, `top_p`, `min_p`,
         `repetition_penalty`, `no_repeat_ngram_size`, `stop` and `seed`. On a CPU, `precision="fp16"` is faster.
         """
-        sampling, each = Sampling.of(options), _at_least_one(1 if samples is None else samples, "samples")
-        prompts = [Prompt.of(text, self.tokenizer) for text in sentences(prompt, "prompt") for _ in range(each)]
+        sampling = Sampling.of(options)
+        each = _at_least_one(1 if samples is None else samples, "samples")
+        starts = sentences(prompt, "prompt")
+        require_feasible(len(starts) * each, sampling.max_new_tokens)
+        distinct = [Prompt.of(text, self.tokenizer) for text in starts]
+        prompts = [start for start in distinct for _ in range(each)]
         if needs_worker(device):
             work = self.module, self.tokenizer, prompts, sampling
             texts = run_on(choose_backend(device, 1), _generate_on_worker, work, seed=int(torch.randint(2**31, ())))[0]
@@ -87,13 +92,17 @@ class LanguageModel(Shown):
         reset: bool = False,
         best_of: int = 1,
         device: str | None = None,
+        thinking: bool | None = None,
         **options: Any,
     ) -> str:
-        """The reply to `message`, which joins `conversation`. `best_of` samples several and keeps the top by `rank`."""
+        """The reply to `message`, which joins `conversation`. `best_of` samples several and keeps the top by `rank`.
+
+        `thinking` turns a model's reasoning on or off. What it thought is in `conversation.reasoning`.
+        """
         conversation = Conversation(self.conversation.persona if persona is None else persona)
         conversation.turns = [] if reset else self.conversation.turns
-        reply = "".join(self.stream_reply(conversation, message, best_of, device, **options)).rstrip()
-        self.conversation.persona, self.conversation.turns = conversation.persona, conversation.turns
+        reply = "".join(self.stream_reply(conversation, message, best_of, device, thinking, **options)).rstrip()
+        vars(self.conversation).update(vars(conversation))  # only now, so that a failed call changes nothing
         return reply
 
     def rank(
@@ -105,20 +114,21 @@ class LanguageModel(Shown):
         device: str | None = None,
     ) -> list[float]:
         """One score for each candidate reply to the last turn of `history`, in the order given. Higher is better."""
-        turns, replies = sentences(history, "history"), sentences(candidates, "candidates")
-        about = sentences(persona, "persona")
+        before = History.of(sentences(persona, "persona"), sentences(history, "history"))
+        replies = sentences(candidates, "candidates")
         self._warn_if_unfit_to_rank()
+        turns = self._turn_format
         with placed(self.module, device) as module:
-            return [scoring.reply_score(module, self._turn_format, about, turns, reply) for reply in replies]
+            return [scoring.reply_score(module, turns, before, reply) for reply in replies]
 
-    def perplexity(self, text: str | Path | Corpus, stride: int | None = None, *, device: str | None = None) -> float:
-        """Per predicted token. A `stride` below the model's window gives tokens more context, and takes longer."""
-        if isinstance(text, os.PathLike | Corpus):
-            text = self.tokenizer.decode([self.tokenizer.eos_id]).join(text if isinstance(text, Corpus) else read(text))
-        elif isinstance(text, str) and os.path.isfile(text):
-            notice(f"This scores the string {text!r}. To score the file of that name, pass Path({text!r}).")
+    def perplexity(self, text: object, stride: int | None = None, *, device: str | None = None) -> float:
+        """Per predicted token, of a text or of anything that `read` takes. A string that names a file is that file.
+
+        A `stride` below the model's window gives tokens more context, and takes longer.
+        """
+        ids = self._ids_to_score(text)
         with placed(self.module, device) as module:
-            return scoring.perplexity(module, self._opened(text), stride)
+            return scoring.perplexity(module, ids, stride)
 
     def tokens(self, text: str) -> list[str]:
         """One piece for each token. They join to `text`: a character that spans several is in the last of them."""
@@ -139,9 +149,9 @@ class LanguageModel(Shown):
                 inside.next_logits(module, self.tokenizer, ids), self.tokenizer, ids, sampling, count
             )
 
-    def surprise(self, text: str, *, device: str | None = None) -> list[tuple[str, float]]:
+    def surprise(self, text: object, *, device: str | None = None) -> list[tuple[str, float]]:
         """Each predicted piece with its loss. Their mean is the log of `perplexity(text)`."""
-        ids = self._opened(text)
+        ids = self._ids_to_score(text).tolist()
         pieces = self.tokenizer.pieces(ids)
         with placed(self.module, device) as module:
             return [(pieces[index], loss) for index, loss in scoring.token_losses(module, ids).items()]
@@ -176,25 +186,60 @@ class LanguageModel(Shown):
         return {**vars(self), "trained_on": None}
 
     def stream_reply(
-        self, conversation: Conversation, message: str, best_of: int = 1, device: str | None = None, **options: Any
+        self,
+        conversation: Conversation,
+        message: str,
+        best_of: int = 1,
+        device: str | None = None,
+        thinking: bool | None = None,
+        **options: Any,
     ) -> Iterator[str]:
         """`chat` in pieces, for a conversation that need not be the model's own."""
+        if "enable_thinking" in options:
+            raise Error("There is no option 'enable_thinking'. Here it is 'thinking'.")
         sampling = Sampling.of(options)
         if not isinstance(message, str):
             raise Error(f"A message is one string, not {type(message).__name__}.")
-        if (best_of := _at_least_one(best_of, "best_of")) > 1:
+        best_of = _at_least_one(best_of, "best_of")
+        require_feasible(best_of, min(sampling.max_new_tokens, self.module.window))
+        if best_of > 1:
             self._warn_if_unfit_to_rank()
+        turns = self._turn_format if thinking is None else self._with_thinking(thinking)
         tokens = min(sampling.max_new_tokens, _USUAL_REPLY)
         with placed(self.module, device, best_of, tokens, sampling.precision) as module:
             prefix = last_read(self.module, sampling.precision) if module.device.type == "cpu" else None
-            yield from answer(module, self._turn_format, conversation, message, sampling, best_of, prefix=prefix)
+            yield from answer(module, turns, conversation, message, sampling, best_of, prefix=prefix)
 
     @property
     def _turn_format(self) -> TurnFormat:
-        return turn_format(self.tokenizer, self.module.speakers, self.module.segments)
+        config = self.module.config
+        return turn_format(self.tokenizer, config.speakers, config.segments, config.thinking or None)
+
+    def _with_thinking(self, thinking: bool) -> TurnFormat:
+        if not isinstance(thinking, bool):
+            raise Error(f"thinking must be True or False, not {thinking!r}.")
+        wanted, other = (
+            turn_format(self.tokenizer, self.module.speakers, self.module.segments, each)
+            for each in (thinking, not thinking)
+        )
+        question = History.of((), ["Hello"])
+        if wanted.prompt(question) == other.prompt(question) and thinking != wanted.takes_reasoning:
+            notice(f"thinking={thinking} has no effect, since this model's turn format has no such switch.")
+        return wanted
 
     def _opened(self, text: str) -> list[int]:
         return self.tokenizer.opened(self.tokenizer.encode(text))
+
+    def _ids_to_score(self, source: object) -> np.ndarray:
+        """Return the ids of a text or of data: after a BOS if the model expects one, and with no EOS at the end."""
+        tokenizer = self.tokenizer
+        if isinstance(source, str) and not is_a_path(source):
+            ids = encode_long(source, tokenizer)
+            opening = tokenizer.opened(ids[:1].tolist())
+            return np.concatenate([np.array(opening, ids.dtype), ids[1:]])
+        ids = tokenize(read(source), tokenizer).ids
+        closing = len({tokenizer.eos_id, tokenizer.start_id})
+        return ids[tokenizer.bos_id is None : -closing]
 
     def _warn_if_unfit_to_rank(self) -> None:
         head, remedy = self.module.ranking_head, "Train one with finetune(model, dialogues, head='double')."

@@ -12,8 +12,8 @@ from pathlib import Path
 
 from torch import Tensor
 
-from ..data.conversations import TurnFormat
 from ..data.templated import TemplateFormat, template_for, turn_format
+from ..data.turn_format import TurnFormat
 from ..errors import Error, notice
 from ..events import History
 from ..files import Content, Name, file_content, json_content

@@ -1,34 +1,56 @@
-"""Dialogues as tokens, for a model that has a chat template of its own.
+"""The turn format of a model that has a chat template of its own.
 
 A template may fold the persona into the first turn, or rewrite earlier replies. So it is never taken apart: each reply
 is learned after exactly the tokens that chat would give the model at that point.
 """
 
-from bisect import bisect_left
-from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
+from datetime import date
+from functools import cached_property
+from typing import ClassVar
 
+from .. import reasoning
 from ..chat_template import ChatTemplate, template_of
 from ..errors import Error
 from ..tokenizer import Tokenizer
-from .conversations import BOT, USER, Conversations, Distractors, Row, Turn, TurnFormat
-from .turns import Dialogue
+from .turn_format import BOT, USER, History, Message, Part, Reply, TurnFormat
+
+_REASONING_FIELDS = ("reasoning_content", "reasoning", "thinking")
+"""The names by which templates look for a message's reasoning."""
+
+# A template is known by what it makes of these.
+_PROBE = "probe-text"
+_QUESTION = History.of((), ["Question"])
+_ANSWER = {"role": "assistant", "content": "Answer"}
+_CALL = {"id": "call00001", "type": "function", "function": {"name": "probe_tool", "arguments": {}}}
+_TOOL_STEPS: list[Message] = [
+    {"role": "assistant", "content": "", "tool_calls": [_CALL]},
+    {"role": "tool", "content": _PROBE, "tool_call_id": _CALL["id"]},
+]
 
 
-def turn_format(tokenizer: Tokenizer, speakers: tuple[str, ...], segments: tuple[int, ...]) -> TurnFormat:
-    """The model's own template, unless it was trained on our speakers or segments, or that template is our format."""
-    template, ours = tokenizer.chat_template, TurnFormat(tokenizer, speakers, segments)
-    if template is None or speakers or segments:
+def turn_format(
+    tokenizer: Tokenizer,
+    speakers: tuple[str, ...],
+    segments: tuple[int, ...],
+    thinking: bool | None = None,
+    today: date | None = None,
+) -> TurnFormat:
+    """Choose the model's own template, unless it was trained on our speakers or segments, or that is our format."""
+    ours = TurnFormat(tokenizer, speakers, segments)
+    template = tokenizer.chat_template
+    if template is None or ours.tells_speakers_apart:
         return ours
+    messages = [{"role": "system", "content": "a"}, *History.of((), "bcd").messages]
     with suppress(Error):
-        if template.render(["a"], "bcd") == ChatTemplate(template_for(ours), {}).render(["a"], "bcd"):
+        if template.render(messages) == ChatTemplate(template_for(ours), {}).render(messages):
             return ours
-    return TemplateFormat(tokenizer, template=template)
+    return TemplateFormat(tokenizer, template=template, thinking=thinking, today=today)
 
 
 def template_for(turns: TurnFormat) -> str:
-    """With which transformers lays out a dialogue as `turns` does."""
+    """Write the template with which transformers lays out a dialogue as `turns` does."""
     tokenizer = turns.tokenizer
     return template_of(tokenizer.decode(tokenizer.opened([])), turns.speakers, tokenizer.decode([tokenizer.eos_id]))
 
@@ -36,72 +58,72 @@ def template_for(turns: TurnFormat) -> str:
 @dataclass(frozen=True, kw_only=True)
 class TemplateFormat(TurnFormat):
     template: ChatTemplate
+    thinking: bool | None = None
+    """Whether the template is told to turn reasoning on or off. None leaves that to it."""
+    today: date | None = None
+    """For a template that writes the date."""
 
-    def turn(self, text: str, role: int) -> Turn:
-        return self.reply((), ["Hello"], text), role
+    turns_stand_alone: ClassVar[bool] = False
 
-    def history(self, persona: Sequence[str], turns: Sequence[str], room: int) -> list[Turn]:
-        return [(self.prompt(persona, turns[self.oldest_kept(persona, turns, room) :])[-room:], USER)]
+    @property
+    def tells_speakers_apart(self) -> bool:
+        return True
 
-    def prompt(self, persona: Sequence[str], turns: Sequence[str]) -> list[int]:
-        return self.tokenizer.encode(self.template.render(persona, turns))
+    @cached_property
+    def takes_tools(self) -> bool:
+        text = self._tried(*_TOOL_STEPS)
+        return "probe_tool" in text and _PROBE in text
 
-    def oldest_kept(self, persona: Sequence[str], turns: Sequence[str], room: int) -> int:
-        """The first of the user's turns from which the prompt fits in `room` tokens, or else the last."""
-        starts = range(len(turns) - 1, max(len(turns) - 1 - room, -1), -2)  # each turn has a token at least
-        too_long = bisect_left(starts, True, key=lambda start: len(self.prompt(persona, turns[start:])) > room)
-        return starts[max(too_long - 1, 0)] if starts else 0
+    @cached_property
+    def takes_reasoning(self) -> bool:
+        return self._uses_think_blocks or _PROBE in self._tried(_ANSWER | dict.fromkeys(_REASONING_FIELDS, _PROBE))
 
-    def reply(self, persona: Sequence[str], turns: Sequence[str], text: str) -> list[int]:
-        """What the model should write after `turns`, up to the token that ends it."""
-        before, whole = self.template.render(persona, turns), self.template.render(persona, [*turns, text])
-        written = whole[len(before) :] if whole.startswith(before) else text
-        prompt, joined, alone = self.tokenizer.encode_batch([before, before + written, written])
+    def prompt(self, history: History) -> list[Part]:
+        (ids,) = self.markers.encode([self._render(history.with_texts(self.markers.as_text))])
+        return [Part(ids, USER)]
+
+    def reply(self, history: History, reply: Reply) -> Part:
+        history = history.with_texts(self.markers.as_text)
+        before = self._render(history)
+        written = self._written(history, before, reply)
+        prompt, joined, alone = self.markers.encode([before, before + written, written])
         ids = joined[len(prompt) :] if joined[: len(prompt)] == prompt else alone
         ends = [index for index, each in enumerate(ids) if each in self.tokenizer.end_ids]
-        return ids[: ends[-1] + 1] if ends else [*ids, self.tokenizer.eos_id]
+        return Part(ids[: ends[-1] + 1] if ends else [*ids, self.tokenizer.eos_id], BOT)
 
+    def _written(self, history: History, before: str, reply: Reply) -> str:
+        """Return the text of a reply that follows the prompt `before`."""
+        answer, block, thought = map(self.markers.as_text, (reply.message["content"], reply.block, reply.reasoning))
+        message = {**reply.message, "content": answer}
+        if thought:
+            message |= dict.fromkeys(_REASONING_FIELDS, thought)
+        whole = self._render(history, message)
+        if not block and whole.startswith(before) and thought in whole[len(before) :]:
+            return whole[len(before) :]
+        # Many a template drops the reasoning or opens the block twice, so here it has no say but in the ending.
+        if thought and not block:
+            block = f"{reasoning.OPEN}\n{thought}\n{reasoning.CLOSE}\n\n"
+        if "tool_calls" in message:  # which only the template can spell
+            differs_at = next((index for index, (a, b) in enumerate(zip(before, whole)) if a != b), len(before))
+            if reasoning.is_open(before):
+                differs_at = min(differs_at, before.rindex(reasoning.OPEN))
+            return reasoning.block_after(before, block) + whole[differs_at:]
+        ending = self._render(_QUESTION, _ANSWER).rpartition(_ANSWER["content"])[2]
+        return reasoning.block_after(before, block) + answer + ending
 
-class TemplatedConversations(Conversations):
-    """A row goes on for as long as each prompt starts with all that the row holds."""
+    @property
+    def _uses_think_blocks(self) -> bool:
+        return reasoning.OPEN in self.template.source or reasoning.CLOSE in self.template.source
 
-    _format: TemplateFormat
+    def _own_text(self) -> str:
+        return self._tried(_ANSWER, *_QUESTION.messages)
 
-    def _rows_of(self, dialogue: Dialogue, replies_only: bool, distractors: Distractors | None) -> Iterator[Row]:
-        sides = {index % 2 for index in dialogue.replies}
-        for side in sorted(sides):  # where both sides' turns are replies, each is the bot once
-            replies = sorted(index for index in dialogue.replies if index % 2 == side and index)
-            yield from self._rows_for(dialogue, replies, learns_prompts=not replies_only and len(sides) == 1)
+    def _tried(self, *more: Message) -> str:
+        """Render a question and `more` messages. A template that refuses them gives ""."""
+        with suppress(Error):
+            return self._render(_QUESTION, *more)
+        return ""
 
-    def _rows_for(self, dialogue: Dialogue, replies: list[int], learns_prompts: bool) -> Iterator[Row]:
-        persona, turns, longest = dialogue.persona, dialogue.turns, max(1, self._context * 3 // 4)
-        row: Row | None = None
-        start = 0
-        for index in replies:
-            reply = self._format.reply(persona, turns[index - 1 : index], turns[index])
-            self.shortened += len(reply) > longest
-            reply = reply[:longest]
-            room = max(1, self._context - len(reply))
-            held = self._format.flatten(row.turns)[0] if row else []
-            prompt = self._format.prompt(persona, turns[start:index]) if row else []
-            if row and len(prompt) <= room and prompt[: len(held)] == held:
-                row.learned += [len(row.turns)] if learns_prompts else []
-                row.turns.append((prompt[len(held) :], USER))
-            else:
-                if row:
-                    yield row
-                # After a full row, half the room is left for the replies to come.
-                share = min(room, self._context // 2) if len(prompt) > room and index < replies[-1] else room
-                start = self._format.oldest_kept(persona, turns[:index], share)
-                row = Row([(self._format.prompt(persona, turns[start:index])[-room:], USER)])
-            row.learned.append(len(row.turns))
-            row.turns.append((reply, BOT))
-        if row:
-            yield row
-
-
-def conversations(
-    dialogues: Sequence[Dialogue], turns: TurnFormat, context: int, replies_only: bool, wrong: Distractors | None
-) -> Conversations:
-    kind = TemplatedConversations if isinstance(turns, TemplateFormat) else Conversations
-    return kind(dialogues, turns, context, replies_only, wrong)
+    def _render(self, history: History, *more: Message) -> str:
+        system = [{"role": "system", "content": history.persona}] if history.persona else []
+        return self.template.render([*system, *history.messages, *more], history.tools, self.thinking, self.today)

@@ -8,9 +8,13 @@ from typing import Any
 
 import numpy as np
 
+from ..markers import OwnMarkers
 from ..tokenizer import Tokenizer
 from . import cache
 from .corpus import BLOCK, Corpus
+
+_RULES = 2
+"""Part of an entry's name in the cache. It goes up whenever the same corpus would give other ids."""
 
 CHUNK = 2**15
 """Characters that one core tokenizes at a time."""
@@ -29,12 +33,16 @@ class Tokens:
     expects a BOS, one follows each EOS and stands for the first, and `starts` has their indices.
     """
 
+    segments = None
+
     def __init__(self, entry: cache.Entry) -> None:
-        self._entry, facts = entry, entry.facts
+        self._entry = entry
+        facts = entry.facts
         offset = entry.size - 8 * facts["starts"]
         with entry.present():
             self.ids = np.memmap(entry.path, facts["dtype"], "r", shape=(facts["ids"],))
             self.starts = np.asarray(np.memmap(entry.path, "<i8", "r", offset, shape=(facts["starts"],)))
+        self.labels = self.ids  # all of a text is learned
 
     def __reduce__(self) -> tuple[type, tuple[cache.Entry]]:
         return Tokens, (self._entry,)
@@ -42,7 +50,7 @@ class Tokens:
 
 def tokenize(corpus: Corpus, tokenizer: Tokenizer, progress: Callable[[int, int], None] | None = None) -> Tokens:
     """Tokenize on all cores, or find it done. `progress(done, total)` counts bytes, and only if there is work."""
-    name = cache.entry_name("tokens", corpus._digest, tokenizer.fingerprint, *tokenizer.peculiarities)
+    name = cache.entry_name("tokens", _RULES, corpus._digest, tokenizer.fingerprint, *tokenizer.peculiarities)
     if entry := cache.fetch(name):
         return Tokens(entry)
     dtype = np.dtype("<u2" if len(tokenizer) <= 2**16 else "<u4")
@@ -65,19 +73,33 @@ def tokenize(corpus: Corpus, tokenizer: Tokenizer, progress: Callable[[int, int]
     return Tokens(cache.store(payload(), describe))
 
 
+def encode_long(text: str, tokenizer: Tokenizer) -> np.ndarray:
+    """Return the ids of a text of any length. At once, the tokenizer would take hundreds of bytes for each."""
+    return np.concatenate([np.array(tokenizer.encode(chunk), "<u4") for chunk in _chunks(text, tokenizer)])
+
+
 def _batches(corpus: Corpus, tokenizer: Tokenizer) -> Iterator[tuple[np.ndarray, list[int]]]:
-    """The first id, then the ids of each block; each with the places of those that open documents."""
+    """Yield the first id, then the ids of each block; each with the places of those that open documents."""
     yield np.array([tokenizer.start_id], "<u4"), [0]
     separator = list(dict.fromkeys([tokenizer.eos_id, tokenizer.start_id]))
-    held = ""
+    own_markers = OwnMarkers(tokenizer)
+    held = ""  # the last chunk of a block, whose document goes on in the next
+    held_opens = True  # whether it is the start of that document
     for parts in corpus._parts():
         parts[0] = held + parts[0]
         chunks: list[str] = []
         closing = set()
-        for part in parts:
-            chunks += _chunks(part, tokenizer) if len(part) > CHUNK else [part]
+        for index, part in enumerate(parts):
+            opens = held_opens or index > 0
+            if opens:
+                part = own_markers.without_start(part)
+            if index < len(parts) - 1:
+                part = own_markers.without_end(part)
+            pieces = list(_chunks(part, tokenizer)) if len(part) > CHUNK else [part]
+            chunks += pieces
             closing.add(len(chunks) - 1)
-        held = chunks.pop()  # its document goes on in the next block
+        held = chunks.pop()
+        held_opens = opens and len(pieces) == 1
         ids: list[int] = []
         ends = []
         for index, encoded in enumerate(_encoded(chunks, tokenizer)):

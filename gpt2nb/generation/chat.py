@@ -3,10 +3,11 @@
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 
-from ..data.conversations import BOT, TurnFormat
+from ..data.turn_format import BOT, History, Part, TurnFormat
 from ..display import Card, Shown
 from ..errors import Error
 from ..model.base import CausalModel
+from ..reasoning import AnswerStream
 from .cache import Prefix
 from .decode import Prompt, joined, write
 from .sampling import Sampling
@@ -27,6 +28,9 @@ def sentences(value: str | Sequence[str] | None, name: str) -> list[str]:
 class Conversation(Shown):
     """`turns` alternate between the user and the bot, oldest first. All are kept; the model reads the newest."""
 
+    reasoning = ""
+    """What the model thought before its latest reply."""
+
     def __init__(self, persona: str | Sequence[str] | None = None) -> None:
         self.persona = sentences(persona, "persona")
         self.turns: list[str] = []
@@ -34,6 +38,7 @@ class Conversation(Shown):
     def reset(self) -> None:
         """Forget the turns, and keep the persona."""
         self.turns = []
+        self.reasoning = ""
 
     def _card(self) -> Card:
         rows = [("persona", " ".join(self.persona))] if self.persona else []
@@ -50,22 +55,30 @@ def answer(
     sync: Callable[[], None] | None = None,
     prefix: Prefix | None = None,
 ) -> Iterator[str]:
-    """The reply, piece by piece. Both turns join the conversation once it is whole."""
-    history = [*conversation.turns, message]
+    """Yield the reply piece by piece, without its reasoning. Both turns join the conversation once it is whole."""
+    earlier = [] if module.config.single_turn else conversation.turns
+    history = History.of(conversation.persona, [*earlier, message])
     # The reply's room is set aside first, so it is the same at every turn.
-    opening, window = turn_format.opening(BOT), module.window
-    sampling = replace(sampling, max_new_tokens=min(sampling.max_new_tokens, window // 2))
-    room = max(1, window - sampling.max_new_tokens - len(opening))
-    prompt = turn_format.flatten([*turn_format.history(conversation.persona, history, room), (opening, BOT)])
+    sampling = replace(sampling, max_new_tokens=min(sampling.max_new_tokens, module.window // 2))
+    opening = turn_format.opening(BOT)
+    room = max(1, module.window - sampling.max_new_tokens - len(opening))
+    ids, segments = turn_format.flatten([*turn_format.fitted(history, room), Part(opening, BOT)])
     segment = turn_format.segments[BOT] if turn_format.segments else None
-    pieces = write(module, turn_format.tokenizer, [Prompt(*prompt)] * best_of, sampling, segment, sync, prefix)
+    pieces = write(module, turn_format.tokenizer, [Prompt(ids, segments)] * best_of, sampling, segment, sync, prefix)
+    prompt = turn_format.tokenizer.decode(ids)
+
+    def score(draft: str) -> tuple[bool, float]:
+        text = "".join(AnswerStream(prompt).answer([draft])).strip()
+        return bool(text), reply_score(module, turn_format, history, text)
+
+    written = [max(dict.fromkeys(joined(pieces, best_of)), key=score)] if best_of > 1 else (text for _, text in pieces)
+    stream = AnswerStream(prompt)
     reply = ""
-    if best_of > 1:
-        drafts = dict.fromkeys(text.strip() for text in joined(pieces, best_of))
-        reply = max(drafts, key=lambda d: (bool(d), reply_score(module, turn_format, conversation.persona, history, d)))
-        yield reply
-    for _, piece in pieces:
-        if piece := piece if reply else piece.lstrip():
+    for piece in stream.answer(written):
+        if not reply:
+            piece = piece.lstrip()
+        if piece:
             reply += piece
             yield piece
-    conversation.turns = [*history, reply.rstrip()]
+    conversation.turns = [*conversation.turns, message, reply.rstrip()]
+    conversation.reasoning = stream.reasoning

@@ -8,6 +8,7 @@ from typing import NamedTuple
 import numpy as np
 import torch
 
+from ..display import MiB, counted
 from ..errors import Error
 from ..model.base import CausalModel
 from ..tokenizer import CUT, Tokenizer
@@ -15,6 +16,11 @@ from .cache import Feed, KVCache, Prefix
 from .sampling import Sampling
 
 _ROWS_AT_ONCE = 16
+_BATCH_BYTES = 512 * MiB
+"""What one batch may take beside the weights, or half as much as those if that is more."""
+_ROOM_AT_ONCE = 1024
+"""New tokens that keys and values are set aside for, unless the prompt is longer. After those, it is all read anew."""
+_MOST_TEXTS, _MOST_TOKENS = 10**6, 10**8  # in one call
 
 
 class Prompt(NamedTuple):
@@ -130,15 +136,12 @@ def write(
     seed = int(torch.randint(2**31, ())) if sampling.seed is None else sampling.seed
     seeds = np.random.SeedSequence(seed).generate_state(len(prompts))
     fixed = sync is not None or module.device.type != "cpu"
-    for first in range(0, len(prompts), _ROWS_AT_ONCE):
-        rows = [
-            _Row.after(Prompt(*prompt), index, int(seeds[index]), tokenizer, sampling)
-            for index, prompt in enumerate(prompts[first : first + _ROWS_AT_ONCE], first)
-        ]
+    for batch in _batches(module, prompts, sampling.max_new_tokens):
+        rows = [_Row.after(prompts[index], index, int(seeds[index]), tokenizer, sampling) for index in batch]
         left = sampling.max_new_tokens
         while left and rows:  # once for each filling of the window
             lengths = [row.slide(module.window) for row in rows]
-            steps = min(left, module.window + 1 - max(lengths))
+            steps = min(left, module.window + 1 - max(lengths), max(_ROOM_AT_ONCE, *lengths))
             with closing(KVCache(module, lengths, steps - 1, fixed)) as cache:
                 for step in range(steps):
                     unread = [row.unread(whole=step == 0) for row in rows]
@@ -155,6 +158,34 @@ def write(
                         cache.select(going)
                         rows = [rows[place] for place in going]
             rows = [row for row in rows if not row.text.ended]
+
+
+def require_feasible(texts: int, max_new_tokens: int) -> None:
+    """Refuse a call that could not end in any useful time."""
+    if texts > _MOST_TEXTS or texts * max_new_tokens > _MOST_TOKENS:
+        raise Error(
+            f"That asks for {counted(texts, 'text')} of up to {max_new_tokens:,} tokens. One call writes at most "
+            f"{_MOST_TEXTS:,} texts and {_MOST_TOKENS:,} tokens. Ask for fewer samples, or lower max_new_tokens."
+        )
+
+
+def _batches(module: CausalModel, prompts: Sequence[Prompt], new_tokens: int) -> Iterator[range]:
+    """Group neighbouring prompts, as many as fit in memory together when they are padded to the longest."""
+    config = module.config
+    keys_and_values = 2 * config.n_layer * config.n_embd
+    while_reading = 3 * config.inner
+    bytes_a_token = (keys_and_values + while_reading) * module.output_weight.element_size()
+    budget = max(_BATCH_BYTES, sum(each.nbytes for each in module.parameters()) // 2)
+    first = longest = 0
+    for index, prompt in enumerate(prompts):
+        length = min(len(prompt.ids) + new_tokens, module.window)
+        longest = max(longest, length)
+        rows = index - first + 1
+        if rows > _ROWS_AT_ONCE or (rows > 1 and rows * longest * bytes_a_token > budget):
+            yield range(first, index)
+            first, longest = index, length
+    if prompts:
+        yield range(first, len(prompts))
 
 
 def joined(pieces: Iterator[tuple[int, str]], count: int) -> list[str]:

@@ -5,16 +5,20 @@ import sys
 from collections.abc import Iterator, Sequence
 from numbers import Integral
 
+import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ..data.conversations import BOT, TurnFormat
+from ..data.turn_format import BOT, History, Part, Reply, TurnFormat
 from ..errors import Error
 from ..model.base import CausalModel
 from ..model.loss import chunked_loss
 
-_CHUNK, _SMALL_CHUNK = 512, 128
+_CHUNK, _SMALL_CHUNK = 512, 128  # positions whose logits exist at once
+_LONGEST_WINDOW = 8192
+"""Memory grows with the window, and time with its square. So a longer one is used only if a stride asks for it."""
+_MOST_TOKENS_READ = 10**9
 
 
 def _hidden(module: CausalModel, ids: Sequence[int], segments: Sequence[int] | None) -> Tensor:
@@ -40,9 +44,10 @@ def _windows(length: int, window: int, stride: int) -> Iterator[tuple[int, int, 
 
 @torch.no_grad()
 def token_losses(module: CausalModel, ids: Sequence[int]) -> dict[int, float]:
-    """By index, the loss of each token that `perplexity` predicts: all but the first of each window."""
+    """Return, by index, the loss of each token that `perplexity` predicts: all but the first of each window."""
     losses: dict[int, float] = {}
-    for start, end, _ in _windows(len(ids), module.window, module.window):
+    window = min(module.window, _LONGEST_WINDOW)
+    for start, end, _ in _windows(len(ids), window, window):
         hidden = _hidden(module, ids[start:end], None)[:-1]
         targets = torch.tensor(ids[start + 1 : end], device=hidden.device)
         chunks = zip(hidden.split(_SMALL_CHUNK), targets.split(_SMALL_CHUNK))
@@ -52,17 +57,24 @@ def token_losses(module: CausalModel, ids: Sequence[int]) -> dict[int, float]:
 
 
 @torch.no_grad()
-def perplexity(module: CausalModel, ids: Sequence[int], stride: int | None) -> float:
-    """Windows start `stride` tokens apart."""
-    window = module.window
-    stride = window if stride is None else stride
-    if not isinstance(stride, Integral) or not 1 <= stride <= window:
-        raise Error(f"stride must be a whole number from 1 to the model's window of {window:,}, not {stride!r}.")
+def perplexity(module: CausalModel, ids: np.ndarray, stride: int | None) -> float:
+    """Score `ids` in windows that start `stride` tokens apart."""
+    if stride is not None and not (isinstance(stride, Integral) and 1 <= stride <= module.window):
+        raise Error(f"stride must be a whole number from 1 to the model's window of {module.window:,}, not {stride!r}.")
+    window = min(module.window, max(stride or 0, _LONGEST_WINDOW))
+    stride = stride or window
     if len(ids) < 2:
         raise Error("Perplexity needs at least two tokens, as the first is not predicted. Give a longer text.")
-    total, predicted = 0.0, 0
+    if (read := (len(ids) - window) // stride * window) > _MOST_TOKENS_READ:
+        raise Error(
+            f"At a stride of {stride:,} the model would read {read:,} tokens, and the limit is {_MOST_TOKENS_READ:,}. "
+            "Give a part of the text, or a longer stride."
+        )
+    total = 0.0
+    predicted = 0
     for start, end, count in _windows(len(ids), window, stride):
-        total, predicted = total + _summed_loss(module, ids[start:end], count), predicted + count
+        total += _summed_loss(module, ids[start:end].tolist(), count)
+        predicted += count
     if not total / predicted < math.log(sys.float_info.max):
         raise Error(
             f"The model's loss on this text is {total / predicted:.4g}, which gives no finite perplexity. Its weights "
@@ -72,13 +84,11 @@ def perplexity(module: CausalModel, ids: Sequence[int], stride: int | None) -> f
 
 
 @torch.no_grad()
-def reply_score(
-    module: CausalModel, turns: TurnFormat, persona: Sequence[str], history: Sequence[str], reply: str
-) -> float:
-    """The ranking head's logit or, without that head, the reply's mean log-probability a token."""
-    window = module.window
-    answer = turns.turn(reply, BOT)[0][: window * 3 // 4]
-    ids, segments = turns.flatten([*turns.history(persona, history, window - len(answer)), (answer, BOT)])
+def reply_score(module: CausalModel, turns: TurnFormat, history: History, reply: str) -> float:
+    """Return the ranking head's logit or, without that head, the reply's mean log-probability a token."""
+    last_turn = history.since(turns.oldest_kept(history, 0))
+    answer = turns.reply(last_turn, Reply({"role": "assistant", "content": reply})).ids[: module.window * 3 // 4]
+    ids, segments = turns.flatten([*turns.fitted(history, module.window - len(answer)), Part(answer, BOT)])
     if module.ranking_head is None:
         return -_summed_loss(module, ids, len(answer), segments) / len(answer)
     return float(module.ranking_head(_hidden(module, ids, segments)[-1]))

@@ -19,8 +19,7 @@ import torch
 import torch.nn.functional as F
 from torch.utils._python_dispatch import _disable_current_modes
 
-from ..data.conversations import Conversations
-from ..data.windows import Windows
+from ..data.rows import Rows
 from ..display import MiB, counted, duration
 from ..errors import Error
 from ..files import cache_folder, json_content, replace_file
@@ -146,9 +145,7 @@ def _measure(worker: Worker, precision: str) -> Cost:
     return Cost(product, byte, fault, curve, draw, operator)
 
 
-def text_step_seconds(
-    config: Config, rows: Windows | Conversations, backend: Backend, plan: MemoryPlan
-) -> float | None:
+def text_step_seconds(config: Config, rows: Rows, backend: Backend, plan: MemoryPlan) -> float | None:
     """For a step of `finetune` on these rows, which are batched with others of like length."""
     width = rows.width if rows.lengths is None or backend.compiles else math.ceil(np.mean(rows.lengths))
     work = Workload(config, plan.settings, backend, width, keep_freed=bool(plan.keep_freed))

@@ -16,13 +16,15 @@ _TANH_GELUS = ("gelu_new", "gelu_pytorch_tanh", "gelu_fast")
 _SIZES = {"n_layer": 1024, "n_embd": 2**16, "n_head": 2**16, "n_positions": 2**24, "vocab_size": 2**24}  # at most
 _OPTIONS = ("n_inner", "layer_norm_epsilon", "activation_function", "scale_attn_weights",
             "scale_attn_by_inverse_layer_idx")  # fmt: skip
+_FLAGS = ("untrained", "single_turn", "thinking")
+_HOW_IT_WAS_TRAINED = (*_FLAGS, "new_tokens")
 
 C = TypeVar("C", bound="Config")
 
 
 @dataclass(frozen=True)
 class Config:
-    """Fields have transformers' names and defaults, apart from the last five."""
+    """Fields have transformers' names and defaults, apart from `head` and those after it."""
 
     n_layer: int = 12
     n_embd: int = 768
@@ -43,12 +45,16 @@ class Config:
     untrained: bool = False
     """Made by `new`, so that `finetune` gives it other defaults."""
     new_tokens: tuple[int, ...] = ()
-    """The first id and the end of those that were added and not trained since. Even LoRA trains their embeddings."""
+    """The first id and the end of those whose embeddings are untrained, as added ones are. Even LoRA trains them."""
+    single_turn: bool = False
+    """Whether it was tuned on single exchanges, so that `chat` must give it no earlier turns."""
+    thinking: bool = False
+    """Whether it was tuned on replies with reasoning, so that `chat` turns that on."""
 
     @property
     def computation(self) -> list[tuple[str, object]]:
         """What the model computes, by which stored runs are known. Defaults are left out, so a field can be added."""
-        defaults = asdict(Config(untrained=self.untrained, new_tokens=self.new_tokens))
+        defaults = asdict(Config(**{name: getattr(self, name) for name in _HOW_IT_WAS_TRAINED}))
         return sorted((name, value) for name, value in asdict(self).items() if value != defaults.get(name))
 
     @property
@@ -81,8 +87,8 @@ class Config:
     def with_new_tokens(self, ids: range) -> "Config":
         if not ids:
             return self
-        first = min((ids.start, *self.new_tokens))
-        return replace(self, vocab_size=max(self.vocab_size, ids.stop), new_tokens=(first, ids.stop))
+        edges = (ids.start, ids.stop, *self.new_tokens)
+        return replace(self, vocab_size=max(self.vocab_size, ids.stop), new_tokens=(min(edges), max(edges)))
 
     @classmethod
     def from_json(cls, stored: dict[str, Any], path: Path) -> "Config":
@@ -138,7 +144,7 @@ class Config:
         }
 
     def own_json(self) -> dict[str, object]:
-        rare = {name: getattr(self, name) for name in ("untrained", "new_tokens") if getattr(self, name)}
+        rare = {name: getattr(self, name) for name in _HOW_IT_WAS_TRAINED if getattr(self, name)}
         return {"format": FORMAT, "speakers": self.speakers, "segments": self.segments, **rare}
 
 
@@ -163,7 +169,7 @@ def own_fields(stored: dict[str, Any], path: Path) -> dict[str, Any]:
         lists = {name: tuple(ours.get(name, ())) for name in ("speakers", "segments", "new_tokens")}
     except MALFORMED as error:
         raise Error(f"{path} is damaged: {error}. Copy or download it again.") from error
-    return {**lists, "untrained": ours.get("untrained") is True}
+    return lists | {name: ours.get(name) is True for name in _FLAGS}
 
 
 _MEDIUM, _LARGE = Config(24, 1024, 16), Config(36, 1280, 20)

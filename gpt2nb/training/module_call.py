@@ -11,7 +11,7 @@ from torch.nn.parameter import is_lazy
 from torch.utils.data import DataLoader, IterableDataset, default_collate
 
 from ..data.batches import DatasetExamples, held_out
-from ..data.windows import VALIDATION_SHARE
+from ..data.split import VALIDATION_SHARE
 from ..errors import Error
 from ..model.state import has_own_format, stored_state, trainable
 from ..runs.disks import Sizes

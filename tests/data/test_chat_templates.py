@@ -5,7 +5,8 @@ import pytest
 import tiny
 
 import gpt2nb
-from gpt2nb.data.templated import TemplateFormat, conversations, turn_format
+from gpt2nb.data.rows import make_rows
+from gpt2nb.data.templated import TemplateFormat, turn_format
 from gpt2nb.tokenizer import IGNORED, Tokenizer
 
 # This one puts the persona into the first turn, and shortens every reply but the last.
@@ -28,7 +29,7 @@ def learned_after(template, turns, context, replies_only=True):
     dialogues = gpt2nb.read_dialogues(
         ["System: Be kind", *(f"{('User', 'Bot')[i % 2]}: {t}" for i, t in enumerate(turns))]
     )
-    rows = conversations(list(dialogues), turn_format(tokenizer, (), ()), context, replies_only, None)
+    rows = make_rows(list(dialogues), context, turns=turn_format(tokenizer, (), ()), replies_only=replies_only)
     found = []
     for index in range(len(rows)):
         batch = rows.batch([index], [index], fixed=False)

@@ -5,7 +5,8 @@ import pytest
 import gpt2nb
 from gpt2nb.data.corpus import Corpus
 from gpt2nb.data.dialogues import Dialogues, read_dialogues
-from gpt2nb.data.loading import load_data, split_dialogues
+from gpt2nb.data.loading import load_data
+from gpt2nb.data.split import choose_held_out, dialogues_in, the_rest
 from gpt2nb.errors import Notice
 
 pytestmark = pytest.mark.filterwarnings("error::gpt2nb.errors.Notice")
@@ -26,7 +27,9 @@ def test_the_data_shows_its_kind_and_validation_follows(save):
 def test_rows_that_grow_from_one_dialogue_are_held_out_together():
     talks = [[f"{talk} {turn}" for turn in range(5)] for talk in "abcd"]
     rows = [{"context": talk[:end], "response": talk[end]} for talk in talks for end in range(1, 5)]
-    training, validation = split_dialogues(read_dialogues(rows), 0.25, seed=0)
+    dialogues = read_dialogues(rows)
+    held_out = choose_held_out(dialogues, 0.25, seed=0)
+    training, validation = (list(dialogues_in(dialogues, each)) for each in (the_rest(dialogues, held_out), held_out))
     assert (len(training), len(validation)) == (12, 4)
     assert len({each.turns[0] for each in validation}) == 1
 

@@ -5,12 +5,14 @@ import re
 
 import pytest
 
-from gpt2nb.data.conversations import Conversations, TurnFormat
+from gpt2nb.api.examples import preview
 from gpt2nb.data.corpus import read
 from gpt2nb.data.dialogues import read_dialogues
-from gpt2nb.data.loading import example, load_data, report_markers
+from gpt2nb.data.loading import load_data, report_markers
+from gpt2nb.data.rows import make_rows
+from gpt2nb.data.split import choose_held_out
 from gpt2nb.data.tokens import tokenize
-from gpt2nb.data.windows import Windows, split, whole
+from gpt2nb.data.turn_format import TurnFormat
 from gpt2nb.tokenizer import IGNORED
 
 pytestmark = pytest.mark.filterwarnings("error::gpt2nb.errors.Notice")
@@ -32,16 +34,16 @@ def trained(examples, tokenizer):
 def test_the_example_of_a_corpus_is_what_is_trained_on(tokenizer):
     corpus = read(["a wet dog"])
     tokens = tokenize(corpus, tokenizer)
-    rows = Windows(tokens, whole(tokens), 32)
-    assert shown(example(corpus, tokenizer, rows)) == [trained(rows, tokenizer)]
+    rows = make_rows(tokens, 32)
+    assert shown(preview(corpus, rows, tokenizer)) == [trained(rows, tokenizer)]
 
 
 @pytest.mark.parametrize("replies_only", [True, False])
 @pytest.mark.parametrize("speakers", [(), ("U: ", "B: ")])
 def test_the_example_of_a_dialogue_is_what_is_trained_on(tokenizer, speakers, replies_only):
     dialogues = read_dialogues(["System: Be kind", "User: hi", "Bot: hello", "User: tea?", "Bot: yes", "User: bye"])
-    rows = Conversations(list(dialogues), TurnFormat(tokenizer, speakers), 64, replies_only)
-    (text,) = shown(example(dialogues, tokenizer, rows))
+    rows = make_rows(list(dialogues), 64, None, TurnFormat(tokenizer, speakers), replies_only)
+    (text,) = shown(preview(dialogues, rows, tokenizer))
     assert text.replace("]][[", "") == trained(rows, tokenizer)
 
 
@@ -49,7 +51,7 @@ def test_data_shows_two_examples_and_its_text_stays_text(tokenizer):
     corpus, dialogues = read(["<b>one", "two", "three"]), read_dialogues([["<b>a", "b"], ["c", "d"], ["e", "f"]])
     assert shown(corpus) == ["<|endoftext|>[[<b>one<|endoftext|>]]", "<|endoftext|>[[two<|endoftext|>]]"]
     assert shown(dialogues) == ["<b>a<|endoftext|>[[b<|endoftext|>]]", "c<|endoftext|>[[d<|endoftext|>]]"]
-    first = example(dialogues, tokenizer, Conversations(list(dialogues), TurnFormat(tokenizer), 64, True))
+    first = preview(dialogues, make_rows(list(dialogues), 64, turns=TurnFormat(tokenizer)), tokenizer)
     for each, marked in (corpus, "&lt;b&gt;one"), (dialogues, "b"), (first, "b"):
         assert re.search(f"<mark[^>]*>{marked}&lt;\\|endoftext\\|&gt;</mark>", each._repr_html_())
         assert "&lt;b&gt;" in each._repr_html_()
@@ -88,6 +90,6 @@ def test_odd_characters_are_counted_once(save, told, reader, name, content, opti
 
 def test_a_text_too_short_to_validate_on_is_reported(told, tokenizer):
     tokens = tokenize(read(["just a few words"]), tokenizer)
-    spans, notice = told(split, tokens, False, None, 0)
-    assert spans == (whole(tokens), []) and "only 5 tokens, too few to hold any out" in notice
-    assert split(tokens, False, 0.0, 0) == spans
+    spans, notice = told(choose_held_out, tokens, None, 0)
+    assert spans == [] and "only 5 tokens, too few to hold any out" in notice
+    assert choose_held_out(tokens, 0.0, 0) == []

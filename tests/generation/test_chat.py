@@ -7,7 +7,9 @@ import torch
 import torch.nn.functional as F
 
 import gpt2nb
-from gpt2nb.data.conversations import BOT, Conversations, Distractors, TurnFormat
+from gpt2nb.data.ranking import Distractors
+from gpt2nb.data.rows import make_rows
+from gpt2nb.data.turn_format import History, Reply, TurnFormat
 from gpt2nb.runtime.worker import Worker
 from gpt2nb.settings import Settings, resolve
 from gpt2nb.training.objectives import NextTokenAndChoice
@@ -51,14 +53,14 @@ def test_old_turns_drop_whole_and_the_reply_keeps_its_budget():
 @pytest.mark.parametrize(("replies_only", "learned"), [(True, f"b{EOS}dd{EOS}"), (False, f"b{EOS}c{EOS}dd{EOS}")])
 def test_the_loss_covers_replies_and_their_ends(replies_only, learned):
     messages = [{"role": role, "content": text} for role, text in zip(["user", "assistant"] * 2, ["a", "b", "c", "dd"])]
-    rows = Conversations(gpt2nb.read_dialogues([messages]), TurnFormat(tiny.tokenizer()), 32, replies_only)
+    rows = make_rows(gpt2nb.read_dialogues([messages]), 32, None, TurnFormat(tiny.tokenizer()), replies_only)
     batch = rows.batch([0, -1], [0], fixed=True)
     assert tiny.tokenizer().decode(batch.targets[batch.targets >= 0]) == learned
 
 
 def test_a_long_dialogue_loses_its_oldest_turns_and_no_reply():
     turns = [f"turn {index}" for index in range(30)]
-    rows, learned = Conversations(gpt2nb.read_dialogues([turns]), TurnFormat(tiny.tokenizer()), 40, True), ""
+    rows, learned = make_rows(gpt2nb.read_dialogues([turns]), 40, None, TurnFormat(tiny.tokenizer()), True), ""
     for row in range(len(rows)):
         batch = rows.batch([row], [row], fixed=False)
         assert batch.ids.shape[1] <= 40
@@ -71,7 +73,7 @@ def test_candidates_that_share_a_row_give_the_plain_losses_and_gradients():
     messages = [[{"role": ("user", "bot")[i % 2], "content": t} for i, t in enumerate(d)] for d in tiny.DIALOGUES[:7]]
     dialogues, turns = gpt2nb.read_dialogues(messages), TurnFormat(tiny.tokenizer(), (), (1, 2, 3))
     lean, plain = tiny.module(head="double"), tiny.module(head="double")
-    rows = Conversations(dialogues, turns, 64, True, Distractors(dialogues, 2, seed=0))
+    rows = make_rows(dialogues, 64, None, turns, True, Distractors(dialogues, 2, seed=0))
     settings = resolve(Settings(loss_chunk=9, choice_weight=0.5), len(rows))
     objective = NextTokenAndChoice(Worker(0, 1, torch.device("cpu")), lean, settings)
     measure = objective(rows.batch(range(len(rows)), range(len(rows)), fixed=False), 1.0)
@@ -81,8 +83,9 @@ def test_candidates_that_share_a_row_give_the_plain_losses_and_gradients():
         for index in dialogue.replies:
             scores = []
             for text in [dialogue.turns[index], *wrong.draw(dialogue, index)]:
-                reply = turns.turn(text, BOT)
-                ids, segments = torch.tensor(turns.flatten([*turns.history([], dialogue.turns[:index], 64), reply]))
+                history = History.of([], dialogue.turns[:index])
+                reply = turns.reply(history, Reply({"role": "assistant", "content": text}))
+                ids, segments = torch.tensor(turns.flatten([*turns.prompt(history), reply]))
                 output, count = plain(ids[None], token_type_ids=segments[None]), len(reply[0])
                 if not scores:
                     language.append(F.cross_entropy(output.logits[0, -count - 1 : -1], ids[-count:], reduction="none"))

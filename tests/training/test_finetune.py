@@ -10,8 +10,9 @@ import torch.nn.functional as F
 
 import gpt2nb
 from gpt2nb.data.batches import Order
+from gpt2nb.data.rows import make_rows
+from gpt2nb.data.split import choose_held_out, the_rest
 from gpt2nb.data.tokens import tokenize
-from gpt2nb.data.windows import Windows, split, whole
 from gpt2nb.runs.state import TrainState
 from gpt2nb.training import updates
 from gpt2nb.training.optimizers import Adafactor
@@ -23,7 +24,7 @@ def test_the_loop_equals_a_plain_one_when_lengths_differ():
     assert len(set(tiny.field(run, "tokens"))) > 2
     net, tokens = tiny.module(), tokenize(gpt2nb.read(tiny.RECORDS), tiny.tokenizer())
     groups = [{"params": [p for p in net.parameters() if p.dim() == d], "weight_decay": 0.01 * (d - 1)} for d in (1, 2)]
-    optimizer, rows = torch.optim.AdamW(groups), Windows(tokens, whole(tokens), 48)
+    optimizer, rows = torch.optim.AdamW(groups), make_rows(tokens, 48)
     for step, event in enumerate(each for each in run.history if each["kind"] == "step"):
         batch = rows.batch(chosen := Order(rows, 4, seed=0).rows(step), chosen, fixed=True)
         loss = F.cross_entropy(net(batch.ids).logits.flatten(0, 1), batch.targets.flatten())
@@ -106,7 +107,8 @@ def test_a_model_tuned_on_records_starts_and_ends_them():
 @pytest.mark.parametrize("records", [True, False])
 def test_validation_never_overlaps_training(records):
     tokens = tokenize(gpt2nb.read(tiny.RECORDS if records else tiny.TEXT), tiny.tokenizer())
-    training, validation = split(tokens, records, 0.2, seed=0)
+    validation = choose_held_out(tokens, 0.2, seed=0)
+    training = the_rest(tokens, validation)
     predicted = [index for start, end in training + validation for index in range(start, end)]
     assert sorted(predicted) == list(range(len(tokens.ids) - 1))
     assert sum(end - start for start, end in validation) == pytest.approx(0.2 * len(predicted), rel=0.25)

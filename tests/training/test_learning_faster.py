@@ -10,8 +10,8 @@ import torch
 import torch.nn.functional as F
 
 import gpt2nb
+from gpt2nb.data.rows import make_rows
 from gpt2nb.data.tokens import tokenize
-from gpt2nb.data.windows import Windows, whole
 from gpt2nb.memory import bf16
 from gpt2nb.training.shortlist import SIZE, Draw, Shortlist, sampled_loss
 
@@ -22,7 +22,7 @@ large = partial(tiny.model, vocab_size=VOCABULARY)
 @pytest.fixture(scope="module")
 def shortlist():
     tokens = tokenize(gpt2nb.read(tiny.TEXT), tiny.tokenizer())
-    return Shortlist(Windows(tokens, whole(tokens), 32), VOCABULARY)
+    return Shortlist(make_rows(tokens, 32), VOCABULARY)
 
 
 def test_a_draw_has_the_datas_tokens_and_each_other_as_often_as_its_boost_says(shortlist):

@@ -15,9 +15,10 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 import gpt2nb
-from gpt2nb.data.conversations import Conversations, Distractors, TurnFormat
+from gpt2nb.data.ranking import Distractors
+from gpt2nb.data.rows import make_rows
 from gpt2nb.data.tokens import tokenize
-from gpt2nb.data.windows import Windows, whole
+from gpt2nb.data.turn_format import TurnFormat
 from gpt2nb.generation import cache
 from gpt2nb.generation.decode import write
 from gpt2nb.generation.sampling import Sampling
@@ -105,10 +106,10 @@ class MetaWorker(Worker):
 def prepared(config, **given):
     if config.head == "double":
         dialogues, turns = gpt2nb.read_dialogues(tiny.DIALOGUES), TurnFormat(tiny.tokenizer(), (), (1, 2, 3))
-        rows = Conversations(dialogues, turns, 64, True, Distractors(dialogues, 2, 0))
+        rows = make_rows(dialogues, 64, None, turns, True, Distractors(dialogues, 2, 0))
     else:
         tokens = tokenize(gpt2nb.read(tiny.TEXT * 3), tiny.tokenizer())
-        rows = Windows(tokens, whole(tokens), given.get("context", 64))
+        rows = make_rows(tokens, given.get("context", 64))
     settings, worker = resolve(Settings(**{"batch_size": 4, **given}), len(rows)), MetaWorker()
     with torch.device("meta"):
         module = tiny.GPT2(config)

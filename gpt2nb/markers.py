@@ -1,0 +1,62 @@
+"""Markers, such as <|im_end|>, in the user's own text.
+
+One that is typed inside a message stays text. A dialogue is tokenized as one string, in which the format's own
+markers must become their tokens. So typed ones are tagged before the dialogue is laid out, and a string that has tags
+goes to a tokenizer that does not know them.
+"""
+
+import re
+from collections.abc import Iterable, Sequence
+from functools import lru_cache
+
+from .tokenizer import Tokenizer
+
+# Unicode reserves both for a program's internal use.
+_TYPED = "\ufdd0"
+_REAL = "\ufdd1"
+
+
+class OwnMarkers:
+    """Takes off the BOS and EOS that a text brings itself, since gpt2nb adds one of each."""
+
+    def __init__(self, tokenizer: Tokenizer) -> None:
+        self._start = tokenizer.decode([tokenizer.start_id])
+        self._end = tokenizer.decode([tokenizer.eos_id])
+
+    def without_start(self, text: str) -> str:
+        trimmed = text.lstrip()
+        return trimmed.removeprefix(self._start) if trimmed.startswith(self._start) else text
+
+    def without_end(self, text: str) -> str:
+        trimmed = text.rstrip()
+        return trimmed.removesuffix(self._end) if trimmed.endswith(self._end) else text
+
+
+class Markers:
+    """The added tokens that give a dialogue its structure."""
+
+    def __init__(self, tokenizer: Tokenizer, names: Iterable[str]) -> None:
+        self._tokenizer = tokenizer
+        self._names = frozenset(name for name in names if len(name) > 1)
+        longest_first = sorted(self._names, key=len, reverse=True)
+        self._pattern = re.compile("|".join(map(re.escape, longest_first)) or "(?!)")
+
+    def as_text(self, message: str) -> str:
+        """Tag each marker in a message, so that `encode` takes it for plain text."""
+        return self._pattern.sub(lambda found: found[0][0] + _TYPED + found[0][1:], message)
+
+    def encode(self, texts: Sequence[str]) -> list[list[int]]:
+        """Return the ids of each text. Only the markers that have no tag become their tokens."""
+        if not any(_TYPED in text for text in texts):
+            return self._tokenizer.encode_batch(texts)
+        renamed, own_ids = _with_other_names(self._tokenizer, self._names)
+        texts = [self._pattern.sub(lambda found: _REAL + found[0], text).replace(_TYPED, "") for text in texts]
+        return [[own_ids.get(each, each) for each in ids] for ids in renamed.encode_batch(texts)]
+
+
+@lru_cache(maxsize=2)
+def _with_other_names(tokenizer: Tokenizer, names: frozenset[str]) -> tuple[Tokenizer, dict[int, int]]:
+    """Return a tokenizer that knows the markers only after `_REAL`, and the true id of each of its added tokens."""
+    new_names = {name: _REAL + name if name in names else name for name in tokenizer.added_tokens}
+    renamed = tokenizer.with_added_tokens_renamed(new_names)
+    return renamed, {renamed.added_tokens[new_names[name]]: id_ for name, id_ in tokenizer.added_tokens.items()}

@@ -1,0 +1,58 @@
+"""A reply's reasoning, which models write between <think> and </think> before their answer."""
+
+import re
+from collections.abc import Iterable, Iterator
+
+OPEN, CLOSE = "<think>", "</think>"
+
+
+def split_reply(text: str) -> tuple[str, str]:
+    """Return the think block at the start of a reply, as it was written, and the answer after it."""
+    has_block = text.lstrip().startswith(OPEN) or f"\n{CLOSE}" in text  # a prompt may have opened it
+    found = re.match(f"(?s).*?{CLOSE}\\s*", text) if has_block else None
+    end = found.end() if found else 0
+    return text[:end], text[end:]
+
+
+def reasoning_in(block: str) -> str:
+    """Return the text between the tags of a think block."""
+    return block.strip().removeprefix(OPEN).removesuffix(CLOSE).strip()
+
+
+def is_open(prompt: str) -> bool:
+    """Return True if a prompt ends by opening a think block."""
+    return prompt.rstrip().endswith(OPEN)
+
+
+def block_after(prompt: str, block: str) -> str:
+    """Return what the model must write after `prompt` for the think block to stand there whole and once."""
+    rest = block.lstrip().removeprefix(OPEN)
+    if is_open(prompt):
+        return rest.lstrip() or f"{CLOSE}\n\n"
+    if block and not block.lstrip().startswith(OPEN):
+        return f"{OPEN}\n{rest}"
+    return block
+
+
+class AnswerStream:
+    """Passes on the answer in a reply that comes piece by piece, and keeps the reasoning before it."""
+
+    def __init__(self, prompt: str) -> None:
+        self._opened = is_open(prompt)
+        self.reasoning = ""
+
+    def answer(self, pieces: Iterable[str]) -> Iterator[str]:
+        """Yield what follows the think block. If the block never closes, yield all that was written."""
+        pieces = iter(pieces)
+        held = ""
+        for piece in pieces:
+            held += piece
+            start = held.lstrip()[: len(OPEN)]
+            if not self._opened and not OPEN.startswith(start):
+                break
+            if CLOSE in held:
+                block, _, held = held.partition(CLOSE)
+                self.reasoning = reasoning_in(block)
+                break
+        yield held
+        yield from pieces
