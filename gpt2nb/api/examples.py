@@ -20,7 +20,7 @@ from ..data.turn_format import TurnFormat
 from ..data.turns import Dialogue
 from ..display import counted
 from ..errors import Error
-from ..runs import format1_split
+from ..runs import format1
 from ..settings import CONTEXT, Settings
 from ..tokenizer import Tokenizer
 from ..widgets.progress import tokenizing
@@ -163,7 +163,7 @@ def _held_out(
     if stored is None:
         return choose_held_out(examples, validation, seed)
     if "held_out" not in stored:
-        return format1_split.held_out_spans(examples, validation, seed)
+        return format1.held_out_spans(examples, validation, seed)
     # Where the data has changed, the trainer refuses the call. Until then the spans must lie within it.
     ((_, last),) = the_rest(examples, [])
     return [(start, end) for start, end in json.loads(stored["held_out"]) if end <= last and end - start < last]

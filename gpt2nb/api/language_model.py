@@ -176,7 +176,7 @@ class LanguageModel(Shown):
         return [self.tokenizer.encode(token)[0] for token in wanted]
 
     def save(self, folder: Name) -> Path:
-        """Write a folder that `load` and transformers open, with a model card. It replaces only a model of its kind."""
+        """Write a folder that `load` and transformers open, with a model card. It replaces only what gpt2nb saved."""
         path = destination(folder)
         files = self.module.files(self.tokenizer) | companions(path, self._turn_format, self.provenance)
         save_folder(path, files, self.module.config.kind)

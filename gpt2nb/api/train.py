@@ -10,7 +10,7 @@ from ..files import Name
 from ..memory import retreat
 from ..runs.description import Description
 from ..runtime.choice import choose_backend
-from ..settings import resolve
+from ..settings import announce_unread, resolve
 from ..training.identity import identify, made_optimizer
 from ..training.module_call import Collate, ModuleCall, Schedule, checkpoint_sizes
 from ..training.objectives import Loss, Metrics
@@ -68,6 +68,8 @@ def _recipe(call: ModuleCall, out: Name | None) -> Recipe:
     if task.metrics and not validation:
         raise Error("metrics are taken on the validation data, and there is none. Pass validation=.")
     settings = resolve(wanted, len(training), backend.workers, backend.precisions)
+    if not found.stored:
+        announce_unread(given, settings, len(training))
     return Recipe(
         found=found,
         description=Description.of(identity, given, wanted, settings),

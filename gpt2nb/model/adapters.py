@@ -83,11 +83,13 @@ def adapter_files(
 def is_same_base(ours: Path, theirs: Path) -> bool:
     """Whether two folders hold the same weights, but for our new tokens."""
     config, own, other = read_config(ours), stored_tensors(ours), stored_tensors(theirs)
-    known = config.new_tokens[0] if config.new_tokens else config.vocab_size
+    first, end = config.new_tokens or (config.vocab_size, config.vocab_size)
     for name, stored in own.items():
-        tensor = stored.read()
-        rows = known if len(tensor) == config.vocab_size else None
-        if name not in other or not torch.equal(tensor[:rows], other[name].read()[:rows]):
+        if name not in other:
+            return False
+        mine, published = stored.read(), other[name].read()
+        parts = [slice(first), slice(end, len(mine))] if len(mine) == config.vocab_size else [slice(None)]
+        if not all(torch.equal(mine[part], published[part]) for part in parts):
             return False
     return True
 

@@ -60,11 +60,12 @@ def missing_tokens(config: Config, tokenizer: Tokenizer) -> range:
 def grow_into(module: CausalModel, config: Config, seed: int) -> None:
     """Make `module`, which is on the CPU, a model of `config`: the same sizes, perhaps other tokens and heads."""
     generator = torch.Generator().manual_seed(seed)
-    known = module.config.vocab_size
+    new_segments = () if module.segments else config.segments
     grow_vocabulary(module, config.vocab_size)
-    for segment in config.segments:
-        if segment >= known:  # segments that start alike would tell the model nothing
-            module.output_weight[segment] += 0.02 * torch.randn(config.n_embd, generator=generator)
+    if new_segments:  # they may lie in spare rows, which hold anything
+        mean = module.output_weight[: min(new_segments)].mean(0)
+        for segment in new_segments:  # segments that start alike would tell the model nothing
+            module.output_weight[segment] = mean + 0.02 * torch.randn(config.n_embd, generator=generator)
     if isinstance(module, GPT2):
         _fit_head(module, config, generator)
     module.config = config

@@ -117,7 +117,7 @@ class TextTask:
         sampling, sync = Sampling(_SAMPLE_TOKENS, seed=settings.seed), worker.sync if worker.compiles else None
         write_new_rows(module.eval())
         if self.chats:
-            turns = turn_format(self.tokenizer, module.speakers, module.segments)
+            turns = turn_format(self.tokenizer, module.speakers, module.segments, module.config.thinking or None)
             return Sample(prompt + "\n", "".join(answer(module, turns, Conversation(), prompt, sampling, 1, sync)))
         pieces = write(module, self.tokenizer, [Prompt.of(prompt, self.tokenizer)], sampling, sync=sync)
         return Sample(prompt, joined(pieces, 1)[0])

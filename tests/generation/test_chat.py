@@ -154,3 +154,11 @@ def test_double_heads_match_one_worker_on_two():
     one, two = (tiny.finetune(data=data, workers=n, micro_batch=m, **options) for n, m in ((0, 5), (2, 2)))
     tiny.assert_same_run(two, one)
     assert tiny.field(two, "hits_at_1", "validation") == tiny.field(one, "hits_at_1", "validation")
+
+
+def test_segment_tokens_in_spare_rows_start_near_the_mean():
+    start = tiny.model(vocab_size=264)
+    start.module.output_weight.data[257:] = 9.0
+    run = tiny.finetune(data=tiny.DIALOGUES, start=start, head="double", steps=1, lr=1e-6)
+    distances = run.last.module.output_weight[257:260] - start.module.output_weight[:257].mean(0)
+    assert 0.01 < distances.std() < 0.03 and distances.abs().max() < 0.1
