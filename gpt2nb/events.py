@@ -103,8 +103,8 @@ class History:
         self.seconds = 0.0
         self.progress = 0.0
         self.ending = ""
-        self.stored_step: int | None = None
-        """The step whose weights the run's folder gives, for a reader that has looked there."""
+        self.stored: Event | None = None
+        """The step and validation loss of the weights that the run's folder gives, once a reader has looked there."""
         for event in events:
             self.add(event)
 
@@ -126,20 +126,24 @@ class History:
     @property
     def best(self) -> Event | None:
         """The validation of the weights that the run returns."""
-        if self.stored_step is not None:
-            return next((each for each in self.validations if each.step == self.stored_step), None)
-        return next((each for each in reversed(self.validations) if each.best), None)
+        stored = self.stored
+        if stored is None:
+            return next((each for each in reversed(self.validations) if each.best), None)
+        if stored.loss is None:
+            return None
+        return next((each for each in self.validations if (each.step, each.loss) == (stored.step, stored.loss)), stored)
 
     @property
     def is_over(self) -> bool:
-        return bool(self.ending) or self.stored_step is not None
+        return bool(self.ending) or self.stored is not None
 
     @property
     def kept_step(self) -> int:
         """The step that reports describe: the latest while the run trains, and then the one that it returns."""
-        if self.is_over and self.best:
-            return self.best.step
-        return self.stored_step or (self.steps[-1].step if self.steps else 0)
+        kept = self.stored or self.best
+        if self.is_over and kept:
+            return kept.step
+        return self.steps[-1].step if self.steps else 0
 
     @property
     def sample(self) -> Event | None:

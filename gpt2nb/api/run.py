@@ -46,7 +46,7 @@ class Run(Shown):
         self._history = History(events, description.identity.kind)
         self._steps = max((each.step for each in self._history.steps), default=0)
         if best := folder.checkpoints.best(until=self._steps):
-            self._history.stored_step = best.state.step
+            self._history.stored = best.validation
         self.out = folder.path
         self.resumed_from = self._history.resumed_from if resumed_from is None else resumed_from
         self._loaded: dict[Path, LanguageModel | nn.Module] = {}
@@ -89,7 +89,7 @@ class Run(Shown):
     def model(self) -> Any:
         """The best by validation loss, or else the last."""
         checkpoint = self._best()
-        self._history.stored_step = checkpoint.state.step  # another, if the best has been damaged or replaced
+        self._history.stored = checkpoint.validation  # another, if the best has been damaged or replaced
         return self._model_of(checkpoint)
 
     @cached_property
@@ -157,7 +157,8 @@ class Run(Shown):
         ours = {each.step: str(each.loss) for each in self._history.steps}
         shared = [each for each in History(checkpoint.history()).steps if each.step in ours]
         same_start = not shared or str(shared[0].loss) == ours[shared[0].step]
-        if checkpoint.description.differences(self._description) or not same_start:
+        may_be_undone = checkpoint.is_only_best and checkpoint.validation == self._history.stored  # and then redone
+        if checkpoint.description.differences(self._description) or not (same_start or may_be_undone):
             raise Error(f"{self.out} now holds another run, and this one's models are gone. Open that with open_run.")
 
     def _read(self, checkpoint: Checkpoint) -> LanguageModel | nn.Module:

@@ -197,7 +197,7 @@ class Trainer:
         identity = self.description.identity
         history = History(self.events, identity.kind)
         if best := self.folder.checkpoints.best(until=step):
-            history.stored_step = best.state.step
+            history.stored = best.validation
         show_finished(identity.title, history)
 
     def what_was_kept(self) -> str:

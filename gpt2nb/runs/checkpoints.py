@@ -59,6 +59,10 @@ class Checkpoint:
         return self.manifest["validation_loss"]
 
     @property
+    def validation(self) -> Event:
+        return Event("validation", self.state.step, self.validation_loss)
+
+    @property
     def is_only_best(self) -> bool:
         """Whether it is only there for its weights, which were the best so far. No run resumes from it."""
         return bool(self.manifest.get("only_best"))
@@ -123,21 +127,21 @@ def _manifest_content(manifest: Mapping[str, object]) -> Content:
     return json_content({**manifest, "crc32": _seal(manifest)})
 
 
-def _partial(path: Path) -> Path:
+def _partial(path: Path, suffix: str = ".partial") -> Path:
     """An empty place beside `path`, for a folder on its way in or out."""
-    disks.delete_folder(aside := path.with_name(path.name + ".partial"))
+    disks.delete_folder(aside := path.with_name(path.name + suffix))
     return aside
 
 
 def publish(run: Path, path: Path, files: Mapping[str, Content], facts: Mapping[str, object]) -> None:
     """Make `path` a folder of `files` with their manifest. It appears whole or not at all."""
-    clear(run, path)  # one that could not be resumed from, which the run has caught up with
-    aside = _partial(path)
+    aside = _partial(path, ".new.partial")
     try:
         for name in files:
             (aside / name).parent.mkdir(parents=True, exist_ok=True)
         sums = {name: write_verified(aside / name, content) for name, content in files.items()}
         write_verified(aside / MANIFEST, _manifest_content({"format": FORMAT, **facts, "files": sums}))
+        clear(run, path)  # one that could not be resumed from, which the run has caught up with
         rename(aside, path)
     finally:
         shutil.rmtree(aside, ignore_errors=True)

@@ -14,7 +14,7 @@ from typing import IO
 
 from ..display import MiB
 from ..files import Content
-from ..runs.checkpoints import clear
+from ..runs.checkpoints import Checkpoint
 from ..runs.saving import Saver, Snapshot
 
 _PIECE = 4 * MiB
@@ -28,9 +28,6 @@ class Keeper:
         self._emit = emit
         self._held: Snapshot | None = None
         self._files: dict[str, IO[bytes]] = {}
-        # An error may have left a best from after `step`. It stays until the run has taken those steps again.
-        listed = saver.folder.checkpoints.listed()
-        self._undone = [each for each in listed if each.is_only_best and each.state.step > step]
         best = saver.folder.checkpoints.best(until=step)
         self._best_loss = math.inf if best is None or best.validation_loss is None else best.validation_loss
 
@@ -98,13 +95,18 @@ class Keeper:
         yield {name: iter(partial(self._files[name].read, _PIECE), b"") for name in names}
 
     def _write_held(self) -> None:
-        if self._held:
+        if self._held and not self._has_better_namesake(self._held):
             self._write(self._held)
-            self._held = None
+        self._held = None
+
+    def _has_better_namesake(self, snapshot: Snapshot) -> bool:
+        """Return True if the run has taken this step before, ahead of an error, and saved weights as good."""
+        earlier = Checkpoint.open(self.saver.folder.checkpoints.path(snapshot.state.step))
+        if earlier is None or earlier.validation_loss is None or earlier.damage():
+            return False
+        return earlier.validation_loss <= self._best_loss
 
     def _write(self, snapshot: Snapshot) -> None:
-        while self._undone and self._undone[-1].state.step <= snapshot.state.step:
-            clear(self.saver.folder.path, self._undone.pop().path)
         path = self.saver.save(snapshot)
         self._emit("save", snapshot.state.step, text=path.name)
 

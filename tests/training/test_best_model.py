@@ -86,7 +86,7 @@ def test_saving_takes_under_a_tenth_of_the_time(settings, monkeypatch):
 
 
 @pytest.mark.parametrize("change", [{}, {"steps": 21, "eval_every": 20, "micro_batch": 1}], ids=str)
-def test_the_best_outlives_an_error_and_the_run_then_equals_an_undisturbed_one(change, monkeypatch):
+def test_the_best_outlives_an_error_and_whatever_the_run_does_next(change, monkeypatch):
     def fails_in_step_19(state, warmup):
         if state.step == 18:
             raise ZeroDivisionError
@@ -96,9 +96,10 @@ def test_the_best_outlives_an_error_and_the_run_then_equals_an_undisturbed_one(c
     with monkeypatch.context() as patch, pytest.raises(ZeroDivisionError):
         patch.setattr(loop, "lr_factor", fails_in_step_19)
         tiny.finetune("run", **OVERFITS)
-    assert min(gpt2nb.open_run("run").validation_losses.values()) == loss_of(gpt2nb.load("run"))
+    best = min(gpt2nb.open_run("run").validation_losses.values())
+    assert best == loss_of(gpt2nb.load("run"))
     run, calm = (tiny.finetune(out, **OVERFITS | change) for out in ("run", "calm"))
-    assert run.losses == calm.losses and torch.equal(tiny.flat(run.model), tiny.flat(calm.model))
+    assert run.losses == calm.losses and best == loss_of(run.model) and f"{best:.3f} after" in repr(run)
 
 
 def test_the_best_is_kept_without_a_temporary_folder(monkeypatch):
