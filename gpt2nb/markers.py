@@ -24,12 +24,14 @@ class OwnMarkers:
         self._end = tokenizer.decode([tokenizer.eos_id])
 
     def without_start(self, text: str) -> str:
-        trimmed = text.lstrip()
-        return trimmed.removeprefix(self._start) if trimmed.startswith(self._start) else text
+        while text.lstrip().startswith(self._start):
+            text = text.lstrip().removeprefix(self._start)
+        return text
 
     def without_end(self, text: str) -> str:
-        trimmed = text.rstrip()
-        return trimmed.removesuffix(self._end) if trimmed.endswith(self._end) else text
+        while text.rstrip().endswith(self._end):
+            text = text.rstrip().removesuffix(self._end)
+        return text
 
 
 class Markers:

@@ -19,7 +19,7 @@ from gpt2nb.data.tokens import tokenize
 from gpt2nb.errors import Error
 from gpt2nb.tokenizer import Tokenizer
 
-EOS = 50256
+EOS, END = 50256, "<|endoftext|>"
 TEXTS = ["One small poem", "and<|endoftext|>another"]
 SCRAPS = [
     *" \n\n\t,.'-1é語。🤗\x85\x1c",
@@ -63,7 +63,16 @@ def test_the_layout_of_ids_and_starts(tokenizer):
     assert calls == [(0, 39), (39, 39)]
 
 
+@pytest.mark.parametrize("block", [1, 7, 1000])
+def test_a_documents_own_markers_go_wherever_a_block_ends(tokenizer, block):
+    text = f"one {END} two " * 20 + "three"
+    with patch.object(tokens, "CHUNK", 10), patch.object(corpus, "BLOCK", block):
+        found = tokenize(read([f"{END}{text}{END}\n", f"{END}four{END}"]), tokenizer)
+    assert found.ids.tolist() == whole([text, "four"], tokenizer)
+
+
 documents = st.lists(st.sampled_from(SCRAPS), min_size=1, max_size=80).map("".join).filter(str.strip)
+documents = documents.filter(lambda text: END not in (text.strip()[: len(END)], text.strip()[-len(END) :]))
 
 
 @settings(derandomize=True, database=None, deadline=None, max_examples=150)

@@ -8,7 +8,7 @@ import torch
 
 import gpt2nb
 from gpt2nb.generation import cpu_kernels, placing
-from gpt2nb.generation.decode import joined, write
+from gpt2nb.generation.decode import Prompt, joined, write
 from gpt2nb.generation.sampling import Sampling
 from gpt2nb.runtime import kept
 from gpt2nb.runtime.host import Host
@@ -93,7 +93,7 @@ def test_equal_prompts_are_read_once_and_finished_rows_leave(monkeypatch):
     assert shapes[0] == (2, 7) and rows == sorted(rows, reverse=True) and rows[0] > 6 and rows[-1] < 5
     shapes.clear()
     sampling = Sampling(40, stop=options["stop"], seed=0)
-    every = [(model.tokenizer.encode(prompt), None) for prompt in prompts for _ in range(3)]
+    every = [Prompt(model.tokenizer.encode(prompt)) for prompt in prompts for _ in range(3)]
     plain = joined(write(model.module, model.tokenizer, every, sampling, sync=lambda: None), 9)
     assert {count for count, _ in shapes} == {9} and [text for each in texts for text in each] == plain
 

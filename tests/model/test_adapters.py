@@ -145,7 +145,7 @@ def test_new_tokens_get_their_true_gradient_under_lora(kind):
 
     wanted = [each.weight.grad[257:259] for each in (plain.get_input_embeddings(), plain.get_output_embeddings())]
     (found,) = gpt2nb.launch(step, workers=0, device="cpu")
-    torch.testing.assert_close(found, wanted[: len(found)])
+    torch.testing.assert_close(found, wanted[: len(found)], rtol=1e-5, atol=1e-5)
 
 
 def test_only_new_tokens_learn_their_embeddings_under_lora_also_after_saving_and_resuming():

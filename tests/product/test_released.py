@@ -71,7 +71,7 @@ def test_a_long_run_keeps_the_history_that_it_stored_in_blocks(release):
     """The release made this run with blocks of 2 events, in the place of its 2,000."""
     Path("named/archived/history.jsonl").unlink()  # so that only the checkpoint and its blocks have the losses
     run = PROGRAMS[release]["train"]("named/archived")
-    assert run.resumed_from == 3 and run.losses == close(EXPECTED[release]["runs"]["train"]["losses"])
+    assert run.resumed_from == 3 and run.losses == close(EXPECTED[release]["runs"]["train interrupted"]["losses"])
 
 
 def test_a_pickled_model_works():

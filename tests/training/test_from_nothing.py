@@ -64,7 +64,9 @@ def test_only_a_model_that_has_learned_nothing_gets_those_defaults():
     model = gpt2nb.new(tiny.TEXT, **SMALL | {"context": 64})
     chosen, run = settings(model.save("fresh"))
     assert (chosen["lr"], chosen["context"]) == (5e-3, 64) and settings(model, lr=1e-4)[0]["lr"] == 1e-4
-    assert settings(run.model)[0]["lr"] == settings(run.model.save("trained"))[0]["lr"] == 1e-4
+    assert (
+        settings(run.model)[0]["lr"] == settings(run.model.save("trained"))[0]["lr"] == settings(tiny.model())[0]["lr"]
+    )
     with pytest.warns(gpt2nb.Notice, match="only the first 16 positions"):
         settings(model, context=16)
     with pytest.raises(gpt2nb.Error, match="Leave `lora` out"):

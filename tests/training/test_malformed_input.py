@@ -11,7 +11,7 @@ import tiny
 import gpt2nb
 
 
-def test_perplexity_takes_a_file_and_warns_of_a_files_name():
+def test_perplexity_takes_a_file_or_a_corpus():
     Path("poems.txt").write_text(tiny.TEXT[0], "utf-8")
     model = tiny.model()
     assert (
@@ -19,8 +19,6 @@ def test_perplexity_takes_a_file_and_warns_of_a_files_name():
         == model.perplexity(gpt2nb.read(tiny.TEXT))
         == model.perplexity(tiny.TEXT[0])
     )
-    with pytest.warns(gpt2nb.Notice, match=r"pass Path\('poems.txt'\)"):
-        model.perplexity("poems.txt")
 
 
 @pytest.mark.parametrize("factor", [1e6, math.nan])

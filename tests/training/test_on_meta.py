@@ -20,7 +20,7 @@ from gpt2nb.data.rows import make_rows
 from gpt2nb.data.tokens import tokenize
 from gpt2nb.data.turn_format import TurnFormat
 from gpt2nb.generation import cache
-from gpt2nb.generation.decode import write
+from gpt2nb.generation.decode import Prompt, write
 from gpt2nb.generation.sampling import Sampling
 from gpt2nb.model import loss
 from gpt2nb.model.config import PUBLISHED
@@ -146,7 +146,7 @@ def test_a_step_and_a_validation_stay_on_the_device(precision, head, technique):
 def test_generation_stays_on_the_device_with_static_shapes_and_one_read_a_token(precision):
     module, shapes = tiny.module().to("meta"), []
     with MetaWorker().autocast(precision), Watch() as watch:
-        for _ in write(module, tiny.tokenizer(), [([1, 2, 3], None), ([4], None)], Sampling(6, temperature=0)):
+        for _ in write(module, tiny.tokenizer(), [Prompt([1, 2, 3]), Prompt([4])], Sampling(6, temperature=0)):
             shapes += [watch.products] if watch.products else []
             watch.products = []
     assert watch.reads == len(shapes) == 6 and all(each == shapes[1] for each in shapes[1:])

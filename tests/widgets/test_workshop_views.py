@@ -121,6 +121,6 @@ def test_a_run_says_that_it_resumed_and_that_it_was_finished(capsys):
     run = tiny.finetune(progress=True)
     assert "resumed from step 3" in capsys.readouterr().err
     tiny.finetune(progress=True)
-    assert re.search(f"(?s){run.validation_losses[6]:.3f} now.*already finished", capsys.readouterr().err)
+    assert re.search(f"(?s){run.validation_losses[6]:.3f} after.*already finished", capsys.readouterr().err)
     tiny.finetune()
     assert not capsys.readouterr().err
