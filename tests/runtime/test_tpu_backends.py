@@ -228,11 +228,11 @@ def test_a_tpus_sum_lowers_to_one_all_reduce(monkeypatch):
 
 def test_sampling_does_not_compile_for_each_token(device):
     def work(worker, model):
-        from gpt2nb.generation.decode import write
+        from gpt2nb.generation.decode import Prompt, write
         from gpt2nb.generation.sampling import Sampling
 
         module, compiled, text = worker.move(model.module), [], ""
-        for _, piece in write(module, model.tokenizer, [([5, 6], None)], Sampling(30, 1.5, seed=0), sync=worker.sync):
+        for _, piece in write(module, model.tokenizer, [Prompt([5, 6])], Sampling(30, 1.5, seed=0), sync=worker.sync):
             text += piece
             compiled.append(worker.compilations())
         return text, compiled

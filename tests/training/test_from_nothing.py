@@ -72,7 +72,7 @@ def test_only_a_model_that_has_learned_nothing_gets_those_defaults():
     with pytest.raises(gpt2nb.Error, match="Leave `lora` out"):
         settings(model, lora=2)
     model.module.load_state_dict(run.model.module.state_dict())  # as a loop of the user's own would
-    assert settings(model)[0]["lr"] == settings(model.save("own"))[0]["lr"] == 1e-4
+    assert settings(model)[0]["lr"] == settings(model.save("own"))[0]["lr"] == settings(tiny.model())[0]["lr"]
 
 
 @pytest.mark.parametrize(
