@@ -8,6 +8,7 @@ goes to a tokenizer that does not know them.
 import re
 from collections.abc import Iterable, Sequence
 from functools import lru_cache
+from typing import Any
 
 from .tokenizer import Tokenizer
 
@@ -19,9 +20,9 @@ _REAL = "\ufdd1"
 class OwnMarkers:
     """Takes off the BOS and EOS that a text brings itself, since gpt2nb adds one of each."""
 
-    def __init__(self, tokenizer: Tokenizer) -> None:
+    def __init__(self, tokenizer: Tokenizer, end_ids: Sequence[int]) -> None:
         self._start = tokenizer.decode([tokenizer.start_id])
-        self._end = tokenizer.decode([tokenizer.eos_id])
+        self._ends = [tokenizer.decode([each]) for each in end_ids]
 
     def without_start(self, text: str) -> str:
         while text.lstrip().startswith(self._start):
@@ -29,8 +30,9 @@ class OwnMarkers:
         return text
 
     def without_end(self, text: str) -> str:
-        while text.rstrip().endswith(self._end):
-            text = text.rstrip().removesuffix(self._end)
+        for end in self._ends:
+            while text.rstrip().endswith(end):
+                text = text.rstrip().removesuffix(end)
         return text
 
 
@@ -43,9 +45,13 @@ class Markers:
         longest_first = sorted(self._names, key=len, reverse=True)
         self._pattern = re.compile("|".join(map(re.escape, longest_first)) or "(?!)")
 
-    def as_text(self, message: str) -> str:
-        """Tag each marker in a message, so that `encode` takes it for plain text."""
-        return self._pattern.sub(lambda found: found[0][0] + _TYPED + found[0][1:], message)
+    def as_text(self, value: Any) -> Any:
+        """Tag each marker in a text, or in the texts of a list or dict, so that `encode` takes it for plain text."""
+        if isinstance(value, str):
+            return self._pattern.sub(lambda found: found[0][0] + _TYPED + found[0][1:], value)
+        if isinstance(value, dict):
+            return {key: self.as_text(each) for key, each in value.items()}
+        return [self.as_text(each) for each in value] if isinstance(value, list | tuple) else value
 
     def encode(self, texts: Sequence[str]) -> list[list[int]]:
         """Return the ids of each text. Only the markers that have no tag become their tokens."""

@@ -8,7 +8,8 @@ OPEN, CLOSE = "<think>", "</think>"
 
 def split_reply(text: str) -> tuple[str, str]:
     """Return the think block at the start of a reply, as it was written, and the answer after it."""
-    has_block = text.lstrip().startswith(OPEN) or f"\n{CLOSE}" in text  # a prompt may have opened it
+    # A prompt may have opened the block. After a space, though, the tag is a word of a sentence.
+    has_block = text.lstrip().startswith(OPEN) or re.search(f"(?<! ){CLOSE}", text)
     found = re.match(f"(?s).*?{CLOSE}\\s*", text) if has_block else None
     end = found.end() if found else 0
     return text[:end], text[end:]
@@ -40,6 +41,8 @@ class AnswerStream:
     def __init__(self, prompt: str) -> None:
         self._opened = is_open(prompt)
         self.reasoning = ""
+        self.is_unfinished = False
+        """Whether the reply ended within its think block."""
 
     def answer(self, pieces: Iterable[str]) -> Iterator[str]:
         """Yield what follows the think block. If the block never closes, yield all that was written."""
@@ -54,5 +57,7 @@ class AnswerStream:
                 block, _, held = held.partition(CLOSE)
                 self.reasoning = reasoning_in(block)
                 break
+        else:
+            self.is_unfinished = self._opened or held.lstrip().startswith(OPEN)
         yield held
         yield from pieces

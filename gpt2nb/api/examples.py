@@ -19,7 +19,7 @@ from ..data.tokens import Tokens, tokenize
 from ..data.turn_format import TurnFormat
 from ..data.turns import Dialogue
 from ..display import counted
-from ..errors import Error
+from ..errors import Error, notice
 from ..runs import format1
 from ..settings import CONTEXT, Settings
 from ..tokenizer import Tokenizer
@@ -36,7 +36,7 @@ _LOSSES = {
     "prompt": "context={context} is too short for {prompts}, whose middles are left out. {remedy}",
     "ending": "context={context} is too short for {replies}, whose ends are not learned. {remedy}",
     "history": "context={context} is too short for the oldest turns before {replies}, so those are left out there.",
-    "tools": "Did not learn {replies} after a tool's result, since this model's turn format has no place for tools.",
+    "tools": "Did not learn {replies} after a tool's result, as this model's turn format has no place for the call.",
     "reasoning": "Left out the reasoning of {replies}, since this model's turn format has no place for it.",
 }
 
@@ -72,6 +72,10 @@ def text_examples(
         tokens = tokenize(data, tokenizer, report)
         other = tokenize(validation, tokenizer, report) if isinstance(validation, Corpus) else None
     context = settings.context or min(_text_context(tokens), window)
+    too_long = np.diff(tokens.starts) > context
+    if 0 < too_long.mean() < 0.5:  # where most are, they are documents to be read in parts
+        records = counted(int(too_long.sum()), "record")
+        notice(f"context={context} is too short for {records}, whose later parts are learned without their starts.")
     held_out = _held_out(tokens, validation, settings.seed, stored)
     training = make_rows(tokens, context, the_rest(tokens, held_out))
     held = make_rows(other, context) if other else make_rows(tokens, context, held_out)
@@ -112,6 +116,8 @@ def dialogue_examples(
         if context > tried:
             training, held = both(context)
 
+    if held_out and held and not training:  # all that can be learned was held out
+        return dialogue_examples(data, 0.0, turns, window, settings, None)
     lines = _report(training.lost + held.lost, context, window)
     if not training:
         raise Error(f"{data.name} has no reply to train on. {' '.join(lines)} Choose another model, or other data.")
@@ -175,9 +181,10 @@ def _text_context(tokens: Tokens) -> int:
     Few short records get a short one, so that an epoch has several steps. A continuous text never does: a model that is
     tuned on snippets gets worse at reading pages.
     """
-    usual = int(np.percentile(np.diff(tokens.starts), 95))
-    if len(tokens.starts) == 2 or usual > _LONGEST_BY_CHOICE:
+    lengths = np.diff(tokens.starts)
+    if len(lengths) == 1 or np.median(lengths) > _LONGEST_BY_CHOICE:
         return CONTEXT
+    usual = int(np.percentile(lengths[lengths <= _LONGEST_BY_CHOICE], 99, method="higher"))
     for_several_steps = min(math.ceil(len(tokens.ids) / _ROWS_OF_SMALL_DATA), CONTEXT)
     return next_power_of_two(max(usual, for_several_steps, SHORTEST_CONTEXT))
 

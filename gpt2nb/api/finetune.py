@@ -6,12 +6,15 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from ..data.conversations import are_single_exchanges, have_reasoning
 from ..data.corpus import Corpus
 from ..data.dialogues import Dialogues
 from ..data.loading import Data, fingerprint, load_data, report_markers, size_in_bytes
+from ..data.rows import Rows
 from ..data.templated import turn_format
-from ..data.turn_format import SEGMENT_TOKENS, TurnFormat
+from ..data.turn_format import SEGMENT_TOKENS
 from ..errors import Error, notice
 from ..files import Name
 from ..memory import retreat
@@ -88,7 +91,7 @@ def _recipe(model: Name | LanguageModel | Run, raw_data: object, out: Name | Non
         turns = turn_format(tokenizer, config.speakers, config.segments, config.thinking or None, today)
         examples = dialogue_examples(data, held_out, turns, config.n_positions, wanted, stored)
         if (wanted.lora or wanted.freeze) and not found.folder.checkpoints.listed():  # or else its config has them
-            config = config.with_new_tokens(_untrained_turn_tokens(start, turns))
+            config = config.with_new_tokens(_untrained_tokens(start, tokenizer, examples.training))
     report_markers(data, tokenizer)
 
     prompt = examples.prompt if wanted.prompt is True else wanted.prompt
@@ -157,9 +160,11 @@ def _for_dialogues(config: Config, tokenizer: Tokenizer, data: Dialogues, wanted
     return replace(config, single_turn=are_single_exchanges(data), thinking=have_reasoning(data)), tokenizer
 
 
-def _untrained_turn_tokens(start: Start, turns: TurnFormat) -> range:
-    """Find the format's tokens that the model has never learned. Frozen, they would keep it from ending a reply."""
-    if start.weights is None or not turns.own_ids:
+def _untrained_tokens(start: Start, tokenizer: Tokenizer, rows: Rows) -> range:
+    """Find the added tokens in the rows that the model has never learned. Frozen, they keep it from ending a reply."""
+    if start.weights is None:
         return range(0)
+    added = np.array(list(tokenizer.added_tokens.values()))
+    used = added[np.isin(added, rows.stream.ids)].tolist()
     weights = start.weights if isinstance(start.weights, CausalModel) else fetch(start.weights)
-    return untrained_tokens(weights, turns.tokenizer, turns.own_ids)
+    return untrained_tokens(weights, tokenizer, used)

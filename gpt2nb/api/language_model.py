@@ -32,6 +32,7 @@ from ..tokenizer import Tokenizer
 from .sharing import Provenance, companions, destination
 
 _USUAL_REPLY = 20  # tokens
+_REPLY_WITH_REASONING = 1024  # tokens at most, by default
 
 
 class LanguageModel(Shown):
@@ -197,6 +198,10 @@ class LanguageModel(Shown):
         """`chat` in pieces, for a conversation that need not be the model's own."""
         if "enable_thinking" in options:
             raise Error("There is no option 'enable_thinking'. Here it is 'thinking'.")
+        turns = self._turn_format if thinking is None else self._with_thinking(thinking)
+        may_reason = self.module.config.thinking or turns.takes_reasoning
+        if may_reason and thinking is not False and options.get("max_new_tokens") is None:
+            options["max_new_tokens"] = _REPLY_WITH_REASONING
         sampling = Sampling.of(options)
         if not isinstance(message, str):
             raise Error(f"A message is one string, not {type(message).__name__}.")
@@ -204,11 +209,12 @@ class LanguageModel(Shown):
         require_feasible(best_of, min(sampling.max_new_tokens, self.module.window))
         if best_of > 1:
             self._warn_if_unfit_to_rank()
-        turns = self._turn_format if thinking is None else self._with_thinking(thinking)
         tokens = min(sampling.max_new_tokens, _USUAL_REPLY)
         with placed(self.module, device, best_of, tokens, sampling.precision) as module:
             prefix = last_read(self.module, sampling.precision) if module.device.type == "cpu" else None
-            yield from answer(module, turns, conversation, message, sampling, best_of, prefix=prefix)
+            is_answer = yield from answer(module, turns, conversation, message, sampling, best_of, prefix=prefix)
+        if not is_answer:
+            notice("The model's reasoning did not end, so it stands in the place of the answer. Raise max_new_tokens.")
 
     @property
     def _turn_format(self) -> TurnFormat:

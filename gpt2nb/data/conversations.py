@@ -13,6 +13,7 @@ from .turns import Dialogue
 
 _REPLYS_SHARE = 0.75
 """Of the context, what a reply may take when it and its prompt do not both fit."""
+_TOO_FEW_TO_LEARN = 0.02  # of the replies
 
 
 @dataclass
@@ -58,7 +59,7 @@ class Packer:
         self._context = context
         self._replies_only = replies_only
         self._distractors = distractors
-        self._own_markers = OwnMarkers(turns.tokenizer)
+        self._own_markers = OwnMarkers(turns.tokenizer, turns.tokenizer.end_ids)
         self.lost: Counter[str] = Counter()
         """How many replies lost each kind of thing: "history", "prompt", "ending", "reasoning" or "tools"."""
         self.needed = 0
@@ -84,12 +85,13 @@ class Packer:
         for index, text in enumerate(dialogue.turns):
             is_learned = index in learned and index > 0
             steps = dialogue.tool_steps.get(index, ())
-            if steps and not self._format.takes_tools:  # the model would learn to make the results up
+            if steps and not self._format.takes_tools(steps):  # the model would learn to make the results up
                 self.lost["tools"] += is_learned
                 steps, is_learned = (), False
-            for step in steps:
+            for step in map(dict, steps):
+                thought = step.pop("reasoning_content", "")
                 if is_learned and step["role"] == "assistant":
-                    targets.append(_Target(len(messages), Reply(step), None))
+                    targets.append(_Target(len(messages), Reply(step, reasoning=self._placed(thought)), None))
                 messages.append(step)
 
             if index == 0:
@@ -100,30 +102,30 @@ class Packer:
                 block, text = split_reply(self._own_markers.without_end(text))
             message = {"role": "assistant" if is_bots else "user", "content": text}
             if is_learned:
-                reply = Reply(message, block, self._reasoning(dialogue, index))
+                reply = Reply(message, block, self._placed(dialogue.reasoning.get(index, "")))
                 targets.append(_Target(len(messages), reply, index if index in dialogue.replies else None))
             messages.append(message)  # later replies see the answer alone, as they do in a chat
         return messages, targets
 
-    def _reasoning(self, dialogue: Dialogue, index: int) -> str:
-        if index in dialogue.reasoning and not self._format.takes_reasoning:
+    def _placed(self, reasoning: str) -> str:
+        """Return a reply's reasoning if the format has a place for it, and else count it as lost."""
+        if reasoning and not self._format.takes_reasoning:
             self.lost["reasoning"] += 1
             return ""
-        return dialogue.reasoning.get(index, "")
+        return reasoning
 
     def _pack(
         self, dialogue: Dialogue, messages: list[Message], targets: list[_Target], learns_users: bool
     ) -> Iterator[Row]:
         """Yield rows. Each goes on for as long as the next reply fits, and its prompt starts with the row."""
         persona = " ".join(dialogue.persona)
-        tools = dialogue.tools if self._format.takes_tools else ()
         # A template's dialogue must start with the user.
         first = 0 if self._format.turns_stand_alone or messages[0]["role"] == "user" else 1
         start = first  # the oldest message that the model reads
         last_learned = 0
         row = Row()
         for target in targets:
-            history = History(persona, messages[start : target.place], tools)
+            history = History(persona, messages[start : target.place], dialogue.tools)
             reply, wrong = self._reply_and_distractors(dialogue, history, target)
             longest = max(map(len, [reply.ids, *wrong]))
             prompt = self._format.prompt(history)
@@ -182,8 +184,9 @@ class Packer:
 
 
 def are_single_exchanges(dialogues: Iterable[Dialogue]) -> bool:
-    """Return True if no reply has more than one turn before it."""
-    return all(index <= 1 for dialogue in dialogues for index in dialogue.replies)
+    """Return True if hardly any reply has more than one turn before it."""
+    replies = [index for dialogue in dialogues for index in dialogue.replies]
+    return sum(index > 1 for index in replies) <= _TOO_FEW_TO_LEARN * len(replies)
 
 
 def have_reasoning(dialogues: Iterable[Dialogue]) -> bool:

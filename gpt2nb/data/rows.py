@@ -79,10 +79,10 @@ class Rows:
     def first_row(self) -> list[tuple[list[int], bool]]:
         """Return the first row as stretches of ids, each with whether it is learned."""
         start, end = self.spans[0]
-        learned = [False, *(self.stream.labels[start + 1 : end + 1] != IGNORED)]
-        tokens = list(zip(self.stream.ids[start : end + 1].tolist(), learned))
-        if not learned[-1]:  # it belongs to the next row
-            tokens.pop()
+        if self.stream.labels[end] != IGNORED:  # the last token that the row predicts lies just after it
+            end += 1
+        learned = [False, *(self.stream.labels[start + 1 : end] != IGNORED)]
+        tokens = zip(self.stream.ids[start:end].tolist(), learned)
         return [([id_ for id_, _ in run], bool(key)) for key, run in groupby(tokens, lambda token: token[1])]
 
     def _longest(self, rows: Sequence[int]) -> int:
@@ -163,4 +163,4 @@ def _end_to_end(rows: Iterable[Row], segments: tuple[int, ...]) -> tuple[Stream,
     labels = np.append(np.where(learned, ids, IGNORED), IGNORED).astype(np.int32)  # the last token has no successor
     marks = np.array(segments, np.int32)[np.asarray(roles)] if segments else None
     spans = np.array([edges[:-1], edges[1:]], np.int64).T
-    return Stream(np.append(ids, 0).astype(np.int32), labels, marks), spans, ranked
+    return Stream(np.asarray(ids), labels, marks), spans, ranked

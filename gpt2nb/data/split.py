@@ -12,6 +12,7 @@ from typing import TypeVar
 
 import numpy as np
 
+from ..display import counted
 from ..errors import notice
 from .tokens import Tokens
 from .turns import Dialogue
@@ -30,9 +31,11 @@ _VALIDATION_CHARACTERS = 100_000
 _PLACES = 16
 """From how many places in the data the held-out units come."""
 _FEWEST_TOKENS = 4
+_FEW_EXAMPLES = 10
 _SHORTEST_PIECE = 32  # tokens
 _LONGEST_WHOLE_RECORD = 1024  # tokens
 _TURNS_A_PIECE = 16
+_LONGEST_BEGINNING = 32  # turns, by which the rows that grow from one dialogue are known
 
 
 def choose_held_out(examples: Tokens | Sequence[Dialogue], share: float | None, seed: int) -> list[Span]:
@@ -51,8 +54,14 @@ def choose_held_out(examples: Tokens | Sequence[Dialogue], share: float | None, 
         limit = min(VALIDATION_DIALOGUES * total / len(examples), _VALIDATION_CHARACTERS)
         wanted = min(VALIDATION_SHARE * total, limit) if share is None else share * total
         edges, sizes, groups = _units_of_dialogues(examples, wanted)
-    if groups.max() == 0 and len(groups) > 1:
-        notice("All examples are equal, so none can be held out for a validation loss. Add different ones.")
+    different = int(groups.max()) + 1
+    # Whoever repeats a few examples wants each of them learned.
+    if different == 1 or (share is None and different < _FEW_EXAMPLES and len(groups) >= 2 * different):
+        notice(
+            f"Leaving aside copies, the data has only {counted(different, 'example')}, too few to hold any out for a "
+            "validation loss. Add different ones."
+        )
+        return []
     return spans_of(_choose(sizes, groups, wanted, seed), edges)
 
 
@@ -121,14 +130,17 @@ def _units_of_dialogues(dialogues: Sequence[Dialogue], wanted: float) -> tuple[n
     sizes: list[int] = []
     groups: list[int] = []
     known: dict[Hashable, int] = {}
+    whole = {dialogue.turns for dialogue in dialogues}
     for index, dialogue in enumerate(dialogues):
-        is_long = sum(map(len, dialogue.turns)) > wanted and len(dialogue.turns) > 2 * _TURNS_A_PIECE
+        is_long = sum(map(len, dialogue.turns)) > wanted and len(dialogue.replies) > _TURNS_A_PIECE
         step = _TURNS_A_PIECE if is_long else len(dialogue.turns)
         for start in range(0, len(dialogue.turns), step):
             turns = dialogue.turns[start : start + step]
             # Tables often hold each dialogue many times, one turn longer in each row.
             goes_on = index > 0 and continues(dialogues[index - 1], dialogue)
-            groups.append(known.setdefault(turns, groups[-1] if goes_on else len(groups)))
+            beginnings = (turns[:end] for end in range(2, min(len(turns), _LONGEST_BEGINNING)))
+            shortest = next((each for each in beginnings if each in whole), turns)
+            groups.append(known.setdefault(shortest, groups[-1] if goes_on else len(groups)))
             sizes.append(sum(map(len, turns)))
             edges.append(edges[-1] + len(turns))
     return np.array(edges), np.array(sizes), np.unique(groups, return_inverse=True)[1]
@@ -141,8 +153,6 @@ def _choose(sizes: np.ndarray, groups: np.ndarray, wanted: float, seed: int) -> 
     """
     group_sizes = np.bincount(groups, sizes)
     chosen = np.zeros(len(group_sizes), bool)
-    if len(chosen) < 2:
-        return chosen[groups]
     random = np.random.default_rng(seed)
     places = int(np.clip(wanted // max(np.median(group_sizes), 1), 1, _PLACES))
     part_of_unit = (np.cumsum(sizes) - sizes) * places // max(sizes.sum(), 1)

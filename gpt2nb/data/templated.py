@@ -4,6 +4,7 @@ A template may fold the persona into the first turn, or rewrite earlier replies.
 is learned after exactly the tokens that chat would give the model at that point.
 """
 
+from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from datetime import date
@@ -18,6 +19,8 @@ from .turn_format import BOT, USER, History, Message, Part, Reply, TurnFormat
 
 _REASONING_FIELDS = ("reasoning_content", "reasoning", "thinking")
 """The names by which templates look for a message's reasoning."""
+
+_ANSWER_SLOT, _THOUGHT_SLOT = "\ufdd2", "\ufdd3"  # Unicode reserves them for a program's internal use
 
 # A template is known by what it makes of these.
 _PROBE = "probe-text"
@@ -69,47 +72,55 @@ class TemplateFormat(TurnFormat):
     def tells_speakers_apart(self) -> bool:
         return True
 
-    @cached_property
-    def takes_tools(self) -> bool:
-        text = self._tried(*_TOOL_STEPS)
-        return "probe_tool" in text and _PROBE in text
+    def takes_tools(self, steps: Sequence[Message]) -> bool:
+        return self._shows_tools and bool(self._tried(*steps))  # it may refuse these, as some do two calls at once
 
     @cached_property
     def takes_reasoning(self) -> bool:
         return self._uses_think_blocks or _PROBE in self._tried(_ANSWER | dict.fromkeys(_REASONING_FIELDS, _PROBE))
 
     def prompt(self, history: History) -> list[Part]:
-        (ids,) = self.markers.encode([self._render(history.with_texts(self.markers.as_text))])
+        (ids,) = self.markers.encode([self._render(History(*self.markers.as_text(history)))])
         return [Part(ids, USER)]
 
     def reply(self, history: History, reply: Reply) -> Part:
-        history = history.with_texts(self.markers.as_text)
+        history = History(*self.markers.as_text(history))
         before = self._render(history)
-        written = self._written(history, before, reply)
+        written = self._written(history, before, Reply(*self.markers.as_text(reply)))
         prompt, joined, alone = self.markers.encode([before, before + written, written])
         ids = joined[len(prompt) :] if joined[: len(prompt)] == prompt else alone
         ends = [index for index, each in enumerate(ids) if each in self.tokenizer.end_ids]
         return Part(ids[: ends[-1] + 1] if ends else [*ids, self.tokenizer.eos_id], BOT)
 
     def _written(self, history: History, before: str, reply: Reply) -> str:
-        """Return the text of a reply that follows the prompt `before`."""
-        answer, block, thought = map(self.markers.as_text, (reply.message["content"], reply.block, reply.reasoning))
-        message = {**reply.message, "content": answer}
+        """Return the text of a reply that follows the prompt `before`.
+
+        The template gives the frame, and never sees the texts: many would drop or double a think block in them.
+        """
+        answer, block, thought = reply.message["content"], reply.block, reply.reasoning
+        message = {**reply.message, "content": _ANSWER_SLOT if answer else ""}
         if thought:
-            message |= dict.fromkeys(_REASONING_FIELDS, thought)
-        whole = self._render(history, message)
-        if not block and whole.startswith(before) and thought in whole[len(before) :]:
-            return whole[len(before) :]
-        # Many a template drops the reasoning or opens the block twice, so here it has no say but in the ending.
+            message |= dict.fromkeys(_REASONING_FIELDS, _THOUGHT_SLOT)
+        prompt, whole = before, self._render(history, message)
+        if not whole.startswith(prompt):  # some templates write the persona only into the last message
+            history = history._replace(persona="")
+            prompt, whole = self._render(history), self._render(history, message)
+        has_slots = (_ANSWER_SLOT in whole or not answer) and (_THOUGHT_SLOT in whole or not thought)
+        if whole.startswith(prompt) and has_slots and not block:
+            return whole[len(prompt) :].replace(_THOUGHT_SLOT, thought).replace(_ANSWER_SLOT, answer)
+
         if thought and not block:
             block = f"{reasoning.OPEN}\n{thought}\n{reasoning.CLOSE}\n\n"
         if "tool_calls" in message:  # which only the template can spell
-            differs_at = next((index for index, (a, b) in enumerate(zip(before, whole)) if a != b), len(before))
-            if reasoning.is_open(before):
-                differs_at = min(differs_at, before.rindex(reasoning.OPEN))
-            return reasoning.block_after(before, block) + whole[differs_at:]
-        ending = self._render(_QUESTION, _ANSWER).rpartition(_ANSWER["content"])[2]
-        return reasoning.block_after(before, block) + answer + ending
+            rest = _after_shared_start(prompt, whole).replace(_THOUGHT_SLOT, "").replace(_ANSWER_SLOT, answer)
+        else:
+            rest = answer + self._render(_QUESTION, _ANSWER).rpartition(_ANSWER["content"])[2]
+        return reasoning.block_after(before, block) + rest
+
+    @cached_property
+    def _shows_tools(self) -> bool:
+        text = self._tried(*_TOOL_STEPS)
+        return "probe_tool" in text and _PROBE in text
 
     @property
     def _uses_think_blocks(self) -> bool:
@@ -127,3 +138,11 @@ class TemplateFormat(TurnFormat):
     def _render(self, history: History, *more: Message) -> str:
         system = [{"role": "system", "content": history.persona}] if history.persona else []
         return self.template.render([*system, *history.messages, *more], history.tools, self.thinking, self.today)
+
+
+def _after_shared_start(prompt: str, whole: str) -> str:
+    """Return `whole` from where it differs from `prompt`, or from where that opens a think block."""
+    differs_at = next((index for index, (a, b) in enumerate(zip(prompt, whole)) if a != b), len(prompt))
+    if reasoning.is_open(prompt):
+        differs_at = min(differs_at, prompt.rindex(reasoning.OPEN))
+    return whole[differs_at:]

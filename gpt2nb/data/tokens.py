@@ -82,7 +82,7 @@ def _batches(corpus: Corpus, tokenizer: Tokenizer) -> Iterator[tuple[np.ndarray,
     """Yield the first id, then the ids of each block; each with the places of those that open documents."""
     yield np.array([tokenizer.start_id], "<u4"), [0]
     separator = list(dict.fromkeys([tokenizer.eos_id, tokenizer.start_id]))
-    own_markers = OwnMarkers(tokenizer)
+    own_markers = OwnMarkers(tokenizer, [tokenizer.eos_id])
     held = ""  # the last chunk of a block, whose document goes on in the next
     held_opens = True  # whether it is the start of that document
     for parts in corpus._parts():

@@ -53,10 +53,10 @@ class History(NamedTuple):
     def since(self, start: int) -> "History":
         return self._replace(messages=self.messages[start:])
 
-    def with_texts(self, change: Callable[[str], str]) -> "History":
-        """Apply `change` to the persona, and to the text of each message."""
-        messages = [{**message, "content": change(message["content"])} for message in self.messages]
-        return History(change(self.persona), messages, self.tools)
+    def without_middles(self, characters: int) -> "History":
+        """Cut the persona and each message down to so many characters."""
+        messages = [{**each, "content": _without_middle(each["content"], characters)} for each in self.messages]
+        return History(_without_middle(self.persona, characters), messages, self.tools)
 
 
 def length(parts: Sequence[Part]) -> int:
@@ -78,9 +78,8 @@ class TurnFormat:
     def tells_speakers_apart(self) -> bool:
         return bool(self.speakers or self.segments)
 
-    @property
-    def takes_tools(self) -> bool:
-        """Whether there is a place for a tool's call and its result."""
+    def takes_tools(self, steps: Sequence[Message]) -> bool:
+        """Return True if there is a place for these calls of tools, and their results."""
         return False
 
     @property
@@ -133,7 +132,7 @@ class TurnFormat:
             return parts
 
         def within(characters: int) -> list[Part]:
-            return self.prompt(history.with_texts(lambda text: _without_middle(text, characters)))
+            return self.prompt(history.without_middles(characters))
 
         longest = max(len(text) for text in (history.persona, *(message["content"] for message in history.messages)))
         if characters := bisect_left(range(1, longest), True, key=lambda each: length(within(each)) > room):
@@ -146,17 +145,12 @@ class TurnFormat:
     # Markers
 
     @cached_property
-    def own_ids(self) -> set[int]:
-        """The added tokens that the format puts around messages."""
-        own_text = self._own_text()
-        return {id_ for name, id_ in self.tokenizer.added_tokens.items() if name in own_text}
-
-    @cached_property
     def markers(self) -> Markers:
         """The tokens that are plain text when a message holds them: the special ones, and those of the format."""
-        tokenizer = self.tokenizer
-        ids = {*self.own_ids, *tokenizer.end_ids, tokenizer.start_id, *self.segments}
-        names = {name for name, id_ in tokenizer.added_tokens.items() if id_ in ids} | tokenizer.special_tokens
+        tokenizer, own_text = self.tokenizer, self._own_text()
+        ids = {*tokenizer.end_ids, tokenizer.start_id, *self.segments}
+        names = {name for name, id_ in tokenizer.added_tokens.items() if id_ in ids or name in own_text}
+        names |= tokenizer.special_tokens
         return Markers(tokenizer, {name for name in names if name.strip()} - {reasoning.OPEN, reasoning.CLOSE})
 
     def _own_text(self) -> str:

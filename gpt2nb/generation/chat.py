@@ -1,6 +1,6 @@
 """A conversation with a model."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Generator, Sequence
 from dataclasses import replace
 
 from ..data.turn_format import BOT, History, Part, TurnFormat
@@ -54,8 +54,11 @@ def answer(
     best_of: int,
     sync: Callable[[], None] | None = None,
     prefix: Prefix | None = None,
-) -> Iterator[str]:
-    """Yield the reply piece by piece, without its reasoning. Both turns join the conversation once it is whole."""
+) -> Generator[str, None, bool]:
+    """Yield the reply piece by piece, without its reasoning, and return False if the reasoning never ended.
+
+    Both turns join the conversation once the reply is whole.
+    """
     earlier = [] if module.config.single_turn else conversation.turns
     history = History.of(conversation.persona, [*earlier, message])
     # The reply's room is set aside first, so it is the same at every turn.
@@ -82,3 +85,4 @@ def answer(
             yield piece
     conversation.turns = [*conversation.turns, message, reply.rstrip()]
     conversation.reasoning = stream.reasoning
+    return not stream.is_unfinished

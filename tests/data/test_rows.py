@@ -9,6 +9,7 @@ import re
 import tempfile
 import time
 import warnings
+from dataclasses import replace
 from pathlib import Path
 
 import families
@@ -112,6 +113,13 @@ def test_the_default_context_grows_past_2048_for_a_prompt(trained_on):
 def test_the_default_context_holds_records_of_text(trained_on):
     texts = trained_on(tiny.model(n_positions=1024), [f"{n}" + " la" * 120 for n in range(4)])
     assert [text.count(" la") for text in texts] == [120] * 4
+
+
+def test_a_few_very_long_records_are_counted_and_leave_the_context_to_the_others(trained_on):
+    records = [f"{n}" + " la" * (1000 if n < 2 else 120) for n in range(10)]
+    texts = trained_on(tiny.model(n_positions=1024), records)
+    assert trained_on.run.settings["context"] == 512 and "too short for 2 records" in trained_on.notices
+    assert sum(text.count(" la") == 120 for text in texts) >= 7
 
 
 def test_a_page_of_text_is_not_cut_into_snippets_and_gets_a_lower_rate():
@@ -255,6 +263,38 @@ def test_chat_gives_the_answer_and_keeps_the_reasoning(chat_template, reply):
     assert model.conversation.reasoning == ("4 = 2 + 2" if reply == THOUGHT else "")
 
 
+def test_think_tags_that_only_the_last_reply_has_learn_under_lora():
+    model = gpt2nb.load(families.folder("llama", SWITCHED))
+    tags = model.add_tokens(["<think>", "</think>"])
+    model.module.config = replace(model.module.config, new_tokens=())  # as if it had been published with them
+    tuned = tiny.finetune(data=tiny.DIALOGUES, start=model, lora=2, context=64).last
+    assert (tuned.module.output_weight != model.module.output_weight).any(1).nonzero().flatten().tolist() == tags
+
+
+@pytest.mark.parametrize(
+    ("reply", "learned"),
+    [("Type </think> to end.", "Type </think> to end."), ("why</think>So.", "<think>\nwhy</think>So.")],
+)
+def test_no_part_of_a_reply_is_lost_to_a_template_that_splits_it(trained_on, reply, learned):
+    (text,) = trained_on(families.folder("llama", STRIPS), [exchange("How?", reply)])
+    assert text.endswith(f"A:[[{learned}{END}]]")
+
+
+def test_a_template_that_moves_the_persona_to_the_last_message_learns_the_reply_alone(trained_on):
+    moving = (
+        "{% for m in messages if m.role != 'system' %}{% if m.role == 'user' %}"
+        "<|open|>{{ messages[0].content if loop.last and messages[0].role == 'system' }}{{ m.content }}>"
+        "{% else %} {{ m.content }}<|close|>{% endif %}{% endfor %}"
+    )
+    data = gpt2nb.read_dialogues([exchange("Tea?", "Yes.")], system="Be kind. ")
+    assert trained_on(families.folder("llama", moving), data) == [f"<|open|>Be kind.Tea?>[[ Yes.{END}]]"]
+
+
+def test_reasoning_that_does_not_end_is_reported():
+    with pytest.warns(gpt2nb.Notice, match="reasoning did not end.*max_new_tokens"):
+        assert gpt2nb.load(families.folder("llama", OPENS)).chat("4?", max_new_tokens=3, temperature=0)
+
+
 def test_thinking_is_turned_on_and_off_where_the_template_can():
     model = gpt2nb.load(families.folder("llama", SWITCHED))
     seen = prompts_of(model)
@@ -275,8 +315,17 @@ def test_a_tools_call_and_result_come_before_the_reply_or_it_is_not_learned(trai
     for start in (families.folder("llama", families.TEMPLATE), tiny.model()):
         (text,) = trained_on(start, data)
         assert "[[Hello" in text and "Did not learn 1 reply" in trained_on.notices
-    with pytest.raises(gpt2nb.Error, match="no reply to train on.*no place for tools"):
+    with pytest.raises(gpt2nb.Error, match="no reply to train on.*no place for the call"):
         tiny.finetune(data=data[:1])
+    for seed in range(2):  # whichever is held out
+        assert tiny.finetune(data=data, seed=seed, steps=1).losses
+    refusing = TOOLS.replace(
+        "{{ c.function.name }}", "{{ raise_exception('No') if c.function.arguments else c.function.name }}"
+    )
+    assert len(trained_on(families.folder("llama", refusing), data)) == 1 and "Did not learn 1" in trained_on.notices
+    call["function"]["arguments"] = json.dumps({"at": END})
+    trained_on(families.folder("llama", TOOLS), data[:1])
+    assert trained_on.ids[0].count(trained_on.run.model.tokenizer.encode(END)[0]) == 2
 
 
 def test_a_reply_marked_as_not_to_be_learned_is_not_learned_with_the_users_turns(trained_on):

@@ -2,6 +2,7 @@
 
 import json
 import random
+import re
 
 import numpy as np
 import pytest
@@ -63,9 +64,24 @@ def test_equal_records_stay_together(split_of, as_dialogues):
     assert 3 <= len(held) <= 5 and not any(name in training for name in held)
 
 
-def test_records_that_are_all_equal_give_no_validation():
-    with pytest.warns(gpt2nb.Notice, match="All examples are equal"):
-        assert tiny.finetune(data=["the same line"] * 30).validation_losses == {}
+@pytest.mark.parametrize("different", [1, 5])
+def test_copies_of_a_few_records_are_all_trained_on(different):
+    with pytest.warns(gpt2nb.Notice, match=f"only {different} example"):
+        assert tiny.finetune(data=[f"line {n}" for n in range(different)] * 30).validation_losses == {}
+
+
+def test_rows_that_grow_from_one_dialogue_stay_together_in_any_order(split_of):
+    talks = [[f"<{talk}.{turn}>" for turn in range(5)] for talk in range(40)]
+    rows = [{"context": talk[:end], "response": talk[end]} for talk in talks for end in range(1, 5)]
+    random.Random(0).shuffle(rows)
+    sides = [set(re.findall(r"<(\d+)\.", side)) for side in split_of(rows)]
+    assert len(sides[1]) > 2 and not sides[0] & sides[1]
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_long_histories_with_one_reply_are_held_out_whole(split_of, seed):
+    rows = [{"context": [f"{talk}.{turn}" for turn in range(39)], "response": f"<{talk}>"} for talk in range(8)]
+    assert [len(re.findall(r"<\d>", side)) for side in split_of(rows, seed=seed)] == [7, 1]
 
 
 def test_a_run_resumes_with_the_split_that_it_began_with(monkeypatch):
