@@ -105,7 +105,9 @@ class Stepper:
         self.objective.module.train()
         self.objective.begin_step(examples, number)
         update.begin(lr)
-        parts = self._micro_batches(rows)
+        # A short batch with fewer micro-batches would be a new program to compile.
+        missing = self.settings.batch_size - len(rows) if worker.compiles and worker.in_lockstep else 0
+        parts = self._micro_batches([*rows, *[PADDING] * missing])
         if self.objective.needs_company:
             parts = [self._in_company(part, len(examples)) for part in parts]
         for index, part in enumerate(parts):
