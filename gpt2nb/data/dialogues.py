@@ -1,4 +1,4 @@
-"""`read_dialogues`, and the `Dialogues` that it gives."""
+"""`read_dialogues`, the `Dialogues` that it gives, and how to tell that a source holds some."""
 
 import os
 import re
@@ -20,13 +20,15 @@ from .formats import FORMATS, Part, Wanted, parts
 from .messages import TEXTS, is_chat_message
 from .notes import Notes, Preview, announce, example_rows, excerpt, learned, listed
 from .pairs import PASSAGES
-from .records import HEADER_NAMES, TURN, from_columns, from_records, inner_records, is_tree, shape
+from .shapes import HEADER_NAMES, TURN, from_columns, from_records, inner_records, shape
 from .sources import find
 from .tables import Headings
-from .transcripts import from_lines, is_chat, starts_turn
-from .trees import CURRENT
-from .turns import Dialogue, TurnReader, identity
+from .transcripts import FIRST_LINES, from_lines, is_chat, starts_turn
+from .trees import CURRENT, is_tree
+from .turns import Dialogue, Reader, identity, make_dialogue
 
+_SHOWN_TURNS = 16
+_SHOWN_CHARACTERS = 400  # of each turn
 _GLANCE = 20  # records, and files, by which to recognise dialogues
 # An object around the records can be too large to parse for a glance.
 _WRAPPED = re.compile(r'\s*\{\s*"\w+"\s*:\s*\[\s*\{\s*"(personality|utterances|messages)"')
@@ -39,7 +41,9 @@ class Dialogues(Shown):
         self, dialogues: Iterable[Dialogue], name: str, formats: Sequence[str] = (), notes: Sequence[str] = ()
     ) -> None:
         self.name = name
-        self._dialogues, self._formats, self._notes = tuple(dialogues), formats, notes
+        self._dialogues = tuple(dialogues)
+        self._formats = formats
+        self._notes = notes
 
     def __len__(self) -> int:
         return len(self._dialogues)
@@ -57,7 +61,7 @@ class Dialogues(Shown):
         return self._dialogues[index]
 
     def copied(self, text: str, min_words: int = MIN_WORDS) -> Copying:
-        """What of `text` stands here verbatim: runs of `min_words` words or more, and whole shorter turns."""
+        """Find what of `text` stands here verbatim: runs of `min_words` words or more, and whole shorter turns."""
         return find_copies(text, lambda: [self._turns], min_words)
 
     @cached_property
@@ -66,21 +70,21 @@ class Dialogues(Shown):
         return b"".join(turn.encode("utf-8", "replace") + END for turn in turns)
 
     def _card(self) -> Card:
-        turns, replies = sum(len(each.turns) for each in self), sum(len(each.replies) for each in self)
-        rows = [
-            ("size", f"{counted(len(self), 'dialogue')}, {counted(turns, 'turn')}, {replies:,} to learn as replies")
-        ]
-        rows += [("format", ", ".join(self._formats))] if self._formats else []
+        turns = counted(sum(len(each.turns) for each in self), "turn")
+        replies = sum(len(each.replies) for each in self)
+        rows = [("size", f"{counted(len(self), 'dialogue')}, {turns}, {replies:,} to learn as replies")]
+        if self._formats:
+            rows.append(("format", ", ".join(self._formats)))
         return Preview(f"Dialogues: {self.name}", rows + example_rows(map(_as_seen, self[:2])), self._notes)
 
 
 def _as_seen(dialogue: Dialogue) -> str:
-    """The start of a dialogue in GPT-2's default turn format, with the turns that are learned marked."""
-    texts = [excerpt(" ".join(dialogue.persona), 400) + END_OF_TEXT] if dialogue.persona else []
+    """Return the start of a dialogue in GPT-2's default turn format, with the turns that are learned marked."""
+    texts = [excerpt(" ".join(dialogue.persona), _SHOWN_CHARACTERS) + END_OF_TEXT] if dialogue.persona else []
     for index, turn in enumerate(dialogue.turns[: max(dialogue.replies, default=0) + 1]):
-        text = excerpt(turn, 400) + END_OF_TEXT
+        text = excerpt(turn, _SHOWN_CHARACTERS) + END_OF_TEXT
         texts.append(learned(text) if index in dialogue.replies else text)
-    return "".join(texts[:16]) + ("..." if len(texts) > 16 else "")
+    return "".join(texts[:_SHOWN_TURNS]) + ("..." if len(texts) > _SHOWN_TURNS else "")
 
 
 def read_dialogues(
@@ -98,31 +102,83 @@ def read_dialogues(
     column's name or position, or a template such as "Translate: {english}". `bot` names the speaker whose turns are
     learned. `system` is the system prompt of each dialogue that has none. Guesses and skips come as one `Notice`.
     """
-    if isinstance(source, Dialogues) and prompt is response is bot is system is None:
+    if isinstance(source, Dialogues) and all(option is None for option in (prompt, response, bot, system)):
         return source
     asked = [column for column in (prompt, response) if column is not None]
     if asked and (response is None or not all(isinstance(column, str | int) for column in asked)):
         raise Error("Pass both prompt= and response=, each as a column's name, its position or a template.")
     if system is not None and not isinstance(system, str):
         raise Error(f"system takes the system prompt as one string, not {type(system).__name__}.")
+
     notes = Notes()
     found = find(source, FORMATS, notes)
-    reader = TurnReader(notes, None if bot is None else str(bot), people=exports.people_of(found, encoding))
+    reader = Reader(notes, None if bot is None else str(bot), exports.people_of(found, encoding))
     headings = Headings(HEADER_NAMES if prompt is None else (), asked, pairs=not asked)
     all_parts = parts(found, Wanted(headings, _is_record, encoding), notes)
     dialogues = _from_parts(exports.days_joined(all_parts) if reader.people else all_parts, prompt, response, reader)
     if reader.bot is not None and identity(reader.bot) not in map(identity, reader.speakers):
-        known = f"Its speakers are {listed(reader.speakers)}" if reader.speakers else "It names none, so leave out bot="
-        raise Error(f"{found.label} has no speaker {bot!r}.{did_you_mean(str(bot), reader.speakers)} {known}.")
+        known = f"Its speakers are {listed(reader.speakers)}" if reader.speakers else "It names none"
+        hint = did_you_mean(reader.bot, reader.speakers)
+        raise Error(f"{found.label} has no speaker {bot!r}.{hint} {known}. For the usual replies, leave out bot=.")
     if not dialogues:
         problem = f"{found.label} is empty: it has no dialogue with a turn and a reply to it."
         raise Error(" ".join([problem, *notes.lines()]))
-    if persona := tuple(filter(None, reader.texts(system))):
+    if persona := reader.text(system):
         notes.add("kept the own system prompt of {}", "dialogue", sum(bool(each.persona) for each in dialogues))
-        dialogues = [replace(each, persona=each.persona or persona) for each in dialogues]
+        dialogues = [replace(each, persona=each.persona or (persona,)) for each in dialogues]
     announce(notes.lines())
     name = source.name if isinstance(source, Dialogues) else found.name or "dialogues"
     return Dialogues(dialogues, name, list(reader.formats), notes.lines())
+
+
+def _from_parts(
+    all_parts: Iterable[Part], prompt: str | int | None, response: str | int | None, reader: Reader
+) -> list[Dialogue]:
+    """Read each file. One that holds no dialogues, beside others that do, is a side file."""
+    dialogues: list[Dialogue] = []
+    side_files: list[tuple[Notes, NotData]] = []
+    for part in all_parts:
+        reader.notes = part.notes
+        try:
+            if part.text:
+                dialogues += _from_lines(list(lines(part.text, part.notes.place)), reader)
+            elif response is not None:
+                dialogues += from_columns(part.rows, prompt, response, reader)
+            else:
+                dialogues += _from_items(iter(part.rows), reader)
+        except NotData as error:
+            side_files.append((part.notes, error))
+    if side_files and not reader.formats:
+        raise side_files[0][1]
+    for notes, _ in side_files:
+        notes.add("skipped, holding no dialogues")
+    return dialogues
+
+
+def _from_lines(text: list[str], reader: Reader) -> list[Dialogue]:
+    return [dialogue for messages in from_lines(text, reader) for dialogue in make_dialogue(messages, reader)]
+
+
+def _from_items(items: Iterator[Any], reader: Reader) -> Iterable[Dialogue]:
+    """Read records, finished dialogues, or strings: whole transcripts, the lines of one, or the turns of one."""
+    notes = reader.notes
+    start = list(islice(items, 1))
+    if not start or not isinstance(start[0], str | Dialogue):
+        return from_records(chain(start, items), reader)
+    everything = [*start, *items]
+    if all(isinstance(item, Dialogue) for item in everything):
+        return everything
+    if not all(isinstance(item, str) for item in everything):
+        raise Error(f"{notes.place} mixes bare strings or dialogues with other items. Make each a list of turns.")
+    texts = [text for text in everything if text.strip()]
+    if all(sum(map(starts_turn, text.splitlines())) > 1 for text in texts):
+        return [dialogue for text in texts for dialogue in _from_lines(cleaned(text, notes).split("\n"), reader)]
+    if all(map(starts_turn, texts)):
+        return _from_lines([cleaned(text, notes).rstrip("\n") for text in everything], reader)
+    if reader.people:
+        raise NotData(f"{notes.place} lists strings, and no messages.")
+    notes.add("took the strings as the turns of one dialogue")
+    return from_records([everything], reader)
 
 
 def holds_dialogues(source: Any, encoding: str | None = None) -> bool:
@@ -135,7 +191,7 @@ def holds_dialogues(source: Any, encoding: str | None = None) -> bool:
         in_export = bool(exports.people_of(found, encoding))
         for part in islice(parts(found, Wanted(Headings(HEADER_NAMES), _is_record, encoding), Notes()), _GLANCE):
             if part.text is not None:
-                return is_chat(part.head.split("\n", 500)[:500])
+                return is_chat(part.head.split("\n")[:FIRST_LINES])
             if _WRAPPED.match(part.head):
                 return True
             records: list[Any] = []
@@ -150,7 +206,9 @@ def holds_dialogues(source: Any, encoding: str | None = None) -> bool:
 
 
 def _is_surely_dialogue(record: Any, neighbours: list[Any], in_export: bool) -> bool:
-    kind, row = shape(record), Row(record)
+    """Return True if a record can hardly be anything but a dialogue, or a turn of one."""
+    kind = shape(record)
+    row = Row(record)
     if kind in (None, TURN) and not row.key(TEXTS) and (inner := inner_records(record)):
         turns = inner[0].get("messages", [])
         return not turns or is_tree(dict(enumerate(turns))) or is_chat_message(Row(turns[0]))
@@ -167,7 +225,8 @@ def _is_surely_dialogue(record: Any, neighbours: list[Any], in_export: bool) -> 
 
 def _is_record(value: Mapping[Any, Any]) -> bool:
     """Tell a lone record from a wrapper. Columns have lists where a record has strings, and so on one level down."""
-    kind, row = shape(value), Row(value)
+    kind = shape(value)
+    row = Row(value)
     lists = [part for part in value.values() if isinstance(part, list) and part]
     if kind in ("messages", "lists of turns"):
         return all(shape(part[0]) in (None, TURN) for part in lists)
@@ -181,49 +240,3 @@ def _is_record(value: Mapping[Any, Any]) -> bool:
 def _are_columns(value: Mapping[Any, Any]) -> bool:
     """Return True for what pandas writes by default: {column: {row number: cell}}."""
     return all(isinstance(part, Mapping) and all(str(key).isdigit() for key in part) for part in value.values())
-
-
-def _from_parts(
-    all_parts: Iterable[Part], prompt: str | int | None, response: str | int | None, reader: TurnReader
-) -> list[Dialogue]:
-    """Read each file. One that holds no dialogues, beside others that do, is a side file."""
-    dialogues: list[Dialogue] = []
-    side_files: list[tuple[Notes, NotData]] = []
-    for part in all_parts:
-        reader.notes = part.notes
-        try:
-            if part.text:
-                dialogues += from_lines(lines(part.text, part.notes.place), reader)
-            elif response is not None:
-                dialogues += from_columns(part.rows, prompt, response, reader)
-            else:
-                dialogues += _from_items(iter(part.rows), reader)
-        except NotData as error:
-            side_files.append((part.notes, error))
-    if side_files and not reader.formats:
-        raise side_files[0][1]
-    for notes, _ in side_files:
-        notes.add("skipped, holding no dialogues")
-    return dialogues
-
-
-def _from_items(items: Iterator[Any], reader: TurnReader) -> Iterator[Dialogue]:
-    start, notes = list(islice(items, 1)), reader.notes
-    if not start or not isinstance(start[0], str | Dialogue):
-        yield from from_records(chain(start, items), reader)
-        return
-    rest = [*start, *items]
-    if all(isinstance(item, Dialogue) for item in rest):
-        yield from rest
-    elif not all(isinstance(item, str) for item in rest):
-        raise Error(f"{notes.place} mixes bare strings or dialogues with other items. Make each a list of turns.")
-    elif all(sum(map(starts_turn, item.splitlines())) > 1 for item in rest if item.strip()):
-        for item in filter(str.strip, rest):
-            yield from from_lines(cleaned(item, notes).split("\n"), reader)
-    elif all(starts_turn(item) for item in rest if item.strip()):
-        yield from from_lines([cleaned(item, notes).rstrip("\n") for item in rest], reader)
-    elif reader.people:
-        raise NotData(f"{notes.place} lists strings, and no messages.")
-    else:
-        notes.add("took the strings as the turns of one dialogue")
-        yield from from_records([rest], reader)

@@ -1,8 +1,9 @@
-"""Reading one message of a record: its speaker, its typed parts, its tool calls and its marks."""
+"""Reading the messages in a record: their speakers, typed parts, tool calls and marks."""
 
 import json
 import re
-from collections.abc import Mapping, Sequence
+from collections import defaultdict
+from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
 from functools import lru_cache
 from itertools import cycle
@@ -12,7 +13,7 @@ from ..errors import Error
 from . import exports
 from .fields import Numeral, Row, as_number, as_text, is_list, is_mapping, leave_out, plain, trimmed
 from .notes import listed
-from .turns import ROLES, Message, TurnReader
+from .turns import ROLES, Message, Reader
 
 # The names of fields, in plain form and best first.
 LISTS = ("messages", "conversations", "conversation", "turns", "dialogue", "dialog", "utterances", "chat")
@@ -20,9 +21,9 @@ SPEAKERS = ["role", "from", "speaker", "author", "character", "sender", "name", 
 SPEAKERS += ["senderid", "authorid", "userid"]
 TEXTS = ("content", "value", "text", "utterance", "message", "line", "dialogue", "body", "parts")
 TIMES = ("timestamp", "timestampms", "ts", "datetime", "createdat", "sentat", "date", "time")
-REASONING = ("reasoningcontent", "reasoning", "thinking", "thought", "thoughts", "chainofthought", "cot", "complexcot")
 
 # These may name a role, the type of a part, or a field.
+_REASONING = ("reasoningcontent", "reasoning", "thinking", "thought", "thoughts", "chainofthought", "cot", "complexcot")
 _CALLS = ("toolcalls", "toolcall", "functioncall", "tooluse")
 _RESULTS = ["tool", "function", "observation", "ipython", "toolresult", "toolresponse", "functionresponse"]
 _RESULTS += ["functionresult", "functioncalloutput"]
@@ -32,202 +33,216 @@ _KEEP_MARK = re.compile(
     r"|chosen|accepted|approved|preferred|desirable)"
 )
 _DROP_MARK = re.compile(r"(is)?(rejected|masked|deleted|thumbsdown|disliked)")
-_VERDICTS = ("label", "rating", "feedback", "vote")
+_VERDICTS = ("label", "rating", "feedback", "vote")  # in these a 0 may be a class
 _NO = ("false", "thumbsdown", "down", "bad", "rejected", "dislike")
 
 
-def speaker_of(row: Row) -> str:
+def read_messages(turns: Iterable[Any], reader: Reader, speakers: Sequence[str] = ("0", "1")) -> list[Message]:
+    """Read a list of texts or messages. Those that name no speaker go to each of the `speakers` in turn."""
+    messages = []
+    for turn, speaker in zip(turns, cycle(speakers)):
+        if not is_mapping(turn):
+            messages.append(Message(speaker, reader.text(turn)))
+        elif _is_bare(turn):  # a short cut, which reads the usual files four times as fast
+            role, text = turn.values()
+            messages.append(Message(role, reader.text(text), has_role="role" in turn))
+        else:
+            messages += _read_message(turn, speaker, reader)
+    return messages
+
+
+def take_turns(row: Row) -> list[Any] | None:
+    """Take a record's list of turns, if it has one."""
+    for key in LISTS:
+        if key in row and is_list(turns := unpacked(row[key])):
+            row.take(key)
+            return list(turns)
+    return None
+
+
+def take_speaker(row: Row) -> str:
     speaker = row.take(*SPEAKERS)
-    if isinstance(speaker, Mapping):
-        return speaker_of(Row(speaker))
+    if is_mapping(speaker):
+        return take_speaker(Row(speaker))
     return "" if speaker is None else str(speaker).strip()
 
 
-def is_chat_message(row: Row) -> bool:
-    """Return True if a row is a turn of a chat. Quotations, plays and emails have speakers too."""
-    has_sender = row.key(SPEAKERS) in ("from", "sender", "sendername") or row.get("type") == "message"
-    was_sent = has_sender and bool(row.key(TIMES)) and "subject" not in row
-    return was_sent or plain(speaker_of(row)) in ROLES
-
-
-@lru_cache(1024)
-def is_mark(key: str) -> bool:
-    return key in _VERDICTS or bool(_KEEP_MARK.fullmatch(key) or _DROP_MARK.fullmatch(key))
-
-
-def is_unwanted(row: Row) -> bool:
-    """Return True if a record or message is marked as not to be learned, as by a weight of 0 or a false label."""
-    for key in filter(is_mark, row):
-        value = plain(str(row[key]))
-        if _DROP_MARK.fullmatch(key):
-            unwanted = value == "true"
-        elif key in _VERDICTS:  # here a 0 may be a class
-            unwanted = value in _NO
-        else:
-            unwanted = value in (*_NO, "no") or as_number(value, 1) == 0
-        if unwanted:
-            return True
-    return False
+def take_reasoning(row: Row, reader: Reader) -> str:
+    keys = [key for key in _REASONING if key in row and isinstance(row[key], str)]
+    return reader.text(row.take(*keys)) if keys else ""
 
 
 def is_message_list(value: Any) -> bool:
     return is_list(value) and any(map(is_mapping, value))
 
 
-def take_turns(row: Row) -> Any:
-    """Take a record's list of turns, if it has one."""
-    for key in filter(row.__contains__, LISTS):
-        turns = row[key]
-        if isinstance(turns, str) and re.match(r'\s*\[\s*[{"]', turns):  # JSON in the cell of a table
-            turns = json_value(turns)
-        if is_list(turns):
-            row.take(key)
-            return list(turns)
-    return None
+def is_chat_message(row: Row) -> bool:
+    """Return True if a row is a turn of a chat. Quotations, plays and emails have speakers too."""
+    has_sender = row.key(SPEAKERS) in ("from", "sender", "sendername") or row.get("type") == "message"
+    was_sent = has_sender and bool(row.key(TIMES)) and "subject" not in row
+    return was_sent or plain(take_speaker(row)) in ROLES
 
 
-def alternating(turns: Sequence[Any], first: str) -> list[Any]:
-    """Give bare turns the roles of a user and a bot."""
-    roles = cycle(("user", "bot") if first == "user" else ("bot", "user"))
-    return [turn if is_mapping(turn) else {"role": role, "text": turn} for turn, role in zip(turns, roles)]
+def is_unwanted(row: Row) -> bool:
+    """Return True if a record or message is marked as not to be learned, as by a weight of 0 or a false label."""
+    return any(_says_no(key, plain(str(row[key]))) for key in row if _is_mark(key))
 
 
-def read_messages(turns: Sequence[Any], reader: TurnReader) -> list[Message]:
-    return [message for index, turn in enumerate(turns) for message in read_message(turn, index, reader)]
+@lru_cache(1024)
+def _is_mark(key: str) -> bool:
+    return bool(key in _VERDICTS or _KEEP_MARK.fullmatch(key) or _DROP_MARK.fullmatch(key))
 
 
-def read_message(record: Any, index: int, reader: TurnReader) -> list[Message]:
-    """Return the message, after any tool results that it carries. Those that name no speaker alternate."""
-    if not is_mapping(record):
-        return [Message(str(index % 2), reader.text(record))]
-    for role, content in ("role", "content"), ("from", "value"):  # the usual cases, which must be fast
-        if len(record) == 2 and type(record.get(content)) is str and str(record.get(role)) in ROLES:
-            return [Message(record[role], reader.text(record[content]), has_role=role == "role")]
-    row = Row(record)
-    if "message" in row and Row(row["message"]).key(SPEAKERS):  # an envelope around the message
-        inner = row.take("message")
-        row = Row({**row.rest, **inner})
-    speaker = speaker_of(row)
-    clock = ("date", "time") if ":" in str(row.get("time")) else (row.key(TIMES),)
-    time = " ".join(str(row.take(key) or "") for key in clock).strip()
-    is_role = plain(speaker) in ROLES or row.key(SPEAKERS) == "role"
-    kind = plain(speaker if row.key(SPEAKERS) not in ("", "name") else str(row.get("type", speaker)))
-    if kind in _RESULTS and (is_role or not time):
-        return [_result(row, reader)]
-    if time and not is_role and exports.is_automatic(row, speaker, reader):
-        reader.notes.add("skipped {} that no person wrote, such as joins, calls and those of bots", "message")
-        return []
-    if kind in _CALLS:
-        text, thoughts, _, results = _sorted_parts(None, reader)
-        calls = _as_list(json_value(row.take(*TEXTS) or row.take(*_CALLS) or record))
-    elif row.key((*TEXTS, *_CALLS, *REASONING)) or time or row.keys() <= set(SPEAKERS):
-        text, thoughts, calls, results = _sorted_parts(row.take(*TEXTS), reader)
-        calls += [call for key in _CALLS if key in row for call in _as_list(json_value(row.take(key)))]
-    else:
-        raise Error(f"{reader.where} has a message with {listed(record)}. Each needs 'role' and 'content'.")
-    if time:
-        speaker, text = exports.as_typed(row, speaker, text, reader)
-    message = Message(speaker or str(index % 2), reader.text(text), time, has_role="role" in row)
-    message.reasoning = "\n".join(filter(None, [*thoughts, take_reasoning(row, reader)]))
-    message.unwanted = is_unwanted(row)
-    if calls:
-        _add_calls(message, calls, reader)
-    reader.notes.add("found no speaker for {}", "turn", bool(message.text) and not speaker)
-    leave_out([row.rest], reader.notes)
-    return results if results and not message.text else [*results, message]
+def _says_no(mark: str, value: str) -> bool:
+    if _DROP_MARK.fullmatch(mark):
+        return value == "true"
+    is_zero = value == "no" or as_number(value, 1) == 0
+    return value in _NO or (is_zero and mark not in _VERDICTS)
 
 
-def take_reasoning(row: Row, reader: TurnReader) -> str:
-    key = row.key(key for key in REASONING if key in row and isinstance(row[key], str))
-    return reader.text(row.take(key)) if key else ""
-
-
-def json_value(value: Any) -> Any:
-    """Return a value as plain JSON data, parsing it if it is JSON in a string, as in the cell of a table."""
-    if isinstance(value, str):
+def unpacked(value: Any) -> Any:
+    """Parse a list or an object that a string holds as JSON, as a table's cell may. Leave anything else as it is."""
+    if isinstance(value, str) and re.match(r'\s*(\[\s*[{"]|\{\s*["}])', value):
         with suppress(ValueError, RecursionError):
             return json.loads(value)
-    return _restored(value)
+    return value
 
 
-def _restored(value: Any) -> Any:
-    if isinstance(value, Mapping):  # Parquet gives each record the keys of all the others, as None
-        return {key: _restored(inner) for key, inner in value.items() if inner is not None}
+def as_json(value: Any) -> Any:
+    """Return a value as plain JSON data, without the gaps that Parquet adds for the keys of other records."""
+    if is_mapping(value):
+        return {key: as_json(inner) for key, inner in value.items() if inner is not None}
     if is_list(value):
-        return [_restored(inner) for inner in (value.tolist() if hasattr(value, "tolist") else value)]
+        return [as_json(inner) for inner in (value.tolist() if hasattr(value, "tolist") else value)]
     return json.loads(value) if isinstance(value, Numeral) else value
 
 
-def _as_list(value: Any) -> list[Any]:
+def as_list(value: Any) -> list[Any]:
+    """Return a list's items, one value in a list, or an empty list for a gap."""
     if is_list(value):
         return list(value)
     return [] if value is None or value == "" else [value]
 
 
-def _sorted_parts(content: Any, reader: TurnReader) -> tuple[str, list[str], list[Any], list[Message]]:
-    """Split a message's content into its text, its reasoning, its tool calls and its tools' results."""
-    if isinstance(content, Mapping):
-        content = content.get("parts", [content])
-    if not is_list(content):
-        return as_text(content, reader.where), [], [], []
-    texts, thoughts, calls, results, styled = [], [], [], [], False
-    for each in content:
-        part = Row(each if isinstance(each, Mapping) else {"text": each})
-        kind = plain(str(part.take("type", "contenttype", "kind") or ""))
-        if not kind:  # it may be named by its one field, as in {"functionCall": {...}}
-            kind = part.key(key for key in (*_CALLS, *_RESULTS, *REASONING) if part.get(key)) or "text"
-        body = part[kind] if isinstance(part.get(kind), Mapping) else each
-        if kind in _CALLS:
-            calls.append(_restored(body))
-        elif kind in _RESULTS:
-            results.append(_result(Row(body), reader))
-        elif kind in REASONING:
-            thought = part.take("text", kind, *TEXTS)
-            thoughts.append(reader.text(_sorted_parts(thought, reader)[0]))
-        elif part.get("text") is not None or ("text" in kind and part.key(TEXTS)):
-            text = next((part[key] for key in ("text", *TEXTS) if part.get(key) is not None), None)
-            texts.append(_sorted_parts(text, reader)[0])
-            styled = styled or not kind.endswith("text")
+def _is_bare(message: Mapping[Any, Any]) -> bool:
+    """Return True for a message that has nothing but a known role and a text."""
+    if tuple(message) not in (("role", "content"), ("from", "value")):
+        return False
+    role, text = message.values()
+    return str(role) in ROLES and isinstance(text, str)
+
+
+def _read_message(record: Mapping[Any, Any], default_speaker: str, reader: Reader) -> list[Message]:
+    """Return a message, after any tool results that it carries."""
+    row = Row(record)
+    if "message" in row and Row(row["message"]).key(SPEAKERS):  # an envelope around the message
+        inner = row.take("message")
+        row = Row({**row.rest, **inner})
+    speaker = take_speaker(row)
+    time_keys = ("date", "time") if ":" in str(row.get("time")) else (row.key(TIMES),)
+    time = " ".join(str(row.take(key) or "") for key in time_keys).strip()
+    is_exported = bool(time) and plain(speaker) not in ROLES and row.key(SPEAKERS) != "role"
+    if is_exported and exports.is_automatic(row, speaker, reader):
+        reader.notes.add("skipped {} that no person wrote, such as joins, calls and those of bots", "message")
+        return []
+
+    kind = plain(str(row.get("type", speaker)) if row.key(SPEAKERS) in ("", "name") else speaker)
+    if kind in _RESULTS and not is_exported:
+        return [_result(row, reader)]
+    if kind in _CALLS:
+        parts = _parts(None)
+        parts["calls"] += as_list(unpacked(row.take(*TEXTS) or row.take(*_CALLS) or record))
+    elif row.key((*TEXTS, *_CALLS, *_REASONING)) or time or row.keys() <= set(SPEAKERS):
+        parts = _parts(row.take(*TEXTS))
+        parts["calls"] += [call for key in _CALLS if key in row for call in as_list(unpacked(row.take(key)))]
+    else:
+        raise Error(f"{reader.where} has a message with {listed(record)}. Each needs 'role' and 'content'.")
+
+    text = _text(parts, reader)
+    if time:
+        speaker, text = exports.as_typed(row, speaker, text, reader)
+    message = Message(speaker or default_speaker, reader.text(text), time, has_role="role" in row)
+    thoughts = [reader.text(_text(_parts(thought), reader)) for thought in parts["thoughts"]]
+    message.reasoning = "\n".join(filter(None, [*thoughts, take_reasoning(row, reader)]))
+    message.is_unwanted = is_unwanted(row)
+    if parts["calls"]:
+        _add_calls(message, parts["calls"], reader)
+    reader.notes.add(
+        "found no speaker for {}", "turn", bool(message.text) and not speaker and default_speaker not in ROLES
+    )
+    leave_out([row.rest], reader.notes)
+    results = [_result(Row(result), reader) for result in parts["results"]]
+    return results if results and not message.text else [*results, message]
+
+
+def _parts(content: Any) -> defaultdict[str, list[Any]]:
+    """Sort a message's content into "texts", "styles", "thoughts", "calls", "results" and "others"."""
+    parts = defaultdict(list)
+    pending = as_list(content)
+    while pending:
+        each = pending.pop(0)
+        if not is_mapping(each):
+            parts["texts"].append(each)
+            continue
+        part = Row(each)
+        named_by_field = part.key(key for key in (*_CALLS, *_RESULTS, *_REASONING) if part.get(key))
+        kind = plain(str(part.take("type", "contenttype", "kind") or named_by_field or "text"))
+        text_key = part.key(key for key in ("text", *TEXTS) if part.get(key) is not None)
+        if kind in _CALLS or kind in _RESULTS:
+            body = part[kind] if is_mapping(part.get(kind)) else each
+            parts["calls" if kind in _CALLS else "results"].append(body)
+        elif kind in _REASONING:
+            parts["thoughts"].append(part.take("text", kind, *TEXTS))
+        elif text_key in ("text", "parts") or (text_key and "text" in kind):
+            pending[:0] = as_list(part[text_key])
+            if not kind.endswith("text") and text_key != "parts":
+                parts["styles"].append(kind)
         else:
-            reader.notes.add("skipped {} other than text", "message part")
-    return _joined(texts, styled), thoughts, calls, results
+            parts["others"].append(each)
+    return parts
 
 
-def _joined(texts: Sequence[str], styled: bool) -> str:
-    """Join parts into one line if they are styled or bring their own spaces, and otherwise as a line each."""
-    if styled or any(text != text.strip(" ") for text in texts):
+def _text(parts: defaultdict[str, list[Any]], reader: Reader) -> str:
+    """Join the texts into one line if they are styled or bring their own spaces, and otherwise as a line each."""
+    reader.notes.add("skipped {} other than text", "message part", len(parts["others"]))
+    texts = [as_text(each, reader.where) for each in parts["texts"]]
+    if len(texts) == 1 or parts["styles"] or any(text != text.strip(" ") for text in texts):
         return "".join(texts)
     return "\n".join(filter(None, map(trimmed, texts)))
 
 
-def _add_calls(message: Message, calls: list[Any], reader: TurnReader) -> None:
-    message.step = {"role": "assistant", "content": message.text, "tool_calls": []}
+def _add_calls(message: Message, calls: list[Any], reader: Reader) -> None:
+    """Make a message the step in which the bot calls tools."""
+    step: dict[str, Any] = {"role": "assistant", "content": message.text, "tool_calls": []}
     if message.reasoning:
-        message.step["reasoning_content"] = message.reasoning
-    for call in map(Row, calls):
-        function = Row(call["function"]) if isinstance(call.get("function"), Mapping) else call
-        name = function.take("name", "toolname", "tool", "function")
-        arguments = json_value(function.take("arguments", "args", "input", "parameters") or {})
+        step["reasoning_content"] = message.reasoning
+    for call in map(Row, as_json(calls)):
+        function = Row(call["function"]) if is_mapping(call.get("function")) else call
+        name = function.take("name", "toolname", "tool", "function") or ""
+        arguments = unpacked(function.take("arguments", "args", "input", "parameters") or {})
         if not name or not isinstance(arguments, dict):
             reader.notes.add("could not read {}, so the reply to each is not learned", "tool call")
-            message.unwanted, arguments = True, {}
-        arguments = json.loads(reader.text(json.dumps(arguments, ensure_ascii=False, default=str)))  # clean its text
-        entry = {"type": "function", "function": {"name": str(name or ""), "arguments": arguments}}
+            message.is_unwanted = True
+            arguments = {}
+        clean_arguments = json.loads(reader.text(json.dumps(arguments, ensure_ascii=False, default=str)))
+        entry = {"type": "function", "function": {"name": str(name), "arguments": clean_arguments}}
         if call_id := call.take("callid", "toolcallid", "id"):
             entry["id"] = str(call_id)
-        message.step["tool_calls"].append(entry)
+        step["tool_calls"].append(entry)
+    message.steps = (step,)
 
 
-def _result(row: Row, reader: TurnReader) -> Message:
+def _result(row: Row, reader: Reader) -> Message:
+    """Return the step in which a tool answers. Its content is text, typed parts, or data that becomes JSON."""
     content = row.take(*TEXTS, "output", "response", "result")
-    is_parts = is_list(content) and all(Row(part).key(("type",)) and "text" in Row(part) for part in content)
-    if is_parts or "contenttype" in Row(content):
-        content = _sorted_parts(content, reader)[0]
-    elif is_list(content) or isinstance(content, Mapping):
-        content = json.dumps(_restored(content), ensure_ascii=False, default=str)
+    is_typed = is_list(content) and all({"type", "text"} <= Row(part).keys() for part in content)
+    if is_typed or "contenttype" in Row(content):
+        content = _text(_parts(content), reader)
+    elif is_list(content) or is_mapping(content):
+        content = json.dumps(as_json(content), ensure_ascii=False, default=str)
     step = {"role": "tool", "content": reader.text(content)}
     if name := row.take("name", "toolname"):
         step["name"] = str(name)
     if call_id := row.take("toolcallid", "tooluseid", "callid"):
         step["tool_call_id"] = str(call_id)
-    return Message("tool", step=step)
+    return Message("tool", steps=(step,))

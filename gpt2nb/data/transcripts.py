@@ -2,17 +2,25 @@
 
 import re
 from collections import Counter
-from collections.abc import Iterable, Iterator, Sequence
-from itertools import chain, islice
+from collections.abc import Iterator, Sequence
+from itertools import pairwise
 
+from . import exports
 from .decoding import NotData
 from .fields import HEADER_NAMES, plain
-from .notes import excerpt
+from .notes import Notes, excerpt
 from .times import HALF_DAY
-from .turns import ROLES, Dialogue, Message, TurnReader, has_roles
+from .turns import ROLES, Message, Reader, has_roles
+
+FIRST_LINES = 500
+"""So many lines tell what kind of text it is."""
+_MOST_LINES_A_TURN = 20  # on average, in a transcript
+_MOST_LINES_A_MESSAGE = 50  # on average, in an export
+_DOUBLE_SPACED = 0.6  # of the turns follow a blank line
 
 # "Ana: hi", "Dr. No : hi", "**User:** hi", "### Human: hi", "[9:15] Ana:hi"; but neither "https://..." nor "at 10:30".
-_NAME, _COLON = r"([^\W\d_][\w .'’#-]{0,29}?)", r"\s?[:：](?!//|(?<=\d:)\d)"
+_NAME = r"([^\W\d_][\w .'’#-]{0,29}?)"
+_COLON = r"\s?[:：](?!//|(?<=\d:)\d)"
 _LABEL = re.compile(rf"\s*(?:#+ |[-*] |\[\d[^]]{{0,30}}\] )?(?:\*\*)?{_NAME}(?:\*\*)?{_COLON}(?:\*\*(?=\s|$))?")
 _RULE = re.compile(r"\s*(?:[-=*_#~]{3,}|<\|endoftext\|>|```\w*)\s*")
 
@@ -40,88 +48,27 @@ _POLL = re.compile(r"\W?[^\W\d_]+:\n(.*\n)+\W?[^\W\d_]+: .*\(\D*\d+\D*\)\s*")  #
 _LOG_LEVEL = re.compile(r"\W*(debug|info|notice|warn|error|critical|fatal)")
 
 
-def from_lines(lines: Iterable[str], reader: TurnReader) -> Iterator[Dialogue]:
-    lines = iter(lines)
-    start = list(islice(lines, 500))
-    if _exported(start) and not has_roles({plain(label[1]) for label in _labels(start).values()}):
-        reader.formats["chat export"] = None
-        for said in _messages(chain(start, lines), _usual_gap(start, _labels(start)), reader):
-            yield from reader.chat(said, in_order=True)
-    else:
-        yield from _transcript([*start, *lines], reader)
-        reader.formats["transcript"] = None
-
-
-def _exported(lines: Sequence[str]) -> Counter[str]:
-    """Who speaks how often, if the messages of these lines start with a date and time."""
-    stamped = [found for found in map(_STAMPED.match, lines) if found]
-    names = Counter(plain(name) for found in stamped if (name := found["name"] or found["nick"]))
-    enough = names.total() >= max(2, len(stamped) / 3, len(lines) / 50) and any(map(_STAMPED.match, lines[:20]))
-    return names if enough else Counter()
-
-
-def _messages(lines: Iterable[str], usual_gap: int, reader: TurnReader) -> Iterator[list[Message]]:
-    """The messages of an export, parted where a transcript would be. A line without a time continues the one before."""
-    said: list[Message] = []
-    for found, rest in _entries(lines):
-        first = (found["text"] or "").strip() if found else ""
-        name = found and (found["name"] or found["nick"])
-        skipped = [] if name else [line for line in rest if line.strip()]
-        placeholder = _PLACEHOLDER.fullmatch(first)
-        if first.isupper() and _POLL.fullmatch("\n".join([first, *rest])):
-            first, rest, skipped = "", [], [first]
-        elif found and (placeholder or not name):
-            first, skipped = "", [found.string, *skipped]
-        if placeholder and placeholder["file"]:  # its name may come again, in the place of a caption
-            stem = placeholder["file"].rpartition(".")[0]
-            rest = [line for line in rest if line.strip() not in (placeholder["file"], stem or None)]
-        for line in skipped:
-            reader.notes.add("skipped {} that no person wrote", "line", detail=f", such as {excerpt(line)!r}")
-        text = "\n".join([first, *(line.rstrip() for line in rest if not _RULE.fullmatch(line))]).strip()
-        if found and name and (text := reader.text(text.removesuffix("<This message was edited>").rstrip("\u200e"))):
-            said.append(Message(name.strip(" ~\u202a\u202c\u202f"), text, found["time"]))
-        is_gap = _blank_lines_before(rest, len(rest)) > usual_gap and found and _LABEL.match(found.string)
-        if said and (is_gap or any(map(_RULE.fullmatch, rest))):
-            yield said
-            said = []
-    yield from filter(None, [said])
-
-
-def _entries(lines: Iterable[str]) -> Iterator[tuple[re.Match[str] | None, list[str]]]:
-    """Each line that starts with a time, and the lines up to the next. At first, those before any."""
-    opening, rest = None, list[str]()
-    for line in lines:
-        if found := _STAMPED.match(line):
-            yield opening, rest
-            opening, rest = found, []
-        else:
-            rest.append(line)
-    yield opening, rest
-
-
-def _transcript(lines: Sequence[str], reader: TurnReader) -> Iterator[Dialogue]:
-    """A rule such as --- ends a dialogue, and so does a wider gap than usually lies between two turns."""
-    labels, notes = _labels(lines), reader.notes
-    if len(labels) < max(2, sum(bool(line.strip()) for line in lines) / 20):
+def from_lines(lines: Sequence[str], reader: Reader) -> Iterator[list[Message]]:
+    """Yield conversations. A rule such as --- ends one, and so does a wider gap than usually lies between turns."""
+    head = lines[:FIRST_LINES]
+    is_export = bool(_senders(head)) and not has_roles(_speakers(head))
+    starts = [at for at, line in enumerate(lines) if _STAMPED.match(line)] if is_export else list(_labels(lines))
+    if not is_export and len(starts) < max(2, len(_spoken(lines)) / _MOST_LINES_A_TURN):
         raise NotData(
-            f'{notes.place} is not a transcript: too few of its lines start with a speaker, as in "Ana: Hello". '
+            f'{reader.notes.place} is not a transcript: too few of its lines start with a speaker, as in "Ana: Hello". '
             "For text that is no conversation, use read."
         )
-    usual = _usual_gap(lines, labels)
-    dialogues: list[list[tuple[str, list[str]]]] = [[]]
-    for index, line in enumerate(lines):
-        if _RULE.fullmatch(line) or (index in labels and _blank_lines_before(lines, index) > usual):
-            dialogues.append([])
-        if index in labels:
-            dialogues[-1].append((labels[index][1], [line[labels[index].end() :]]))
-        elif dialogues[-1]:
-            dialogues[-1][-1][1].append(line.rstrip())
-            if starts_turn(line):
-                notes.add("took {} with a colon as part of the turn before", "line", detail=f": {excerpt(line)!r}")
-        elif line.strip() and not _RULE.fullmatch(line):
-            notes.add("skipped {} that no speaker says", "line", detail=f", such as {excerpt(line)!r}")
-    for turns in filter(None, dialogues):
-        yield from reader.dialogue([Message(speaker, reader.text("\n".join(text).strip())) for speaker, text in turns])
+    reader.formats["chat export" if is_export else "transcript"] = None
+    read_turn = _exported_turn if is_export else _typed_turn
+    usual_gap = _usual_gap(lines, starts)
+    _skip(lines[: starts[0]], "no person wrote" if is_export else "no speaker says", reader.notes)
+    messages = []
+    for start, end in pairwise([*starts, len(lines)]):
+        messages += read_turn(lines[start:end], reader)
+        is_gap = _blank_lines_before(lines, end) > usual_gap and _LABEL.match(lines[start])
+        if messages and (is_gap or end == len(lines) or any(map(_RULE.fullmatch, lines[start:end]))):
+            yield from exports.conversations(messages, reader.notes, in_order=True)
+            messages = []
 
 
 def role_messages(text: str) -> list[dict[str, str]] | str:
@@ -132,41 +79,95 @@ def role_messages(text: str) -> list[dict[str, str]] | str:
 
 
 def is_chat(lines: Sequence[str]) -> bool:
-    """Whether this can only be a chat, and no play or interview: an export, a user and a bot, or just two voices."""
-    if names := _exported(lines):
-        return len(names) > 1 and not any(map(_LOG_LEVEL.match, names))
-    labels, filled = _labels(lines), sum(bool(line.strip()) and not _RULE.fullmatch(line) for line in lines)
-    speakers = Counter(plain(label[1]) for label in labels.values() if label.string[label.end() :].strip())
+    """Return True for a chat that can be no play or interview: an export, a user and a bot, or just two voices."""
+    if senders := _senders(lines):
+        return len(senders) > 1 and not any(map(_LOG_LEVEL.match, senders))
+    speakers = Counter(plain(label[1]) for label in _labels(lines).values() if label.string[label.end() :].strip())
     if has_roles(speakers):
-        return speakers.keys() <= ROLES and speakers.total() >= filled / 2
-    fields = HEADER_NAMES & speakers.keys()  # "Title: ..." is nobody's turn
-    return len(speakers) == 2 and min(speakers.values()) >= 2 and speakers.total() == filled and not fields
+        return speakers.keys() <= ROLES and speakers.total() >= len(_spoken(lines)) / 2
+    if len(speakers) != 2 or HEADER_NAMES & speakers.keys():  # "Title: ..." is nobody's turn
+        return False
+    return min(speakers.values()) >= 2 and speakers.total() == len(_spoken(lines))
 
 
 def starts_turn(line: str) -> bool:
     return bool(_LABEL.match(line) or _STAMPED.match(line))
 
 
+def _typed_turn(lines: Sequence[str], reader: Reader) -> list[Message]:
+    """Read a line that starts with a name, and those that continue it up to any rule."""
+    label = _LABEL.match(lines[0])
+    assert label is not None
+    end = next((at for at, line in enumerate(lines) if _RULE.fullmatch(line)), len(lines))
+    _skip(lines[end:], "no speaker says", reader.notes)
+    for line in filter(starts_turn, lines[1:end]):
+        reader.notes.add("took {} with a colon as part of the turn before", "line", detail=f": {excerpt(line)!r}")
+    text = "\n".join([lines[0][label.end() :], *map(str.rstrip, lines[1:end])])
+    return [Message(label[1], reader.text(text.strip()))]
+
+
+def _exported_turn(lines: Sequence[str], reader: Reader) -> list[Message]:
+    """Read a line that starts with a time, and those that continue it, without what the app wrote."""
+    stamped = _STAMPED.match(lines[0])
+    assert stamped is not None
+    name = stamped["name"] or stamped["nick"]
+    first = (stamped["text"] or "").strip()
+    rest = [line.rstrip() for line in lines[1:] if not _RULE.fullmatch(line)]
+    if not name or (first.isupper() and _POLL.fullmatch("\n".join([first, *rest]))):
+        _skip(lines, "no person wrote", reader.notes)
+        return []
+    if placeholder := _PLACEHOLDER.fullmatch(first):
+        _skip(lines[:1], "no person wrote", reader.notes)
+        first = ""
+        if file := placeholder["file"]:  # its name may come again, in the place of a caption
+            rest = [line for line in rest if line.strip() not in (file, file.rpartition(".")[0] or file)]
+    text = "\n".join([first, *rest]).strip().removesuffix("<This message was edited>").rstrip("\u200e")
+    message = Message(name.strip(" ~\u202a\u202c\u202f"), reader.text(text), stamped["time"])
+    return [message] if message.text else []
+
+
+def _skip(lines: Sequence[str], reason: str, notes: Notes) -> None:
+    for line in _spoken(lines):
+        notes.add("skipped {} that " + reason, "line", detail=f", such as {excerpt(line)!r}")
+
+
+def _spoken(lines: Sequence[str]) -> list[str]:
+    """Return the lines that are neither blank nor rules."""
+    return [line for line in lines if line.strip() and not _RULE.fullmatch(line)]
+
+
+def _senders(lines: Sequence[str]) -> set[str]:
+    """Return who speaks, if the messages of these lines start with a date and time."""
+    stamped = [found for found in map(_STAMPED.match, lines) if found]
+    names = [plain(name) for found in stamped if (name := found["name"] or found["nick"])]
+    are_enough = len(names) >= max(2, len(stamped) / 3, len(lines) / _MOST_LINES_A_MESSAGE)
+    return set(names) if are_enough and any(map(_STAMPED.match, lines[:_MOST_LINES_A_TURN])) else set()
+
+
+def _speakers(lines: Sequence[str]) -> Counter[str]:
+    """Count how often each word or phrase opens a line, with a colon after it."""
+    return Counter(plain(label[1]) for label in map(_LABEL.match, lines) if label)
+
+
 def _labels(lines: Sequence[str]) -> dict[int, re.Match[str]]:
-    """The lines that open a turn. "Here is your order: a latte" has a colon too, but no name before it."""
-    found = {index: label for index, line in enumerate(lines) if (label := _LABEL.match(line))}
-    counts = Counter(plain(label[1]) for label in found.values())
-    with_roles = has_roles(counts)
+    """Find the lines that open a turn. "Here is your order: a latte" has a colon too, but no name before it."""
+    counts = _speakers(lines)
+    only_roles = has_roles(counts)
 
     def is_name(name: str) -> bool:
-        if with_roles:
+        if only_roles:
             return plain(name) in ROLES
         words = name.split()
         return len(words) == 1 or not words[-1].islower() or (len(words) == 2 and counts[plain(name)] > 1)
 
-    return {index: label for index, label in found.items() if is_name(label[1])}
+    return {at: label for at, label in enumerate(map(_LABEL.match, lines)) if label and is_name(label[1])}
 
 
-def _usual_gap(lines: Sequence[str], labels: Iterable[int]) -> int:
-    """How many blank lines lie between two turns of one dialogue."""
-    gaps = [_blank_lines_before(lines, index) for index in labels][1:]
-    is_spaced = sum(map(bool, gaps)) > 0.6 * len(gaps)  # double spacing, with a slip or two
-    return min(filter(None, gaps) if is_spaced else gaps, default=0)
+def _usual_gap(lines: Sequence[str], starts: Sequence[int]) -> int:
+    """Return how many blank lines lie between two turns of one dialogue."""
+    gaps = [_blank_lines_before(lines, start) for start in starts[1:]]
+    spaces = [gap for gap in gaps if gap]
+    return min(spaces) if len(spaces) > _DOUBLE_SPACED * len(gaps) else 0
 
 
 def _blank_lines_before(lines: Sequence[str], index: int) -> int:

@@ -5,6 +5,7 @@ import re
 from collections import defaultdict
 from collections.abc import Sequence
 from functools import lru_cache
+from itertools import islice
 from typing import Any
 
 from .fields import Row, as_number, is_list, is_mapping, plain
@@ -20,35 +21,41 @@ _ID = re.compile(r".*(id|key|ref|node|no|number|index)")
 _CHILDREN = ("replies", "children")
 
 
-def paths(messages: Sequence[Any], current: Any, notes: Notes) -> list[list[Any]] | None:
-    """Return one path through each tree, or None if the messages form none. A path leads to `current` if it can."""
-    if not any(map(_is_link, {name for message in messages if is_mapping(message) for name in message})):
-        return None
+def is_tree(value: Any) -> bool:
+    """Return True for a mapping from ids to messages that name their parents."""
+    return is_mapping(value) and any(Row(node).key_like(PARENT) for node in islice(value.values(), 2))
+
+
+def paths(messages: Sequence[Any], current: Any, notes: Notes) -> list[list[Any]]:
+    """Return one path through each tree, or none if the messages form no tree. A path leads to `current` if it can."""
+    if not any(_is_link(name) for message in messages if is_mapping(message) for name in message):
+        return []
     rows = [Row(message) for message in messages]
-    parents, index_of = _parents(rows)
+    ids, parents = _links(rows)
+    _add_inner_replies(rows, parents)
     if not parents:
-        return None
+        return []
     children = defaultdict(list)
-    for index, parent in parents.items():
-        children[parent].append(index)
-    chosen: set[int] = set()
-    end = node = index_of.get(_as_id(current))
+    for child, parent in parents.items():
+        children[parent].append(child)
+    end = ids.get(_as_id(current))
+    chosen = set()
+    node = end
     while node is not None and node not in chosen:
         chosen.add(node)
         node = parents.get(node)
 
-    def merit(index: int) -> tuple[object, ...]:
+    def merit(node: int) -> tuple[object, ...]:
         """Without a verdict, a reply that was answered wins, and then the last, since it replaced the others."""
-        return index in chosen, *rating(rows[index]), index in children, index
+        return node in chosen, *rating(rows[node]), node in children, node
 
-    found = []
-    for root in (index for index in range(len(rows)) if index not in parents):
-        path = [root]
+    found = [[root] for root in range(len(rows)) if root not in parents]
+    for path in found:
         while path[-1] in children and path[-1] != end:
             path.append(max(children[path[-1]], key=merit))
-        found.append([rows[index].rest for index in path])
     notes.add("followed one path through each tree, and left out {}", "rival message", len(rows) - sum(map(len, found)))
-    return [[each for each in path if each.get("message", "") is not None] for path in found]  # a root may be empty
+    # A root may be an empty envelope.
+    return [[rows[node].rest for node in path if rows[node].get("message", "") is not None] for path in found]
 
 
 def rating(row: Row) -> tuple[bool, float, float]:
@@ -63,32 +70,37 @@ def _is_link(name: object) -> bool:
     return bool(PARENT.fullmatch(plain(name)) or _QUOTE.fullmatch(plain(name)) or plain(name) in _CHILDREN)
 
 
-def _parents(rows: list[Row]) -> tuple[dict[int, int], dict[str, int]]:
-    """Return each message's parent and each id's message, as indices. Replies within a message are added to `rows`."""
-    keys = list(dict.fromkeys(key for row in rows for key in row))
+def _links(rows: list[Row]) -> tuple[dict[str, int], dict[int, int]]:
+    """Return each id's message and each message's parent, as indices."""
+    keys = dict.fromkeys(key for row in rows for key in row)
     columns = {key: [_as_id(row.get(key)) for row in rows] for key in keys if _is_link(key) or _ID.fullmatch(key)}
     links = [columns[key] for key in filter(PARENT.fullmatch, keys)]
     links += [columns[key] for key in filter(_QUOTE.fullmatch, keys) if columns[key].count("") <= len(rows) / 2]
-    named = links[0] if links else [""] * len(rows)
-    # The ids are in the column that holds most of the parents' names, and of those the one that repeats least.
-    candidates = [column for key, column in columns.items() if not _is_link(key)]
-    ids = max(
-        candidates, key=lambda column: (len(set(column).intersection(named) - {""}), len(set(column))), default=[]
-    )
-    index_of = {each: index for index, each in enumerate(ids) if each}
+    parent_ids = links[0] if links else [""] * len(rows)
+
+    def likelihood(column: list[str]) -> tuple[int, int]:
+        """The ids are in the column that holds most of the parents' ids, and of those the one that repeats least."""
+        return len(set(column).intersection(parent_ids) - {""}), len(set(column))
+
+    own_ids = max((column for key, column in columns.items() if not _is_link(key)), key=likelihood, default=[])
+    ids = {own: index for index, own in enumerate(own_ids) if own}
     parents = {}
-    for index, (own, parent) in enumerate(zip(ids, named)):
+    for index, (own, parent) in enumerate(zip(own_ids, parent_ids)):
         if own:
-            index_of[own] = index  # ids may start again in each conversation
-        if parent in index_of:
-            parents[index] = index_of[parent]
+            ids[own] = index  # ids may start again in each conversation
+        if parent in ids:
+            parents[index] = ids[parent]
+    return ids, parents
+
+
+def _add_inner_replies(rows: list[Row], parents: dict[int, int]) -> None:
+    """Add the replies that messages hold within themselves, and so on down."""
     for index, row in enumerate(rows):
         key = row.key(_CHILDREN)
         if is_list(row.get(key)) and all(Row(reply).key(TEXTS) for reply in row[key]):
             for reply in row.take(key):
                 parents[len(rows)] = index
                 rows.append(Row(reply))
-    return parents, index_of
 
 
 def _as_id(value: Any) -> str:

@@ -97,6 +97,12 @@ def test_the_tutorials_dataframe_runs_newest_first():
     assert holds_dialogues(frame)
 
 
+@pytest.mark.parametrize("gap", ["", None])
+def test_an_empty_context_joins_no_history_to_the_response(gap):
+    row = {"response": "c", "context": gap, "context/0": "b", "context/1": "a"}
+    assert list(read_dialogues([row])) == [Dialogue(("a", "b", "c"), (), (2,))]
+
+
 def test_roles_are_sorted_out_and_reported():
     said = [("system", "Be brief"), ("assistant", "Hi"), ("user", "a"), ("User", "b"), ("assistant", None)]
     said += [("tool", "42"), ("assistant", [{"type": "text", "text": "c"}, {"type": "image"}]), ("user", "bye")]

@@ -69,6 +69,11 @@ def test_a_prompt_and_its_completion_can_be_lists_of_messages():
     assert list(found) == [Dialogue(("a", "b", "c", "d"), ("Be brief",), (3,))]
 
 
+@pytest.mark.parametrize("answer", ['["oak", "ash"]', '{"text": "oak", "count": 2}'])
+def test_an_answer_in_json_is_learned_as_it_was_typed(answer):
+    assert read_dialogues([{"question": "Which trees?", "answer": answer}])[0].turns == ("Which trees?", answer)
+
+
 def test_unused_prose_is_named_however_late_or_deep_it_comes(told):
     rows = [{"question": "Why?", "answer": "So.", "id": "q-1"}] * 300
     rows += [rows[0] | {"why": "a longer reason", "extra": {"tips": ["read it twice"]}}]
