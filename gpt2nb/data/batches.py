@@ -19,7 +19,7 @@ class Examples(Protocol):
     def __len__(self) -> int: ...
 
     def batch(self, rows: Sequence[int], among: Sequence[int], fixed: bool) -> Any:
-        """These rows as one batch, or None if there is nothing to run.
+        """Return these rows as one batch, or None if there is nothing to run.
 
         `among` is all the rows that are averaged together, on every worker. With `fixed`, shapes must be few.
         """
@@ -58,13 +58,18 @@ class Order:
     _SORTED_TOGETHER = 32  # batches
 
     def __init__(self, examples: Examples, batch_size: int, seed: int) -> None:
-        self._count, self._lengths, self._size, self._seed = len(examples), examples.lengths, batch_size, seed
-        self._epoch, self._batches = -1, list[np.ndarray]()
+        self._count = len(examples)
+        self._lengths = examples.lengths
+        self._size = batch_size
+        self._seed = seed
+        self._epoch = -1
+        self._batches: list[np.ndarray] = []
 
     def rows(self, step: int) -> list[int]:
         epoch, index = divmod(step, math.ceil(self._count / self._size))
         if epoch != self._epoch:
-            self._epoch, self._batches = epoch, self._shuffled(epoch)
+            self._epoch = epoch
+            self._batches = self._shuffled(epoch)
         return [int(row) for row in self._batches[index]]
 
     def _shuffled(self, epoch: int) -> list[np.ndarray]:
@@ -77,12 +82,12 @@ class Order:
 
 
 def shuffled(count: int, *seeds: int) -> np.ndarray:
-    """A permutation. NumPy promises to keep this legacy generator's stream, so stored runs resume the same."""
+    """Return a permutation. NumPy promises to keep this legacy generator's stream, so stored runs resume the same."""
     return np.random.RandomState(np.random.SeedSequence(seeds).generate_state(4)).permutation(count)
 
 
 def micro_batches(rows: Sequence[int], rank: int, workers: int, size: int, fixed: bool) -> list[list[int]]:
-    """One worker's share of `rows`. With `fixed`, every worker gets as many micro-batches, each padded to `size`."""
+    """Cut up one worker's share of `rows`. With `fixed`, all workers get as many micro-batches, padded to `size`."""
     share = list(rows[rank::workers])
     if fixed:
         share += [PADDING] * (math.ceil(len(rows) / (workers * size)) * size - len(share))
@@ -90,7 +95,7 @@ def micro_batches(rows: Sequence[int], rank: int, workers: int, size: int, fixed
 
 
 def held_out(count: int, wanted: float, seed: int) -> np.ndarray:
-    """Which of `count` items to validate on: about `wanted` of them, but at least one and never all."""
+    """Choose which of `count` items to validate on: about `wanted` of them, but at least one and never all."""
     chosen = np.zeros(count, bool)
     chosen[shuffled(count, seed, 0, 2)[: min(max(round(wanted), 1), count - 1)]] = True
     return chosen

@@ -87,7 +87,8 @@ class Packer:
             steps = dialogue.tool_steps.get(index, ())
             if steps and not self._format.takes_tools(steps):  # the model would learn to make the results up
                 self.lost["tools"] += is_learned
-                steps, is_learned = (), False
+                steps = ()
+                is_learned = False
             for step in map(dict, steps):
                 thought = step.pop("reasoning_content", "")
                 if is_learned and step["role"] == "assistant":

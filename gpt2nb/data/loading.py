@@ -18,24 +18,30 @@ Data = Corpus | Dialogues
 
 
 def load_data(data: Any, validation: Any, *, dialogues: bool) -> tuple[Data, Data | float | None]:
-    """The data, and the validation data or its share. Unless `dialogues` are needed, the data shows its own kind."""
-    split = next((name for name in ("validation", "valid", "val", "dev") if has_splits(data) and name in data), None)
-    if split and validation is None and "train" in data:
-        data, validation = {name: each for name, each in data.items() if name != split}, data[split]
+    """Return the data, and the validation data or its share. Unless `dialogues` are needed, the data shows its kind."""
+    if validation is None and has_splits(data) and "train" in data:
+        data = dict(data)
+        if split := next((name for name in ("validation", "valid", "val", "dev") if name in data), None):
+            validation = data.pop(split)
     if not isinstance(data, Data):
-        source, recognised = data, not dialogues and holds_dialogues(data)
-        data = read_dialogues(source) if dialogues or recognised else _read(source)
-        if recognised and isinstance(source, str | os.PathLike):
-            found = f"{Path(source).name} holds {counted(len(data), 'dialogue')}"
-            remedy = " To train on it as plain text, pass gpt2nb.read(path)." if str(source).endswith(".txt") else ""
-            notice(f"{found}, so the model learns to chat.{remedy}")
+        data = read_dialogues(data) if dialogues else _read_as_it_looks(data)
     if not isinstance(validation, float | None):
         validation = read_dialogues(validation) if isinstance(data, Dialogues) else _read(validation)
     return data, validation
 
 
+def _read_as_it_looks(source: Any) -> Data:
+    if not holds_dialogues(source):
+        return _read(source)
+    data = read_dialogues(source)
+    if isinstance(source, str | os.PathLike):
+        remedy = " To train on it as plain text, pass gpt2nb.read(path)." if str(source).endswith(".txt") else ""
+        notice(f"{Path(source).name} holds {counted(len(data), 'dialogue')}, so the model learns to chat.{remedy}")
+    return data
+
+
 def _read(source: Any) -> Corpus:
-    """`read`, but it leaves markers to `report_markers`, which knows the model's own."""
+    """Read text, but leave markers to `report_markers`, which knows the model's own."""
     if not isinstance(source, Corpus):
         source = read_quietly(source)
         announce(source._facts["notes"])
@@ -47,8 +53,10 @@ def is_a_path(text: str) -> bool:
     if os.path.isfile(os.path.expanduser(text)):
         return True
     is_one_word = len(text.split()) == 1
-    has_known_ending = (ending := os.path.splitext(text)[1].lower()) and ending in (*FORMATS, ".zip", ".gz")
-    return is_one_word and bool(has_known_ending or ("/" in text and os.path.isdir(os.path.expanduser(text))))
+    ending = os.path.splitext(text)[1].lower()
+    has_known_ending = ending != "" and ending in (*FORMATS, ".zip", ".gz")
+    is_folder = "/" in text and os.path.isdir(os.path.expanduser(text))
+    return is_one_word and (has_known_ending or is_folder)
 
 
 def report_markers(data: Data, tokenizer: Tokenizer) -> None:
@@ -57,7 +65,7 @@ def report_markers(data: Data, tokenizer: Tokenizer) -> None:
 
 
 def fingerprint(data: Data) -> str:
-    """A hash of the content. Stored runs are found by it, so it must never change."""
+    """Return a hash of the content. Stored runs are found by it, so it must never change."""
     if isinstance(data, Corpus):
         return data._digest
     digest = hashlib.sha256()

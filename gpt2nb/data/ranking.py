@@ -11,6 +11,8 @@ from ..errors import Error
 from .batches import Choices
 from .turns import Dialogue
 
+_TRIES_FOR_EACH = 20  # random draws for each wrong reply, before all are tried in turn
+
 
 class Ranked(NamedTuple):
     """A reply, by its place in its row, and the ids of the wrong ones that it should beat."""
@@ -72,7 +74,8 @@ class Distractors:
 
     def _offers(self, dialogue: Dialogue, index: int) -> Iterator[str]:
         yield from dialogue.distractors.get(index, ())
-        size, tries = len(self._pool), 20 * self.count
+        size = len(self._pool)
+        tries = _TRIES_FOR_EACH * self.count
         for _ in range(tries):  # by chance at first
             other, text = self._pool[int(self._random.random() * size)]
             if other is not dialogue:

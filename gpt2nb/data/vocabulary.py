@@ -16,7 +16,7 @@ _PIECE = 2**16  # characters at a time, since the trainer spends hundreds of byt
 
 
 def of_characters(data: Data) -> Tokenizer:
-    """One token for each character of `data`. Those of several bytes are joined from left to right."""
+    """Make one token for each character of `data`. Those of several bytes are joined from left to right."""
     characters: set[str] = set()
     for text in _texts(data):
         characters.update(text)
@@ -26,7 +26,7 @@ def of_characters(data: Data) -> Tokenizer:
 
 
 def learned(data: Data, size: int) -> Tokenizer:
-    """Byte-level BPE of `size` tokens."""
+    """Learn a byte-level BPE vocabulary of `size` tokens."""
     tokenizer = Tokenizer.of_bytes(learn_merges(_texts(data), size - SMALLEST))
     if len(tokenizer) < size:
         notice(f"{data.name} repeats too little for {size:,} tokens, so the vocabulary has {len(tokenizer):,}.")
