@@ -41,10 +41,11 @@ class Copying:
         return "\n".join([self.headline(), *spans])
 
     def marked(self) -> str:
-        """The text as HTML, with its spans highlighted."""
+        """Return the text as HTML, with its spans highlighted."""
         # A translucent mark under the page's own text colour reads on light and dark themes alike.
         style = "background:#f59e0b55;color:inherit;border-radius:2px"
-        html, done = "", 0
+        html = ""
+        done = 0
         for start, end in self.spans:
             html += f'{html_text(self.text[done:start])}<mark style="{style}">{html_text(self.text[start:end])}</mark>'
             done = end
@@ -80,7 +81,7 @@ def find_copies(text: str, blocks: Callable[[], Iterable[bytes]], min_words: int
 
 
 def _units(text: str, places: list[re.Match[str]], min_words: int) -> Iterator[range]:
-    """The words that could be a whole short record: those of one line, or of several in a row."""
+    """Yield the words that could be a whole short record: those of one line, or of several in a row."""
     breaks = [index for index in range(1, len(places)) if "\n" in text[places[index - 1].end() : places[index].start()]]
     edges = [0, *breaks, len(places)]
     for index, start in enumerate(edges):
@@ -88,7 +89,7 @@ def _units(text: str, places: list[re.Match[str]], min_words: int) -> Iterator[r
 
 
 def _without_titles(blocks: Iterable[bytes]) -> Iterator[bytes]:
-    """The documents, each without its first line."""
+    """Yield the documents, each without its first line."""
     in_title = True
     for block in blocks:
         documents = block.split(END)
@@ -98,7 +99,7 @@ def _without_titles(blocks: Iterable[bytes]) -> Iterator[bytes]:
 
 
 def _occurring(phrases: set[Phrase], blocks: Iterable[bytes]) -> Iterator[Phrase]:
-    """Sums of word hashes pick the few places worth a look; comparing the words there decides."""
+    """Yield the phrases that occur. Sums of word hashes pick the few places at which to compare the words."""
     if not phrases:
         return
     lengths = {len(phrase) for phrase in phrases}
@@ -129,17 +130,18 @@ def _occurring(phrases: set[Phrase], blocks: Iterable[bytes]) -> Iterator[Phrase
 
 
 def _scan(data: bytes) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    """Where the words start and end, and the running sum of their hashes, from 0. `END` is a word."""
+    """Return where the words start and end, and the running sum of their hashes, from 0. `END` is a word."""
     byte = np.frombuffer(data, np.uint8)
     solid = np.zeros(len(byte) + 2, bool)
-    solid[1:-1] = (byte != 32) & (byte - np.uint8(9) > 4)
+    solid[1:-1] = (byte != ord(" ")) & ((byte < ord("\t")) | (byte > ord("\r")))
     edge = solid[1:] != solid[:-1]  # edge[i] lies before byte i
-    for first, width in (byte == END[0], 1), (byte - np.uint8(0xE3) < 7, 3):
+    is_cjk = (byte >= 0xE3) & (byte <= 0xE9)
+    for first, width in (byte == END[0], 1), (is_cjk, 3):  # each of these is a word by itself
         edge[:-1] |= first
         edge[width:] |= first[: max(len(edge) - width, 0)]
     starts, ends = np.flatnonzero(edge & solid[1:]), np.flatnonzero(edge & solid[:-1])
     hashes = (ends - starts).astype(np.uint32)
-    for at in starts, (starts + ends) >> 1, ends - 1:
+    for at in starts, (starts + ends) // 2, ends - 1:  # a word's length and three of its bytes make its hash
         hashes = (hashes + byte.take(at)) * np.uint32(0x9E3779B1)
         hashes ^= hashes >> 15
     sums = np.zeros(len(hashes) + 1, np.uint32)

@@ -11,6 +11,7 @@ import zipfile
 import zlib
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
+from itertools import islice
 from pathlib import Path
 from typing import IO, Any
 
@@ -22,26 +23,20 @@ from .notes import Notes
 
 File = Path | zipfile.Path
 
-PIECE = MiB
-"""Bytes or characters read at a time."""
-
-RECORD_LIMIT = 16 * MiB
-"""The most characters in one record of a file. A continuous text has no limit."""
-
-END = b"\xff"
-"""What follows each document in a stream of them. No UTF-8 text holds this byte."""
+PIECE = MiB  # bytes or characters read at a time
+RECORD_LIMIT = 16 * MiB  # characters in one line or record, past which a quote or a separator is surely wrong
+END = b"\xff"  # follows each document in a stream of them, since no UTF-8 text holds this byte
 
 _PACKED: dict[bytes, Callable[..., Any]] = {rb"\x1f\x8b": gzip.open, rb"BZh\d1AY": bz2.open, rb"\xfd7zXZ": lzma.open}
+_DOCUMENTS = {b"%PDF-": "a PDF", b"{\\rtf": "a Rich Text (RTF) file"}  # which can pass for text
 _BYTE_ORDER_MARKS = (codecs.BOM_UTF8, codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE, codecs.BOM_UTF32_BE)
-_HEAD = 8192  # bytes by which to tell what kind of file it is
-_SAMPLE = 200_000  # bytes, which is as many as chardet looks at
+_HEAD = 8192  # bytes that tell text from binary
+_SAMPLE_BLOCKS = 4
+_SAMPLE_BYTES = 200_000  # as many as chardet looks at
 _LONG_ASCII = re.compile(rb"([\0-\x7f]{100})[\0-\x7f]+([\0-\x7f]{100})")
-_NAMES = {".doc": "a Word file", ".docx": "a Word file", ".xls": "an Excel file", ".xlsx": "an Excel file"}
-_NAMES |= {".odt": "an OpenDocument file", ".ods": "an OpenDocument file", ".epub": "an EPUB book"}
-_NAMES |= dict.fromkeys((".tar", ".tgz", ".7z", ".rar", ".zst", ".zip"), "an archive")
-_LOOKS_LIKE_TEXT = {b"%PDF-": "a PDF", b"{\\rtf": "a Rich Text (RTF) file"}
-_CONTROL = re.compile("[\x01-\x08\x0e-\x19\x1c-\x1f]")
-_ODDITIES = {"\xa0": "no-break space", "\x1b": "terminal escape code", "\ufffd": "replacement character"}
+_CONTROL = re.compile("[\x01-\x08\x0e-\x19\x1c-\x1f]|\0\0")
+_REMOVED = {"\0": "NUL character", "\ufeff": "stray byte-order mark"}
+_REPORTED = {"\xa0": "no-break space", "\x1b": "terminal escape code", "\ufffd": "replacement character"}
 _SURROGATE = re.compile("[\ud800-\udfff]")
 
 
@@ -50,8 +45,8 @@ class NotData(Error):
 
 
 @contextmanager
-def opened(path: File, place: str) -> Iterator[IO[bytes]]:
-    """Open a file, unpacking it if it is compressed."""
+def _opened(path: File, place: str) -> Iterator[IO[bytes]]:
+    """Open a file, and unpack it if its first bytes say that it is compressed."""
     try:
         with path.open("rb") as file:
             start = file.read(8)
@@ -65,17 +60,17 @@ def opened(path: File, place: str) -> Iterator[IO[bytes]]:
 
 
 def blocks(path: File, place: str) -> Iterator[bytes]:
-    with opened(path, place) as file:
-        while block := file.read(PIECE):
+    """Yield the unpacked bytes of a file, in blocks that end with a line unless that is very long."""
+    with _opened(path, place) as file:
+        while block := file.read(PIECE) + file.readline(MiB):
             yield block
 
 
 def text_pieces(path: File, given: str | None, notes: Notes) -> Iterator[str]:
     """Yield the text of a file, in pieces that are not empty. Each ends with a line, unless that is very long."""
-    encoding = _encoding(path, given, notes)
-    with opened(path, notes.place) as file:
-        if _is_binary(file.read(_HEAD).decode(encoding, "replace")):
-            raise _not_text(path, notes.place)
+    with _opened(path, notes.place) as file:
+        head = file.read(_HEAD)
+        encoding = _encoding(path, head, given, notes)
         file.seek(0)
         text_file = io.TextIOWrapper(file, encoding)
         try:
@@ -92,24 +87,71 @@ def text_pieces(path: File, given: str | None, notes: Notes) -> Iterator[str]:
             ) from None
 
 
+def _encoding(path: File, head: bytes, given: str | None, notes: Notes) -> str:
+    """Return the encoding that a byte-order mark or the user names; or else UTF-8 if it fits, or chardet's guess."""
+    try:
+        "a".encode("utf-8" if given is None else given)
+    except (LookupError, TypeError, ValueError):
+        raise Error(f'{given!r} is not a text encoding. Try "utf-8" or "cp1252", or leave it out.') from None
+    has_mark = head.startswith(_BYTE_ORDER_MARKS)
+    is_wide = head.count(0) > 1 + len(head) / 30  # UTF-16 can be valid UTF-8 too, with a NUL beside each letter
+    sample = b""
+    if has_mark or not given:
+        sample = head if has_mark or is_wide else _sample_unless_utf8(path, notes.place)
+    guess = chardet.detect(sample)["encoding"] if sample else given or "utf-8"
+    if guess is None or head[:5] in _DOCUMENTS or _is_binary(head.decode(guess, "replace")):
+        raise NotData(
+            f"{notes.place} is {_DOCUMENTS.get(head[:5], 'a binary file')}, not text. Save a document or spreadsheet "
+            "as .txt or .csv, or unpack an archive and pass the folder. If it is text after all, pass its encoding=."
+        )
+    if sample and guess == "ISO-8859-1":
+        guess = "cp1252"  # which adds curly quotes to it
+    name = codecs.lookup(guess).name
+    if has_mark:
+        if given and codecs.lookup(given).name[:5] != name[:5]:
+            notes.add(f"read as {name}, as its byte-order mark says, and not as {given}")
+        return name
+    if sample:
+        word = re.search(r"\w{0,12}[^\0-\x7f]\w{0,12}", sample.decode(name, "ignore"))
+        check = f". If {word[0]!r} looks wrong, pass encoding=" if word else ""
+        notes.add(f"not UTF-8, so read as {name}", detail=check)
+    if name in ("utf-16", "utf-32"):  # without a mark, the first character shows the order of the bytes
+        return name + ("-be" if head.startswith(b"\0") else "-le")
+    return name
+
+
+def _sample_unless_utf8(path: File, place: str) -> bytes:
+    """Return the first bytes outside ASCII, wherever they lie, with those around them. UTF-8 gives none."""
+    telling = islice((block for block in blocks(path, place) if not block.isascii()), _SAMPLE_BLOCKS)
+    sample = b"".join(telling)
+    text = sample.decode("utf-8", "ignore")
+    valid_letters = len(text) - len(text.encode("ascii", "ignore"))
+    invalid_bytes = len(sample) - len(text.encode())
+    if valid_letters >= invalid_bytes:  # stray bytes in UTF-8 are refused later, with their line
+        return b""
+    return _LONG_ASCII.sub(rb"\1\2", sample)[:_SAMPLE_BYTES]
+
+
+def _is_binary(start: str) -> bool:
+    return len(_CONTROL.findall(start)) > 1 + len(start) / 50
+
+
 def lines(pieces: Iterable[str], place: str) -> Iterator[str]:
     """Yield lines without their ends. Unlike `splitlines`, it leaves form feeds and the like inside a line."""
-    held, number = "", 1
+    unfinished = ""
     for piece in pieces:
-        parts = (held + piece).split("\n")
-        if len(parts[0]) > RECORD_LIMIT:
-            raise too_long(f"Line {number:,} of {place}")
-        held = parts.pop()
-        number += len(parts)
-        yield from parts
-    if held:
-        yield held
+        *whole, unfinished = (unfinished + piece).split("\n")
+        yield from whole
+        if len(unfinished) > RECORD_LIMIT:
+            raise too_long(f"A line of {place}", RECORD_LIMIT)
+    if unfinished:
+        yield unfinished
 
 
-def too_long(what: str, limit: int | None = None) -> Error:
+def too_long(what: str, limit: int) -> Error:
     return Error(
-        f"{what} is longer than the limit of {limit or RECORD_LIMIT:,} characters for one record. Check its quotes "
-        "and separators, or split it up. A plain text file, read without separator=, can be of any length."
+        f"{what} is longer than the limit of {limit:,} characters for one record. Check its quotes and separators, "
+        "or split it up. A plain text file, read without separator=, can be of any length."
     )
 
 
@@ -119,87 +161,26 @@ def cleaned(text: str, notes: Notes) -> str:
         text = text.replace("\r\n", "\n").replace("\r", "\n")
     if text.isascii() and "\0" not in text:
         return text
-    for character, noun in ("\0", "NUL character"), ("\ufeff", "stray byte-order mark"):
+    for character, noun in _REMOVED.items():
         if character in text:
             notes.add("removed {}", noun, text.count(character))
             text = text.replace(character, "")
-    if unicodedata.is_normalized("NFC", text):
-        return text
-    notes.add("joined letters with their accents (Unicode NFC)")
-    return unicodedata.normalize("NFC", text)
+    composed = unicodedata.normalize("NFC", text)
+    if composed != text:
+        notes.add("joined letters with their accents (Unicode NFC)")
+    return composed
 
 
 def utf8(text: str, notes: Notes) -> bytes:
-    """Encode a finished text. Half a surrogate pair, as left by cutting an emoji in two, cannot be encoded."""
+    """Encode a finished text, and report its odd characters."""
     if text.isascii() and "\x1b" not in text:
         return text.encode()
-    for oddity, noun in _ODDITIES.items():
-        if oddity in text:
-            notes.add("kept {}, which the model will learn to write", noun, text.count(oddity))
+    for character, noun in _REPORTED.items():
+        if character in text:
+            notes.add("kept {}, which the model will learn to write", noun, text.count(character))
     try:
         return text.encode()
-    except UnicodeEncodeError:
+    except UnicodeEncodeError:  # as left by cutting an emoji in two
         text, count = _SURROGATE.subn("\ufffd", text)
         notes.add("put U+FFFD in place of {} (half a surrogate pair)", "broken character", count)
         return text.encode()
-
-
-def _encoding(path: File, given: str | None, notes: Notes) -> str:
-    """Return the encoding that a byte-order mark or the user names; or else UTF-8 if it fits, or chardet's guess."""
-    try:
-        "a".encode("utf-8" if given is None else given)
-    except (LookupError, TypeError, ValueError):
-        raise Error(f'{given!r} is not a text encoding. Try "utf-8" or "cp1252", or leave it out.') from None
-    with opened(path, notes.place) as file:
-        head = file.read(_HEAD)
-    for start, kind in _LOOKS_LIKE_TEXT.items():
-        if head.startswith(start):
-            raise _not_text(path, notes.place, kind)
-    has_mark = head.startswith(_BYTE_ORDER_MARKS)
-    if given and not has_mark:
-        name = codecs.lookup(given).name
-        order = "be" if head.startswith(b"\0") else "le"  # without a mark, the first character shows it
-        return f"{name}-{order}" if name in ("utf-16", "utf-32") else name
-    is_wide = head.count(0) > 1 + len(head) / 30  # UTF-16 can be valid UTF-8 too, with a NUL beside each letter
-    sample = head if has_mark or is_wide else _sample_unless_utf8(path, notes.place)
-    if not sample:
-        return "utf-8"
-    guess = chardet.detect(sample)["encoding"]
-    if guess is None:
-        raise _not_text(path, notes.place)
-    name = codecs.lookup("cp1252" if guess == "ISO-8859-1" else guess).name  # which adds curly quotes to it
-    if not has_mark:
-        word = re.search(r"\w{0,12}[^\0-\x7f]\w{0,12}", sample.decode(name, "ignore"))
-        check = f". If {word[0]!r} looks wrong, pass encoding=" if word else ""
-        notes.add(f"not UTF-8, so read as {name}", detail=check)
-    elif given and codecs.lookup(given).name[:5] != name[:5]:
-        notes.add(f"read as {name}, as its byte-order mark says, and not as {given}")
-    return name
-
-
-def _sample_unless_utf8(path: File, place: str) -> bytes:
-    """Return the bytes outside ASCII, wherever they lie, with those around them. UTF-8 gives none, even if damaged."""
-    sample = b""
-    for block in blocks(path, place):
-        if block.isascii() and sample.isascii():
-            sample = (sample + block[-100:])[-100:]
-            continue
-        sample += _LONG_ASCII.sub(rb"\1\2", block)
-        text = sample.decode("utf-8", "ignore")
-        invalid_bytes = len(sample) - len(text.encode())
-        if len(text) - len(text.encode("ascii", "ignore")) >= invalid_bytes:
-            return b""
-        if len(sample) > _SAMPLE:
-            break
-    return b"" if sample.isascii() else sample[:_SAMPLE]
-
-
-def _is_binary(sample: str) -> bool:
-    return len(_CONTROL.findall(sample)) > 1 + len(sample) / 50 or sample.count("\0") > len(sample) * 0.4
-
-
-def _not_text(path: File, place: str, kind: str = "a binary file") -> NotData:
-    kind = next((_NAMES[suffix] for suffix in Path(path.name.lower()).suffixes if suffix in _NAMES), kind)
-    remedy = "Unpack it and pass the folder" if kind == "an archive" else "Save or export it as text (.txt) or CSV"
-    check = " If it is text, pass its encoding=." if kind == "a binary file" else ""
-    return NotData(f"{place} is {kind}, not text. {remedy}.{check}")

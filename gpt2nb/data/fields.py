@@ -2,6 +2,7 @@
 
 import os
 import re
+import unicodedata
 from collections.abc import Container, Iterable, Iterator, Mapping, Sequence
 from functools import lru_cache
 from itertools import chain, islice
@@ -14,13 +15,10 @@ from .notes import Notes, listed
 TEXT_NAMES = {"text", "texts", "fulltext", "content", "contents", "body", "document", "article", "sentence", "line"}
 TEXT_NAMES |= {"tweet", "tweets", "poem", "poems", "lyrics", "message", "review", "comment", "quote", "story", "joke"}
 HEADER_NAMES = TEXT_NAMES | {"title", "titles", "headline", "headlines", "name", "names", "description", "id"}
-"""A row with one of these is probably a header."""
-
-SAMPLE_ROWS = 200
-"""So many rows tell which columns there are."""
-
+SAMPLE_ROWS = 200  # so many tell which columns there are
 REJECTED = re.compile(r"(response|answer)?(rejected|(non|dis|un)preferred)(response|answer|output|reply|completion)?")
 
+_PROSE_WORDS = 3  # in an average cell of a column that may be the text
 _TITLE_WORDS = 8  # a longer text is more than the title of the records beside it
 _WORD = re.compile(r"(?<!\S)(?!\w+://)[^\w\s]*[^\W\d_]|[\u3040-\u9fff]{2}")
 _NO_PROSE = re.compile(r"[!-~]*|[ -@]*")  # one word, or no letter: a quick way past ids, labels and dates
@@ -98,7 +96,7 @@ def placeholders(template: object) -> list[str]:
 
 
 def named_in(*options: str | int | None) -> list[str]:
-    """The names of columns in these templates, names and positions."""
+    """Return the names of columns in these templates, names and positions."""
     names = [name for option in options if isinstance(option, str) for name in placeholders(option) or [option]]
     return [plain(name) for name in names if not name.isdigit()]
 
@@ -111,9 +109,10 @@ def leave_out(rows: Sequence[Mapping[Any, Any]], notes: Notes, remedy: str = "",
         values = [row.get(key, "") for row in rows]
         if _NO_PROSE.fullmatch("".join(map(str, values))):
             continue
-        for name, cell in (cell for value in values for cell in flattened({key: value}).items()):
-            if name not in notes.left_out and has_prose(cell):
-                notes.left_out[name] = notes.place, remedy if is_cell(cell) else ""
+        for value in values:
+            for name, cell in flattened({key: value}).items():
+                if name not in notes.left_out and has_prose(cell):
+                    notes.left_out[name] = notes.place, remedy if is_cell(cell) else ""
 
 
 def has_prose(value: Any) -> bool:
@@ -121,20 +120,20 @@ def has_prose(value: Any) -> bool:
     return any(isinstance(each, str) and _words(each) > 1 for each in _contents(value))
 
 
-def _contents(value: Any) -> Iterator[Any]:
-    """Yield a value, and all that lies within it at any depth."""
-    pending = [value]
-    for each in pending:
-        yield each
+def _contents(value: Any) -> list[Any]:
+    """Return a value, and all that lies within it at any depth."""
+    found = [value]
+    for each in found:
         if not is_scalar(each):
-            pending.extend(each.values() if is_mapping(each) else each)
+            found.extend(each.values() if is_mapping(each) else each)
+    return found
 
 
 def unnested(records: Iterable[Any], names: Sequence[str], notes: Notes) -> Iterator[Any]:
     """Return the records. Those that lack the `names`, or any text, give way to records within them."""
     records = iter(records)
     sample = list(islice(records, SAMPLE_ROWS))
-    key = _inner_key([flattened(record) for record in sample if isinstance(record, Mapping)], names)
+    key = _inner_key([flattened(record) for record in sample if is_mapping(record)], names)
     if key is None:
         return chain(sample, records)
     notes.add(f"read the records inside {key!r}")
@@ -142,29 +141,31 @@ def unnested(records: Iterable[Any], names: Sequence[str], notes: Notes) -> Iter
 
 
 def _inner_key(rows: Sequence[Mapping[str, Any]], names: Sequence[str]) -> str | None:
+    """Return the field whose list of records has what the rows themselves lack: a named column, or else any text."""
     cells = [cell for row in rows for cell in row.items()]
     columns = list(dict(cells))
-    outermost = {plain(column.partition(".")[0]) for column in columns}
-    missing = [name for name in names if name.partition(".")[0] not in outermost and not matching(columns, name)]
-    is_named = any(plain(column.rpartition(".")[2]) in TEXT_NAMES for column in columns)
-    has_text = is_named or any(isinstance(value, str) and _words(value) > _TITLE_WORDS for _, value in cells)
-    for key, value in cells:
-        first = Row(value[0] if is_list(value) and len(value) else None)
-        if first and missing and any(missing[0].rpartition(".")[2] in Row(each) for each in _contents(value)):
-            return key
-        is_dialogue = first.key(("role", "from"))
-        if first and not (names or has_text or is_dialogue) and has_prose(value):
-            return key
-    return None
+    lists = [(key, value) for key, value in cells if is_list(value) and len(value) and Row(value[0])]
+    if names:
+        outermost = {plain(column.partition(".")[0]) for column in columns}
+        missing = [name for name in names if name.partition(".")[0] not in outermost and not matching(columns, name)]
+        for key, value in lists if missing else ():
+            if any(_innermost(missing[0]) in Row(each) for each in _contents(value)):
+                return key
+        return None
+    if any(_innermost(column) in TEXT_NAMES for column in columns):
+        return None
+    if any(isinstance(value, str) and _words(value) > _TITLE_WORDS for _, value in cells):
+        return None
+    return next((key for key, value in lists if has_prose(value) and not Row(value[0]).key(("role", "from"))), None)
 
 
 def _within(record: Any, key: str) -> list[Any]:
     """Return the records that one holds under `key`, with its other fields added to theirs."""
-    outer = flattened(record) if isinstance(record, Mapping) else {}
+    outer = flattened(record) if is_mapping(record) else {}
     if not is_list(outer.get(key)):
         return [record]
     inner = outer.pop(key)
-    return [{**outer, **each} if isinstance(each, Mapping) else each for each in inner]
+    return [{**outer, **each} if is_mapping(each) else each for each in inner]
 
 
 def is_cell(value: Any) -> bool:
@@ -173,12 +174,12 @@ def is_cell(value: Any) -> bool:
 
 
 def is_list(value: Any) -> bool:
-    """Lists in a DataFrame that came from Parquet are numpy arrays."""
+    """Return True for a list, a tuple, or the numpy array that a DataFrame from Parquet has in their place."""
     return type(value) is not str and (isinstance(value, (list, tuple)) or getattr(value, "ndim", 0) == 1)
 
 
 def is_mapping(value: Any) -> bool:
-    """The same as a check for `Mapping`, which is slow, but with the usual answers first."""
+    """Return True for a `Mapping`. That check is slow, so the usual answers come first."""
     return type(value) is dict or (type(value) is not str and value is not None and isinstance(value, Mapping))
 
 
@@ -192,12 +193,16 @@ def has_content(value: Any) -> bool:
 
 @lru_cache(4096, typed=True)
 def plain(name: object) -> str:
-    """A column's name without its case, spaces, hyphens and underscores."""
-    return "".join(str(name).split()).replace("_", "").replace("-", "").casefold()
+    """Return a column's name without its case, character width, spaces, hyphens and underscores."""
+    return re.sub(r"[\s_-]", "", unicodedata.normalize("NFKC", str(name))).casefold()
+
+
+def _innermost(column: str) -> str:
+    return plain(column.rpartition(".")[2])
 
 
 def flattened(row: Mapping[Any, Any], levels: int = 4) -> dict[str, Any]:
-    """A record with the keys of inner objects brought up, as in "tweet.full_text"."""
+    """Return a record with the keys of inner objects brought up, as in "tweet.full_text"."""
     flat: dict[str, Any] = {}
     for key, value in row.items():
         if levels and is_mapping(value) and value:
@@ -208,7 +213,7 @@ def flattened(row: Mapping[Any, Any], levels: int = 4) -> dict[str, Any]:
 
 
 def as_text(value: Any, where: str) -> str:
-    """A cell's text. A gap has none, and a number is the text that a spreadsheet took for one."""
+    """Return a cell's text. A gap has none, and a number is the text that a spreadsheet took for one."""
     if isinstance(value, str):
         return value
     if value is None or (isinstance(value, float) and value != value) or (isinstance(value, Mapping) and not value):
@@ -233,7 +238,7 @@ def as_number(value: Any, default: float) -> float:
 
 
 def trimmed(text: str) -> str:
-    """A record without the white space around it. One of several lines keeps the indentation of its first."""
+    """Return a record without the white space around it. One of several lines keeps its first indentation."""
     body = text.strip()
     if "\n" not in body:
         return body
@@ -241,18 +246,27 @@ def trimmed(text: str) -> str:
 
 
 def text_column(rows: Sequence[Mapping[str, Any]], notes: Notes) -> str | None:
-    """The column that plainly holds the text of these first rows."""
-    keys = dict.fromkeys(key for row in rows for key in row)
+    """Return the column that plainly holds the text of these first rows, if one does."""
+    keys = dict.fromkeys(chain.from_iterable(rows))
     columns = [key for key in keys if not REJECTED.fullmatch(plain(key))]
-    texts = {column: [row[column] for row in rows if isinstance(row.get(column), str)] for column in columns}
-    words = {column: [_words(text) for text in texts[column] if text.strip()] for column in columns}
-    if named := [column for column in columns if plain(column) == "text"]:
-        return named[0]
-    if len(columns) == 1 and texts[columns[0]]:
-        return columns[0]
-    if column := _obvious({column: sum(counts) / (len(counts) or 1) for column, counts in words.items()}):
-        notes.add(f"took the text from column {column!r}", detail=f" of {listed(columns)}. Pass column= for another")
-    return column
+    words = {}  # in an average cell
+    for column in columns:
+        counts = [_words(row[column]) for row in rows if isinstance(row.get(column), str) and row[column].strip()]
+        if plain(column) == "text" or (counts and len(columns) == 1):
+            return column
+        if any(counts):
+            words[column] = sum(counts) / len(counts)
+    ranked = sorted(words, key=words.__getitem__, reverse=True)
+    prose = [column for column in ranked if words[column] >= _PROSE_WORDS]
+    named = [column for column in ranked if _innermost(column) in TEXT_NAMES]
+    if len(named) == 1 and (named[0] == ranked[0] or not prose):
+        chosen = named[0]
+    elif len(ranked) == 1 or (len(prose) == 1 and words[ranked[0]] >= 2 * words[ranked[1]]):
+        chosen = ranked[0]
+    else:
+        return None
+    notes.add(f"took the text from column {chosen!r}", detail=f" of {listed(columns)}. Pass column= for another")
+    return chosen
 
 
 def _key(row: Mapping[str, Any], column: str) -> str:
@@ -273,25 +287,13 @@ def _column(columns: Sequence[str], wanted: str, place: str) -> str:
 
 
 def matching(columns: Sequence[str], wanted: str) -> list[str]:
-    """The columns that a name can mean, best first."""
+    """Return the columns that a name can mean, best first."""
     exact = [column for column in columns if column == wanted]
     loose = [column for column in columns if plain(column) == plain(wanted)]
-    inner = [column for column in columns if plain(column.rpartition(".")[2]) == plain(wanted)]
+    inner = [column for column in columns if _innermost(column) == plain(wanted)]
     return exact or loose or (inner if len(inner) == 1 else [])
 
 
-def _obvious(words: dict[str, float]) -> str | None:
-    """The wordiest column, if it has a telling name or no rival."""
-    ranked = sorted((column for column in words if words[column]), key=words.__getitem__, reverse=True)
-    named = [column for column in ranked if plain(column.rpartition(".")[2]) in TEXT_NAMES]
-    rivals = [column for column in ranked if words[column] >= 3]
-    if len(named) == 1 and (named[0] == ranked[0] or not rivals):
-        return named[0]
-    if len(ranked) == 1 or (len(rivals) == 1 and words[ranked[0]] >= 2 * words[ranked[1]]):
-        return ranked[0]
-    return None
-
-
 def _words(text: str) -> int:
-    """Numbers, dates and addresses count as none; two characters of a script without spaces count as one."""
+    """Count words, but no numbers, dates or addresses. Two characters of a script without spaces count as one."""
     return len(_WORD.findall(text, 0, 2000))

@@ -16,7 +16,7 @@ _WORD = re.compile(r"'(?:[stmd]|re|ve|ll)| ?[^\W\d_]+| ?\d+| ?(?:[^\s\w]|_)+|\s+
 
 
 def learn_merges(texts: Iterable[str], count: int) -> Sequence[Sequence[str]]:
-    """At most `count` pairs of `spelled` tokens, in the order in which they are joined."""
+    """Return at most `count` pairs of `spelled` tokens, in the order in which they are joined."""
     import tokenizers
 
     if not hasattr(tokenizers, "trainers"):  # its 1.0 has none
@@ -32,7 +32,7 @@ def learn_merges(texts: Iterable[str], count: int) -> Sequence[Sequence[str]]:
 
 
 def learn_merges_in_python(texts: Iterable[str], count: int) -> list[Pair]:
-    """The same algorithm. Pairs that are equally common may come in another order."""
+    """Run the same algorithm. Pairs that are equally common may come in another order."""
     frequency = Counter(word for text in texts for word in _WORD.findall(text))
     tokens = {word: list(spelled(word)) for word in frequency}
     counts: Counter[Pair] = Counter()

@@ -32,9 +32,11 @@ class Notes:
         return replace(self, place=place)
 
     def add(self, message: str, noun: str = "", count: int = 1, detail: str = "") -> None:
-        """With a `noun`, the `{}` in `message` becomes the total. Only the first `detail` is kept."""
+        """Count a remark. With a `noun`, its `{}` becomes the total. Only the first `detail` is kept."""
         if count:
-            tally = self._tallies.get((message, noun)) or self._tallies.setdefault((message, noun), _Tally(detail))
+            if (message, noun) not in self._tallies:
+                self._tallies[message, noun] = _Tally(detail)
+            tally = self._tallies[message, noun]
             tally.count += count
             tally.places[self.place] = None
 
@@ -74,7 +76,7 @@ def example_rows(examples: Iterable[str]) -> list[tuple[str, str]]:
 
 
 def unknown_markers(blocks: Iterable[bytes], known: Container[str], place: str) -> list[str]:
-    """A note on markers such as <|startoftext|> in the first blocks that are not among the `known` tokens."""
+    """Return a note on markers such as <|startoftext|> in the first blocks that are not among the `known` tokens."""
     found = dict.fromkeys(marker.decode() for block in islice(blocks, 4) for marker in _MARKER.findall(block))
     if not (unknown := [marker for marker in found if marker not in known]):
         return []

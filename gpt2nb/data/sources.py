@@ -7,15 +7,15 @@ import zipfile
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from itertools import chain, islice
-from pathlib import Path
+from pathlib import Path, PurePosixPath
 from typing import Any
 
 from ..errors import Error, did_you_mean
 from .decoding import File
 from .notes import Notes, excerpt, listed
 
-_PACKED = (".gz", ".bz2", ".xz")
-_LITTER = ("__MACOSX", "__pycache__", "Thumbs.db", "desktop.ini")
+# Such as Jupyter's checkpoints, which would double the text.
+_HIDDEN = re.compile(r"\..*|~\$.*|__MACOSX|__pycache__|Thumbs\.db|desktop\.ini")
 _PAPERWORK = re.compile(r"(readme|licen[cs]e|dataset_infos?|_success|_(common_)?metadata)(\.|$)", re.IGNORECASE)
 
 
@@ -25,12 +25,12 @@ class Source:
 
     name: str = ""
     label: str = "The data"
-    paths: dict[str, File] = field(default_factory=dict)
+    paths: Mapping[str, File] = field(default_factory=dict)
     items: Iterable[Any] = ()
 
 
-def find(source: Any, formats: Mapping[str, object], notes: Notes) -> Source:
-    """The files of a path, a glob or several `Path`s, or data in memory. A folder gives those of known `formats`."""
+def find(source: Any, formats: Mapping[str, str], notes: Notes) -> Source:
+    """Find the files of a path, a glob or several `Path`s, or else the items in memory."""
     if isinstance(source, str | os.PathLike):
         return _named(os.fsdecode(source), formats, notes)
     if isinstance(source, Iterator):  # of paths, if it comes from Path.glob
@@ -41,45 +41,46 @@ def find(source: Any, formats: Mapping[str, object], notes: Notes) -> Source:
             names = source if isinstance(source, list | tuple) else sorted(source, key=_natural)
             paths = [path for name in names for path in find(name, formats, notes).paths.values()]
             return Source(_unpacked(paths[0]).stem, "the list of files", {str(path): path for path in paths})
-        if all(isinstance(item, str) and suffix(Path(item[-20:])) and os.path.isfile(item) for item in source):
+        if all(isinstance(item, str) and "." in item[-20:] and os.path.isfile(item) for item in source):
             notes.add("these strings name files, but were taken as text. To read the files, pass Path objects")
     return Source(items=_in_memory(source, notes))
 
 
 def suffix(path: File) -> str:
-    """Such as ".csv" for "A.CSV.gz"."""
+    """Return the suffix that tells a file's format, such as ".csv" for "A.CSV.gz"."""
     return _unpacked(path).suffix.lower()
 
 
 def has_splits(source: Any) -> bool:
-    """Whether this is Hugging Face datasets by the names of their splits."""
+    """Return True for Hugging Face datasets by the names of their splits."""
     return isinstance(source, Mapping) and any(hasattr(each, "column_names") for each in source.values())
 
 
 def _in_memory(source: Any, notes: Notes) -> Iterable[Any]:
-    """The items of a source that is no file. The rows of a DataFrame come as dicts, and its gaps as None."""
+    """Return the items of a source that is no file. The rows of a DataFrame come as dicts, and its gaps as None."""
     if has_splits(source):
         if "train" not in source and len(source) > 1:
             raise Error(f"The dataset has no split 'train', only {listed(source)}. Pass the one that you want.")
-        others = [name for name in source if name != "train"] if "train" in source else []
-        notes.add(f"read the split 'train', and left out {listed(others)}", count=len(others))
-        source = source["train"] if "train" in source else next(iter(source.values()))
+        split = "train" if "train" in source else next(iter(source))
+        if others := [name for name in source if name != split]:
+            notes.add(f"read the split 'train', and left out {listed(others)}")
+        source = source[split]
     if hasattr(source, "with_format"):  # a dataset may be set to give tensors or tables
         return source.with_format(None)
-    if hasattr(source, "isna") and hasattr(source, "astype"):
+    if hasattr(source, "isna"):
         source = source.astype(object).where(~source.isna(), None)
-        if hasattr(source, "itertuples"):
-            return (dict(zip(map(str, source.columns), row)) for row in source.itertuples(index=False, name=None))
-    if isinstance(source, bytes | bytearray | memoryview) or not (
-        isinstance(source, Iterable) or hasattr(source, "__getitem__")
-    ):
+    if hasattr(source, "itertuples"):
+        return (dict(zip(map(str, source.columns), row)) for row in source.itertuples(index=False, name=None))
+    is_iterable = isinstance(source, Iterable) or hasattr(source, "__getitem__")
+    if not is_iterable or isinstance(source, bytes | bytearray | memoryview):
         raise Error(f"Cannot read from {type(source).__name__}. Pass a path, a list of strings or a DataFrame.")
     if isinstance(source, set | frozenset):
         return sorted(source, key=str)  # a set's own order differs from process to process
     return [source] if isinstance(source, Mapping) else source
 
 
-def _named(name: str, formats: Mapping[str, object], notes: Notes) -> Source:
+def _named(name: str, formats: Mapping[str, str], notes: Notes) -> Source:
+    """Find the files of a file's, zip's or folder's path, or of a glob."""
     if not name.strip() or "\0" in name:
         raise Error(f"{excerpt(name)!r} is not a path. Name a file or a folder, or pass text in a list: [text].")
     path = Path(os.path.expanduser(name))
@@ -88,21 +89,22 @@ def _named(name: str, formats: Mapping[str, object], notes: Notes) -> Source:
     if os.path.isfile(path):
         return Source(_unpacked(path).stem, path.name, {path.name: path})
     if os.path.isdir(path):
-        files = _by_place(list(_walk(path, notes)), path)
+        files = _by_place(_walk(path, notes), path)
         return Source(path.resolve().name or "text", name, _data_files(files, formats, notes.at(name)))
-    if re.search(r"[*?[]", name) and "\n" not in name and len(name) < 1000:
-        matches = [Path(match) for match in glob.glob(str(path), recursive=True) if os.path.isfile(match)]
-        if matches:
-            root = Path(os.path.commonpath([match.parent for match in matches]))
-            stem = _unpacked(matches[0]).stem if len(matches) == 1 else root.resolve().name
-            return Source(stem or "text", name, _by_place(matches, root))
-    raise _missing(name, path)
+    may_be_glob = "\n" not in name and len(name) < 1000
+    matches = glob.glob(str(path), recursive=True) if may_be_glob else []
+    found = [Path(match) for match in matches if os.path.isfile(match)]
+    if not found:
+        raise _missing(name, path)
+    root = Path(os.path.commonpath([file.parent for file in found]))
+    stem = _unpacked(found[0]).stem if len(found) == 1 else root.resolve().name
+    return Source(stem or "text", name, _by_place(found, root))
 
 
-def _data_files(files: dict[str, File], formats: Mapping[str, object], notes: Notes) -> dict[str, File]:
+def _data_files(files: Mapping[str, File], formats: Mapping[str, str], notes: Notes) -> dict[str, File]:
     """Keep the files of a folder or zip that have a known format, without the paperwork of a dataset."""
     known = {place: file for place, file in files.items() if suffix(file) in formats}
-    others = sorted({Path(place).suffix for place in files.keys() - known.keys()})
+    others = sorted({Path(place).suffix for place in files if place not in known})
     if not known:
         hint = f", only {listed(others)}" if others else ""
         if others and os.path.isdir(notes.place):
@@ -111,7 +113,7 @@ def _data_files(files: dict[str, File], formats: Mapping[str, object], notes: No
         raise Error(f"{notes.place} has no text, Markdown, CSV, JSON or Parquet files{hint}.")
     notes.add("skipped {} of other kinds", "file", len(files) - len(known), f" ({listed(others)})")
     data = {place: file for place, file in known.items() if not _PAPERWORK.match(file.name)}
-    if len(known) > len(data) > 0 and all(formats[suffix(file)] for file in data.values()):  # none is plain text
+    if 0 < len(data) < len(known) and all(formats[suffix(file)] != "text" for file in data.values()):
         notes.add(f"skipped {listed(known[place].name for place in known if place not in data)} beside the data")
         return data
     return known
@@ -122,42 +124,36 @@ def _members(path: Path) -> dict[str, File]:
     try:
         archive = zipfile.ZipFile(path)
         names = [name for name in archive.namelist() if not name.endswith("/")]
-        for name in names[:1]:
-            archive.open(name).close()  # which fails if it has a password or a rare compression
+        if names:
+            archive.open(names[0]).close()  # which fails if it has a password or a rare compression
     except (zipfile.BadZipFile, OSError, RuntimeError) as error:
-        raise Error(
-            f"Cannot open {path.name}: {error}. Download it again, or unpack it and pass the folder."
-        ) from error
-    visible = [name for name in names if not any(map(_is_hidden, name.removeprefix("./").split("/")))]
+        raise Error(f"Cannot open {path.name}: {error}. Download it again, or unpack it and pass the folder.") from None
+    visible = [name for name in names if not any(map(_HIDDEN.fullmatch, PurePosixPath(name).parts))]
     return {name: zipfile.Path(archive, name) for name in sorted(visible, key=_natural)}
 
 
-def _is_hidden(name: str) -> bool:
-    return name.startswith((".", "~$")) or name in _LITTER
-
-
 def _walk(folder: Path, notes: Notes) -> Iterator[Path]:
-    """Every file below `folder`, but for hidden ones such as Jupyter's checkpoints, which would double the text."""
+    """Yield every file below a folder, but for hidden ones."""
+    try:
+        paths = [path for path in folder.iterdir() if not _HIDDEN.fullmatch(path.name)]
+    except OSError as error:
+        notes.at(str(folder)).add(f"skipped ({error.strerror})")
+        return
+    for path in paths:
+        if os.path.isfile(path):
+            yield path
+        elif os.path.isdir(path) and not path.is_symlink():
+            yield from _walk(path, notes)
+        else:
+            notes.at(str(path)).add("skipped, being a link or a special file")
 
-    def refused(error: OSError) -> None:
-        notes.at(str(error.filename)).add(f"skipped ({error.strerror})")
 
-    for parent, folders, names in os.walk(folder, onerror=refused):
-        for group in folders, names:
-            group[:] = [name for name in group if not _is_hidden(name)]
-        for path in (Path(parent, name) for name in folders + names):
-            if path.is_file():
-                yield path
-            elif path.is_symlink() or not path.is_dir():
-                notes.at(str(path)).add("skipped, being a link or a special file")
-
-
-def _by_place(paths: list[Path], root: Path) -> dict[str, File]:
+def _by_place(paths: Iterable[Path], root: Path) -> dict[str, Path]:
     return {path.relative_to(root).as_posix(): path for path in sorted(paths, key=_natural)}
 
 
 def _natural(path: object) -> tuple[str, str]:
-    """An order that is the same on every system, with chapter 2 before chapter 10."""
+    """Return a key that sorts alike on every system, with chapter 2 before chapter 10."""
     name = str(path).replace(os.sep, "/")
     return re.sub(r"\d+", lambda digits: digits[0].zfill(20), name), name
 
@@ -177,4 +173,4 @@ def _missing(name: str, path: Path) -> Error:
 
 def _unpacked(file: File) -> Path:
     path = Path(file.name)
-    return Path(path.stem) if path.suffix.lower() in _PACKED else path
+    return Path(path.stem) if path.suffix.lower() in (".gz", ".bz2", ".xz") else path

@@ -2,8 +2,8 @@
 
 import re
 from array import array
-from collections.abc import Callable, Iterable, Iterator
-from itertools import chain, islice
+from collections.abc import Callable, Iterator
+from itertools import islice
 from typing import Any
 
 import numpy as np
@@ -13,15 +13,11 @@ from ..tokenizer import Tokenizer
 from . import cache
 from .corpus import BLOCK, Corpus
 
-_RULES = 2
-"""Part of an entry's name in the cache. It goes up whenever the same corpus would give other ids."""
+CHUNK = 2**15  # characters that one core tokenizes at a time
+LONGEST_WORD = 2**20  # a longer run of characters with no space or punctuation is cut wherever it can be
 
-CHUNK = 2**15
-"""Characters that one core tokenizes at a time."""
-
-LONGEST_WORD = 2**20
-"""A run of more characters than this, with no space or punctuation, is cut wherever it can be."""
-
+_RULES = 2  # part of an entry's name in the cache: it goes up whenever the same corpus would give other ids
+_GROUP = 20_000  # texts at a time, since the tokenizer spends several hundred bytes on even the shortest
 # GPT-2 never merges across these places, whatever surrounds them: the end of a word, before a space or punctuation.
 _BREAK = re.compile(r"(?<=\S)[ \n\t]|(?<=[^\W_])[!-/:-@\[-`{-~、。，！？]")
 
@@ -64,7 +60,7 @@ def tokenize(corpus: Corpus, tokenizer: Tokenizer, progress: Callable[[int, int]
             count += len(ids)
             yield ids.astype(dtype).tobytes()
             report(min(done * BLOCK, corpus._bytes), corpus._bytes)
-        yield bytes(-count * dtype.itemsize % 8)
+        yield bytes(-count * dtype.itemsize % 8)  # which aligns the starts
         yield np.asarray(starts, "<i8").tobytes()
 
     def describe() -> tuple[str, dict[str, Any]]:
@@ -110,23 +106,24 @@ def _batches(corpus: Corpus, tokenizer: Tokenizer) -> Iterator[tuple[np.ndarray,
         yield np.array(ids, "<u4"), ends
 
 
-def _encoded(chunks: list[str], tokenizer: Tokenizer) -> Iterable[list[int]]:
-    """In groups, since the tokenizer spends several hundred bytes on even the shortest text."""
-    groups = (chunks[start : start + 20_000] for start in range(0, len(chunks), 20_000))
-    return chain.from_iterable(map(tokenizer.encode_batch, groups))
+def _encoded(chunks: list[str], tokenizer: Tokenizer) -> Iterator[list[int]]:
+    for start in range(0, len(chunks), _GROUP):
+        yield from tokenizer.encode_batch(chunks[start : start + _GROUP])
 
 
 def _chunks(text: str, tokenizer: Tokenizer) -> Iterator[str]:
-    """Pieces whose ids join to those of the whole, even if the text goes on."""
+    """Yield pieces whose ids join to those of the whole, even if the text goes on."""
     margin = 32 + max(map(len, tokenizer.added_tokens), default=0)
 
     def is_clean(cut: int) -> bool:
-        """Added tokens hold breaks of their own, and some tokenizers put a space before every text: so try it."""
-        before, after = text[max(cut - margin, 0) : cut], text[cut : cut + margin]
+        """Try a cut, since added tokens hold breaks, and some tokenizers put a space before every text."""
+        before = text[max(cut - margin, 0) : cut]
+        after = text[cut : cut + margin]
         first, second, both = tokenizer.encode_batch([before, after, before + after])
         return first + second == both
 
-    start, last = 0, len(text) - margin
+    start = 0
+    last = len(text) - margin
     while True:
         limit = start + LONGEST_WORD
         breaks = (found.start() for found in _BREAK.finditer(text, start + CHUNK, max(min(limit, last), 0)))

@@ -6,7 +6,7 @@ import zipfile
 
 import pytest
 
-from gpt2nb.data import decoding
+from gpt2nb.data import decoding, json_records
 from gpt2nb.data.corpus import read
 from gpt2nb.errors import Error
 
@@ -17,7 +17,7 @@ REFUSED = [
     ("a.json", "[]", "a.json is empty"),
     ("a.txt", "%PDF-1.7\n", "a.txt is a PDF"),
     ("a.txt", "{\\rtf1 hello}", "Rich Text"),
-    ("a.doc", b"\xd0\xcf\x11\xe0\xa1\xb1", "a.doc is a Word file"),
+    ("a.doc", b"\xd0\xcf\x11\xe0\xa1\xb1", "a.doc is a binary file, not text. Save a document"),
     ("a.bin", bytes(range(256)), "a.bin is a binary file"),
     ("a.txt", bytes(500), "a.txt is a binary file"),
     ("a.txt.gz", gzip.compress(b"words " * 99)[:-9], "damaged or cut short"),
@@ -26,6 +26,7 @@ REFUSED = [
     ("a.csv", 'id,text\n1,"open\n2,more\n', "row on line 2 of a.csv do not pair up"),
     ("a.jsonl", '{"text": "a"}\n\n{"text": b}\n', "line 3 of a.jsonl is not valid"),
     ("a.json", '[{"text": "a"},', "cut short"),
+    ("a.json", '[\n"a"\n]\n["b"]', "More follows the array that ends on line 3"),
     ("a.json", '{"a": [{"text": "x"}], "b": [{"text": "y"}]}', "several lists: 'a', 'b'"),
     ("a.json", "[" * 100_000, "nests deeper than Python can follow"),
     ("a.jsonl", '["hi", "hello"]\n["so", "yes"]\n', "use read_dialogues"),
@@ -42,7 +43,7 @@ def test_bad_files_are_refused_by_name(save, name, content, message):
 def test_office_files_are_refused_by_name(tmp_path):
     with zipfile.ZipFile(tmp_path / "a.docx", "w") as archive:
         archive.writestr("word/document.xml", "<w/>")
-    with pytest.raises(Error, match="a.docx is a Word file"):
+    with pytest.raises(Error, match="a.docx is a binary file, not text. Save a document"):
         read(tmp_path / "a.docx")
 
 
@@ -58,6 +59,7 @@ def test_office_files_are_refused_by_name(tmp_path):
 )
 def test_an_overlong_record_is_refused(save, monkeypatch, name, content):
     monkeypatch.setattr(decoding, "RECORD_LIMIT", 100)
+    monkeypatch.setattr(json_records, "VALUE_LIMIT", 100)
     monkeypatch.setattr(decoding, "PIECE", 64)
     with pytest.raises(Error, match="longer than the limit of 100 characters"):
         read(save(name, content), separator="\n")

@@ -158,7 +158,7 @@ def test_what_to_take_out_of_a_file(save, told, tmp_path):
     assert "Load it, and pass the one" in said(told, read, save("a.json", json.dumps(lists)))
     assert list(read(lists["new"])) == ["b"]
     archive = shutil.make_archive(tmp_path / "a", "gztar", save("book/1.txt", "one").parent)
-    assert "Unpack it and pass the folder" in said(told, read, archive)
+    assert "unpack an archive and pass the folder" in said(told, read, archive)
     with tarfile.open(archive) as file:
         save("unpacked/1.txt", file.extractfile("./1.txt").read())
     assert list(read(tmp_path / "unpacked")) == ["one"]

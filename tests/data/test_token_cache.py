@@ -51,7 +51,7 @@ def whole(documents, tokenizer):
 
 
 def entries():
-    return sorted(cache_folder().glob("*/*"))
+    return sorted(cache_folder().glob("*/*.tokens"))
 
 
 def test_the_layout_of_ids_and_starts(tokenizer):
@@ -145,9 +145,10 @@ def test_tokens_pickle_as_a_path(tokenizer):
     [lambda data: b"", lambda data: data[:-5], lambda data: b"\1" + data[1:], lambda data: bytes(len(data))],
     ids=["emptied", "cut", "changed", "zeroed"],
 )
-def test_a_damaged_entry_is_rebuilt(tokenizer, damage):
+@pytest.mark.parametrize("file", ["*.tokens", "*.json"])
+def test_a_damaged_entry_is_rebuilt(tokenizer, damage, file):
     tokenize(read(TEXTS), tokenizer)
-    (entry,) = entries()
+    (entry,) = cache_folder().glob(f"*/{file}")
     entry.write_bytes(damage(entry.read_bytes()))
     assert tokenize(read(TEXTS), tokenizer).ids.tolist() == whole(TEXTS, tokenizer)
 
@@ -158,7 +159,7 @@ def test_an_interrupt_leaves_nothing_and_a_crash_is_swept_up(tokenizer):
 
     with pytest.raises(KeyboardInterrupt):
         tokenize(read(TEXTS), tokenizer, interrupt)
-    assert entries() == []
+    assert list(cache_folder().glob("*/*")) == []
     old, fresh = (cache_folder() / "v1" / f"{name}.partial" for name in ("old", "fresh"))
     old.touch(), fresh.touch(), os.utime(old, (0, 0))
     tokenize(read(TEXTS), tokenizer)
