@@ -38,6 +38,10 @@ class Headings:
         """Return True if the user asked for this column by name."""
         return plain(cell) in named_in(*self.asked)
 
+    def is_decisive(self, cell: str) -> bool:
+        """Return True if this name makes its row the header, whatever else the row holds."""
+        return self.names(cell) or plain(cell) == "text"
+
 
 @dataclass(frozen=True)
 class _Layout:
@@ -47,6 +51,7 @@ class _Layout:
     titles: int = 0  # rows above the table
     has_header: bool = False
     width: int = 1  # cells in its first row, empty ones too
+    columns: int = 1  # those of them that have a name, or text in every row
     wordiest: int = 0  # the column with the most text
     is_named: bool = False  # the header has a known name
     fit: float = 0.0  # the share of rows with as many cells as there are columns
@@ -70,7 +75,7 @@ def table_rows(head: str, pieces: Iterable[str], headings: Headings, notes: Note
     header = None
     if layout.has_header:
         _, header, _ = next(rows)
-        keys = _keys(header, headings, notes)
+        keys = _keys(header[: layout.columns], headings, notes)
     else:
         first = excerpt(next(islice(filter(str.strip, sample), layout.titles, None), ""))
         notes.add("found no header, so every row is data", detail=f". If {first!r} is one, name a column of it")
@@ -105,14 +110,17 @@ def _layout(delimiter: str, titles: list[list[str]], rows: list[list[str]], head
     names = _filled(first)
     has_header = _is_header(rows, headings)
     is_named = has_header and any(map(headings.has, names))
+    is_sure = any(map(headings.is_decisive, names))
+    if titles and not is_sure and (len(rows) == 1 or (len(names) == 1 and not is_named)):
+        return None
     if delimiter == _WHOLE_LINE:  # any line can be a row here, so only a telling name is a header
-        is_sure = plain(names[0]) == "text" or headings.names(names[0])
         if is_sure or (not titles and (is_named or names == ["0"])):
             return _Layout(delimiter, len(titles), True, is_named=is_sure, fit=0.5)
         return None
-    # A title is narrower than the header. Above known names it can also be a label with its value.
-    is_sure = is_named and (not headings.pairs or all(map(headings.has, names)))
-    widest_title = max(len(names) - 1 if has_header else 1, 2 if is_sure and len(names) > 1 else 0)
+    # A title is one cell, or is narrower than the header. Above known names it can also be a label with its value.
+    widest_title = max(len(names) - 1, 1) if has_header else 1
+    if is_sure or (is_named and len(names) > 1 and (not headings.pairs or all(map(headings.has, names)))):
+        widest_title = max(widest_title, 2)
     if len(first) == 1 or any(len(_filled(title)) > widest_title for title in titles):
         return None
     count = len(_used(first)) if has_header else len(first)
@@ -123,21 +131,22 @@ def _layout(delimiter: str, titles: list[list[str]], rows: list[list[str]], head
     whole_rows = [row for row in rows[1:] if len(_used(row)) <= count] or rows[1:]
     spaces = [sum(row[at].count(" ") for row in whole_rows if at < len(row)) for at in range(count)]
     wordiest = max(reversed(range(count)), key=spaces.__getitem__)
-    return _Layout(delimiter, len(titles), has_header, len(first), wordiest, is_named, fit, len(names))
+    columns = max(count, min((len(_used(row)) for row in rows[1:]), default=0))
+    return _Layout(delimiter, len(titles), has_header, len(first), columns, wordiest, is_named, fit, len(names))
 
 
 def _is_header(rows: list[list[str]], headings: Headings) -> bool:
     """Return True if the first row names its columns."""
     names = _filled(rows[0])
-    if _is_numbering(names) or any(plain(name) == "text" or headings.names(name) for name in names):
+    if _is_numbering(names) or any(map(headings.is_decisive, names)):
         return True
     if any(map(headings.has, names)):
         return not _NUMBER.fullmatch(names[0])
     if headings.pairs and len(names) <= 2:
         return False
     for name, cells in zip(rows[0], zip(*rows[1:])):
-        if name and not _NUMBER.fullmatch(name) and all(map(_NUMBER.fullmatch, cells)):
-            return True  # a word above numbers, beside which even a survey's long question is a name
+        if not _NUMBER.fullmatch(name) and all(map(_NUMBER.fullmatch, cells)):
+            return True  # it is no number above numbers, so even a survey's long question beside it is a name
     return not any(_NUMBER.fullmatch(name) or _SENTENCE.fullmatch(name) for name in names)
 
 
@@ -163,7 +172,7 @@ def _keys(header: list[str], headings: Headings, notes: Notes) -> list[str]:
         remedy = ". If that row is data, put names above it and use those"
         notes.add(f"took {listed(names)} as the header", detail=remedy)
     keys = []
-    for index, cell in enumerate(_used(header)):
+    for index, cell in enumerate(header):
         name = cell.strip() or f"unnamed {index}"
         if name in keys:
             notes.add(f"has more than one column {name!r}; a later one is called '{name}.{index}'")
