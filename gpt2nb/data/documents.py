@@ -45,8 +45,13 @@ class DocumentReader:
             if self.separator is not None:
                 texts = [part.text] if part.text else ([cleaned(record, part.notes)] for record in records)
                 records = chain.from_iterable(_split(pieces, self.separator, part.notes) for pieces in texts)
-            while batch := list(islice(records, fields.SAMPLE_ROWS)):
-                yield END.join([utf8(record, part.notes) for record in batch]) + END
+            block = bytearray()
+            for record in records:
+                block += utf8(record, part.notes) + END
+                if len(block) >= decoding.PIECE:
+                    yield bytes(block)
+                    block.clear()
+            yield bytes(block)
 
     def _check_first_line(self, part: Part) -> None:
         first = part.head.lstrip().partition("\n")[0].strip()
