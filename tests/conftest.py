@@ -20,6 +20,11 @@ def pytest_addoption(parser):
     parser.addoption("--xla-python", help="an interpreter with torch-xla, which cannot be installed beside TorchTPU")
 
 
+def pytest_itemcollected(item):
+    if any(item.get_closest_marker(name) for name in ("xla", "torchtpu", "browser", "notebook")):
+        item.add_marker("slow")
+
+
 def pytest_runtest_setup(item):
     if item.get_closest_marker("xla") and not find_spec("torch_xla"):
         pytest.skip("needs torch-xla")
