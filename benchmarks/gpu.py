@@ -21,7 +21,7 @@ from gpt2nb.data.tokens import tokenize
 from gpt2nb.runtime.worker import HALF_TYPES, Worker
 from gpt2nb.settings import Resolved, as_arguments
 from gpt2nb.training.step import Stepper
-from gpt2nb.training.tasks import text_objective
+from gpt2nb.training.text_job import text_objective
 
 PROMPT = "The old lighthouse keeper climbed the stairs and"
 FORECAST_CASES = [

@@ -27,7 +27,7 @@ from gpt2nb.runtime.worker import Worker
 from gpt2nb.training.schedule import lr_factor
 from gpt2nb.training.shortlist import Shortlist
 from gpt2nb.training.step import Stepper
-from gpt2nb.training.tasks import text_objective
+from gpt2nb.training.text_job import text_objective
 
 BATCH, CONTEXT, STEPS = 4, 128, 100
 QUICKER = {"shortlist": True, "freeze": "embeddings"}

@@ -1,17 +1,16 @@
 """Every setting of a run. `Settings` is what the user gave, and `resolve` makes the `Resolved` that training reads.
 
-A new setting is a field in both, and a line in one of the tables of checks. If it changes what is learned, it is
-in `LEARNING` too.
+A new setting is a field in both, and a line in the table of setting_checks.py. If it changes what is learned, it
+is in `LEARNING` too.
 """
 
 import math
-import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, fields, replace
-from numbers import Integral, Real
 from typing import Any
 
-from .errors import Error, did_you_mean, notice
+from .errors import Error, notice
+from .setting_checks import PRECISIONS, checked, unknown_setting
 
 DIALOGUE = ("head", "replies_only", "speakers", "candidates", "choice_weight")
 LEARNING = ("batch_size", "context", "lr", "warmup", "weight_decay", "clip", "dropout", "seed", "optimizer", "lora",
@@ -20,31 +19,30 @@ LEARNING = ("batch_size", "context", "lr", "warmup", "weight_decay", "clip", "dr
 LENGTH = ("steps", "epochs", "minutes")
 PLANNED = ("micro_batch", "loss_chunk", "recompute")
 """The settings that change only memory and speed, and that the planner chooses when they are left out."""
+_OFF_AT_ZERO = ("minutes", "context", "lora", "eval_every", "patience", "save_every", "recompute")
 
-CONTEXT, BATCH_SIZE = 256, 8
-"""Small data gets a smaller batch, and records a context that suits their length."""
+CONTEXT = 256
+SHORTEST_CONTEXT = 32
+"""Records get a context that suits their length, down to this."""
 
+_BATCH_SIZE = 8
+_LEAST_BATCHES = 4  # in an epoch: small data gets a smaller batch
+_CLIP = 1.0
 _LOSS_CHUNK = 512
 _LEARNING_RATES = {"adamw": 1e-4, "adafactor": 3e-4, "lora": 3e-3}  # measured in docs/memory.md
-_UNTRAINED_LR_TIMES_WIDTH, _UNTRAINED_MOST_LR = 0.4, 5e-3  # measured in docs/inside.md
-_UNTRAINED_BATCH_SIZE, _UNTRAINED_EPOCHS, _UNTRAINED_LEAST_STEPS = 16, 10, 200
 _FULL_RATE_FROM = 8192  # tokens of prose; judged by benchmarks/scorecard.py
-_MOST_STEPS = 2000  # by default
-_CHOICES = {
-    "precision": ("fp32", "bf16", "fp16"),
-    "optimizer": ("adamw", "adafactor"),
-    "head": ("lm", "double"),
-    "freeze": ("embeddings",),
-}
-_WHOLE_FROM = {"steps": 1, "batch_size": 1, "context": 1, "seed": 0, "eval_every": 1, "save_every": 1, "patience": 1,
-               "workers": 0, "lora": 1, "micro_batch": 1, "loss_chunk": 1, "recompute": 0, "candidates": 2}  # fmt: skip
-_POSITIVE = ("epochs", "minutes", "lr", "save_minutes")
-_FROM_ZERO_BELOW = {"dropout": 1, "warmup": 1, "weight_decay": math.inf, "clip": math.inf, "choice_weight": math.inf}
-_ELSEWHERE = {"learning_rate": "lr", "max_steps": "steps", "num_train_epochs": "epochs", "block_size": "context",
-              "max_length": "context", "output_dir": "out", "per_device_train_batch_size": "batch_size",
-              "gradient_checkpointing": "recompute", "gradient_accumulation_steps": "micro_batch", "fp16": "precision",
-              "bf16": "precision", "eval_steps": "eval_every", "save_steps": "save_every",
-              "max_grad_norm": "clip"}  # fmt: skip
+
+# A run takes one pass over large data, and a few over small.
+_MOST_STEPS = 2000
+_SMALL_DATA_STEPS = 60
+_SMALL_DATA_EPOCHS = 4
+
+# For a model from `new`, as measured in docs/inside.md.
+_UNTRAINED_LR_TIMES_WIDTH = 0.4
+_UNTRAINED_MOST_LR = 5e-3
+_UNTRAINED_BATCH_SIZE = 16
+_UNTRAINED_EPOCHS = 10
+_UNTRAINED_LEAST_STEPS = 200
 
 
 @dataclass(frozen=True)
@@ -92,22 +90,28 @@ class Settings:
 
     @classmethod
     def of(cls, given: Mapping[str, Any]) -> "Settings":
-        """Settings from a user's keyword arguments, in which None stands for the default."""
+        """Make settings from a user's keyword arguments, in which None stands for the default."""
         names = [field.name for field in fields(cls)]
-        for name in given.keys() - names:
-            hint = f" Here it is {_ELSEWHERE[name]!r}." if name in _ELSEWHERE else did_you_mean(name, [*names, "out"])
-            raise Error(f"There is no setting {name!r}.{hint or ' The settings are: ' + ', '.join(names)}")
+        for name in given:
+            if name not in names:
+                raise unknown_setting(name, names)
         return cls(**{name: value for name, value in given.items() if value is not None})
 
     def __post_init__(self) -> None:
         for name, value in vars(self).items():
             if value is not None:
-                object.__setattr__(self, name, _checked(name, value))
-        if len(lengths := [name for name in LENGTH if getattr(self, name) is not None]) > 1:
+                object.__setattr__(self, name, checked(name, value))
+        lengths = [name for name in LENGTH if getattr(self, name) is not None]
+        if len(lengths) > 1:
             raise Error(f"{' and '.join(lengths)} each set the length of the run. Give just one.")
 
+    @property
+    def has_length(self) -> bool:
+        """Whether one of `steps`, `epochs` and `minutes` is given."""
+        return any(getattr(self, name) for name in LENGTH)
+
     def changed(self) -> dict[str, Any]:
-        """Those that differ from their defaults."""
+        """Return the settings that differ from their defaults."""
         defaults = {field.name: field.default for field in fields(self)}
         given = {name: value for name, value in vars(self).items() if value is not None}
         return {name: value for name, value in given.items() if defaults[name] is None or value != defaults[name]}
@@ -135,6 +139,8 @@ class Resolved:
     freeze: str
 
     head: str
+    replies_only: bool
+    speakers: tuple[str, ...] | None
     candidates: int
     choice_weight: float
 
@@ -150,6 +156,12 @@ class Resolved:
     recompute: int
 
     @property
+    def learning(self) -> dict[str, Any]:
+        """The settings that decide what is learned, as a user would give them."""
+        values = {name: getattr(self, name) for name in LEARNING}
+        return values | {"context": self.context or None, "lora": self.lora or None, "freeze": self.freeze or None}
+
+    @property
     def planned(self) -> dict[str, int]:
         return {name: getattr(self, name) for name in PLANNED}
 
@@ -158,37 +170,36 @@ class Resolved:
         return not (self.lora or self.freeze)
 
 
-def resolve(
-    given: Settings, examples: int, workers: int = 1, precisions: Sequence[str] = _CHOICES["precision"]
-) -> Resolved:
+def resolve(given: Settings, examples: int, workers: int = 1, precisions: Sequence[str] = PRECISIONS) -> Resolved:
     """Fill in what suits so many examples, on a device that has these `precisions`, its default first.
 
     The planned settings get their plainest values, which the planner then replaces.
     """
-    batch_size = given.batch_size or (1 if given.step_in_backward else max(1, min(BATCH_SIZE, examples // 4)))
-    chosen = {
+    batch_size = _batch_size(given, examples, usual=_BATCH_SIZE)
+    usual_clip = 0.0 if given.step_in_backward else _CLIP
+    chosen: dict[str, Any] = {
         "steps": _steps(given, epoch=math.ceil(examples / batch_size)),
         "batch_size": batch_size,
         "lr": given.lr or _usual_rate(given),
-        "clip": (0.0 if given.step_in_backward else 1.0) if given.clip is None else given.clip,
+        "clip": usual_clip if given.clip is None else given.clip,
+        "freeze": given.freeze or "",
         "precision": _precision(given, precisions),
         "micro_batch": given.micro_batch or math.ceil(batch_size / workers),
         "loss_chunk": given.loss_chunk or _LOSS_CHUNK,
-        "freeze": given.freeze or "",
     }
-    values = {field.name: getattr(given, field.name) for field in fields(Resolved)} | chosen
-    resolved = Resolved(**{name: 0 if value is None else value for name, value in values.items()})  # type: ignore[arg-type]
-    if resolved.step_in_backward and (conflict := _in_backward_conflict(resolved, workers)):
-        raise Error(f"step_in_backward=True {conflict}.")
+    as_given = {field.name: getattr(given, field.name) for field in fields(Resolved)}
+    off: dict[str, Any] = {name: 0 for name in _OFF_AT_ZERO if as_given[name] is None}
+    resolved = Resolved(**(as_given | off | chosen))
+    if resolved.step_in_backward:
+        _check_step_in_backward(resolved, workers)
     return resolved
 
 
 def for_untrained(given: Settings, width: int, examples: int) -> Settings:
-    """A model that has nothing to forget takes far larger steps, and many more of them."""
-    batch_size = 1 if given.step_in_backward else max(1, min(_UNTRAINED_BATCH_SIZE, examples // 4))
-    lr = min(_UNTRAINED_LR_TIMES_WIDTH / width, _UNTRAINED_MOST_LR)
-    batch_size, lr = given.batch_size or batch_size, given.lr or lr
-    if any(getattr(given, name) for name in LENGTH):
+    """Give a model that has nothing to forget far larger steps, and many more of them."""
+    batch_size = _batch_size(given, examples, usual=_UNTRAINED_BATCH_SIZE)
+    lr = given.lr or min(_UNTRAINED_LR_TIMES_WIDTH / width, _UNTRAINED_MOST_LR)
+    if given.has_length:
         return replace(given, batch_size=batch_size, lr=lr)
     steps = max(_UNTRAINED_EPOCHS * math.ceil(examples / batch_size), _UNTRAINED_LEAST_STEPS)
     return replace(given, batch_size=batch_size, lr=lr, steps=min(steps, _MOST_STEPS))
@@ -200,6 +211,14 @@ def for_prose(given: Settings, tokens: int) -> Settings:
     return replace(given, lr=given.lr or float(f"{share * _usual_rate(given):.2g}"))
 
 
+def _batch_size(given: Settings, examples: int, usual: int) -> int:
+    if given.batch_size:
+        return given.batch_size
+    if given.step_in_backward:
+        return 1
+    return max(1, min(usual, examples // _LEAST_BATCHES))
+
+
 def _usual_rate(given: Settings) -> float:
     return _LEARNING_RATES["lora" if given.lora else given.optimizer]
 
@@ -207,7 +226,7 @@ def _usual_rate(given: Settings) -> float:
 def announce_unread(given: Settings, settings: Resolved, examples: int) -> None:
     """Say so if a run of the default length will not read all of so many examples."""
     epoch = math.ceil(examples / settings.batch_size)
-    if settings.steps < epoch and not any(getattr(given, name) for name in LENGTH):
+    if settings.steps < epoch and not given.has_length:
         percent = min(100 * settings.steps / epoch, 99)
         notice(
             f"By default a run takes {settings.steps:,} steps at most, which read {percent:.2g}% of this data. "
@@ -220,80 +239,34 @@ def _steps(given: Settings, epoch: int) -> int:
         return math.ceil(given.epochs * epoch)
     if given.steps or given.minutes:
         return given.steps or 0
-    return min(_MOST_STEPS, max(epoch, min(60, 4 * epoch)))  # one pass over large data, a few over small
+    for_small_data = min(_SMALL_DATA_STEPS, _SMALL_DATA_EPOCHS * epoch)
+    return min(_MOST_STEPS, max(epoch, for_small_data))
 
 
 def _precision(given: Settings, offered: Sequence[str]) -> str:
     if given.precision is None:
-        return "fp32" if given.step_in_backward and offered[0] == "fp16" else offered[0]
+        usual = offered[0]
+        return "fp32" if given.step_in_backward and usual == "fp16" else usual
     if given.precision not in offered:
         raise Error(f"This device has no {given.precision}. Pass precision='bf16', which needs no scaling.")
     return given.precision
 
 
-def _in_backward_conflict(settings: Resolved, workers: int) -> str | None:
-    """Why these settings cannot step inside the backward pass, where no whole gradient ever exists."""
+def _check_step_in_backward(settings: Resolved, workers: int) -> None:
+    """Refuse what cannot be done when weights step inside the backward pass, where no whole gradient ever exists."""
     if workers > 1:
-        return f"cannot add up the gradients of {workers} workers. Pass workers=1"
-    if settings.micro_batch < settings.batch_size:
-        return "cannot accumulate over micro-batches. Lower batch_size in place of micro_batch"
-    if settings.precision == "fp16":
-        return "cannot take back a step that overflows in fp16. Pass precision='bf16' or 'fp32'"
-    return "cannot clip by the norm of all gradients. Leave `clip` out" if settings.clip else None
+        conflict = f"add up the gradients of {workers} workers. Pass workers=1"
+    elif settings.micro_batch < settings.batch_size:
+        conflict = "accumulate over micro-batches. Lower batch_size in place of micro_batch"
+    elif settings.precision == "fp16":
+        conflict = "take back a step that overflows in fp16. Pass precision='bf16' or 'fp32'"
+    elif settings.clip:
+        conflict = "clip by the norm of all gradients. Leave `clip` out"
+    else:
+        return
+    raise Error(f"step_in_backward=True cannot {conflict}.")
 
 
 def as_arguments(settings: Mapping[str, object]) -> str:
-    """As a user would type them in a call."""
+    """Write settings as a user would type them in a call."""
     return ", ".join(f"{name}={value!r}" for name, value in settings.items())
-
-
-def _checked(name: str, value: Any) -> Any:
-    """The value as a plain Python type, or an error that says what is allowed."""
-    number = isinstance(value, Real) and not isinstance(value, bool)
-    if name in _CHOICES:
-        if isinstance(value, str) and value in _CHOICES[name]:
-            return value
-        wanted = "one of " + ", ".join(map(repr, _CHOICES[name]))
-    elif name in _WHOLE_FROM:
-        if number and isinstance(value, Integral) and _WHOLE_FROM[name] <= int(value) < 2**63:
-            return int(value)
-        wanted = f"a whole number, {_WHOLE_FROM[name]} or more"
-    elif name in _POSITIVE:
-        if number and 0 < value < math.inf:
-            return float(value)
-        wanted = "a number above 0"
-    elif name in _FROM_ZERO_BELOW:
-        if number and 0 <= value < _FROM_ZERO_BELOW[name]:
-            return float(value)
-        wanted = "a fraction, at least 0 and below 1" if _FROM_ZERO_BELOW[name] == 1 else "a number, 0 or more"
-    elif name == "validation":
-        if not isinstance(value, Real):
-            return value
-        if value is False or (number and 0 <= float(value) < 1):
-            return float(value)
-        wanted = "a fraction below 1, 0 for none, or data"
-    elif name == "memory":
-        if (count := _bytes(value)) >= 2**20:
-            return count
-        wanted = "a number of bytes, or a size such as '6GiB'"
-    elif name == "device":
-        return value  # the back ends know which there are
-    elif name == "speakers":
-        if isinstance(value, list | tuple) and len(value) in (0, 2) and all(isinstance(each, str) for each in value):
-            return tuple(value)
-        wanted = "two strings, such as ('User: ', 'Bot: ')"
-    elif isinstance(value, bool) or (name == "prompt" and isinstance(value, str)):
-        return value
-    else:
-        wanted = "a string, or False for no samples" if name == "prompt" else "True or False"
-    raise Error(f"{name} must be {wanted}, not {value!r}.")
-
-
-def _bytes(value: Any) -> int:
-    """0 if `value` is no size."""
-    if isinstance(value, Real):
-        return int(float(value)) if math.isfinite(value) else 0
-    match = re.fullmatch(r"(\d+\.?\d*|\.\d+)\s*(?:([kmgt])(i?))?b?", str(value).strip().lower())
-    if not match:
-        return 0
-    return int(float(match[1]) * (1024 if match[3] else 1000) ** ("kmgt".index(match[2]) + 1 if match[2] else 0))

@@ -3,35 +3,47 @@
 import json
 import math
 from collections import Counter
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from datetime import date
 
 import numpy as np
 
+from ..data.conversations import are_single_exchanges, have_reasoning
 from ..data.corpus import Corpus
 from ..data.dialogues import Dialogues
-from ..data.loading import Data
+from ..data.loading import Data, report_markers, size_in_bytes
 from ..data.notes import Preview, announce, example_rows, excerpt, learned
 from ..data.ranking import Distractors
 from ..data.rows import Rows, make_rows, next_power_of_two
 from ..data.split import Span, choose_held_out, dialogues_in, the_rest
+from ..data.templated import turn_format
 from ..data.tokens import Tokens, tokenize
-from ..data.turn_format import TurnFormat
+from ..data.turn_format import SEGMENT_TOKENS
 from ..data.turns import Dialogue
 from ..display import counted
 from ..errors import Error, notice
+from ..memory.planner import with_head
+from ..model.base import CausalModel
+from ..model.config import Config
+from ..model.hub import fetch
+from ..model.untrained import untrained_tokens
 from ..runs import format1
-from ..settings import CONTEXT, Settings
+from ..runs.description import Description
+from ..runs.folder import RunFolder
+from ..settings import CONTEXT, SHORTEST_CONTEXT, Settings
 from ..tokenizer import Tokenizer
 from ..widgets.progress import tokenizing
-
-SHORTEST_CONTEXT = 32
+from .model_source import ModelSource
 
 _LONGEST_BY_CHOICE = 2048
 """A longer document or dialogue is spread over several rows. Only a prompt and its reply make the context longer."""
 _ROWS_OF_SMALL_DATA = 64
 _CONTEXT_MULTIPLE = 64
-_SHOWN_PARTS, _SHOWN_CHARACTERS = 16, 400
+_SMALL_TEXT_BYTES = 10**5
+_SHOWN_PARTS = 16
+_SHOWN_CHARACTERS = 400
+_PROMPT_WORDS = 4
+_PROMPT_CHARACTERS = 40
 _LOSSES = {
     "prompt": "context={context} is too short for {prompts}, whose middles are left out. {remedy}",
     "ending": "context={context} is too short for {replies}, whose ends are not learned. {remedy}",
@@ -41,61 +53,109 @@ _LOSSES = {
 }
 
 
-@dataclass(frozen=True)
-class Examples:
+@dataclass(frozen=True, kw_only=True)
+class Prepared:
     """The data as rows, and what was chosen on the way."""
 
     training: Rows
     validation: Rows
     context: int
     held_out: list[Span]
+    config: Config
+    """The model's, with any head and tokens that this data adds."""
+    tokenizer: Tokenizer
     prompt: str | bool
-    """For samples. True is none."""
+    """The prompt for samples. True means samples with no prompt."""
     prose_tokens: int = 0
     """How many tokens there are, if the data is running text and not short records or dialogues."""
+    first_date: date
+    """The day on which the run began, for a chat template that writes it."""
 
-    @property
-    def width(self) -> int:
-        return max(each.width for each in (self.training, self.validation) if each)
+    def record(self) -> dict[str, str]:
+        """Return what a run must store, to make the same rows when it resumes."""
+        return {"held_out": json.dumps(self.held_out, separators=(",", ":")), "date": self.first_date.isoformat()}
 
 
-def text_examples(
+def prepare(
+    data: Data,
+    validation: Data | float | None,
+    source: ModelSource,
+    settings: Settings,
+    folder: RunFolder,
+    stored: Description | None,
+) -> Prepared:
+    """Split the data, choose the context, and make rows. `stored` describes the run in `folder`, if that has begun."""
+    assert source.tokenizer is not None, "the source is pinned"
+    config = replace(with_head(source.config, settings.head), untrained=False)
+    freezes_embeddings = settings.lora or settings.freeze
+    if not freezes_embeddings:  # then new tokens learn as all others do
+        config = replace(config, new_tokens=())
+    recorded = stored.rows if stored else None
+
+    if isinstance(data, Corpus):
+        prepared = _prepare_text(data, validation, config, source.tokenizer, settings, recorded)
+    else:
+        config, tokenizer = _for_dialogues(config, source.tokenizer, data, settings)
+        prepared = _prepare_dialogues(data, validation, config, tokenizer, settings, recorded)
+        if freezes_embeddings and not folder.checkpoints.listed():  # a checkpoint's config has them already
+            prepared = replace(prepared, config=config.with_new_tokens(_untrained_tokens(source, prepared)))
+    report_markers(data, prepared.tokenizer)
+    return prepared
+
+
+def is_small(data: Data) -> bool:
+    """Return True if the data may well make rows that are shorter than the context."""
+    return isinstance(data, Dialogues) or size_in_bytes(data) < _SMALL_TEXT_BYTES
+
+
+def _prepare_text(
     data: Corpus,
     validation: Data | float | None,
+    config: Config,
     tokenizer: Tokenizer,
-    window: int,
     settings: Settings,
-    stored: dict[str, str] | None,
-) -> Examples:
-    """Prepare text or records. `stored` is what the run recorded, if it has begun."""
+    recorded: dict[str, str] | None,
+) -> Prepared:
     with tokenizing() as report:
         tokens = tokenize(data, tokenizer, report)
-        other = tokenize(validation, tokenizer, report) if isinstance(validation, Corpus) else None
-    context = settings.context or min(_text_context(tokens), window)
+        own_validation = tokenize(validation, tokenizer, report) if isinstance(validation, Corpus) else None
+    context = settings.context or min(_text_context(tokens), config.n_positions)
     too_long = np.diff(tokens.starts) > context
     if 0 < too_long.mean() < 0.5:  # where most are, they are documents to be read in parts
         records = counted(int(too_long.sum()), "record")
         notice(f"context={context} is too short for {records}, whose later parts are learned without their starts.")
-    held_out = _held_out(tokens, validation, settings.seed, stored)
+
+    held_out = _held_out(tokens, validation, settings.seed, recorded)
     training = make_rows(tokens, context, the_rest(tokens, held_out))
-    held = make_rows(other, context) if other else make_rows(tokens, context, held_out)
-    # Samples start from nothing where the model sees many beginnings, and else from a passage of the text.
-    prompt = True if data.records else _first_words(held or training, tokenizer)
+    held = make_rows(own_validation, context) if own_validation else make_rows(tokens, context, held_out)
     is_prose = not data.records or len(tokens.ids) / len(data) > CONTEXT
-    return Examples(training, held, context, held_out, prompt, len(tokens.ids) if is_prose else 0)
+    return Prepared(
+        training=training,
+        validation=held,
+        context=context,
+        held_out=held_out,
+        config=config,
+        tokenizer=tokenizer,
+        # Samples start from nothing where the model sees many beginnings, and else from a passage of the text.
+        prompt=True if data.records else _first_words(held or training, tokenizer),
+        prose_tokens=len(tokens.ids) if is_prose else 0,
+        first_date=_first_date(recorded),
+    )
 
 
-def dialogue_examples(
+def _prepare_dialogues(
     data: Dialogues,
     validation: Data | float | None,
-    turns: TurnFormat,
-    window: int,
+    config: Config,
+    tokenizer: Tokenizer,
     settings: Settings,
-    stored: dict[str, str] | None,
-) -> Examples:
-    """Prepare dialogues. `stored` is what the run recorded, if it has begun."""
+    recorded: dict[str, str] | None,
+) -> Prepared:
+    window = config.n_positions
+    first_date = _first_date(recorded)
+    turns = turn_format(tokenizer, config.speakers, config.segments, config.thinking or None, first_date)
     dialogues = list(data)
-    held_out = _held_out(dialogues, validation, settings.seed, stored)
+    held_out = _held_out(dialogues, validation, settings.seed, recorded)
     to_train = list(dialogues_in(dialogues, the_rest(dialogues, held_out)))
     to_validate = list(validation if isinstance(validation, Dialogues) else dialogues_in(dialogues, held_out))
 
@@ -105,41 +165,70 @@ def dialogue_examples(
         return make_rows(part, context, turns=turns, replies_only=settings.replies_only, distractors=distractors)
 
     def both(context: int) -> tuple[Rows, Rows]:
-        """Training never sees a held-out reply, even as a wrong one."""
+        """Return the training and the validation rows. Training never sees a held-out reply, even as a wrong one."""
         return rows_of(to_train, to_train, context), rows_of(to_validate, to_train + to_validate, context)
 
-    context = tried = settings.context or min(_LONGEST_BY_CHOICE, window)
-    training, held = both(tried)
-    if not settings.context:
-        needed = math.ceil(max(training.needed, held.needed) / _CONTEXT_MULTIPLE) * _CONTEXT_MULTIPLE
-        context = min(max(needed, CONTEXT), window)
-        if context > tried:
-            training, held = both(context)
+    first_try = settings.context or min(_LONGEST_BY_CHOICE, window)
+    training, held = both(first_try)
+    needed = math.ceil(max(training.needed, held.needed) / _CONTEXT_MULTIPLE) * _CONTEXT_MULTIPLE
+    context = settings.context or min(max(needed, CONTEXT), window)
+    if context > first_try:
+        training, held = both(context)
 
-    if held_out and held and not training:  # all that can be learned was held out
-        return dialogue_examples(data, 0.0, turns, window, settings, None)
+    if held_out and held and not training:  # all that can be learned was held out, so hold nothing out
+        return _prepare_dialogues(data, 0.0, config, tokenizer, settings, None)
     lines = _report(training.lost + held.lost, context, window)
     if not training:
         raise Error(f"{data.name} has no reply to train on. {' '.join(lines)} Choose another model, or other data.")
     announce(lines)
-    return Examples(training, held, context, held_out, (to_validate or to_train)[0].turns[0])
+    return Prepared(
+        training=training,
+        validation=held,
+        context=context,
+        held_out=held_out,
+        config=config,
+        tokenizer=tokenizer,
+        prompt=(to_validate or to_train)[0].turns[0],
+        first_date=first_date,
+    )
 
 
-def first_date(stored: dict[str, str] | None) -> date:
-    """Return the day on which the run began, for a chat template that writes it."""
-    return date.fromisoformat(stored["date"]) if stored and "date" in stored else date.today()
+def _for_dialogues(config: Config, tokenizer: Tokenizer, data: Dialogues, wanted: Settings) -> tuple[Config, Tokenizer]:
+    """Add the tokens that a ranking head needs, and note how the model is trained, so that `chat` can ask alike."""
+    if wanted.head == "double" and not config.segments:
+        tokenizer = tokenizer.with_tokens(SEGMENT_TOKENS)
+        segments = tuple(tokenizer.encode(token)[0] for token in SEGMENT_TOKENS)
+        if wanted.freeze:
+            config = config.with_new_tokens(range(config.vocab_size, len(tokenizer)))
+        config = replace(config, segments=segments, vocab_size=max(config.vocab_size, len(tokenizer)))
+    if wanted.speakers is not None:
+        config = replace(config, speakers=wanted.speakers)
+    return replace(config, single_turn=are_single_exchanges(data), thinking=have_reasoning(data)), tokenizer
 
 
-def record(examples: Examples, today: date) -> dict[str, str]:
-    """Return what a run must store, to make the same rows when it resumes."""
-    return {"held_out": json.dumps(examples.held_out, separators=(",", ":")), "date": today.isoformat()}
+def _untrained_tokens(source: ModelSource, prepared: Prepared) -> range:
+    """Find the added tokens in the rows that the model has never learned. Frozen, they keep it from ending a reply."""
+    if source.weights is None:
+        return range(0)
+    added = np.array(list(prepared.tokenizer.added_tokens.values()))
+    used = added[np.isin(added, prepared.training.stream.ids)].tolist()
+    weights = source.weights if isinstance(source.weights, CausalModel) else fetch(source.weights)
+    return untrained_tokens(weights, prepared.tokenizer, used)
+
+
+def _first_date(recorded: dict[str, str] | None) -> date:
+    if recorded and "date" in recorded:
+        return date.fromisoformat(recorded["date"])
+    return date.today()
 
 
 def preview(data: Data, rows: Rows, tokenizer: Tokenizer) -> Preview:
     """Show the first example as the model will see it, with the part that is learned marked."""
     parts = rows.first_row()
-    if isinstance(data, Corpus) and tokenizer.eos_id in (ids := parts[-1][0]):
-        parts[-1] = ids[: ids.index(tokenizer.eos_id) + 1], True  # the row's other records are left out
+    last_ids, _ = parts[-1]
+    if isinstance(data, Corpus) and tokenizer.eos_id in last_ids:  # the row's other records are left out
+        first_end = last_ids.index(tokenizer.eos_id)
+        parts[-1] = last_ids[: first_end + 1], True
     text = ""
     for ids, is_learned in parts[:_SHOWN_PARTS]:
         piece = excerpt(tokenizer.continuation(ids) if text else tokenizer.decode(ids), _SHOWN_CHARACTERS)
@@ -164,13 +253,14 @@ def _report(lost: Counter[str], context: int, window: int) -> list[str]:
 def _held_out(
     examples: Tokens | list[Dialogue], validation: Data | float | None, seed: int, stored: dict[str, str] | None
 ) -> list[Span]:
+    """Return the spans to validate on. A run that has begun keeps those that it chose then."""
     if isinstance(validation, Data):
         return []
     if stored is None:
         return choose_held_out(examples, validation, seed)
     if "held_out" not in stored:
         return format1.held_out_spans(examples, validation, seed)
-    # Where the data has changed, the trainer refuses the call. Until then the spans must lie within it.
+    # Where the data has changed, the call is refused later. Until then the spans must lie within it.
     ((_, last),) = the_rest(examples, [])
     return [(start, end) for start, end in json.loads(stored["held_out"]) if end <= last and end - start < last]
 
@@ -194,4 +284,4 @@ def _first_words(rows: Rows, tokenizer: Tokenizer) -> str:
     text = tokenizer.decode(rows.first_row()[-1][0]).replace(tokenizer.decode([tokenizer.eos_id]), "")
     lines = [line for line in text.splitlines() if line.strip()]
     whole_line = "".join(lines[1:2] or lines)
-    return " ".join(whole_line.split()[:4])[:40]
+    return " ".join(whole_line.split()[:_PROMPT_WORDS])[:_PROMPT_CHARACTERS]

@@ -1,4 +1,4 @@
-"""`train`: any module, dataset and loss. It builds a `Recipe`, and hands that to the `Trainer` that `finetune` uses."""
+"""`train`: any module, dataset and loss. It makes a `Job`, and hands that to the `Trainer` that `finetune` uses."""
 
 from dataclasses import replace
 from typing import Any
@@ -7,17 +7,15 @@ from torch import nn
 
 from ..errors import Error, notice
 from ..files import Name
-from ..memory import retreat
 from ..runs.description import Description
-from ..runtime.choice import choose_backend
-from ..settings import announce_unread, resolve
+from ..settings import resolve
 from ..training.identity import identify, made_optimizer
-from ..training.module_call import Collate, ModuleCall, Schedule, checkpoint_sizes
+from ..training.module_job import Collate, ModuleJob, Schedule, module_job
 from ..training.objectives import Loss, Metrics
 from ..training.optimizers import TorchOptimizerOf
-from .recipe import FoundRun, Recipe
+from .recorder import OnEvent
 from .run import Run
-from .trainer import OnEvent, Trainer
+from .trainer import Trainer, find_run
 
 
 def train(
@@ -44,43 +42,27 @@ def train(
     `metrics(module, batch)` gives a dict of means, which are averaged over the validation data. With `memory`,
     a step is traced first, and the micro-batch is the largest that keeps to that budget.
     """
-    call = ModuleCall.of(
+    job = module_job(
         module, dataset, loss, collate=collate, optimizer=optimizer, schedule=schedule, metrics=metrics, **settings
     )
-    return Trainer(_recipe(call, out), on_event, progress).run()
-
-
-def _recipe(call: ModuleCall, out: Name | None) -> Recipe:
-    task, given, module = call.task, call.given, call.task.module
-    backend = choose_backend(given.device, given.workers)
-    call.require_a_batch()
-    identity = identify(call)
-    found = FoundRun.find(out, identity, given, backend)
+    if job.metrics and not job.validation:
+        raise Error("metrics are taken on the validation data, and there is none. Pass validation=.")
+    identity = identify(job)
+    folder, stored = find_run(out, identity, job.given, job.backend)
     if identity.doubt and out is None:
         notice(
             f"This call starts a new run, since it cannot be told from a similar one: {identity.doubt}. "
-            f"To resume it later, pass out={str(found.folder.path)!r}."
+            f"To resume it later, pass out={str(folder.path)!r}."
         )
-    wanted = found.with_stored_defaults(given, identity.kind)
-    if task.optimizer and not wanted.lr:
-        wanted = replace(wanted, lr=float(made_optimizer(task.optimizer, module).param_groups[0]["lr"]))
-    training, validation = call.split(wanted)
-    if task.metrics and not validation:
-        raise Error("metrics are taken on the validation data, and there is none. Pass validation=.")
-    settings = resolve(wanted, len(training), backend.workers, backend.precisions)
-    if not found.stored:
-        announce_unread(given, settings, len(training))
-    return Recipe(
-        found=found,
-        description=Description.of(identity, given, wanted, settings),
-        backend=backend,
-        given=given,
-        settings=settings,
-        task=task,
-        training=training,
-        validation=validation,
-        plans=retreat.for_a_module(replace(call, given=wanted), settings, backend, found.stored_plan),
-        sizes=checkpoint_sizes(module, settings.optimizer),
-        schedule=call.schedule,
-        module=module,
-    )
+    job = _with_defaults(job, stored)
+    description = Description.of(identity, job.given, job.settings).continuing(stored, folder.path)
+    return Trainer(job, folder, description, on_event, progress).run()
+
+
+def _with_defaults(job: ModuleJob, stored: Description | None) -> ModuleJob:
+    """Give the job the defaults that its run began with, and the learning rate of the user's own optimizer."""
+    wanted = stored.defaults_for(job.given) if stored else job.given
+    if job.optimizer and not wanted.lr:
+        optimizer = made_optimizer(job.optimizer, job.module)
+        wanted = replace(wanted, lr=float(optimizer.param_groups[0]["lr"]))
+    return replace(job, settings=resolve(wanted, len(job.training), job.backend.workers, job.backend.precisions))

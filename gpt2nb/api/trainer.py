@@ -1,204 +1,251 @@
-"""The caller's side of `finetune` and `train`: open the run, plan, launch, record, finish."""
+"""The caller's side of `finetune` and `train`: open the run's folder, plan, start the workers, and return the run."""
 
-import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack
 from dataclasses import replace
 from functools import partial
 from typing import TypeVar
 
+from ..data.loading import Data
+from ..display import Shown
 from ..errors import Error, Interrupted, OutOfMemory, notice
-from ..events import Event, History
-from ..memory.timing import Expectation
+from ..events import History
+from ..files import Name
+from ..memory.retreat import planned_jobs
+from ..memory.timing import Expectation, step_seconds
 from ..runs import disks, lock
 from ..runs.checkpoints import Checkpoint
-from ..runs.description import Description
+from ..runs.description import Description, Identity
+from ..runs.folder import RunFolder
 from ..runs.saving import Saver
 from ..runs.state import TrainState
+from ..runtime.backends import Backend
 from ..runtime.failures import FolderLost
-from ..runtime.launch import run_on
+from ..runtime.launch import on_rank_zero, run_on
 from ..runtime.stopping import stopping_gently
 from ..runtime.worker import own_random_state
-from ..settings import LENGTH, as_arguments
-from ..training.loop import Job, MemoryPlan, run_job
+from ..settings import Resolved, Settings, announce_unread, as_arguments
+from ..training.job import Job, MemoryUse
+from ..training.loop import StartingPoint, run_job
+from ..training.module_job import ModuleJob
 from ..widgets.progress import show, show_finished, watching
-from ..widgets.view import Subject, View
-from .recipe import Recipe, once
+from ..widgets.view import Subject
+from .recorder import OnEvent, Recorder
 from .run import Run
 
 T = TypeVar("T")
-OnEvent = Callable[[Event], object]
+
+
+def find_run(
+    out: Name | None, identity: Identity, given: Settings, backend: Backend
+) -> tuple[RunFolder, Description | None]:
+    """Find the run's folder, without writing to it. Also return the description of any run that has begun there."""
+    if out is None:
+        folder = on_rank_zero(backend, lambda: RunFolder.default(identity, given))
+        return folder, _once(backend, folder, folder.started_run)
+    folder = RunFolder.at(out)
+    return folder, _once(backend, folder, folder.started_run)
 
 
 class Trainer:
-    def __init__(self, recipe: Recipe, on_event: OnEvent | None, progress: bool) -> None:
-        if on_event is not None and not callable(on_event):
-            raise Error(f"on_event must be a function that takes an event, not {type(on_event).__name__}.")
-        self.recipe = recipe
-        self.backend = recipe.backend
-        self.on_event = on_event
-        self.folder = recipe.found.folder
-        self.description = recipe.description
+    """Carries out one job. `data` and `preview` are only for showing."""
+
+    def __init__(
+        self,
+        job: Job,
+        folder: RunFolder,
+        description: Description,
+        on_event: OnEvent | None,
+        progress: bool,
+        data: Data | None = None,
+        preview: Shown | None = None,
+    ) -> None:
+        if job.settings.patience and not job.validation:
+            raise Error("patience needs a validation loss, and there is no validation data. Leave one of them out.")
+        self.job = job
+        self.backend = job.backend
+        self.folder = folder
+        self.description = description
+        self.recorder = Recorder(on_event)
         self.shown = progress and self.backend.leads
-        self.events: list[Event] = []
-        self.stop, self.started = threading.Event(), threading.Event()
-        self.callback_error: BaseException | None = None
+        self.data = data
+        self.preview = preview
+        self.module = job.module if isinstance(job, ModuleJob) else None
+        self.was_rescued = False  # whether the last checkpoint had to go to another folder
 
     def run(self) -> Run:
-        if stored := self.recipe.found.stored:
-            stored.require_same(self.description, self.folder.path)
-            self.description = replace(self.description, given=stored.given, plan=stored.plan)
+        """Train from the last checkpoint, unless the run is finished already."""
         with own_random_state(), ExitStack() as claim:
-            checkpoint = self.once(self.finished_checkpoint) or self.once(partial(self.open, claim))
-            start = self.state_at(checkpoint)
-            if start.finished:
-                self.events = self.once(self.folder.history)
-                if self.shown:
-                    self.show_finished(start.step)
+            checkpoint = self.once(self.finished_checkpoint) or self.once(partial(self.open_folder, claim))
+            state = self.state_at(checkpoint)
+            if state.finished:
+                self.recall_finished(state.step)
             else:
                 try:
                     self.train(checkpoint)
                 except KeyboardInterrupt:
                     raise Interrupted(self.what_was_kept()) from None
-        if self.callback_error and not isinstance(self.callback_error, KeyboardInterrupt):
-            raise self.callback_error
-        return Run(self.folder, self.description, self.events, self.recipe.module, start.step, self.recipe.data)
+        self.recorder.raise_callback_error()
+        return Run(self.folder, self.description, self.recorder.events, self.module, state.step, self.data)
 
-    # Open
+    # Training
+
+    def train(self, checkpoint: Checkpoint | None) -> None:
+        """Run the workers. If memory runs out or their folder is lost, run them again from the last checkpoint."""
+        plans = planned_jobs(self.job, self.description.plan)  # the fastest that should fit, then ever leaner ones
+        job = self.agreed(plans)
+        retention = self.once(
+            lambda: disks.choose_retention(self.folder.path, job.checkpoint_sizes(), bool(job.validation))
+        )
+        self.announce(job, checkpoint)
+        while True:
+            try:
+                self.launch(job, retention, checkpoint)
+                self.warn_if_no_better()
+                return
+            except OutOfMemory as error:
+                may_retry = not self.backend.joined and not self.recorder.stop.is_set()
+                leaner = next(plans, None) if may_retry else None
+                if leaner is None:
+                    raise
+                job = leaner
+                checkpoint = self.folder.checkpoints.resume_point()
+                changes = as_arguments(_plan_of(job))
+                notice(f"Memory ran out ({_reason(error)}). The run goes on with {changes}, to the same result.")
+            except FolderLost as error:
+                saved = self.folder.checkpoints.resume_point()
+                if saved is None or saved == checkpoint:
+                    raise
+                checkpoint = saved
+                notice(f"{error} Step {checkpoint.state.step} was saved in {self.folder.path}.")
+                if self.recorder.stop.is_set() or self.state_at(checkpoint).finished:
+                    self.recorder.events = self.folder.history(until=checkpoint)
+                    self.folder.write_history(self.recorder.events)
+                    return
+
+    def agreed(self, plans: Iterator[Job]) -> Job:
+        """Return the first of the planned jobs. Under torchrun, rank 0 plans for all ranks."""
+
+        def first_plan() -> tuple[Resolved, MemoryUse]:
+            job = next(plans)
+            return job.settings, job.memory
+
+        settings, memory = self.once(first_plan)
+        return replace(self.job, settings=settings, memory=memory)
+
+    def launch(self, job: Job, retention: disks.Retention, checkpoint: Checkpoint | None) -> None:
+        """Start the workers, and record their events until they end."""
+        recorder = self.recorder
+        self.description = replace(self.description, plan=_plan_of(job))
+        job = job.for_workers(needs_start=checkpoint is None)
+        recorder.events = self.once(lambda: self.folder.history(until=checkpoint)) if checkpoint else []
+        self.once(lambda: self.folder.begin(self.description, recorder.events))
+        if checkpoint and not checkpoint.optimizer_file:
+            notice("This checkpoint has only the weights, so the optimizer starts afresh and resuming is inexact.")
+        saver = Saver(self.folder, self.description, retention)
+        start = StartingPoint(self.state_at(checkpoint), checkpoint, recorder.events)
+
+        recorder.started.clear()
+        with (
+            stopping_gently(recorder.stop, can_save=lambda: recorder.started.is_set() or self.backend.joined),
+            watching(self.shown, self.subject(job), self.history()) as view,
+        ):
+            # Each worker now runs `run_job`, in training/loop.py, and rank 0 sends its events back to the recorder.
+            folders = run_on(
+                self.backend,
+                run_job,
+                (job, saver, start),
+                on_message=partial(recorder.record, self.folder, self.description.attempt, view),
+                on_idle=partial(recorder.idle, view),
+                stop=recorder.stop,
+            )
+            self.was_rescued = folders[0] != self.folder
+            self.folder = folders[0]
+            self.once(lambda: self.folder.write_history(recorder.events))
+        recorder.events = self.once(lambda: recorder.events)  # under torchrun, this gives them to the other ranks
+
+    # The run's folder
 
     def finished_checkpoint(self) -> Checkpoint | None:
-        """It writes nothing, so a finished run comes back from a full or read-only disk too."""
-        for newest in self.folder.checkpoints.listed()[:1]:
-            if self.state_at(newest).finished and not newest.damage() and not self.lacks_base():
-                lock.require_unclaimed(self.folder.path)
-                return newest
-        return None
+        """Return the last checkpoint of a finished run. It writes nothing, so a full or read-only disk will do."""
+        checkpoints = self.folder.checkpoints.listed()
+        if not checkpoints:
+            return None
+        newest = checkpoints[0]
+        if not self.state_at(newest).finished or newest.damage() or self.lacks_base():
+            return None
+        lock.require_unclaimed(self.folder.path)
+        return newest
 
-    def open(self, claim: ExitStack) -> Checkpoint | None:
-        """Claim the folder, and find the checkpoint to go on from."""
-        disks.check_place(self.folder.path, self.backend.runtime.platform)
-        self.folder.path.mkdir(parents=True, exist_ok=True)
-        self.description = replace(self.description, attempt=claim.enter_context(lock.claimed(self.folder.path)))
+    def open_folder(self, claim: ExitStack) -> Checkpoint | None:
+        """Claim the folder, and return the checkpoint to go on from."""
+        path = self.folder.path
+        disks.check_place(path, self.backend.runtime.platform)
+        path.mkdir(parents=True, exist_ok=True)
+        attempt = claim.enter_context(lock.claimed(path))
+        self.description = replace(self.description, attempt=attempt)
         checkpoint = self.folder.checkpoints.resume_point()
         if checkpoint:  # another run may have used the folder since it was first read
-            checkpoint.description.require_same(self.description, self.folder.path)
+            checkpoint.description.require_same(self.description, path)
         if self.folder.checkpoints.folders() and self.lacks_base():
             notice(f"{self.folder.base} is damaged or gone, so it is written anew from the pretrained model.")
-            self.folder.write_base(self.recipe.task.for_workers(True).base_files(self.recipe.settings.seed))
+            self.folder.write_base(self.job.base_files())
         return checkpoint
 
     def lacks_base(self) -> bool:
-        return bool(self.recipe.settings.lora) and not self.folder.base_is_sound()
+        """Return True if this is a LoRA run whose folder has no whole copy of the frozen model."""
+        return bool(self.job.settings.lora) and not self.folder.base_is_sound()
 
     def state_at(self, checkpoint: Checkpoint | None) -> TrainState:
-        length = self.recipe.settings.steps or None, self.recipe.settings.minutes or None
-        if not checkpoint:
-            return TrainState(*length)
-        length_given = any(getattr(self.recipe.given, name) for name in LENGTH)
-        return checkpoint.state.with_length(*length) if length_given else checkpoint.state
+        """Return where the run stands. It keeps the length that it had, unless this call gives one."""
+        steps = self.job.settings.steps or None
+        minutes = self.job.settings.minutes or None
+        if checkpoint is None:
+            return TrainState(steps, minutes)
+        if self.job.given.has_length:
+            return checkpoint.state.with_length(steps, minutes)
+        return checkpoint.state
 
-    # Plan and launch
+    def once(self, action: Callable[[], T]) -> T:
+        return _once(self.backend, self.folder, action)
 
-    def train(self, checkpoint: Checkpoint | None) -> None:
-        """Run the workers, and again from the last checkpoint for as long as what ended them can be mended."""
-        recipe = self.recipe
-        plan = self.once(partial(next, recipe.plans))
-        retention = self.once(lambda: disks.choose_retention(self.folder.path, recipe.sizes, bool(recipe.validation)))
-        if self.shown and recipe.example:
-            show(recipe.example)
-        if self.shown and (expected := self.expected_time(plan, checkpoint)):
-            show(expected)
-        if recipe.given.batch_size is None and (advice := self.backend.batch_advice(recipe.settings.batch_size)):
+    # What the user is told
+
+    def history(self) -> History:
+        return History(self.recorder.events, self.description.identity.kind)
+
+    def subject(self, job: Job) -> Subject:
+        where = self.backend.label
+        if self.backend.workers > 1:
+            where += f", {self.backend.workers} workers"
+        title = f"{self.description.identity.title} ({where})"
+        return Subject(title, job.memory.limit, self.data, self.backend.compiles)
+
+    def announce(self, job: Job, checkpoint: Checkpoint | None) -> None:
+        """Say what the run will do, before its first step."""
+        if checkpoint is None:
+            announce_unread(job.given, job.settings, len(job.training))
+        if self.shown and self.preview:
+            show(self.preview)
+        state = self.state_at(checkpoint)
+        if self.shown and state.steps:  # a run of so many minutes needs no estimate
+            seconds = step_seconds(job)
+            if seconds:
+                show(Expectation(state.steps - state.step, seconds))
+        advice = self.backend.batch_advice(job.settings.batch_size)
+        if advice and job.given.batch_size is None:
             notice(advice)
-        while True:
-            try:
-                self.launch(plan, retention, checkpoint)
-                return self.warn_if_no_better()
-            except OutOfMemory as error:
-                if self.backend.joined or self.stop.is_set() or not (leaner := next(recipe.plans, None)):
-                    raise
-                plan, checkpoint = leaner, self.folder.checkpoints.resume_point()
-                reason = str(error).splitlines()[-1 if "Traceback" in str(error) else 0][:200]
-                changes = as_arguments(self.description_with(plan).plan)
-                notice(f"Memory ran out ({reason}). The run goes on with {changes}, to the same result.")
-            except FolderLost as error:
-                before, checkpoint = checkpoint, self.folder.checkpoints.resume_point()
-                if not checkpoint or checkpoint == before:
-                    raise
-                notice(f"{error} Step {checkpoint.state.step} was saved in {self.folder.path}.")
-                if self.stop.is_set() or self.state_at(checkpoint).finished:
-                    self.events = self.folder.history(until=checkpoint)
-                    return self.folder.write_history(self.events)
 
-    def expected_time(self, plan: MemoryPlan, checkpoint: Checkpoint | None) -> Expectation | None:
-        """A run of so many minutes needs no estimate."""
-        state, estimate = self.state_at(checkpoint), self.recipe.step_seconds
-        if not state.steps or not estimate or not (seconds := estimate(plan)):
-            return None
-        return Expectation(state.steps - state.step, seconds)
-
-    def description_with(self, plan: MemoryPlan) -> Description:
-        planned = plan.settings.planned
-        if self.recipe.module is not None:  # of the user's module, only the batch can be cut up
-            planned = {"micro_batch": plan.settings.micro_batch}
-        return replace(self.description, plan={**planned, "precision": plan.settings.precision})
-
-    def launch(self, plan: MemoryPlan, retention: disks.Retention, checkpoint: Checkpoint | None) -> None:
-        recipe, backend = self.recipe, self.backend
-        self.description = self.description_with(plan)
-        task = recipe.task.for_workers(needs_start=not checkpoint)
-        self.events = self.once(lambda: self.folder.history(until=checkpoint)) if checkpoint else []
-        self.once(lambda: self.folder.begin(self.description, self.events))
-        if checkpoint and not checkpoint.optimizer_file:
-            notice("This checkpoint has only the weights, so the optimizer starts afresh and resuming is inexact.")
-        saver, state = Saver(self.folder, self.description, retention), self.state_at(checkpoint)
-        job = Job(
-            task, recipe.training, recipe.validation, plan, saver, state, checkpoint, self.events, recipe.schedule
-        )
-
-        where = f"{backend.label}, {backend.workers} workers" if backend.workers > 1 else backend.label
-        subject = Subject(f"{self.description.identity.title} ({where})", plan.limit, recipe.data, backend.compiles)
-        self.started.clear()
-        with (
-            stopping_gently(self.stop, can_save=lambda: self.started.is_set() or backend.joined),
-            watching(self.shown, subject, History(self.events, self.description.identity.kind)) as view,
-        ):
-            record, idle = partial(self.record, view), partial(self.idle, view)
-            # Each worker now runs `run_job`, in training/loop.py, and rank 0 sends its events back to `record`.
-            self.folder = run_on(backend, run_job, (job,), on_message=record, on_idle=idle, stop=self.stop)[0]
-            self.once(lambda: self.folder.write_history(self.events))
-        self.events = self.once(lambda: self.events)
-
-    # Record
-
-    def record(self, view: View, event: Event) -> None:
-        self.started.set()
-        self.events.append(event)
-        if self.folder.is_held_by(self.description.attempt):
-            self.folder.append_history(self.events)
-        view.add(event)
-        if event.kind == "notice":
-            notice(event.text or "")
-        if self.on_event and self.callback_error is None:
-            try:
-                self.on_event(event)
-            except BaseException as error:  # the work so far is saved before it is raised
-                self.callback_error = error
-                self.stop.set()
-
-    def idle(self, view: View) -> None:
-        if self.stop.is_set() and not view.stopping:
-            view.say_stopping()
-        view.tick()
-
-    # Finish
-
-    def show_finished(self, step: int) -> None:
-        identity = self.description.identity
-        history = History(self.events, identity.kind)
-        if best := self.folder.checkpoints.best(until=step):
+    def recall_finished(self, step: int) -> None:
+        """Read the events of a run that was finished earlier, and show its summary."""
+        self.recorder.events = self.once(self.folder.history)
+        if not self.shown:
+            return
+        history = self.history()
+        best = self.folder.checkpoints.best(until=step)
+        if best:
             history.stored = best.validation
-        show_finished(identity.title, history)
+        show_finished(self.description.identity.title, history)
 
     def what_was_kept(self) -> str:
         """Tell a user who has stopped the run where it stands, and how to go on."""
@@ -206,18 +253,44 @@ class Trainer:
         if not steps:
             return "Stopped before anything was saved. Run the cell again to start."
         out = repr(str(self.folder.path))
-        resumes_by_itself = self.folder == self.recipe.found.folder and not self.description.identity.doubt
-        again = "Run the cell again" if resumes_by_itself else f"Run the cell again with out={out}"
-        module = "" if self.recipe.module is None else ", module"
-        return f"Stopped, and saved up to step {steps[0]:,}. {again} to go on, or use gpt2nb.open_run({out}{module})."
+        again = "Run the cell again"
+        if self.was_rescued or self.description.identity.doubt:  # the same call would not find the folder
+            again += f" with out={out}"
+        arguments = out if self.module is None else f"{out}, module"
+        return f"Stopped, and saved up to step {steps[0]:,}. {again} to go on, or use gpt2nb.open_run({arguments})."
 
     def warn_if_no_better(self) -> None:
-        history = History(self.events)
-        if history.best and (history.best.loss or 0) > (history.validations[0].loss or 0):
+        history = History(self.recorder.events)
+        if history.best is None:
+            return
+        before = history.validations[0].loss or 0
+        best = history.best.loss or 0
+        if best > before:
             notice(
-                f"Training made the validation loss worse: {history.validations[0].loss:.3f} before, and "
-                f"{history.best.loss:.3f} at best since. Try a lower lr, or more data."
+                f"Training made the validation loss worse: {before:.3f} before, and {best:.3f} at best since. "
+                "Try a lower lr, or more data."
             )
 
-    def once(self, action: Callable[[], T]) -> T:
-        return once(self.backend, self.folder, action)
+
+def _once(backend: Backend, folder: RunFolder, action: Callable[[], T]) -> T:
+    """Do something to the run's folder once, and give the result to every rank that makes the call."""
+
+    def guarded() -> T:
+        try:
+            return action()
+        except OSError as error:
+            raise Error(f"Cannot use {folder.path} for the run: {error}. Pass another `out`.") from error
+
+    return on_rank_zero(backend, guarded)
+
+
+def _plan_of(job: Job) -> dict[str, object]:
+    """Return what the planner chose, as the run stores it."""
+    return {**job.planned, "precision": job.settings.precision}
+
+
+def _reason(error: OutOfMemory) -> str:
+    """Return the one line of the error that says what failed."""
+    lines = str(error).splitlines()
+    line = lines[-1] if "Traceback" in str(error) else lines[0]
+    return line[:200]

@@ -10,7 +10,8 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 from ..display import MiB
-from .forecast import Workload, scored_tokens, sizes
+from ..training.text_job import text_sizes
+from .forecast import Workload, scored_tokens
 
 _FLOAT = 4
 _CURVED = ("gelu", "softmax", "tanh", "sigmoid", "silu", "exp", "erf", "elu", "log", "pool2d")
@@ -45,7 +46,7 @@ def text_step_cost(work: Workload) -> Cost:
     passes = forward.times(config.n_layer + settings.recompute).plus(backward.times(config.n_layer))
     cost = passes.plus(_loss_cost(work)).times(share / settings.micro_batch)
 
-    own = sizes(config, settings)
+    own = text_sizes(config, settings)
     # The gradient's norm and its clearing, and then AdamW's one pass over four tensors or Adafactor's many over two.
     sweeps, operators = (9, 0) if settings.optimizer == "adamw" else (30, 30)
     fresh = own.trained if settings.step_in_backward else 0

@@ -1,20 +1,16 @@
 """What a training step will take, from sizes alone. docs/memory.md compares it with measurements."""
 
-import math
-from collections import Counter
 from dataclasses import dataclass
-from functools import cache
 
 import torch
 
 from ..display import MiB
 from ..model.config import Config
-from ..runs.disks import Sizes
 from ..runtime.backends import Backend
 from ..runtime.host import tunable_allocator
 from ..settings import Resolved
 from ..training import shortlist
-from ..training.optimizers import OPTIMIZERS
+from ..training.text_job import text_sizes
 from .blocks import traced_block
 
 _FLOAT = 4
@@ -38,32 +34,15 @@ class Workload:
     """Whether the CPU's allocator keeps what is freed, which is faster but leaves holes."""
 
 
-def sizes(config: Config, settings: Resolved) -> Sizes:
-    return _sizes(config, settings.lora, bool(settings.freeze), settings.optimizer)
-
-
 def scored_tokens(work: Workload) -> int:
     """How much of the vocabulary a training step scores."""
     return min(work.config.vocab_size, shortlist.SIZE) if work.settings.shortlist else work.config.vocab_size
 
 
-@cache
-def _sizes(config: Config, lora: int, frozen: bool, optimizer: str) -> Sizes:
-    trained, weights = config.shapes, sum(map(math.prod, config.shapes))
-    if frozen:
-        trained = list((Counter(trained) - Counter(config.embedding_shapes)).elements())
-    if lora:
-        adapters = [shape for i, o in config.projections for shape in ((i, lora), (lora, o))] * config.n_layer
-        weights += sum(map(math.prod, adapters))
-        trained = [*adapters, *(config.shapes[-2:] if config.head == "double" else [])]
-    state = sum(map(OPTIMIZERS[optimizer].state_size, trained))
-    return Sizes(_FLOAT * weights, _FLOAT * sum(map(math.prod, trained)), _FLOAT * state)
-
-
 def forecast(work: Workload, rows: int, chunk: int, recompute: int) -> dict[str, int]:
     """The bytes of each part at the step's worst moment, for micro-batches of so many rows."""
     config, settings, naive = work.config, work.settings, work.naive
-    own = sizes(config, settings)
+    own = text_sizes(config, settings)
     tokens, half = rows * work.width, settings.precision != "fp32"
     item = 2 if half else _FLOAT
     stream = tokens * config.n_embd * _FLOAT  # one tensor between blocks

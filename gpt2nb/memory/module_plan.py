@@ -9,7 +9,6 @@ from ..model.state import has_batch_norm
 from ..runs.disks import Sizes
 from ..runtime.backends import Backend
 from ..settings import Resolved, Settings, resolve
-from ..training.module_call import checkpoint_sizes
 from .costs import Cost
 from .forecast import Workload, runtime_size
 from .measured import Profile
@@ -44,7 +43,7 @@ class ModulePlan(Plan):
 
     @property
     def sizes(self) -> Sizes:
-        stored = checkpoint_sizes(self.tracer.call.task.module, self.resolved.optimizer)
+        stored = replace(self.tracer.call, settings=self.resolved).checkpoint_sizes()
         return replace(stored, optimizer=self.parts["optimizer"]) if self._own_optimizer else stored
 
     @property
@@ -81,7 +80,7 @@ class ModulePlan(Plan):
 
     @property
     def _own_optimizer(self) -> bool:
-        return self.tracer.call.task.optimizer is not None
+        return self.tracer.call.optimizer is not None
 
     def _how(self) -> list[str]:
         own = {self.resolved.optimizer: "your optimizer"} if self._own_optimizer else {}
@@ -99,7 +98,7 @@ def plan_module(tracer: Tracer, given: Settings, backend: Backend) -> ModulePlan
         parts = dict(tracer.step(resolved).profile.parts)
         parts["optimizer"] += parts["gradients"] * backend.gradient_copies
         parts["runtime"] = _runtime(tracer, resolved, backend, parts)
-        return ModulePlan(parts, limit, type(tracer.call.task.module).__name__, given, tracer, backend, resolved)
+        return ModulePlan(parts, limit, type(tracer.call.module).__name__, given, tracer, backend, resolved)
 
     whole = plan_for(min(given.micro_batch or share, share))
     if whole.peak <= target or given.micro_batch or given.step_in_backward:
@@ -120,4 +119,4 @@ def _runtime(tracer: Tracer, settings: Resolved, backend: Backend, parts: dict[s
 
 
 def _has_batch_norm(tracer: Tracer) -> bool:
-    return has_batch_norm(tracer.call.task.module)
+    return has_batch_norm(tracer.call.module)

@@ -15,13 +15,15 @@ from ..model.hub import config_of
 from ..runs.disks import Sizes
 from ..runtime.backends import Backend
 from ..runtime.choice import choose_backend
+from ..runtime.hardware import Runtime
 from ..runtime.host import tunable_allocator
 from ..settings import CONTEXT, PLANNED, Resolved, Settings, as_arguments, resolve
-from ..training.module_call import ModuleCall
+from ..training.module_job import ModuleJob, module_job
 from ..training.objectives import Loss
+from ..training.text_job import text_sizes
 from .bf16 import bf16_pays
 from .costs import Cost, text_step_cost
-from .forecast import Workload, forecast, sizes
+from .forecast import Workload, forecast
 from .machines import named_machine
 from .module_plan import plan_module
 from .naive import HABITS, habits
@@ -58,7 +60,7 @@ class TextPlan(Plan):
 
     @property
     def sizes(self) -> Sizes:
-        return sizes(self.work.config, self.resolved)
+        return text_sizes(self.work.config, self.resolved)
 
     @property
     def cost(self) -> Cost:
@@ -149,16 +151,17 @@ def plan(
     For `finetune`, `model` is a name, a folder or a `LanguageModel`, and no weights are read. For `train`, pass what
     that takes. A step is then traced on tensors that have no memory, so the module may be on the "meta" device.
     """
-    if call := module_call(model, dataset, loss, naive, settings):
-        backend = choose_backend(call.given.device, call.given.workers, named_machine(machine))
-        return plan_module(Tracer(call), call.given, backend)
+    if call := module_call(model, dataset, loss, naive, settings, named_machine(machine)):
+        return plan_module(Tracer(call), call.given, call.backend)
     given = Settings.of(settings)
     name, config = describe(model)
     backend = choose_backend(given.device, given.workers, named_machine(machine))
     return make_plan(name, with_head(config, given.head), given, backend, naive=habits(naive))
 
 
-def module_call(model: object, dataset: Any, loss: Loss | None, naive: object, settings: Change) -> ModuleCall | None:
+def module_call(
+    model: object, dataset: Any, loss: Loss | None, naive: object, settings: Change, machine: Runtime | None = None
+) -> ModuleJob | None:
     """The arguments as `train` would take them, or None if they are meant for `finetune`."""
     if not isinstance(model, nn.Module):
         if dataset is not None or loss is not None:
@@ -173,9 +176,8 @@ def module_call(model: object, dataset: Any, loss: Loss | None, naive: object, s
         )
     if naive:
         raise Error("naive is a recipe for GPT-2. Leave it out: your module runs as you wrote it.")
-    call = ModuleCall.of(model, dataset, loss, **{k: v for k, v in settings.items() if k not in _NOT_OF_THE_STEP})
-    call.require_a_batch()
-    return call
+    of_the_step = {name: value for name, value in settings.items() if name not in _NOT_OF_THE_STEP}
+    return module_job(model, dataset, loss, machine, **of_the_step)
 
 
 def describe(model: Any) -> tuple[str, Config]:

@@ -12,16 +12,15 @@ from ..data.batches import Choices, TextBatch
 from ..errors import Error
 from ..model.folder import random_module
 from ..runtime.backends import Backend
-from ..runtime.choice import choose_backend
 from ..runtime.host import keep_freed_memory, returning_freed_memory
 from ..runtime.launch import run_on
 from ..runtime.tpu_free import TpuFree
 from ..runtime.worker import Worker, own_random_state
-from ..settings import Resolved, resolve
-from ..training.module_call import ModuleCall
+from ..settings import Resolved
+from ..training.module_job import ModuleJob
 from ..training.objectives import Loss, NextToken, Objective
 from ..training.step import Stepper
-from ..training.tasks import ModuleTask, text_objective
+from ..training.text_job import text_objective
 from .forecast import Workload
 from .measured import Profile, child_of
 from .module_plan import ModulePlan
@@ -50,9 +49,7 @@ def profile(
     call = module_call(model, dataset, loss, naive, settings)
     if not call or call.given.memory:
         return measure(plan(model, dataset, loss, naive=naive, **settings))
-    backend = choose_backend(call.given.device, call.given.workers)
-    examples = call.split(call.given)[0]
-    return _measure_module(call, resolve(call.given, len(examples), backend.workers, backend.precisions), backend)
+    return _measure_module(call, call.settings, call.backend)
 
 
 def measure(forecast: Plan) -> Profile:
@@ -68,20 +65,20 @@ def _measure_text(forecast: Plan) -> Profile:
     return run_on(forecast.backend, _profile_steps, (forecast,))[0]
 
 
-def _measure_module(call: ModuleCall, settings: Resolved, backend: Backend) -> Profile:
-    if any(each.is_meta for each in call.task.module.parameters()):
+def _measure_module(call: ModuleJob, settings: Resolved, backend: Backend) -> Profile:
+    if any(each.is_meta for each in call.module.parameters()):
         raise Error("A module on the 'meta' device has no weights to run. Forecast it with gpt2nb.plan.")
     with own_random_state():
-        examples = LargestFirst.of(call.split(call.given)[0])
-        return run_on(backend, _profile_module, (call.task, examples, settings, backend))[0]
+        examples = LargestFirst.of(call.training)
+        return run_on(backend, _profile_module, (call.for_workers(True), examples, settings, backend))[0]
 
 
 def _profile_module(
-    worker: Worker, task: ModuleTask, examples: LargestFirst, settings: Resolved, backend: Backend
+    worker: Worker, task: ModuleJob, examples: LargestFirst, settings: Resolved, backend: Backend
 ) -> Profile:
     result = Profile(f"{type(task.module).__name__}, batches of {settings.batch_size:,}")
     keep_freed_memory(False if backend.uses_host_allocator and not worker.in_caller else None)
-    model = task.build(worker, settings, None)
+    model = task.build(worker, None)
     stepper = Stepper(worker, model.objective, settings, model.make_optimizer)
     rows = range(min(settings.batch_size, len(examples)))
     stepper.step(examples, rows, settings.lr, 0).wait()

@@ -19,16 +19,15 @@ import torch
 import torch.nn.functional as F
 from torch.utils._python_dispatch import _disable_current_modes
 
-from ..data.rows import Rows
 from ..display import MiB, counted, duration
 from ..errors import Error
 from ..files import cache_folder, json_content, replace_file
-from ..model.config import Config
 from ..runtime.backends import Backend
 from ..runtime.host import keep_freed_memory
 from ..runtime.launch import run_on
 from ..runtime.worker import HALF_TYPES, Worker, own_random_state
-from ..training.loop import MemoryPlan
+from ..training.job import Job
+from ..training.text_job import TextJob
 from .bf16 import has_bf16
 from .costs import Cost, text_step_cost
 from .forecast import Workload
@@ -145,11 +144,14 @@ def _measure(worker: Worker, precision: str) -> Cost:
     return Cost(product, byte, fault, curve, draw, operator)
 
 
-def text_step_seconds(config: Config, rows: Rows, backend: Backend, plan: MemoryPlan) -> float | None:
-    """For a step of `finetune` on these rows, which are batched with others of like length."""
+def step_seconds(job: Job) -> float | None:
+    """For a step of `finetune` on its rows, which are batched with others of like length."""
+    if not isinstance(job, TextJob):
+        return None
+    rows, backend = job.training, job.backend
     width = rows.width if rows.lengths is None or backend.compiles else math.ceil(np.mean(rows.lengths))
-    work = Workload(config, plan.settings, backend, width, keep_freed=bool(plan.keep_freed))
-    rates = rates_of(backend, plan.settings.precision)
+    work = Workload(job.config, job.settings, backend, width, keep_freed=bool(job.memory.keep_freed))
+    rates = rates_of(backend, job.settings.precision)
     return rates.seconds(text_step_cost(work)) if rates else None
 
 

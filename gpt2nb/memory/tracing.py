@@ -16,7 +16,7 @@ from ..errors import Error
 from ..runtime.tpu_free import TpuFree
 from ..runtime.worker import Worker, own_random_state
 from ..settings import Resolved
-from ..training.module_call import ModuleCall
+from ..training.module_job import ModuleJob
 from ..training.objectives import Loss, Measure, UserLoss
 from ..training.step import Stepper
 from .costs import Cost, CostCounter
@@ -37,9 +37,9 @@ class TracedStep(NamedTuple):
 class Tracer:
     """Traces a call's training step. It keeps its traces, as a search or a slider asks for the same ones again."""
 
-    def __init__(self, call: ModuleCall) -> None:
+    def __init__(self, call: ModuleJob) -> None:
         self.call = call
-        self.examples = LargestFirst.of(call.split(call.given)[0])
+        self.examples = LargestFirst.of(call.training)
         self._traces: dict[object, TracedStep] = {}
         trace = partial(_trace_or_explain, call, self.examples)
         trains_here = call.given.workers == 0  # such a call claims the TPU anyway, and need not be picklable
@@ -52,7 +52,7 @@ class Tracer:
         return self._traces[key]
 
 
-def _trace_or_explain(call: ModuleCall, examples: LargestFirst, settings: Resolved) -> TracedStep:
+def _trace_or_explain(call: ModuleJob, examples: LargestFirst, settings: Resolved) -> TracedStep:
     try:
         with own_random_state(), _disable_current_modes(), torch.enable_grad(), _quiet_fakes():
             return _trace(call, examples, settings)
@@ -60,16 +60,16 @@ def _trace_or_explain(call: ModuleCall, examples: LargestFirst, settings: Resolv
         raise
     except Exception as error:
         raise Error(
-            f"{type(call.task.module).__name__} cannot be traced, so there is no forecast: {_why(error)} "
+            f"{type(call.module).__name__} cannot be traced, so there is no forecast: {_why(error)} "
             "To measure real steps, use gpt2nb.profile(module, dataset, loss). To train with less memory, "
             "pass micro_batch= in place of memory=."
         ) from error
 
 
-def _trace(call: ModuleCall, examples: LargestFirst, settings: Resolved) -> TracedStep:
+def _trace(call: ModuleJob, examples: LargestFirst, settings: Resolved) -> TracedStep:
     worker, rows = Worker(0, 1, torch.device("cpu")), range(settings.micro_batch)
     with FakeTensorMode(allow_non_fake_inputs=True), KnownValues() as values:
-        task = replace(call.task, module=fake_copy(call.task.module))
+        task = replace(call, module=fake_copy(call.module))
         objective = _StrictLoss(task.module, task.loss, values)
         stepper = Stepper(worker, objective, settings, task.make_optimizer)
         stepper.update.scaler.enabled = False  # it would ask whether the step overflowed

@@ -97,12 +97,19 @@ class Description:
     """What `finetune` chose when it first made rows of the data, such as the split. A resumed run keeps it."""
 
     @classmethod
-    def of(cls, identity: Identity, given: Settings, wanted: Settings, resolved: Resolved) -> "Description":
-        """`wanted` is what was `given`, with a stored run's defaults."""
-        settings = {name: getattr(wanted, name) for name in LEARNING}
-        settings |= {"batch_size": resolved.batch_size, "lr": resolved.lr, "clip": resolved.clip}
-        settings["context"] = resolved.context or None
-        return cls(identity, json.loads(json.dumps(settings)), [name for name in given.changed() if name in LEARNING])
+    def of(
+        cls, identity: Identity, given: Settings, resolved: Resolved, rows: dict[str, str] | None = None
+    ) -> "Description":
+        """Describe the run that a call asks for."""
+        settings = json.loads(json.dumps(resolved.learning))
+        return cls(identity, settings, [name for name in given.changed() if name in LEARNING], rows=rows or {})
+
+    def continuing(self, stored: "Description | None", path: Path) -> "Description":
+        """Take over the choices of the run that has begun in `path`, or raise an error if that is another run."""
+        if stored is None:
+            return self
+        stored.require_same(self, path)
+        return replace(self, given=stored.given, plan=stored.plan)
 
     @classmethod
     def from_json(cls, stored: Mapping[str, Any], path: Path) -> "Description":

@@ -11,14 +11,13 @@ import numpy as np
 import torch
 from torch import nn
 from torch.utils._python_dispatch import _disable_current_modes
-from torch.utils.data import default_collate
 
 from ..errors import Error
 from ..model.state import stored_state, trainable, weights_of
 from ..runs import fingerprints
 from ..runs.description import Identity, Source
 from ..runtime.worker import own_random_state
-from .module_call import Collate, ModuleCall, Schedule, require_dataset
+from .module_job import Collate, ModuleJob, Schedule
 from .optimizers import TorchOptimizerOf
 from .trial import PATIENCE_SECONDS, Doubt, seed_host, try_loss
 
@@ -28,9 +27,9 @@ _SECONDS_TO_FIND_THE_PACE = 1
 _OPTIMIZER_STEPS, _STAND_IN_WIDTH = 12, 4
 
 
-def identify(call: ModuleCall) -> Identity:
+def identify(job: ModuleJob) -> Identity:
     """Read the job's data and try its functions, on the CPU. What cannot be established is the identity's `doubt`."""
-    task, module = call.task, call.task.module
+    module = job.module
     shapes = {name: list(each.shape) for name, each in weights_of(module).items()}
     sources = {"model": Source(type(module).__name__, fingerprints.digest([shapes, list(trainable(module))]))}
     # Unseeded first weights differ in every kernel, so they must not stop a named run from resuming.
@@ -38,19 +37,19 @@ def identify(call: ModuleCall) -> Identity:
     behaviour: dict[str, list[float]] = {}
     doubts: list[str] = []
     with own_random_state(), _disable_current_modes():  # so that `track` sees nothing
-        for what, data in (("data", call.dataset), ("validation", call.given.validation)):
-            sources[what] = _data_source(data, call.collate or default_collate, doubts)
+        for what, data in (("data", job.dataset), ("validation", job.given.validation)):
+            sources[what] = _data_source(data, job.collate, doubts)
         with _noting(doubts, "the loss"):
-            behaviour, outline = try_loss(call)
+            behaviour, outline = try_loss(job)
             salt.append(outline)
-        if task.optimizer:
-            made = made_optimizer(task.optimizer, module)
+        if job.optimizer:
+            made = made_optimizer(job.optimizer, module)
             sizes = [len(group["params"]) for group in made.param_groups]
             sources["optimizer"] = Source(type(made).__name__, fingerprints.digest(sizes))
             with _noting(doubts, "the optimizer"):
-                behaviour["optimizer: on fixed gradients"] = _optimizer_moves(task.optimizer, module)
-        if call.schedule:
-            sources["schedule"] = _schedule_source(call.schedule)
+                behaviour["optimizer: on fixed gradients"] = _optimizer_moves(job.optimizer, module)
+        if job.schedule:
+            sources["schedule"] = _schedule_source(job.schedule)
     doubt = doubts[0] if doubts else ""
     return Identity("train", sources, behaviour=behaviour, salt=fingerprints.digest([salt, bool(doubt)]), doubt=doubt)
 
@@ -71,7 +70,6 @@ def _noting(doubts: list[str], what: str) -> Iterator[None]:
 def _data_source(data: Any, collate: Collate, doubts: list[str]) -> Source:
     if isinstance(data, float | None):  # the share to validate on
         return Source(str(data), str(data))
-    require_dataset(data)
     fingerprint = fingerprints.UNKNOWN
     with _noting(doubts, "the data"):
         seed_host()

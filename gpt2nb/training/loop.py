@@ -3,12 +3,11 @@
 import math
 import time
 from collections import deque
-from collections.abc import Callable
 from contextlib import closing
-from dataclasses import dataclass, replace
-from typing import Any
+from dataclasses import replace
+from typing import Any, NamedTuple
 
-from ..data.batches import Examples, Order
+from ..data.batches import Order
 from ..errors import Error
 from ..events import Event
 from ..runs.checkpoints import Checkpoint
@@ -17,75 +16,68 @@ from ..runs.saving import Saver, Snapshot
 from ..runs.state import TrainState
 from ..runtime.host import return_holes_above, returning_freed_memory
 from ..runtime.worker import Worker
-from ..settings import Resolved
 from .clock import Clock
+from .job import Job
 from .keeper import Keeper
-from .schedule import SavePolicy, lr_factor, validation_due
+from .schedule import SavePolicy, validation_due
 from .step import Signals, Stepper, StepResult
-from .tasks import Task
 
-_MOST_SKIPPED = 5  # in a row
-
-
-@dataclass(frozen=True)
-class MemoryPlan:
-    """How the work is cut up to fit in memory. Sizes are one worker's, in bytes."""
-
-    settings: Resolved
-    limit: int
-    peak: int = 0
-    keep_freed: bool | None = None
-    """Whether the CPU's allocator keeps what is freed. None leaves it alone."""
-    unmeasured: int = 0
-    """The forecast of what the device's own gauge leaves out."""
+_MOST_SKIPPED = 5  # steps in a row
+_MOST_SKIPPED_AT_THE_END = 2
 
 
-@dataclass(frozen=True)
-class Job:
-    task: Task
-    training: Examples
-    validation: Examples | None
-    plan: MemoryPlan
-    saver: Saver
+class StartingPoint(NamedTuple):
+    """Where a run stands as its workers start."""
+
     state: TrainState
     checkpoint: Checkpoint | None
     history: list[Event]
-    """Up to the checkpoint."""
-    schedule: Callable[[float], float] | None = None
-    """The user's own, from progress to a factor of the learning rate."""
+    """The events up to the checkpoint."""
 
 
-def run_job(worker: Worker, job: Job) -> RunFolder:
-    """Train until the run is finished or asked to stop. On rank 0, returns the folder that has the last checkpoint."""
-    with returning_freed_memory(then_keep=job.plan.keep_freed):
-        loop = Loop(worker, job)
+class _PendingStep(NamedTuple):
+    """A step whose figures are still on the device."""
+
+    number: int
+    lr: float
+    began: float
+    result: StepResult
+
+
+def run_job(worker: Worker, job: Job, saver: Saver, start: StartingPoint) -> RunFolder:
+    """Train until the run is finished or asked to stop. On rank 0, return the folder that has the last checkpoint."""
+    with returning_freed_memory(then_keep=job.memory.keep_freed):
+        loop = Loop(worker, job, saver, start)
     with closing(loop.keeper):
         loop.run()
     return loop.keeper.saver.folder
 
 
 class Loop:
-    def __init__(self, worker: Worker, job: Job) -> None:
+    def __init__(self, worker: Worker, job: Job, saver: Saver, start: StartingPoint) -> None:
         self.worker = worker
         self.job = job
-        self.settings = job.plan.settings
-        self.state = job.state
-        self.history = list(job.history)
-        self.model = job.task.build(worker, self.settings, job.checkpoint)
+        self.settings = job.settings
+        self.state = start.state
+        self.history = list(start.history)
+
+        self.model = job.build(worker, start.checkpoint)
         self.stepper = Stepper(worker, self.model.objective, self.settings, self.model.make_optimizer)
-        if job.checkpoint:
-            self.stepper.update.restore(job.checkpoint)
+        if start.checkpoint:
+            self.stepper.update.restore(start.checkpoint)
         worker.sync()
+
         self.order = Order(job.training, self.settings.batch_size, self.settings.seed)
         save_seconds = 60 * self.settings.save_minutes
         self.saves = SavePolicy(self.settings.save_every, save_seconds, next_at=self.state.seconds + save_seconds)
-        self.keeper = Keeper(job.saver, self.state.step, self.emit)
+        self.keeper = Keeper(saver, self.state.step, self.emit)
         self.validations = [event for event in self.history if event.kind == "validation"]
-        self.pending: deque[tuple[int, float, float, StepResult]] = deque()
+        self.pending: deque[_PendingStep] = deque()
         self.skipped_in_a_row = 0
         self.stop_requested = False
 
     def run(self) -> None:
+        """Repeat until the end: take a step, validate if that is due, and save if that is."""
         self.emit("start", text=self.worker.device.type, seconds=self.state.seconds, progress=self.state.progress)
         if self.state.step == 0:
             self.validate()
@@ -98,54 +90,73 @@ class Loop:
             loss = self.validate() if self.validation_due(before) else None
             if self.save_due() or loss is not None:
                 self.keep(loss)
-        self.emit("end", text=self.ending, seconds=self.state.seconds, memory=self.worker.gather(self.peak_memory()))
+        peaks = self.worker.gather(self.peak_memory())
+        self.emit("end", text=self.ending, seconds=self.state.seconds, memory=peaks)
 
     @property
     def ending(self) -> str:
         """Why the loop ends, or "" while it goes on."""
+        if self.state.stopped_early:
+            return "stopped early"
         if self.state.finished:
-            return "stopped early" if self.state.stopped_early else "finished"
+            return "finished"
         return "interrupted" if self.stop_requested else ""
 
     def step(self) -> None:
-        before, began = self.state, time.monotonic()
-        factor = self.job.schedule(before.progress) if self.job.schedule else lr_factor(before, self.settings.warmup)
-        lr = self.settings.lr * float(factor)
-        result = self.stepper.step(self.job.training, self.order.rows(before.step), lr, before.step, self.signals)
+        """Take one optimizer step, and report it."""
+        before = self.state
+        began = time.monotonic()
+        lr = self.job.learning_rate(before)
+        rows = self.order.rows(before.step)
+        result = self.stepper.step(self.job.training, rows, lr, before.step, self.signals)
         self.state = replace(before, step=before.step + 1)
-        self.pending.append((self.state.step, lr, began, result))
+
+        # A device that runs ahead would have to wait if its figures were read at once, so they are read a step late.
+        self.pending.append(_PendingStep(self.state.step, lr, began, result))
         self.read_results(keep_pending=self.worker.lag)
         if self.save_due() or self.skipped_in_a_row or self.validation_due(before):
             self.read_results(keep_pending=0)
-        if self.job.plan.keep_freed:
-            return_holes_above(self.job.plan.peak)
+        if self.job.memory.keep_freed:
+            return_holes_above(self.job.memory.peak)
 
     def signals(self) -> Signals:
-        """What this worker tells the others. It is asked late in a step, so that a stop need not wait for the next."""
+        """Return what this worker tells the others. It is asked late in a step, so that a stop is heard soon."""
         return Signals(self.worker.link.stop_requested(), self.clock.read(), [self.peak_memory()])
 
     def read_results(self, keep_pending: int) -> None:
         """Read the results of all steps but the last `keep_pending`, report them, and take in what the ranks agreed."""
         while len(self.pending) > keep_pending:
-            step, lr, began, result = self.pending.popleft()
-            figures, agreed = result.figures, result.agreed
-            ended = self.pending[0][2] if self.pending else time.monotonic()
+            step = self.pending.popleft()
+            agreed = step.result.agreed  # this waits for the device
+            ended = self.pending[0].began if self.pending else time.monotonic()
             self.state = replace(self.state, seconds=max(self.state.seconds, agreed.seconds))
             self.stop_requested |= agreed.stop
-            timing = {"step_seconds": ended - began, "seconds": self.state.seconds}
-            progress = replace(self.state, step=step).progress
-            self.emit("step", step, lr=lr, **figures, **timing, progress=progress, memory=agreed.memory)
-            self.skipped_in_a_row = self.skipped_in_a_row + 1 if result.skipped else 0
-            if self.skipped_in_a_row:
-                self.note_skipped(step)
+            self.emit(
+                "step",
+                step.number,
+                lr=step.lr,
+                step_seconds=ended - step.began,
+                seconds=self.state.seconds,
+                progress=replace(self.state, step=step.number).progress,
+                memory=agreed.memory,
+                **step.result.figures,
+            )
+            if step.result.skipped:
+                self.note_skipped(step.number)
+            else:
+                self.skipped_in_a_row = 0
 
     def note_skipped(self, step: int) -> None:
-        last = self.state.finished and step == self.state.step
-        if self.skipped_in_a_row >= (min(2, step) if last else _MOST_SKIPPED):
+        """Report a step whose loss or gradient was not finite, and end the run if there have been too many."""
+        self.skipped_in_a_row += 1
+        is_last = self.state.finished and step == self.state.step
+        limit = min(_MOST_SKIPPED_AT_THE_END, step) if is_last else _MOST_SKIPPED
+        if self.skipped_in_a_row >= limit:
+            folder = self.keeper.saver.folder.path
             raise Error(
                 f"Training stopped at step {step}: the loss or its gradient was NaN or infinite "
-                f"{self.skipped_in_a_row} times in a row. Checkpoints in {self.job.saver.folder.path} from before then "
-                "are kept. Try a lower lr or precision='fp32', and check the data for NaN."
+                f"{self.skipped_in_a_row} times in a row. Checkpoints in {folder} from before then are kept. "
+                "Try a lower lr or precision='fp32', and check the data for NaN."
             )
         text = f"Step {step} was skipped: its loss or gradient was not finite."
         if self.settings.step_in_backward:
@@ -158,14 +169,12 @@ class Loop:
         return validation_due(before, self.state, last, self.settings.eval_every, epoch)
 
     def validate(self) -> float | None:
-        """Score the validation data, show a sample, and stop the run if patience has run out."""
-        with returning_freed_memory(then_keep=self.job.plan.keep_freed):
+        """Score the validation data, show a sample, and stop the run if patience has run out. Return the loss."""
+        with returning_freed_memory(then_keep=self.job.memory.keep_freed):
             figures = self.stepper.evaluate(self.job.validation) if self.job.validation else {}
         loss = figures["loss"] if math.isfinite(figures.get("loss", math.nan)) else None
         if figures:
-            to_beat = min((each.loss or 0.0 for each in self.validations if each.best), default=math.inf)
-            best = self.state.step > 0 and loss is not None and loss < to_beat  # step 0 is the yardstick, no candidate
-            self.validations.append(self.emit("validation", **figures, best=best))
+            self.validations.append(self.emit("validation", **figures, best=self.is_best(loss)))
             if self.out_of_patience():
                 self.state = replace(self.state, stopped_early=True)
         else:
@@ -174,6 +183,12 @@ class Loop:
             self.sample()
         self.worker.barrier()
         return loss
+
+    def is_best(self, loss: float | None) -> bool:
+        """Return True if `loss` is the lowest so far. The model before training does not take part."""
+        if loss is None or self.state.step == 0:
+            return False
+        return all(loss < (event.loss or 0.0) for event in self.validations if event.best)
 
     def out_of_patience(self) -> bool:
         """Return True if none of the last `patience` validations was a new best."""
@@ -185,7 +200,8 @@ class Loop:
 
     def sample(self) -> None:
         try:
-            if sample := self.model.sample():
+            sample = self.model.sample()
+            if sample:
                 self.emit("sample", prompt=sample.prompt, text=sample.text)
         except Error as error:
             self.emit("notice", text=f"There is no sample. {error}")
@@ -220,9 +236,10 @@ class Loop:
         )
 
     def peak_memory(self) -> int:
-        return self.worker.peak_memory() + self.job.plan.unmeasured
+        return self.worker.peak_memory() + self.job.memory.unmeasured
 
     def emit(self, kind: str, step: int | None = None, **fields: Any) -> Event:
+        """Make an event. Rank 0 also sends it to the caller."""
         event = Event(kind, self.state.step if step is None else step, **fields)
         if self.worker.rank == 0:
             self.history.append(event)

@@ -1,9 +1,11 @@
 """One optimizer step, and one pass over the validation data."""
 
 import math
+from collections import defaultdict
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
+from itertools import chain
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -20,10 +22,10 @@ from .updates import Totals, Update, UpdateInBackward
 
 
 class Signals(NamedTuple):
-    """What the ranks must agree on. It rides on the gradients' reduction, as numbers that are summed."""
+    """What the ranks must agree on. It is sent with the gradients, as more numbers to sum over the ranks."""
 
     stop: bool = False
-    """Whether any rank was asked to."""
+    """Whether any rank was asked to stop."""
     seconds: float = 0.0
     """Rank 0's clock counts for all."""
     memory: Sequence[int] = (0,)
@@ -41,7 +43,7 @@ class Signals(NamedTuple):
 
 @dataclass
 class StepResult:
-    """It stays on the device until something of it is asked for, and is then read in one piece."""
+    """The figures of one step. They stay on the device until one is asked for, and are then all read at once."""
 
     packed: Tensor
 
@@ -51,6 +53,7 @@ class StepResult:
         return Totals(skipped, grad_norm, loss, tokens), Signals.unpack(*signals)
 
     def wait(self) -> Totals:
+        """Wait until the device has finished the step, and return its totals."""
         return self._read[0]
 
     @property
@@ -69,7 +72,7 @@ class StepResult:
 
     @property
     def figures(self) -> dict[str, Any]:
-        """For the step's event."""
+        """The fields for the step's event."""
         totals = self.wait()
         if totals.skipped:
             return {"loss": math.nan, "grad_norm": math.nan, "tokens": 0}
@@ -77,12 +80,16 @@ class StepResult:
 
 
 class Stepper:
+    """Runs the model on a worker's share of each batch, a micro-batch at a time."""
+
     def __init__(
         self, worker: Worker, objective: Objective, settings: Resolved, make_optimizer: MakeOptimizer | None = None
     ) -> None:
-        self.worker, self.objective, self.settings = worker, objective, settings
-        kind = UpdateInBackward if settings.step_in_backward else Update
-        self.update = kind(worker, objective, settings, make_optimizer)
+        self.worker = worker
+        self.objective = objective
+        self.settings = settings
+        update_rule = UpdateInBackward if settings.step_in_backward else Update
+        self.update = update_rule(worker, objective, settings, make_optimizer)
         worker.set_precision(settings.precision)
         worker.in_lockstep = objective.same_on_all_ranks
 
@@ -93,35 +100,37 @@ class Stepper:
         scaler = self.update.scaler
         while True:
             result = self._attempt(examples, rows, lr, number, signals)
-            if not scaler.enabled or not scaler.adjust(result.skipped, result.overflowed):
+            try_again = scaler.enabled and scaler.adjust(result.skipped, result.overflowed)
+            if not try_again:
                 return result
 
     def _attempt(
         self, examples: Examples, rows: Sequence[int], lr: float, number: int, signals: Callable[[], Signals]
     ) -> StepResult:
-        worker, update = self.worker, self.update
+        worker = self.worker
         # The random generators are seeded from the step's number, so a checkpoint needs none of their state.
-        worker.seed(int(np.random.SeedSequence([self.settings.seed, number, worker.rank]).generate_state(1)[0]))
+        seeds = np.random.SeedSequence([self.settings.seed, number, worker.rank])
+        worker.seed(int(seeds.generate_state(1)[0]))
         self.objective.module.train()
         self.objective.begin_step(examples, number)
-        update.begin(lr)
-        # A short batch with fewer micro-batches would be a new program to compile.
-        missing = self.settings.batch_size - len(rows) if worker.compiles and worker.in_lockstep else 0
-        parts = self._micro_batches([*rows, *[PADDING] * missing])
-        if self.objective.needs_company:
-            parts = [self._in_company(part, len(examples)) for part in parts]
+        self.update.begin(lr)
+
+        parts = self._training_micro_batches(rows, len(examples))
         for index, part in enumerate(parts):
-            if index:
-                worker.sync()  # the last micro-batch is one program with the update
-            if (batch := examples.batch(part, rows, worker.fixed_shapes)) is not None:
-                update.backward(self._measure(worker.move(batch)), last=index == len(parts) - 1)
-        packed = update.step(worker.numbers(signals().pack(worker)))
+            if index > 0:
+                worker.sync()  # on a TPU each micro-batch is one program, and the last is one with the update
+            batch = examples.batch(part, rows, worker.fixed_shapes)
+            if batch is not None:
+                self.update.backward(self._forward(batch), last=index == len(parts) - 1)
+
+        # The gradients are summed over the workers and clipped, and the optimizer steps: see updates.py.
+        packed = self.update.step(worker.numbers(signals().pack(worker)))
         worker.sync()
         return StepResult(packed)
 
     @torch.no_grad()
     def evaluate(self, examples: Examples) -> dict[str, Any]:
-        """The loss over all of `examples`, each counted once, and whatever else the objective reports."""
+        """Return the loss over all of `examples`, each counted once, and whatever else the objective reports."""
         worker = self.worker
         self.objective.module.eval()
         rows = list(range(len(examples)))
@@ -129,28 +138,42 @@ class Stepper:
             rows = np.argsort(examples.lengths, kind="stable").tolist()
         measured = []
         for part in self._micro_batches(rows):
-            if (batch := examples.batch(part, rows, worker.fixed_shapes)) is not None:
-                measured.append(self._measure(worker.move(batch)).stacked())
+            batch = examples.batch(part, rows, worker.fixed_shapes)
+            if batch is not None:
+                measured.append(self._forward(batch).stacked())
                 worker.sync()
         own = [dict(zip(names, values.cpu().tolist())) for names, values in measured]
-        sums: dict[str, float] = {}
-        for figures in (each for theirs in worker.gather(own) for each in theirs):
-            sums |= {name: sums.get(name, 0.0) + value for name, value in figures.items()}
-        if not sums.get("count"):
+        sums: dict[str, float] = defaultdict(float)
+        for figures in chain.from_iterable(worker.gather(own)):
+            for name, value in figures.items():
+                sums[name] += value
+        if not sums["count"]:
             return {}
         return {"loss": sums["loss"] / sums["count"], "tokens": round(sums["count"]), **self.objective.report(sums)}
+
+    def _training_micro_batches(self, rows: Sequence[int], count: int) -> list[list[int]]:
+        """Return this worker's micro-batches of one batch. The data has `count` rows in all."""
+        if self.worker.compiles and self.worker.in_lockstep:  # fewer micro-batches would be a new program to compile
+            missing = self.settings.batch_size - len(rows)
+            rows = [*rows, *[PADDING] * missing]
+        parts = self._micro_batches(rows)
+        if self.objective.needs_company:
+            return [self._in_company(part, count) for part in parts]
+        return parts
 
     def _micro_batches(self, rows: Sequence[int]) -> list[list[int]]:
         worker = self.worker
         return micro_batches(rows, worker.rank, worker.size, self.settings.micro_batch, worker.fixed_shapes)
 
     def _in_company(self, part: list[int], count: int) -> list[int]:
-        """Fill up a micro-batch that has only one of the `count` rows, with those that follow it in the data."""
+        """Fill up a micro-batch of one row, which batch norm cannot take, with the rows that follow it in the data."""
         rows = [row for row in part if row != PADDING]
         if len(rows) != 1:
             return part
         return [(rows[0] + offset) % count for offset in range(min(self.settings.micro_batch, count))]
 
-    def _measure(self, batch: object) -> Measure:
+    def _forward(self, batch: object) -> Measure:
+        """Run the forward pass on the device, and return the loss."""
+        batch = self.worker.move(batch)
         with self.worker.autocast(self.settings.precision):
             return self.objective(batch, self.update.scaler.scale)

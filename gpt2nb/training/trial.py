@@ -15,14 +15,13 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
-from torch.utils.data import default_collate
 
 from ..errors import Error
 from ..model.state import stored_state, trainable
 from ..runs import fingerprints
 from ..runtime.pickling import copied
 from ..runtime.worker import Worker
-from .module_call import ModuleCall
+from .module_job import ModuleJob
 from .objectives import Measure, UserLoss
 
 PATIENCE_SECONDS = 20
@@ -41,34 +40,33 @@ def seed_host() -> None:
     _CPU.seed_host(0)
 
 
-def try_loss(call: ModuleCall) -> tuple[dict[str, list[float]], list[object]]:
+def try_loss(job: ModuleJob) -> tuple[dict[str, list[float]], list[object]]:
     """Return the job's losses and metrics by trial, and an outline of whatever else was seen of it.
 
     It is tried at its first weights, and at fixed random ones. Those show what a layer that starts at zero hides,
     and are the same for a module whose first weights were not seeded.
     """
     with _forward_only():
-        trial = _Trial(call)
+        trial = _Trial(job)
         trial.require_a_sum()
         trial.require_the_same_twice()
         results, outline = trial.results()
         del trial  # before the next copy is made
         with suppress(Exception):  # not every module can do with any weights
-            results |= _Trial(call, random_weights=True).results()[0]
+            results |= _Trial(job, random_weights=True).results()[0]
     if not results:
         raise Doubt("the loss is not finite at first")
     return results, outline
 
 
 class _Trial:
-    def __init__(self, call: ModuleCall, random_weights: bool = False) -> None:
-        task = call.task
-        self.module, loss, metrics = copied((task.module, task.loss, task.metrics))
+    def __init__(self, job: ModuleJob, random_weights: bool = False) -> None:
+        self.module, loss, metrics = copied((job.module, job.loss, job.metrics))
         self.objective = UserLoss(self.module, loss, metrics)
-        self.collate = call.collate or default_collate
-        self.dataset = call.dataset
-        most_rows = _ROWS_ON_A_BUDGET if call.given.memory else _ROWS
-        rows = min(most_rows, call.given.micro_batch or most_rows, call.given.batch_size or most_rows)
+        self.collate = job.collate
+        self.dataset = job.dataset
+        most_rows = _ROWS_ON_A_BUDGET if job.given.memory else _ROWS
+        rows = min(most_rows, job.given.micro_batch or most_rows, job.given.batch_size or most_rows)
         places = np.linspace(0, len(self.dataset) - 1, _BATCHES * rows).astype(int)
         self.batches = [places[first::_BATCHES].tolist() for first in range(_BATCHES)]
         seed_host()

@@ -5,6 +5,7 @@ from contextlib import contextmanager
 from typing import Any
 
 import ipywidgets
+from torch.utils.data import default_collate
 
 from ..display import html_text
 from ..errors import Error
@@ -19,7 +20,7 @@ from ..memory.tracing import Tracer
 from ..model.config import PUBLISHED
 from ..runtime.choice import choose_backend
 from ..settings import PLANNED, Settings, as_arguments
-from ..training.module_call import ModuleCall
+from ..training.module_job import ModuleJob
 from ..training.objectives import Loss
 from ..training.optimizers import OPTIMIZERS
 from .charts import FIRST, SECOND, Chart, Series, blocks_chart, unit_for
@@ -39,7 +40,7 @@ def planner(
     **settings: Any,
 ) -> Panel:
     """Try settings against a machine's memory. The arguments are `plan`'s, and give the controls their first values."""
-    call = module_call(model, dataset, loss, False, settings)
+    call = module_call(model, dataset, loss, False, settings, named_machine(machine))
     return ModulePlanner(call, machine) if call else TextPlanner(model, machine, settings)
 
 
@@ -206,12 +207,12 @@ class TextPlanner(PlannerPanel):
 class ModulePlanner(PlannerPanel):
     plan: ModulePlan
 
-    def __init__(self, call: ModuleCall, machine: str | None) -> None:
+    def __init__(self, call: ModuleJob, machine: str | None) -> None:
         self._tracer = Tracer(call)
         controls = _controls(_first_values(self._forecast({"machine": machine, **call.given.changed()})), machine)
         for name in ("batch_size", "micro_batch"):  # each new size takes a trace
             controls[name].continuous_update = False
-        if call.task.optimizer:
+        if call.optimizer:
             del controls["optimizer"], controls["step_in_backward"]
         super().__init__(controls, call.given)
 
@@ -225,8 +226,9 @@ class ModulePlanner(PlannerPanel):
 
     def _call(self) -> str:
         call, settings = self._tracer.call, self.plan.settings
-        own: Change = {"collate": call.collate, "optimizer": call.task.optimizer, "schedule": call.schedule}
-        own |= {"metrics": call.task.metrics}
+        own: Change = {"collate": None if call.collate is default_collate else call.collate}
+        own |= {"optimizer": call.optimizer, "schedule": call.schedule}
+        own |= {"metrics": call.metrics}
         if not isinstance(settings.get("validation"), float | None):
             own["validation"] = settings.pop("validation")
         named = "".join(f"{name}={name}, " for name, value in own.items() if value is not None)

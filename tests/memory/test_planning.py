@@ -166,11 +166,11 @@ def test_train_halves_its_micro_batch(scarce):
 def test_a_worker_that_the_system_kills_is_replaced(monkeypatch):
     plain = trainer.run_job
 
-    def killed_once(worker, job):
+    def killed_once(worker, job, saver, start):
         if not Path("killed").exists():
             Path("killed").touch()
             os.kill(os.getpid(), signal.SIGKILL)
-        return plain(worker, job)
+        return plain(worker, job, saver, start)
 
     monkeypatch.setattr(trainer, "run_job", killed_once)
     with pytest.warns(gpt2nb.Notice, match="killed by the system"):

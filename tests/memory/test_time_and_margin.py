@@ -9,7 +9,7 @@ import gpt2nb
 from gpt2nb.files import cache_folder
 from gpt2nb.memory import retreat, timing
 from gpt2nb.runtime.host import tunable_allocator
-from gpt2nb.training.loop import MemoryPlan
+from gpt2nb.training.job import MemoryUse
 
 HERE = {"device": "cpu", "workers": 0}
 
@@ -71,7 +71,7 @@ def test_the_naive_recipe_at_a_short_context_peaks_on_the_embeddings_gradients()
 
 @pytest.mark.skipif(not tunable_allocator(), reason="only glibc's allocator is tuned")
 def test_steps_keep_freed_memory_and_validation_gives_it_back(tmp_path, monkeypatch):
-    monkeypatch.setattr(retreat, "MemoryPlan", lambda settings, limit: MemoryPlan(settings, limit, limit, True))
+    monkeypatch.setattr(retreat, "MemoryUse", lambda limit: MemoryUse(limit, limit, True))
     log = tmp_path / "returned"
 
     def loss(net, batch):

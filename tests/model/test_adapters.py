@@ -13,7 +13,7 @@ import gpt2nb
 from gpt2nb.data.batches import TextBatch
 from gpt2nb.model.lora import new_rows
 from gpt2nb.settings import Settings, resolve
-from gpt2nb.training.tasks import text_objective
+from gpt2nb.training.text_job import text_objective
 
 KINDS = ["gpt2", "llama", "qwen2", "gpt_neox"]
 IDS = torch.arange(60, 100).view(2, 20)

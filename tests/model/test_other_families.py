@@ -22,7 +22,7 @@ from gpt2nb.generation.decode import Prompt
 from gpt2nb.generation.sampling import Sampling
 from gpt2nb.model.hf import FAMILIES
 from gpt2nb.settings import Settings, resolve
-from gpt2nb.training.tasks import text_objective
+from gpt2nb.training.text_job import text_objective
 from gpt2nb.widgets.shading import label
 
 KINDS = list(FAMILIES)

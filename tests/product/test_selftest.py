@@ -20,16 +20,16 @@ def test_it_passes_on_the_cpu_with_no_download_and_names_nobody(monkeypatch, cap
 
 
 def test_a_gradient_that_is_wrong_only_at_the_real_vocabulary_fails_it(monkeypatch, capsys):
-    def as_on_an_m1(worker, job):
+    def as_on_an_m1(worker, job, saver, start):
         from gpt2nb.model.output import OutputLayer
 
         if worker.in_caller:
-            return run_job(worker, job)
-        if job.checkpoint:
-            raise gpt2nb.Error(f"Could not read {job.checkpoint.path}")
+            return run_job(worker, job, saver, start)
+        if start.checkpoint:
+            raise gpt2nb.Error(f"Could not read {start.checkpoint.path}")
         plain = OutputLayer.backward
         OutputLayer.backward = lambda self, gradient: plain(self, gradient * (torch.arange(gradient.shape[1]) < 32767))
-        return run_job(worker, job)
+        return run_job(worker, job, saver, start)
 
     monkeypatch.setattr(trainer, "run_job", as_on_an_m1)
     assert main(["doctor", "--run", "--device=cpu"]) == 1

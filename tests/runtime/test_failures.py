@@ -98,7 +98,7 @@ def test_nccl_gives_up_in_minutes_while_ranks_still_wait_hours_for_a_save(monkey
 
 
 def test_large_gradients_leave_during_the_backward_pass_to_the_same_result(monkeypatch):
-    def counting_job(worker, job):
+    def counting_job(worker, job, saver, start):
         plain, early = distributed.all_reduce, []
 
         def all_reduce(*args, **kwargs):
@@ -107,7 +107,7 @@ def test_large_gradients_leave_during_the_backward_pass_to_the_same_result(monke
 
         with pytest.MonkeyPatch.context() as patch:
             patch.setattr(distributed, "all_reduce", all_reduce)
-            result = run_job(worker, job)
+            result = run_job(worker, job, saver, start)
         Path(f"early-{worker.size}-{worker.rank}").write_text(str(sum(early)), "utf-8")
         return result
 
@@ -171,7 +171,7 @@ def test_a_worker_that_holds_the_gil_ends_with_a_killed_caller():
 
 @pytest.mark.parametrize("fault", ["removed", "full"])
 def test_a_lost_temporary_folder_costs_no_work(fault, monkeypatch, tmp_path):
-    def job_that_loses_it(worker, job):
+    def job_that_loses_it(worker, job, saver, start):
         send = worker.link.send
 
         def sending(event):
@@ -185,7 +185,7 @@ def test_a_lost_temporary_folder_costs_no_work(fault, monkeypatch, tmp_path):
             send(event)
 
         worker.link.send = sending
-        return run_job(worker, job)
+        return run_job(worker, job, saver, start)
 
     if not Path("/dev/full").exists():
         pytest.skip("needs /dev/full")

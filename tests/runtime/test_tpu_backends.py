@@ -32,7 +32,7 @@ def device(request):
 def counts(monkeypatch):
     """After a run that compiles, `counts()` gives (kind, step, compiled, executed) for rank 0's events."""
 
-    def counted_job(worker, job):
+    def counted_job(worker, job, saver, start):
         def executed():
             if worker.device.type == "tpu":
                 return sys.modules["torch_tpu._internal.device._device_module"].TpuDeviceModule._get_cache_requests()
@@ -44,7 +44,7 @@ def counts(monkeypatch):
         seen, send = [], worker.link.send
         if worker.compiles and worker.rank == 0:
             worker.link.send = lambda e: (seen.append((e.kind, e.step, worker.compilations(), executed())), send(e))
-        result = run_job(worker, job)
+        result = run_job(worker, job, saver, start)
         if seen:
             torch.save(seen, "counts")
         return result
@@ -88,11 +88,11 @@ def test_losses_are_read_a_step_late():
         print("forward")
         return net(x).square().mean()
 
-    def echoing_job(worker, job):
+    def echoing_job(worker, job, saver, start):
         send = worker.link.send
         worker.link.send = lambda event: (print(event.kind, file=log, flush=True), send(event))
         with open("log", "w", encoding="utf-8") as log, contextlib.redirect_stdout(log):
-            return run_job(worker, job)
+            return run_job(worker, job, saver, start)
 
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(trainer, "run_job", echoing_job)
@@ -132,10 +132,10 @@ def test_bf16(device):
 
 
 def three_more_steps(device):
-    def three_steps(worker, job):
+    def three_steps(worker, job, saver, start):
         asked = itertools.count(1)
         worker.link.stop_requested = lambda: next(asked) >= 3 - worker.lag
-        return run_job(worker, job)
+        return run_job(worker, job, saver, start)
 
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(trainer, "run_job", three_steps)

@@ -28,7 +28,7 @@ from gpt2nb.runtime.worker import HALF_TYPES, Worker
 from gpt2nb.settings import Settings, resolve
 from gpt2nb.training import objectives
 from gpt2nb.training.step import Stepper
-from gpt2nb.training.tasks import text_objective
+from gpt2nb.training.text_job import text_objective
 
 aten = torch.ops.aten
 PRECISIONS = pytest.mark.parametrize("precision", ["fp32", "bf16", "fp16"])

@@ -1,0 +1,200 @@
+"""Finding the model that `finetune` starts from: its config, tokenizer and fingerprint, but not yet its weights."""
+
+import os
+from contextlib import suppress
+from dataclasses import asdict, dataclass, replace
+from pathlib import Path
+
+from ..data.templated import TemplateFormat, turn_format
+from ..errors import Error, notice
+from ..files import Name
+from ..memory.planner import describe
+from ..model.config import PUBLISHED, Config
+from ..model.folder import ADAPTER_CONFIG, read_config
+from ..model.grow import missing_tokens
+from ..model.hub import HubModel, canonical, fetch, folder_of, local_folder
+from ..runs import fingerprints, format1
+from ..runs.description import Description, Identity, Source
+from ..runs.folder import RunFolder, is_run_folder, owning_run
+from ..runs.weights import model_folder, sound_description
+from ..settings import Settings
+from ..tokenizer import Tokenizer
+from ..training.text_job import StartingWeights
+from .language_model import LanguageModel
+from .loading import checkpoint_at, load
+from .run import Run
+from .sharing import Provenance
+
+
+@dataclass(frozen=True, kw_only=True)
+class ModelSource:
+    name: str
+    fingerprint: str
+    details: dict[str, str]
+    """Fingerprints of what else the model computes with: its config, its tokenizer's files, its frozen weights."""
+    config: Config
+    weights: StartingWeights | None
+    """None if they are gone, and the run must do with its own."""
+    tokenizer: Tokenizer | None
+    """None for a model on the Hub, until `pinned` fetches it."""
+    origin: str = ""
+    """A fingerprint of the path of the model's folder."""
+    frozen: frozenset[str] = frozenset()
+    base: HubModel | None = None
+    """The model on the Hub that it descends from."""
+
+    def identity(self, data: dict[str, Source]) -> Identity:
+        """Return the identity of a run of this model on that data."""
+        sources = {"model": Source(self.name, self.fingerprint), **data}
+        base = asdict(self.base) if self.base else {}
+        return Identity("finetune", sources, self.details, origin=self.origin, base=base)
+
+    def pinned(self, folder: RunFolder, stored: Description | None) -> "ModelSource":
+        """Fix the model's commit on the Hub, config and tokenizer. A run that has begun keeps those that it had."""
+        if stored is None or stored.identity.sources["model"].fingerprint != self.fingerprint:
+            return self._as_published()
+        source = self._at(HubModel(**stored.identity.base)) if stored.identity.base else self
+        own_files = sound_description(folder)
+        if own_files is None:
+            return source._as_published()
+
+        config = replace(read_config(own_files), untrained=self.config.untrained)
+        tokenizer = Tokenizer.from_folder(own_files)
+        is_accepted = stored.identity.details == self.details  # if not, the call is refused later
+        if is_accepted and self.tokenizer and _conventions(self.tokenizer) != _conventions(tokenizer):
+            notice(
+                f"The special tokens or the chat template of {self.name} are not those that the run began "
+                "with, and it keeps its own. To train with the new ones, pass another `out`."
+            )
+        return replace(source, config=config, tokenizer=tokenizer)
+
+    def _at(self, commit: HubModel) -> "ModelSource":
+        weights = commit if isinstance(self.weights, HubModel) else self.weights
+        return replace(self, base=commit, weights=weights)
+
+    def _as_published(self) -> "ModelSource":
+        source = self
+        if isinstance(self.weights, HubModel):
+            files = fetch(self.weights, weights=False)
+            source = self._at(self.weights.as_in(files))
+            source = replace(source, config=read_config(files), tokenizer=Tokenizer.from_folder(files))
+        assert source.tokenizer is not None
+        new_tokens = missing_tokens(source.config, source.tokenizer)
+        return replace(source, config=source.config.with_new_tokens(new_tokens))
+
+
+def find_model(
+    model: Name | LanguageModel | Run, data: dict[str, Source], out: Name | None, given: Settings
+) -> ModelSource:
+    """Find the model to start from. The other arguments find its run, in case the model's folder is gone or changed."""
+    if isinstance(model, Run):
+        return _in_memory(model.language_model())
+    if isinstance(model, LanguageModel):
+        return _in_memory(model)
+    earlier = _as_an_earlier_run_had_it(Path(model), data, out, given) if isinstance(model, str | os.PathLike) else None
+    if earlier is None:
+        return _by_name(model)
+    if Path(model).expanduser().exists():
+        with suppress(Error):
+            current = _by_name(model)
+            if current.fingerprint == earlier.fingerprint:
+                return current
+    notice(f"{model} has changed or is gone since the run began from it, so the run goes on from its own checkpoint.")
+    return earlier
+
+
+def _by_name(model: Name) -> ModelSource:
+    if is_run_folder(model) or checkpoint_at(model) or _is_adapter(model):
+        return replace(_in_memory(load(model)), origin=_origin(model))
+    name, config = describe(model)
+    folder = local_folder(model)
+    if folder is None:  # a model on the Hub is known by its name, so that resuming needs no download
+        hub = HubModel(str(model))
+        fingerprint = canonical(str(model))
+        return ModelSource(
+            name=name, fingerprint=fingerprint, details={}, config=config, weights=hub, tokenizer=None, base=hub
+        )
+    return ModelSource(
+        name=name,
+        fingerprint=fingerprints.of_weight_files(folder),
+        details={"model": fingerprints.digest([config.computation, fingerprints.of_tokenizer_files(folder)])},
+        config=config,
+        weights=model,
+        tokenizer=Tokenizer.from_folder(folder),
+        origin=_origin(model),
+        base=Provenance.of_folder(folder).base,
+    )
+
+
+def _in_memory(model: LanguageModel) -> ModelSource:
+    module = model.module
+    frozen = [name for name, weight in module.named_parameters() if not weight.requires_grad]
+    if len(frozen) == len(list(module.parameters())):
+        frozen = []  # that is done for inference, and is no choice among the weights
+    return ModelSource(
+        name=model.name,
+        fingerprint=f"{fingerprints.of_weights(module.state_dict()):08x}-{model.tokenizer.fingerprint[:8]}",
+        details={"model": fingerprints.digest([module.config.computation, frozen])},
+        config=module.current_config(),
+        weights=module,
+        tokenizer=model.tokenizer,
+        frozen=frozenset(frozen),
+        base=model.provenance.base,
+    )
+
+
+def _as_an_earlier_run_had_it(
+    model: Path, data: dict[str, Source], out: Name | None, given: Settings
+) -> ModelSource | None:
+    """Find a run that began from the folder `model`, if that is gone, or is another run's and so may have moved on.
+
+    A checkpoint is enough to go on, so a run outlives the model that it began from.
+    """
+    is_gone = not model.expanduser().exists() and canonical(str(model)) not in PUBLISHED
+    may_have_moved_on = out is not None and owning_run(model)
+    if not is_gone and not may_have_moved_on:
+        return None
+    folders = RunFolder.defaults() if out is None else [RunFolder.at(out)]
+    for folder in folders:
+        checkpoints = folder.checkpoints.listed()
+        stored = folder.description() if checkpoints else None
+        if stored is None or not _began_from(stored.identity, model):
+            continue
+        identity = replace(stored.identity, sources=stored.identity.sources | data)
+        if out is None and folder != RunFolder.default(identity, given):
+            continue
+        own_files = model_folder(checkpoints[0])
+        if (own_files / "config.json").exists():
+            return ModelSource(
+                name=identity.sources["model"].name,
+                fingerprint=identity.sources["model"].fingerprint,
+                details=identity.details,
+                config=replace(read_config(own_files), head=stored.settings["head"]),
+                weights=None,
+                tokenizer=Tokenizer.from_folder(own_files),
+                origin=identity.origin,
+            )
+    return None
+
+
+def _began_from(identity: Identity, model: Path) -> bool:
+    if identity.kind == "finetune" and not identity.details:
+        return format1.began_from(model, *identity.sources["model"])
+    return identity.origin == _origin(model)
+
+
+def _is_adapter(model: Name) -> bool:
+    is_published = not local_folder(model) and canonical(str(model)) in PUBLISHED
+    return not is_published and (folder_of(model) / ADAPTER_CONFIG).exists()
+
+
+def _origin(folder: Name) -> str:
+    """Return a fingerprint of a path. It tells one path from another, and gives none away to whoever gets the run."""
+    return fingerprints.digest([os.path.abspath(os.path.expanduser(folder))])
+
+
+def _conventions(tokenizer: Tokenizer) -> tuple[object, ...]:
+    """Return what decides the tokens of a run's data, and is yet in none of its fingerprints."""
+    turns = turn_format(tokenizer, (), ())
+    template = turns.template.source if isinstance(turns, TemplateFormat) else None
+    return tokenizer.start_id, tokenizer.eos_id, tokenizer.encode("a"), template

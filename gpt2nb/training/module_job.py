@@ -1,0 +1,200 @@
+"""The job of `train`: any module, dataset and loss, checked and split."""
+
+from collections.abc import Callable, Iterator, Sized
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any
+
+import numpy as np
+import torch
+from torch import nn
+from torch.nn.parameter import is_lazy
+from torch.utils.data import DataLoader, IterableDataset, default_collate
+
+from ..data.batches import DatasetExamples, held_out
+from ..data.split import VALIDATION_SHARE
+from ..errors import Error
+from ..model.state import has_own_format, stored_state, trainable
+from ..runs import weights
+from ..runs.checkpoints import Checkpoint
+from ..runs.disks import Sizes
+from ..runs.state import TrainState
+from ..runtime.choice import choose_backend
+from ..runtime.hardware import Runtime
+from ..runtime.placement import copy_on_cpu
+from ..runtime.worker import Worker, own_random_state
+from ..settings import DIALOGUE, Settings, resolve
+from .job import Job, ModelInTraining
+from .objectives import Loss, Metrics, UserLoss
+from .optimizers import OPTIMIZERS, MakeOptimizer, TorchOptimizerOf, UsersOptimizer
+
+Collate = Callable[[list[Any]], object]
+Schedule = Callable[[float], float]
+
+_ONLY_FINETUNE = ("context", "dropout", "lora", "shortlist", "freeze", "prompt", "loss_chunk", "recompute", *DIALOGUE)
+_MOST_HELD_OUT = 512  # items
+_LEAST_TO_SPLIT = 10  # items
+_FLOAT_BYTES = 4
+
+
+@dataclass(frozen=True, kw_only=True, eq=False)
+class ModuleJob(Job):
+    training: DatasetExamples
+    validation: DatasetExamples | None = None
+    module: nn.Module
+    loss: Loss
+    metrics: Metrics | None = None
+    optimizer: TorchOptimizerOf | None = None
+    schedule: Schedule | None = None
+
+    @property
+    def dataset(self) -> Any:
+        """The user's whole dataset, with any items that are held out."""
+        return self.training.dataset
+
+    @property
+    def collate(self) -> Collate:
+        return self.training.collate
+
+    @property
+    def planned(self) -> dict[str, int]:
+        return {"micro_batch": self.settings.micro_batch}  # of the user's module, only the batch can be cut up
+
+    @property
+    def make_optimizer(self) -> MakeOptimizer | None:
+        return partial(UsersOptimizer, self.optimizer) if self.optimizer else None
+
+    def build(self, worker: Worker, checkpoint: Checkpoint | None) -> ModelInTraining:
+        module = copy_on_cpu(self.module) if worker.in_caller else self.module
+        if checkpoint:
+            weights.restore_module(checkpoint, module)
+        objective = UserLoss(worker.move(module), self.loss, self.metrics)
+        return ModelInTraining(objective, partial(weights.module_files, module), make_optimizer=self.make_optimizer)
+
+    def checkpoint_sizes(self) -> Sizes:
+        copies = 2 if has_own_format(self.module) else 1
+        weight_bytes = copies * sum(tensor.nbytes for tensor in stored_state(self.module).values())
+        state_bytes = 0
+        for weight in trainable(self.module).values():
+            numbers = OPTIMIZERS[self.settings.optimizer].state_size(weight.shape)
+            if weight.itemsize < _FLOAT_BYTES:  # the optimizer keeps a master of it in fp32
+                numbers += weight.numel()
+            state_bytes += numbers * max(_FLOAT_BYTES, weight.itemsize)
+        return Sizes(weight_bytes, weight_bytes, state_bytes)
+
+    def learning_rate(self, state: TrainState) -> float:
+        if self.schedule is None:
+            return super().learning_rate(state)
+        return self.settings.lr * float(self.schedule(state.progress))
+
+
+def module_job(
+    module: nn.Module,
+    dataset: Any,
+    loss: Loss,
+    machine: Runtime | None = None,
+    /,
+    *,
+    collate: Collate | None = None,
+    optimizer: str | TorchOptimizerOf | None = None,
+    schedule: Schedule | None = None,
+    metrics: Metrics | None = None,
+    **settings: Any,
+) -> ModuleJob:
+    """Check the arguments of `train`, and make its job for this machine or, to plan for it, another."""
+    own_optimizer = optimizer if callable(optimizer) else None
+    given = Settings.of(settings if own_optimizer else settings | {"optimizer": optimizer})
+    if isinstance(given.validation, Iterator):
+        given = replace(given, validation=list(given.validation))
+    _check_module(module, own_optimizer)
+    _check_functions(loss, metrics, schedule)
+    _check_settings(given, own_optimizer, schedule)
+    backend = choose_backend(given.device, given.workers, machine)
+    training, validation = _split(dataset, collate or default_collate, given)
+    return ModuleJob(
+        name=type(module).__name__,
+        backend=backend,
+        given=given,
+        settings=resolve(given, len(training), backend.workers, backend.precisions),
+        training=training,
+        validation=validation,
+        module=module,
+        loss=loss,
+        metrics=metrics,
+        optimizer=own_optimizer,
+        schedule=schedule,
+    )
+
+
+def _split(dataset: Any, collate: Collate, given: Settings) -> tuple[DatasetExamples, DatasetExamples | None]:
+    """Return what to train on, and what to validate on."""
+    everything = _examples(dataset, collate)
+    _check_first_batch(everything)
+    if not isinstance(given.validation, float | None):
+        return everything, _examples(given.validation, collate)
+
+    count = len(dataset)
+    if given.validation is not None:
+        wanted = given.validation * count
+    elif count >= _LEAST_TO_SPLIT:
+        wanted = min(VALIDATION_SHARE * count, _MOST_HELD_OUT)
+    else:
+        wanted = 0
+    if not wanted or count < 2:
+        return everything, None
+    is_held_out = held_out(count, wanted, given.seed)
+    training = replace(everything, indices=np.flatnonzero(~is_held_out))
+    validation = replace(everything, indices=np.flatnonzero(is_held_out))
+    return training, validation
+
+
+def _examples(dataset: Any, collate: Collate) -> DatasetExamples:
+    """Return all the items of a dataset, or say why it cannot be used."""
+    if isinstance(dataset, DataLoader):
+        raise Error("train makes its own batches. Pass loader.dataset, with batch_size= and collate=.")
+    is_indexed = isinstance(dataset, Sized) and hasattr(dataset, "__getitem__")
+    if isinstance(dataset, IterableDataset | str) or not is_indexed:
+        kind = type(dataset).__name__
+        raise Error(f"A dataset needs a length and items by index, and a {kind} has not. Pass a list.")
+    if len(dataset) == 0:
+        raise Error("The dataset is empty, so there is nothing to train on.")
+    return DatasetExamples(dataset, np.arange(len(dataset)), collate)
+
+
+def _check_first_batch(examples: DatasetExamples) -> None:
+    try:
+        with own_random_state():
+            examples.collate([examples.dataset[0]])
+    except Exception as error:
+        raise Error(f"The dataset's first item does not make a batch: {error!r}. Pass collate=.") from error
+
+
+def _check_module(module: nn.Module, own_optimizer: TorchOptimizerOf | None) -> None:
+    if not isinstance(module, nn.Module):
+        raise Error(f"train needs a torch.nn.Module, not {type(module).__name__}. For GPT-2 on text, use finetune.")
+    if any(is_lazy(tensor) for tensor in (*module.parameters(), *module.buffers())):
+        raise Error("The module has lazy layers, which have no weights yet. Call it on one batch first.")
+    if any(isinstance(part, torch.jit.ScriptModule) and trainable(part) for part in module.modules()):
+        raise Error("A copy of a TorchScript module does not learn. Train the plain module, and script run.model.")
+    if not own_optimizer and any(weight.is_complex() for weight in trainable(module).values()):
+        raise Error("gpt2nb's own optimizers take no complex weights. Pass optimizer=torch.optim.AdamW.")
+
+
+def _check_functions(loss: object, metrics: object, schedule: object) -> None:
+    if not callable(loss):
+        raise Error(f"loss must be a function of (module, batch), not {type(loss).__name__}.")
+    if metrics is not None and not callable(metrics):
+        raise Error(f"metrics must be a function of (module, batch), not {type(metrics).__name__}.")
+    if schedule is not None and not callable(schedule):
+        raise Error(f"schedule must be a function of the progress from 0 to 1, not {type(schedule).__name__}.")
+
+
+def _check_settings(given: Settings, own_optimizer: TorchOptimizerOf | None, schedule: Schedule | None) -> None:
+    """Refuse a setting that would have no effect."""
+    for name in given.changed():
+        if name in _ONLY_FINETUNE:
+            raise Error(f"{name} is a setting of finetune. train leaves what happens inside your module to you.")
+        if own_optimizer and name in ("weight_decay", "step_in_backward"):
+            raise Error(f"{name} is for gpt2nb's own optimizers. Leave it out, or name one: optimizer='adamw'.")
+        if schedule and name == "warmup":
+            raise Error("warmup is part of the default schedule. Leave it out, and warm up in your own.")
