@@ -87,12 +87,12 @@ def __dir__() -> list[str]:
 
 
 def load_ipython_extension(shell: Any) -> None:
-    """Adds `%%memory`. Importing gpt2nb in a notebook does the same."""
+    """Add the `%%memory` magic. Importing gpt2nb in a notebook does the same."""
     from .widgets.magic import memory
 
     shell.register_magic_function(memory, "cell")
 
 
 keep_torch_importable()
-if (_ipython := sys.modules.get("IPython")) and (_shell := _ipython.get_ipython()):
-    load_ipython_extension(_shell)
+if "IPython" in sys.modules and sys.modules["IPython"].get_ipython():
+    load_ipython_extension(sys.modules["IPython"].get_ipython())

@@ -12,9 +12,9 @@ class Error(Exception):
     """The base of every error that a user can cause."""
 
     def _render_traceback_(self) -> list[str]:
-        """What IPython shows: the user's own lines and the message, which a screen of our source would bury."""
-        theirs = (each for each in traceback.walk_tb(self.__traceback__) if _is_the_users(each[0]))
-        lines = [each.rstrip() for each in traceback.StackSummary.extract(theirs).format()]
+        """Return what IPython shows: the user's own lines and the message, which our source would bury."""
+        frames = [(frame, line) for frame, line in traceback.walk_tb(self.__traceback__) if _is_the_users(frame)]
+        lines = [text.rstrip() for text in traceback.StackSummary.extract(frames).format()]
         return [*lines, f"gpt2nb.{type(self).__name__}: {self}"]
 
 
@@ -34,7 +34,7 @@ class Interrupted(KeyboardInterrupt):
     """The user stopped a run. Like any interrupt, it keeps a notebook's later cells from running."""
 
     def _render_traceback_(self) -> list[str]:
-        """What IPython shows: the message alone."""
+        """Return what IPython shows: the message alone."""
         return [str(self)]
 
 
@@ -56,6 +56,6 @@ def _is_the_users(frame: FrameType) -> bool:
 
 
 def did_you_mean(word: str, choices: Iterable[str]) -> str:
-    """A sentence that suggests the closest choice, with a leading space, or "" if none is close."""
+    """Return a sentence that suggests the closest choice, with a leading space, or "" if none is close."""
     close = difflib.get_close_matches(word, list(choices), n=1, cutoff=0.7)
     return f" Did you mean {close[0]!r}?" if close else ""

@@ -17,6 +17,7 @@ def examples(page):
     return re.findall(r"(?s)```python\n(.*?)```", page.read_text("utf-8"))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("page", [page for page in PAGES if examples(page)], ids=lambda page: page.name)
 def test_the_examples_run(page, monkeypatch):
     """The README's runs on its real model, for one step. In the others a tiny model stands in for training."""
