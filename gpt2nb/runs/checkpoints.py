@@ -16,25 +16,29 @@ from ..events import Event, read_events
 from ..files import MALFORMED, Content, checksum, file_content, json_content, rename, replace_file, write_verified
 from . import disks, format1
 from .description import FORMAT, Description, check_format
-from .disks import Retention
 from .state import TrainState
 
-MANIFEST, OPTIMIZER, HISTORY = "checkpoint.json", "optimizer.safetensors", "history.jsonl"
+MANIFEST = "checkpoint.json"
+OPTIMIZER = "optimizer.safetensors"
+HISTORY = "history.jsonl"
 _FOR_RESUMING = (OPTIMIZER, HISTORY)
 
 
 @dataclass(frozen=True)
 class Checkpoint:
+    """A folder of weights, and the manifest that lists its files with their checksums."""
+
     path: Path
     manifest: dict[str, Any]
 
     @classmethod
     def open(cls, path: Path) -> "Checkpoint | None":
-        """None if the folder has no whole manifest."""
+        """Read the folder's manifest. Return None if that is missing or damaged."""
         try:
             manifest = json.loads((path / MANIFEST).read_bytes())
             check_format(manifest["format"], path)
-            return cls(path, manifest) if manifest.pop("crc32") == _seal(manifest) else None
+            stored_crc = manifest.pop("crc32")
+            return cls(path, manifest) if stored_crc == _crc32(manifest) else None
         except (OSError, *MALFORMED):
             return None
 
@@ -51,10 +55,6 @@ class Checkpoint:
         return TrainState(**self.manifest["position"])
 
     @property
-    def scaler(self) -> dict[str, Any]:
-        return dict(self.manifest["scaler"])
-
-    @property
     def validation_loss(self) -> float | None:
         return self.manifest["validation_loss"]
 
@@ -64,15 +64,15 @@ class Checkpoint:
 
     @property
     def is_only_best(self) -> bool:
-        """Whether it is only there for its weights, which were the best so far. No run resumes from it."""
+        """Return True if it was saved only because its weights were the best so far. No run resumes from it."""
         return bool(self.manifest.get("only_best"))
-
-    def has(self, name: str) -> bool:
-        return name in self.manifest["files"]
 
     @property
     def optimizer_file(self) -> Path | None:
         return self.path / OPTIMIZER if self.has(OPTIMIZER) else None
+
+    def has(self, name: str) -> bool:
+        return name in self.manifest["files"]
 
     def history(self) -> list[Event]:
         """Read its events, and add its own save, which happened after they were written."""
@@ -80,17 +80,16 @@ class Checkpoint:
         return [*events, Event("save", self.state.step, text=self.path.name)]
 
     def damage(self, verify: bool = True) -> str | None:
-        """What keeps its weights from opening, if anything. Without `verify`, only the sizes are compared."""
+        """Say what keeps its weights from opening, if anything. Without `verify`, only sizes are compared."""
         return self.damage_in([name for name in self.manifest["files"] if name not in _FOR_RESUMING], verify)
 
-    def resuming_damage(self) -> str | None:
-        return self.damage_in(filter(self.has, _FOR_RESUMING))
-
     def damage_in(self, names: Iterable[str], verify: bool = True) -> str | None:
-        for name in names:
+        """Say what is wrong with the first of these files that differs from the manifest, if any does."""
+        for name in filter(self.has, names):
             expected = self.manifest["files"][name]
             try:
-                if (length := (self.path / name).stat().st_size) != expected["bytes"]:
+                length = (self.path / name).stat().st_size
+                if length != expected["bytes"]:
                     return f"{name} has {length:,} bytes, not {expected['bytes']:,}"
                 if verify and checksum(file_content(self.path / name)) != expected:
                     return f"{name} does not match its checksum"
@@ -103,45 +102,47 @@ class Checkpoint:
         return Checkpoint(self.path, self.manifest | {"files": files})
 
     def drop_optimizer(self) -> None:
-        """The file goes first, which makes room for the new manifest on a full disk."""
+        """Delete the optimizer's file. It goes first, which makes room for the new manifest on a full disk."""
         if self.has(OPTIMIZER):
             disks.delete_file(self.path / OPTIMIZER)
             replace_file(self.path / MANIFEST, _manifest_content(self.without_optimizer().manifest))
 
     def delete(self) -> None:
-        """Its own files. Whatever else someone has put there stays, and so the folder with it."""
+        """Delete its own files. If someone has put others in the folder, those and the folder stay."""
         own = {self.path / name for name in (*self.manifest["files"], MANIFEST)}
         if all(each in own or each.is_dir() for each in self.path.rglob("*")):
-            rename(self.path, doomed := _partial(self.path))  # so that a kill leaves no damaged checkpoint
-            disks.delete_folder(doomed)
+            aside = _free_path_beside(self.path, ".partial")
+            rename(self.path, aside)  # so that a kill leaves no half-deleted checkpoint
+            disks.delete_folder(aside)
         else:
             for path in own:
                 disks.delete_file(path)
 
 
-def _seal(manifest: Mapping[str, object]) -> int:
+def _crc32(manifest: Mapping[str, object]) -> int:
     return checksum([json.dumps(manifest, sort_keys=True).encode()])["crc32"]
 
 
 def _manifest_content(manifest: Mapping[str, object]) -> Content:
-    return json_content({**manifest, "crc32": _seal(manifest)})
+    return json_content({**manifest, "crc32": _crc32(manifest)})
 
 
-def _partial(path: Path, suffix: str = ".partial") -> Path:
-    """An empty place beside `path`, for a folder on its way in or out."""
-    disks.delete_folder(aside := path.with_name(path.name + suffix))
+def _free_path_beside(path: Path, suffix: str) -> Path:
+    aside = path.with_name(path.name + suffix)
+    disks.delete_folder(aside)  # which a killed process may have left
     return aside
 
 
 def publish(run: Path, path: Path, files: Mapping[str, Content], facts: Mapping[str, object]) -> None:
     """Make `path` a folder of `files` with their manifest. It appears whole or not at all."""
-    aside = _partial(path, ".new.partial")
+    aside = _free_path_beside(path, ".new.partial")
     try:
-        for name in files:
+        sums = {}
+        for name, content in files.items():
             (aside / name).parent.mkdir(parents=True, exist_ok=True)
-        sums = {name: write_verified(aside / name, content) for name, content in files.items()}
+            sums[name] = write_verified(aside / name, content)
         write_verified(aside / MANIFEST, _manifest_content({"format": FORMAT, **facts, "files": sums}))
-        clear(run, path)  # one that could not be resumed from, which the run has caught up with
+        clear(run, path)  # a run that resumed from an earlier step may have saved this step before
         rename(aside, path)
     finally:
         shutil.rmtree(aside, ignore_errors=True)
@@ -149,14 +150,16 @@ def publish(run: Path, path: Path, files: Mapping[str, Content], facts: Mapping[
 
 def clear(run: Path, path: Path) -> None:
     """Make way at `path`, by deleting it if it is whole and ours, and otherwise by setting it aside."""
-    if (old := Checkpoint.open(path)) and not old.damage():
+    old = Checkpoint.open(path)
+    if old and not old.damage():
         old.delete()
     if path.exists():
-        set_aside(run, [path])
+        _set_aside(run, [path])
 
 
-def set_aside(run: Path, paths: Iterable[Path]) -> Path:
-    (aside := run / f"damaged-{uuid.uuid4().hex[:8]}").mkdir()
+def _set_aside(run: Path, paths: Iterable[Path]) -> Path:
+    aside = run / f"damaged-{uuid.uuid4().hex[:8]}"
+    aside.mkdir()
     for path in paths:
         rename(path, aside / path.name)
     return aside
@@ -172,16 +175,16 @@ class CheckpointStore:
         return self.run / "checkpoints" / f"step-{step:06d}"
 
     def folders(self) -> list[Path]:
-        """Newest first."""
-        found = (path for path in self.run.glob("checkpoints/*") if re.fullmatch(r"step-\d+", path.name))
-        return sorted(found, key=lambda path: -int(path.name.removeprefix("step-")))
+        """Return the folders that are named like checkpoints, newest first."""
+        found = [path for path in self.run.glob("checkpoints/*") if re.fullmatch(r"step-\d+", path.name)]
+        return sorted(found, key=lambda path: int(path.name.removeprefix("step-")), reverse=True)
 
     def listed(self) -> list[Checkpoint]:
-        """Newest first, and not verified."""
+        """Return the checkpoints that have a manifest, newest first. Their files are not verified."""
         return list(filter(None, map(Checkpoint.open, self.folders())))
 
     def by_validation(self) -> list[Checkpoint]:
-        """Those that were validated, best first."""
+        """Return the checkpoints that were validated, best first."""
         scored = [each for each in self.listed() if each.validation_loss is not None]
         return sorted(scored, key=lambda each: each.validation_loss or 0.0)
 
@@ -191,7 +194,7 @@ class CheckpointStore:
         return next((each for each in earlier if not each.damage(verify=False)), None)
 
     def whole(self, folders: Iterable[Path]) -> Iterator[Checkpoint]:
-        """Those of `folders` whose weights verify, with a warning for each of the others."""
+        """Yield those of `folders` whose weights verify, and warn of each of the others."""
         for folder in folders:
             checkpoint = Checkpoint.open(folder)
             damage = checkpoint.damage() if checkpoint else f"{MANIFEST} is missing or unreadable"
@@ -201,29 +204,35 @@ class CheckpointStore:
                 notice(f"The checkpoint {folder} is damaged and was passed over: {damage}.")
 
     def resume_point(self) -> Checkpoint | None:
-        """The newest checkpoint that can be resumed exactly, or else the newest whose weights are whole."""
+        """Find the newest checkpoint that can be resumed exactly, or else the newest whose weights are whole."""
         only_best = [each.path for each in self.listed() if each.is_only_best]
         folders = [each for each in self.folders() if each not in only_best]
+        if not folders:
+            return None
         whole = self.whole(folders)
         newest = next(whole, None)
-        if damaged := folders[: folders.index(newest.path)] if newest else folders:
-            aside = set_aside(self.run, damaged)
-            if not newest:
-                notice(f"No checkpoint in {self.run} is whole, so the run starts again. They are kept in {aside}.")
-        if not newest or not (damage := newest.resuming_damage()):
+        if newest is None:
+            aside = _set_aside(self.run, folders)
+            notice(f"No checkpoint in {self.run} is whole, so the run starts again. They are kept in {aside}.")
+            return None
+        if newest.path != folders[0]:
+            _set_aside(self.run, folders[: folders.index(newest.path)])
+        damage = newest.damage_in(_FOR_RESUMING)
+        if not damage:
             return newest
-        if exact := next((each for each in whole if each.optimizer_file and not each.resuming_damage()), None):
-            notice(f"The checkpoint {newest.path} is damaged and was passed over: {damage}.")
-            return exact
+        for older in whole:
+            if older.optimizer_file and not older.damage_in(_FOR_RESUMING):
+                notice(f"The checkpoint {newest.path} is damaged and was passed over: {damage}.")
+                return older
         return newest.without_optimizer() if damage.startswith(OPTIMIZER) else newest
 
-    def prune(self, step: int, retention: Retention) -> None:
+    def prune(self, step: int, retention: disks.Retention) -> None:
         """Delete what `retention` does not keep. Call this once the checkpoint of `step` is whole."""
         readable = [each for each in self.listed() if each.state.step <= step and not each.damage(verify=False)]
         resumable = [each for each in readable if not each.is_only_best]
         uploaded = [each for each in readable if _age(each) >= retention.upload_seconds]
         kept = resumable[: retention.recent]
-        if retention.upload_seconds and resumable:
+        if retention.upload_seconds and resumable:  # the newest that has uploaded or, until one has, the oldest
             kept.append(next((each for each in resumable if each in uploaded), resumable[-1]))
         ranked = [each for each in self.by_validation() if each in readable]
         best = ranked[:1] + [each for each in ranked if each in uploaded][:1]

@@ -5,8 +5,7 @@ from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from itertools import combinations
-from pathlib import Path
-from typing import Any, Protocol, runtime_checkable
+from typing import Any
 
 from ..errors import Error
 from ..events import Event, History
@@ -20,49 +19,39 @@ from .weights import model_folder
 _PART_OF_THE_LOSS = ("context", "head", "replies_only", "speakers", "candidates", "choice_weight")
 
 
-@runtime_checkable
-class HeldRun(Protocol):
-    """What is needed of a `Run`, which is in a layer above."""
-
-    out: Path
-
-    @property
-    def description(self) -> Description: ...
-
-    @property
-    def history(self) -> list[dict[str, Any]]: ...
-
-
 @dataclass(frozen=True)
 class Entry:
+    """One of the runs that are compared."""
+
     name: str
     description: Description
     history: History
     config: Config | None
     vocabulary: str | None
-    """A fingerprint. Like `config`, it is None for a module from `train`, and where no checkpoint is left."""
+    """The tokenizer's fingerprint. It and `config` are None for a run of `train`, and where no checkpoint is left."""
 
     @classmethod
     def of(cls, folder: RunFolder, description: Description, events: Iterable[Event]) -> "Entry":
         config = vocabulary = None
-        for checkpoint in folder.checkpoints.listed()[:1] if description.identity.kind == "finetune" else ():
+        checkpoints = folder.checkpoints.listed()
+        if checkpoints and description.identity.kind == "finetune":
             with suppress(Error):
-                config = read_config(model_folder(checkpoint))
-                vocabulary = Tokenizer.from_folder(model_folder(checkpoint)).vocabulary_fingerprint
+                config = read_config(model_folder(checkpoints[0]))
+                vocabulary = Tokenizer.from_folder(model_folder(checkpoints[0])).vocabulary_fingerprint
         return cls(folder.path.name, description, History(events, description.identity.kind), config, vocabulary)
 
     @property
     def settings(self) -> dict[str, object]:
         found: dict[str, object] = {**self.description.identity.sources}
-        if config := self.config:
-            found |= {"layers": config.n_layer, "heads": config.n_head, "width": config.n_embd}
-            found["vocabulary"] = config.vocab_size
+        if self.config:
+            found |= {"layers": self.config.n_layer, "heads": self.config.n_head, "width": self.config.n_embd}
+            found["vocabulary"] = self.config.vocab_size
         return found | {"steps": len(self.history.steps), **self.description.settings, **self.description.plan}
 
 
-def entries(given: object) -> list[Entry]:
-    """Of a run, a run's folder, a folder of runs, or a list of any of those."""
-    if isinstance(given, HeldRun):
+def entries(given: Any) -> list[Entry]:
+    """Return an entry for each run in `given`: a run, a run's folder, a folder of runs, or a list of any of those."""
+    if isinstance(getattr(given, "description", None), Description):  # a `Run`, whose class is in a layer above
         return [Entry.of(RunFolder(given.out), given.description, (Event(**each) for each in given.history))]
     if isinstance(given, list | tuple):
         return [entry for each in given for entry in entries(each)]
@@ -77,7 +66,7 @@ def entries(given: object) -> list[Entry]:
 
 
 def differing_settings(runs: Sequence[Entry]) -> dict[str, list[str]]:
-    """By setting, its value in each run."""
+    """Return each setting that differs among the runs, with its value in each run."""
     settings = [run.settings for run in runs]
     table = {}
     for name in dict.fromkeys(name for each in settings for name in each):
@@ -88,7 +77,7 @@ def differing_settings(runs: Sequence[Entry]) -> dict[str, list[str]]:
 
 
 def why_incomparable(runs: Sequence[Entry]) -> list[str]:
-    """Each is a reason why a lower loss need not mean a better model."""
+    """Return the reasons why, among these runs, a lower loss need not mean a better model."""
     identities = [run.description.identity for run in runs]
     reasons = []
     if _differ(each.kind for each in identities):
@@ -100,27 +89,20 @@ def why_incomparable(runs: Sequence[Entry]) -> list[str]:
     for name in _PART_OF_THE_LOSS:
         if _differ(run.description.settings.get(name) for run in runs):
             reasons.append(f"{name} differs, which changes what is predicted or from what")
-    if _differ(map(_validation_data, runs)) or (not reasons and _split_differently(runs)):
+    if _differ(_validation_data(run, with_split=not reasons) for run in runs):  # another tokenizer moves the spans
         reasons.append("the runs were not validated on the same data")
     return reasons
 
 
-def _validation_data(run: Entry) -> list[str]:
+def _validation_data(run: Entry, with_split: bool) -> list[object]:
+    """Identify what a run was validated on: data of its own, or a share of the training data."""
     sources = run.description.identity.sources
-    held_out = sources.get("validation", Source("", ""))
-    is_a_share = held_out.name == held_out.fingerprint
-    return [each.fingerprint or each.name for each in ([held_out, sources["data"]] if is_a_share else [held_out])]
-
-
-def _split_differently(runs: Sequence[Entry]) -> bool:
-    """Another seed holds out other records. Then the counts differ, or one model starts from different losses."""
-    firsts = [(run.description.identity.sources["model"], each) for run in runs for each in run.history.validations[:1]]
-    seeds_differ = _differ(run.description.settings.get("seed") for run in runs)
-    return seeds_differ and any(
-        one.tokens != other.tokens or (model == other_model and abs((one.loss or 0) - (other.loss or 0)) > 1e-3)
-        for model, one in firsts
-        for other_model, other in firsts
-    )
+    validation = sources.get("validation", Source("", ""))
+    if validation.name != validation.fingerprint:  # a share is its own fingerprint
+        return [validation.fingerprint or validation.name]
+    split = run.description.rows.get("held_out", run.description.settings.get("seed"))  # `train` splits by the seed
+    is_split = with_split and bool(run.history.validations)
+    return [validation.name, sources["data"].fingerprint or sources["data"].name, split if is_split else None]
 
 
 def _differ(values: Iterable[object]) -> bool:
@@ -128,8 +110,11 @@ def _differ(values: Iterable[object]) -> bool:
 
 
 def _shown(value: object, among: Sequence[object]) -> str:
+    """Return a value as the table shows it. Different sources of one name get a part of their fingerprint."""
     if isinstance(value, Source):
         has_namesake = any(isinstance(each, Source) and each.name == value.name and each != value for each in among)
         name = "the default" if value.name == "None" else value.name
         return f"{name} ({value.fingerprint[:6]})" if has_namesake else name
-    return "none" if value is None else f"{value:g}" if isinstance(value, float) else str(value)
+    if isinstance(value, float):
+        return f"{value:g}"
+    return "none" if value is None else str(value)

@@ -115,8 +115,7 @@ class Description:
     def from_json(cls, stored: Mapping[str, Any], path: Path) -> "Description":
         """Raises one of `MALFORMED` if `stored` is no description."""
         check_format(stored["gpt2nb"]["format"], path)
-        if stored["gpt2nb"]["format"] == 1:
-            stored = format1.upgraded(stored)
+        stored = format1.upgraded(stored)
         sources = {what: Source(*map(str, source)) for what, source in stored["sources"].items()}
         if stored["kind"] not in ("finetune", "train") or not {"model", "data"} <= sources.keys():
             raise ValueError("it names no kind of run, or no model and data")
@@ -168,5 +167,5 @@ class Description:
 
 
 def check_format(version: object, path: Path) -> None:
-    if version not in (1, FORMAT):
+    if version not in (format1.FORMAT, FORMAT):
         raise Error(f"{path} has format {version!r}, and this gpt2nb reads format {FORMAT}. Upgrade gpt2nb to open it.")

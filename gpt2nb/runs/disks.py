@@ -12,14 +12,15 @@ from ..display import size
 from ..errors import Error, notice
 
 UPLOAD_SECONDS = 300.0
-"""What Drive is given to upload a checkpoint. A file there reads back whole before it has left the machine."""
+"""The time that Drive is given to upload a checkpoint. A file there reads back whole before it has been uploaded."""
 
+_MARGIN = 1.02  # for the small files beside the weights
 _warned: set[str] = set()
 
 
 @dataclass(frozen=True)
 class Sizes:
-    """In bytes. A checkpoint holds what is trained and the optimizer's state; any other weights are stored once."""
+    """The bytes that a run stores. Each checkpoint has `trained` and `optimizer`. Other weights are stored once."""
 
     weights: int
     trained: int
@@ -28,10 +29,12 @@ class Sizes:
 
 @dataclass(frozen=True)
 class Retention:
+    """Which checkpoints a run keeps, beside its best weights."""
+
     recent: int = 2
     optimizer: bool = True
     upload_seconds: float = 0.0
-    """A checkpoint that is so old is always kept, and so are the best weights that are so old."""
+    """If not 0, the run also keeps a checkpoint, and best weights, that are at least this old."""
 
     def bytes_needed(self, sizes: Sizes, validates: bool = True) -> int:
         """Return the room needed at the worst moment, when a new checkpoint is whole and the oldest not yet gone."""
@@ -50,14 +53,14 @@ _CHOICES = {
 
 
 def choose_retention(run: Path, sizes: Sizes, validates: bool) -> Retention:
-    """Return the most that the disk has room for."""
+    """Return the fullest retention that the disk has room for."""
     existing = next(each for each in (run, *run.parents) if each.exists())
     room = shutil.disk_usage(existing).free + sum(each.stat().st_size for each in run.rglob("*.safetensors"))
     for choice, what in _CHOICES.items():
         # On Drive, the checkpoint that has had time to upload is the second.
         retention = replace(choice, recent=1, upload_seconds=UPLOAD_SECONDS) if is_on_drive(run) else choice
         needed = retention.bytes_needed(sizes, validates)
-        if needed * 1.02 <= room:
+        if needed * _MARGIN <= room:
             if what:
                 notice(f"{run} has room for only {size(room)}. The run keeps {what}.")
             return retention
@@ -73,7 +76,7 @@ def is_on_drive(path: Path) -> bool:
 
 
 def check_place(run: Path, platform: str) -> None:
-    """Warn, once, of a place that will not last."""
+    """Warn, once a process, if the run's folder will not outlive a Colab or Kaggle session."""
     mount = "from google.colab import drive; drive.mount('/content/drive')"
     warning = ""
     if platform == "colab" and not is_on_drive(run):
@@ -105,6 +108,7 @@ def delete_folder(path: Path) -> None:
 
 
 def _empty_if_on_drive(file: Path) -> None:
-    if is_on_drive(file):  # which moves what is deleted to a trash that counts against the quota
+    """Empty a file before it is deleted, since Drive moves it to a trash that counts against the quota."""
+    if is_on_drive(file):
         with suppress(OSError):
             os.truncate(file, 0)

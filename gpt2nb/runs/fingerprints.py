@@ -44,6 +44,7 @@ def digest(value: object) -> str:
 
 
 def _pieces(value: Any) -> Content:
+    """Yield the bytes that stand for `value` in a digest."""
     if isinstance(value, int | float | str | bytes):
         yield ascii(value).encode() + b","
     elif isinstance(value, Tensor):
@@ -62,5 +63,5 @@ def _pieces(value: Any) -> Content:
         yield b"'NoneType',"
     elif hasattr(value, "__qualname__"):  # a class or a function
         yield from _pieces(value.__qualname__)
-    else:  # its class, its state, and iterators over any items
+    else:  # what pickle would store: its class, its state, and iterators over any items
         yield from _pieces([list(each) if hasattr(each, "__next__") else each for each in value.__reduce_ex__(4)])

@@ -1,6 +1,5 @@
 """A run's folder as the caller sees it: which one a call means, what it holds, and where to go on from."""
 
-import itertools
 import json
 import os
 from collections.abc import Mapping, Sequence
@@ -13,7 +12,7 @@ from ..events import Event, events_content, read_events, without_private_text
 from ..files import MALFORMED, Content, Name, json_content, replace_file
 from ..settings import Settings
 from . import lock
-from .checkpoints import HISTORY, MANIFEST, Checkpoint, CheckpointStore, clear, publish
+from .checkpoints import HISTORY, Checkpoint, CheckpointStore, clear, publish
 from .description import Description, Identity
 from .disks import Retention
 
@@ -40,13 +39,16 @@ class RunFolder:
             stored = cls(path).description()
             if stored and not identity.doubt and not stored.identity.changes(identity):
                 return cls.at(path)
-        names = (name if number == 1 else f"{name}-{number}" for number in itertools.count(1))
-        folders = (cls.at(_DEFAULT_PARENT / each) for each in names)
-        return next(each for each in folders if not each.holds_run())
+        folder = cls.at(_DEFAULT_PARENT / name)
+        number = 1
+        while folder.holds_run():
+            number += 1
+            folder = cls.at(_DEFAULT_PARENT / f"{name}-{number}")
+        return folder
 
     @classmethod
     def defaults(cls) -> list["RunFolder"]:
-        """The runs that were made here without an `out`."""
+        """Return the runs that were made in the working directory without an `out`."""
         return [cls.at(each.parent) for each in sorted(_DEFAULT_PARENT.glob(f"*/{RUN_FILE}"))]
 
     @property
@@ -56,11 +58,13 @@ class RunFolder:
     # What it holds
 
     def description(self) -> Description | None:
-        """None if the folder is free for a new run. Any other folder that is no run is an error."""
-        if stored := self._read_description():
+        """Read the run's description. Return None if the folder is free, and refuse one that holds anything else."""
+        stored = self._read_description()
+        if stored:
             return stored
-        if copies := self.checkpoints.listed():  # run.json was lost or cut short, and each checkpoint has a copy
-            return copies[0].description
+        checkpoints = self.checkpoints.listed()
+        if checkpoints:  # run.json was lost or cut short, and each checkpoint has a copy
+            return checkpoints[0].description
         if self.path.is_file():
             raise Error(f"{self.path} is a file. `out` must be a folder.")
         if (self.path / RUN_FILE).exists():
@@ -78,20 +82,21 @@ class RunFolder:
         return bool(self._read_description() or self.checkpoints.listed())
 
     def looks_like_run(self) -> bool:
-        """Even if it is too damaged to open."""
+        """Return True if the folder holds a run, even one that is too damaged to open."""
         return (self.path / RUN_FILE).is_file() or self.holds_run()
 
     def started_run(self) -> Description | None:
-        """The description of a run that has learned something. Before that, nothing is at stake."""
+        """Return the description if the run has a checkpoint. A run that has none may be replaced."""
         description = self.description()
         return description if self.checkpoints.folders() else None
 
     def is_held_by(self, attempt: str) -> bool:
-        """False once the folder has been deleted and another run has moved in."""
+        """Return True unless the folder has been deleted and another run has moved in."""
         stored = self._read_description()
         return lock.token_in(self.path) in (None, attempt) and (stored is None or stored.attempt == attempt)
 
     def begin(self, description: Description, events: Sequence[Event]) -> None:
+        """Write the description and the history so far, before training starts or goes on."""
         self.describe(description)
         self.write_history(events)
         if not self.checkpoints.folders():  # a first save that was cut short may have left another model's
@@ -102,8 +107,9 @@ class RunFolder:
 
     def drop_optimizer(self) -> None:
         """Keep only the last and the best weights."""
-        lock.require_unclaimed(self.path)  # and no claim of our own, which a full disk would refuse
-        if last := next(self.checkpoints.whole(self.checkpoints.folders()), None):
+        lock.require_unclaimed(self.path)  # it makes no claim itself, which a full disk would refuse
+        last = next(self.checkpoints.whole(self.checkpoints.folders()), None)
+        if last:
             self.checkpoints.prune(last.state.step, Retention(recent=1))
             with suppress(OSError):  # a manifest that still lists the file does no harm
                 last.drop_optimizer()
@@ -136,29 +142,29 @@ class RunFolder:
             replace_file(self.path / HISTORY, events_content(events))
 
     def append_history(self, events: Sequence[Event]) -> None:
-        """`events` is the whole history, of which the last is new."""
-        if not (self.path / HISTORY).exists():
-            if (self.path / RUN_FILE).exists():
-                self.write_history(events)
-            return
-        with suppress(OSError), (self.path / HISTORY).open("ab") as file:
-            file.writelines(events_content(events[-1:]))
+        """Append the last of `events` to the history's file, or write them all if the file has been lost."""
+        if (self.path / HISTORY).exists():
+            with suppress(OSError), (self.path / HISTORY).open("ab") as file:
+                file.writelines(events_content(events[-1:]))
+        elif (self.path / RUN_FILE).exists():
+            self.write_history(events)
 
 
 def is_run_folder(name: object) -> bool:
+    """Return True if `name` is the path of a run, and not that of a model or a name on the Hub."""
     if not isinstance(name, str | os.PathLike) or not str(name).strip():
         return False
     folder = RunFolder.at(name)
-    if (folder.path / "config.json").is_file():  # a model, unless it was saved into a run that has its own
+    if (folder.path / "config.json").is_file():  # a model, unless it was saved into a run that has checkpoints
         return bool(folder.checkpoints.listed())
     return folder.looks_like_run()
 
 
 def owning_run(folder: Name) -> Path | None:
-    """The run whose own files are in `folder`, if any: a run itself, its base, or something among its checkpoints."""
+    """Find the run, if any, that `folder` is or belongs to, as its base or among its checkpoints."""
     path = Path(folder).expanduser().resolve()
     for run in (path, *path.parents):
         inside = path.relative_to(run).parts[:1]
         if inside in ((), ("checkpoints",), ("base",)) and RunFolder(run).holds_run():
             return run
-    return path if (path / MANIFEST).exists() and Checkpoint.open(path) else None
+    return path if Checkpoint.open(path) else None

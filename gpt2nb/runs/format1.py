@@ -1,4 +1,4 @@
-"""All that runs of format 1 need. They are upgraded as they are read, so no other file knows of them."""
+"""All that is known of format 1, in which earlier releases stored runs. Other files know only the newest format."""
 
 from collections.abc import Mapping, Sequence
 from itertools import pairwise
@@ -14,12 +14,15 @@ from ..data.turns import Dialogue
 from ..events import Event, read_events
 from .fingerprints import UNKNOWN, of_json
 
+FORMAT = 1
 _LATER_FIELDS = {"details": {}, "origin": "", "base": {}, "chats": False, "attempt": "", "rows": {}, "behaviour": {}}
 _LATER_SETTINGS = {"shortlist": False, "freeze": None}
 
 
 def upgraded(stored: Mapping[str, Any]) -> dict[str, Any]:
-    """Return the content of a `run.json` as format 2 has it."""
+    """Return the content of a `run.json` of any format that can be read, as the newest format has it."""
+    if stored["gpt2nb"]["format"] != FORMAT:
+        return dict(stored)
     run = {**_LATER_FIELDS, **stored, "settings": _LATER_SETTINGS | stored["settings"]}
     if run["kind"] == "train":  # which knew all but the module by fingerprints that are no longer taken
         by_name = {what: (name, UNKNOWN) for what, (name, _) in run["sources"].items()}
@@ -57,7 +60,7 @@ def held_out_spans(examples: Tokens | Sequence[Dialogue], share: float | None, s
 
 
 def _held_out_text(tokens: Tokens, share: float | None, seed: int) -> list[Span]:
-    """Runs of whole records if there were enough, and else the end of the text."""
+    """Return stretches of whole records, or the text's end if records were few or long. The numbers are format 1's."""
     total = len(tokens.ids) - 1
     records = len(tokens.starts) - 1
     wanted = min(0.1 * total, 4096) if share is None else share * total
@@ -65,7 +68,7 @@ def _held_out_text(tokens: Tokens, share: float | None, seed: int) -> list[Span]
         return []
     if records == 1 or total / records > max(2 * wanted, 1024):
         return [(min(max(total - round(wanted), 1), total - 1), total)]
-    records_a_run = max(1, int(records * wanted / total / 16))
-    edges = np.append(tokens.starts[:-1:records_a_run], total)
-    runs = len(edges) - 1
-    return spans_of(held_out(runs, runs * wanted / total, seed), edges)
+    records_a_stretch = max(1, int(records * wanted / total / 16))
+    edges = np.append(tokens.starts[:-1:records_a_stretch], total)
+    stretches = len(edges) - 1
+    return spans_of(held_out(stretches, stretches * wanted / total, seed), edges)

@@ -1,6 +1,7 @@
-"""One live run a folder. Google Drive has no file locks, so a run leaves a marker and keeps touching it."""
+"""The lock that keeps two runs out of one folder. Drive has no file locks, so it is a marker with a heartbeat."""
 
 import json
+import os
 import socket
 import threading
 import time
@@ -17,21 +18,25 @@ from ..files import MALFORMED
 
 MARKER = "live.json"
 HEARTBEAT_SECONDS = 5.0
+_BEATS_TO_WAIT = 3
+_WRITING_SECONDS = 0.5
+_START_TIME_ERROR = 2  # seconds by which two readings of one process's start time may differ
 _held: set[str] = set()
 
 
 @contextmanager
 def claimed(folder: Path) -> Iterator[str]:
-    """Gives the claim's token."""
-    path, me, token = folder / MARKER, psutil.Process(), uuid.uuid4().hex
-    mine = {"host": socket.gethostname(), "pid": me.pid, "started": me.create_time(), "token": token}
+    """Hold the folder's lock, and yield the token that identifies this claim."""
+    path = folder / MARKER
+    token = uuid.uuid4().hex
+    mine = {"host": socket.gethostname(), "pid": os.getpid(), "started": psutil.Process().create_time(), "token": token}
     while True:
         try:
             with path.open("x", encoding="utf-8") as file:
                 json.dump(mine, file)
             break
         except FileExistsError:
-            if require_unclaimed(folder) == _read(path):
+            if require_unclaimed(folder) == _read(path):  # it is still the dead run's marker
                 path.unlink(missing_ok=True)
     _held.add(token)
     done = threading.Event()
@@ -53,12 +58,12 @@ def token_in(folder: Path) -> str | None:
 
 
 def require_unclaimed(folder: Path) -> dict[str, Any]:
-    """Returns what a dead run's marker says, if there is one."""
+    """Refuse a folder in which another run is training. Return the marker that a dead run has left, if any."""
     path = folder / MARKER
     if path.exists() and not _read(path):
-        time.sleep(0.5)  # its owner may be in the middle of writing it
+        time.sleep(_WRITING_SECONDS)  # its owner may be in the middle of writing it
     other = _read(path)
-    if other and (_process_lives(other) if other.get("host") == socket.gethostname() else _beats(path, other)):
+    if other and _is_alive(path, other):
         raise Error(
             f"Another run is training in {folder} now (process {other.get('pid')} on {other.get('host')}). "
             "Stop it, wait for it, or pass another `out`."
@@ -73,27 +78,30 @@ def _read(path: Path) -> dict[str, Any]:
         return {}
 
 
-def _process_lives(other: dict[str, Any]) -> bool:
-    if other.get("pid") == psutil.Process().pid:
+def _is_alive(path: Path, other: dict[str, Any]) -> bool:
+    if other.get("host") != socket.gethostname():
+        return _beats(path, other)
+    if other.get("pid") == os.getpid():
         return other.get("token") in _held
     with suppress(psutil.Error, KeyError, TypeError, ValueError):
         process = psutil.Process(other["pid"])
-        return abs(process.create_time() - other["started"]) < 2 and process.status() != psutil.STATUS_ZOMBIE
+        is_the_same = abs(process.create_time() - other["started"]) < _START_TIME_ERROR  # ids are used again
+        return is_the_same and process.status() != psutil.STATUS_ZOMBIE
     return False
 
 
 def _beats(path: Path, other: dict[str, Any]) -> bool:
-    """Clocks differ between machines, so the only sure sign of life is a change."""
-    deadline = time.monotonic() + 3 * HEARTBEAT_SECONDS
+    """Watch another machine's marker for a change. Clocks differ, so the time in it is no sure sign of life."""
+    deadline = time.monotonic() + _BEATS_TO_WAIT * HEARTBEAT_SECONDS
     while time.monotonic() < deadline:
         time.sleep(HEARTBEAT_SECONDS / 10)
-        if (now := _read(path)) and now != other:
+        if _read(path) not in ({}, other):
             return True
     return False
 
 
 def _beat(folder: Path, mine: dict[str, Any], done: threading.Event) -> None:
-    """A marker that is gone stays gone: the folder may have been deleted, and be another run's by now."""
+    """Rewrite the marker until `done`. One that is gone stays gone, since the folder may be another run's by now."""
     path = folder / MARKER
     while not done.wait(HEARTBEAT_SECONDS):
         with suppress(OSError):

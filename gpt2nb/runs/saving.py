@@ -22,13 +22,13 @@ from .state import TrainState
 
 @dataclass(frozen=True)
 class Snapshot:
-    """All that a checkpoint holds. Content can be read only once, so it comes from functions."""
+    """All that goes into a checkpoint. Files come from functions, since their content can be read only once."""
 
     state: TrainState
     validation_loss: float | None
     weights: Callable[[], AbstractContextManager[dict[str, Content]]]
     base: Callable[[], dict[str, Content]]
-    """What every checkpoint needs but none changes."""
+    """The files that every checkpoint needs and none changes: the frozen model of a LoRA run."""
     optimizer: Mapping[str, Tensor] | None
     """None for weights that are kept only because they are the best."""
     scaler: Mapping[str, float]
@@ -37,9 +37,10 @@ class Snapshot:
 
 @dataclass(frozen=True)
 class Saver:
+    """Writes snapshots to a run's folder, and makes that folder again if it has vanished."""
+
     folder: RunFolder
     description: Description
-    """So that a folder that vanished can be made again."""
     retention: Retention
 
     def save(self, snapshot: Snapshot) -> Path:
@@ -50,7 +51,8 @@ class Saver:
             raise OSError("another run has taken the folder over")
         if not (folder.path / RUN_FILE).exists():
             folder.describe(self.description)
-        if not (folder.base / MANIFEST).exists() and (base := snapshot.base()):
+        base = {} if (folder.base / MANIFEST).exists() else snapshot.base()
+        if base:
             folder.write_base(base)
         facts = {
             "run": replace(self.description, identity=self.description.identity.anonymous()).to_json(),
@@ -83,6 +85,7 @@ class Saver:
         raise Error(f"{problem} No other folder could be written either. Free some disk and run the cell again.")
 
     def _places(self) -> Iterator[RunFolder]:
+        """Yield the run's own folder, and then a new one in each other place that can be written."""
         yield self.folder
         for find in (lambda: cache_folder() / "rescued", tempfile.gettempdir, Path.cwd):
             with suppress(OSError):
@@ -91,6 +94,7 @@ class Saver:
                 yield RunFolder(Path(tempfile.mkdtemp(prefix=f"{self.folder.path.name}-", dir=parent)))
 
     def _copy_best(self, to: RunFolder, before: int) -> None:
+        """Copy the best weights from before step `before`, if the run's own folder still has them."""
         best = self.folder.checkpoints.best(until=before - 1)
         if best and to != self.folder and not best.description.differences(self.description):
             facts = best.without_optimizer().manifest

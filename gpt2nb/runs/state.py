@@ -5,13 +5,14 @@ from dataclasses import dataclass
 
 @dataclass(frozen=True)
 class TrainState:
-    """A run's length is `steps` or `minutes`. Each change of it starts a new leg, with its own warm-up and decay."""
+    """A run's length, in `steps` or in `minutes`, and how much of it is done."""
 
     steps: int | None
     minutes: float | None
     step: int = 0
     seconds: float = 0.0
     leg_step: int = 0
+    """Where the current segment of the schedule began. A new length starts one, with its own warm-up and decay."""
     leg_seconds: float = 0.0
     stopped_early: bool = False
 
@@ -22,12 +23,13 @@ class TrainState:
 
     @property
     def total_seconds(self) -> float:
-        """Of a run that goes by the clock."""
+        """Return the length of a run that is given in minutes."""
         return 60 * (self.minutes or 1)
 
     @property
     def progress(self) -> float:
-        return min(1.0, self.step / self.steps if self.steps else self.seconds / self.total_seconds)
+        done = self.step / self.steps if self.steps else self.seconds / self.total_seconds
+        return min(1.0, done)
 
     @property
     def finished(self) -> bool:

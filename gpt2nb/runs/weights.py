@@ -20,14 +20,16 @@ from ..tensorfile import TensorFile, tensor_content
 from .checkpoints import HISTORY, Checkpoint
 from .folder import RunFolder
 
-_ADAPTER, _STATE, _PRETRAINED = "adapter.safetensors", "state.safetensors", "pretrained"
+_ADAPTER = "adapter.safetensors"
+_STATE = "state.safetensors"
+_PRETRAINED = "pretrained"
 
 
 # From finetune: a folder that transformers opens or, with LoRA, an adapter for the run's base
 
 
 def model_folder(checkpoint: Checkpoint) -> Path:
-    """Where the config, the tokenizer and the full weights are."""
+    """Return the folder that has the config, the tokenizer and the full weights."""
     return RunFolder(checkpoint.run).base if checkpoint.has(_ADAPTER) else checkpoint.path
 
 
@@ -47,10 +49,11 @@ def adapted_weights(checkpoint: Checkpoint) -> set[str]:
 
 
 def read_adapter(checkpoint: Checkpoint) -> TensorFile | None:
-    """What a LoRA run has trained, once its base is known to be whole."""
+    """Open the adapter of a LoRA checkpoint, after checking its base. Return None for any other checkpoint."""
     if not checkpoint.has(_ADAPTER):
         return None
-    if not (run := RunFolder(checkpoint.run)).base_is_sound():
+    run = RunFolder(checkpoint.run)
+    if not run.base_is_sound():
         raise Error(
             f"{run.base} is damaged or missing, and a LoRA checkpoint needs it. Keep the checkpoint in its run, and "
             "make the same finetune call again, which writes it anew."
@@ -59,21 +62,22 @@ def read_adapter(checkpoint: Checkpoint) -> TensorFile | None:
 
 
 def read_language_module(checkpoint: Checkpoint) -> CausalModel:
-    """With any adapter merged in."""
-    adapter, module = read_adapter(checkpoint), load_module(model_folder(checkpoint))
+    """Load the checkpoint's language model, with any adapter merged in."""
+    adapter = read_adapter(checkpoint)
+    module = load_module(model_folder(checkpoint))
     if adapter is not None:
         merge_lora(module, adapter)
     return module
 
 
 def sound_description(run: RunFolder) -> Path | None:
-    """A folder in which the run's own config and tokenizer are whole, whatever the state of the weights."""
+    """Find a folder in which the run's config and tokenizer are whole, whatever the state of the weights."""
     for checkpoint in run.checkpoints.listed():
-        holder = Checkpoint.open(folder := model_folder(checkpoint))
+        holder = Checkpoint.open(model_folder(checkpoint))
         if holder and holder.has("config.json"):
             small_files = [name for name in holder.manifest["files"] if not name.endswith((".safetensors", HISTORY))]
             if not holder.damage_in(small_files):
-                return folder
+                return holder.path
     return None
 
 
@@ -82,14 +86,15 @@ def sound_description(run: RunFolder) -> Path | None:
 
 @contextmanager
 def module_files(module: Any) -> Iterator[dict[str, Content]]:
+    """Yield the files that store `module`. They can be read only within the `with` block."""
     files = {_STATE: tensor_content(stored_state(module))}
     if not has_own_format(module):
         yield files
         return
     with tempfile.TemporaryDirectory(prefix="gpt2nb-") as name:
-        unreadable = any(each.device.type in LAZY_DEVICE_TYPES for each in module.parameters())
+        on_a_tpu = any(each.device.type in LAZY_DEVICE_TYPES for each in module.parameters())
         with suppress(Exception):  # a class may refuse a module that was changed, and the state alone is enough
-            (copy_on_cpu(module) if unreadable else module).save_pretrained(name)
+            (copy_on_cpu(module) if on_a_tpu else module).save_pretrained(name)
             for path in filter(Path.is_file, Path(name).rglob("*")):
                 files[f"{_PRETRAINED}/{path.relative_to(name).as_posix()}"] = file_content(path)
         yield files

@@ -22,12 +22,16 @@ from ..tensorfile import TensorFile
 from .objectives import Measure, Objective
 from .optimizers import OPTIMIZERS, MakeOptimizer
 
-_FIRST_SCALE, _LEAST_SCALE, _MOST_SCALE, _STEPS_TO_GROW = 2.0**8, 2.0**-14, 2.0**15, 200
-_LONG_SUM = 2**18
+_FIRST_SCALE = 2.0**8
+_LEAST_SCALE = 2.0**-14  # the smallest normal number in fp16
+_MOST_SCALE = 2.0**15  # the largest power of two in fp16
+_STEPS_TO_GROW = 200
+_CLIP_EPSILON = 1e-6  # as in torch's clip_grad_norm_
+_LONG_SUM = 2**18  # numbers
 
 
 class Totals(NamedTuple):
-    """Of one step, over all workers."""
+    """The figures of one step, over all workers."""
 
     skipped: float
     grad_norm: float
@@ -37,22 +41,23 @@ class Totals(NamedTuple):
 
 @dataclass
 class LossScaler:
-    """What summed losses are multiplied by, to keep fp16 gradients from underflowing."""
+    """Chooses what summed losses are multiplied by, to keep fp16 gradients from underflowing."""
 
     enabled: bool
     scale: float = 1.0
     good_steps: int = 0
 
     def adjust(self, skipped: bool, overflowed: bool) -> bool:
-        """Returns whether the step may succeed if it is tried again."""
+        """Halve the scale after an overflow, and double it now and then. Return True if the step is worth a retry."""
         if not skipped:
             self.good_steps += 1
             if self.good_steps % _STEPS_TO_GROW == 0:
                 self.scale = min(2 * self.scale, _MOST_SCALE)
         if not overflowed:
             return False
-        self.scale, self.good_steps = self.scale / 2, 0
-        if self.scale < _LEAST_SCALE:
+        self.scale /= 2
+        self.good_steps = 0
+        if self.scale < _LEAST_SCALE:  # then the scale is not the cause
             self.scale = _FIRST_SCALE
             return False
         return True
@@ -62,12 +67,16 @@ class LossScaler:
 
 
 class Update:
-    """Adds up the gradients of micro-batches and workers, divides by their count, clips, and steps."""
+    """Adds up the gradients of micro-batches and workers, divides by their count, clips, and steps.
+
+    One step is `begin`, then `backward` for each micro-batch, and then `step`.
+    """
 
     def __init__(
         self, worker: Worker, objective: Objective, settings: Resolved, make_optimizer: MakeOptimizer | None = None
     ) -> None:
-        self._worker, self._clip = worker, settings.clip
+        self._worker = worker
+        self._clip = settings.clip
         self.parameters = trainable(objective.module)
         if not self.parameters:
             raise Error("The module has no parameter with requires_grad=True, so there is nothing to train.")
@@ -83,10 +92,13 @@ class Update:
         self._sum = self._worker.gradient_sum(self.parameters, objective.one_backward)
 
     def restore(self, checkpoint: Checkpoint) -> None:
-        if checkpoint.optimizer_file:
-            self.optimizer.load_state_dict(TensorFile(checkpoint.optimizer_file))
-            if self.scaler.enabled and checkpoint.scaler["scale"] != 1:
-                self.scaler = LossScaler(True, **checkpoint.scaler)
+        """Load the state of the optimizer and the loss scaler, if the checkpoint has them."""
+        if not checkpoint.optimizer_file:
+            return
+        self.optimizer.load_state_dict(TensorFile(checkpoint.optimizer_file))
+        stored = checkpoint.manifest["scaler"]
+        if self.scaler.enabled and stored["scale"] != 1:  # 1 is what a run in another precision stores
+            self.scaler = LossScaler(True, **stored)
 
     def begin(self, lr: float) -> None:
         self._lr = self._worker.scalar(lr)
@@ -94,26 +106,29 @@ class Update:
         self._start_sums()
 
     def _start_sums(self) -> None:
-        self._sum.begin(self._worker.numbers([0, 0]))
+        self._sum.begin(self._worker.numbers([0, 0]))  # the loss and its count
 
     def backward(self, measure: Measure, last: bool) -> None:
+        """Add one micro-batch's gradients, loss and count to the step's sums."""
         self._sum.backward(measure.loss * self.scaler.scale, torch.stack([measure.loss.detach(), measure.count]), last)
 
     @torch.no_grad()
     def step(self, signals: Tensor) -> Tensor:
-        """Returns the fields of `Totals`, and then the `signals` of all workers, summed."""
+        """Move the weights. Return the fields of `Totals`, followed by the `signals` of all workers, summed."""
         gradients, totals = self._sum.reduce(signals)
-        loss, count = totals[0], totals[1]
+        loss = totals[0]
+        count = totals[1]
         divisor = count * self.scaler.scale
-        norm = total_norm(gradients.values()) / divisor
+        norm = _total_norm(gradients.values()) / divisor
         skip = _not_finite(loss + norm)
-        if self._clip:
-            divisor = divisor * ((norm + 1e-6) / self._clip).clamp(min=1)
+        if self._clip:  # clipping is dividing by more
+            divisor = divisor * ((norm + _CLIP_EPSILON) / self._clip).clamp(min=1)
         self.optimizer.step(gradients, self._lr, divisor, skip)
         self._sum.clear()
         return self._finish(skip, norm, totals)
 
     def _finish(self, skip: Tensor, norm: Tensor, totals: Tensor) -> Tensor:
+        """Undo what a skipped step did to buffers, such as batch norm's, and pack the step's figures."""
         for buffer, before in zip(self._buffers, self._buffers_before):
             buffer.copy_(torch.where(skip > 0, before, buffer))
         return torch.cat([torch.stack([skip, norm]), totals])
@@ -131,17 +146,21 @@ class UpdateInBackward(Update):
         self._norms: list[Tensor] = []
 
     def backward(self, measure: Measure, last: bool) -> None:
-        self._loss, self._count = measure.loss.detach(), measure.count
+        self._loss = measure.loss.detach()
+        self._count = measure.count
         measure.loss.backward()
         for name, parameter in self.parameters.items():  # those whose gradient the chunked loss wrote itself
             self._step_one(name, parameter)
 
     @torch.no_grad()
     def _step_one(self, name: str, parameter: Tensor) -> None:
-        if parameter.grad is not None:
-            gradient, parameter.grad = parameter.grad.to_dense(), None
-            self._norms.append(total_norm([gradient]) / self._count)
-            self.optimizer.step({name: gradient}, self._lr, self._count, _not_finite(self._loss + self._norms[-1]))
+        if parameter.grad is None:
+            return
+        gradient = parameter.grad.to_dense()
+        parameter.grad = None
+        norm = _total_norm([gradient]) / self._count
+        self._norms.append(norm)
+        self.optimizer.step({name: gradient}, self._lr, self._count, _not_finite(self._loss + norm))
 
     @torch.no_grad()
     def step(self, signals: Tensor) -> Tensor:
@@ -150,13 +169,14 @@ class UpdateInBackward(Update):
         return self._finish(_not_finite(self._loss + norm), norm, totals)
 
 
-def total_norm(tensors: Iterable[Tensor]) -> Tensor:
-    """In fp32. A CPU adds a tensor up in one run, which is off by 0.4% for the embedding, so there rows go first."""
+def _total_norm(tensors: Iterable[Tensor]) -> Tensor:
+    """Return the norm of all the tensors together, in fp32."""
     parts = [each.float() if each.itemsize < 4 else each for each in tensors]
+    # A CPU adds up a tensor in one long sum, which is off by 0.4% for the embedding. So there each row is summed first.
     parts = [vector_norm(each, dim=-1) if each.is_cpu and each.numel() > _LONG_SUM else each for each in parts]
     return vector_norm(torch.stack(torch._foreach_norm(parts))).float()
 
 
 def _not_finite(value: Tensor) -> Tensor:
-    """1.0 or 0.0, which is the form that torch's fused optimizers take."""
+    """Return 1.0 or 0.0, which is the form that torch's fused optimizers take."""
     return (~value.isfinite()).float()
