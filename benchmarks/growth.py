@@ -1,4 +1,4 @@
-"""What ten times the size costs: a long dialogue, white space in JSON, generating and scoring."""
+"""Measure how time and memory grow with ten times the input: in a dialogue, in JSON, in generating and in scoring."""
 
 import json
 import os
@@ -20,7 +20,8 @@ def dialogue_seconds(turns: int) -> float:
     from gpt2nb.data.turn_format import TurnFormat
     from gpt2nb.tokenizer import Tokenizer
 
-    tokenizer, began = Tokenizer.of_bytes(), time.process_time()
+    tokenizer = Tokenizer.of_bytes()
+    began = time.process_time()
     others = [["hello", f"reply {index}"] for index in range(3)]
     dialogues = list(gpt2nb.read_dialogues([[f"turn {index}" for index in range(turns)], *others]))
     make_rows(dialogues, 64, None, TurnFormat(tokenizer), True, Distractors(dialogues, 3, 0))
@@ -29,7 +30,8 @@ def dialogue_seconds(turns: int) -> float:
 
 def white_space_peak(megabytes: int) -> float:
     with tempfile.TemporaryDirectory() as name:
-        os.environ["GPT2NB_CACHE"], path = name, Path(name, "spaced.json")
+        os.environ["GPT2NB_CACHE"] = name
+        path = Path(name, "spaced.json")
         with path.open("w", encoding="utf-8") as file:
             file.write("[" + json.dumps({"text": "one"}) + ",")
             file.writelines(" " * 10**6 for _ in range(megabytes))

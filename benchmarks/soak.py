@@ -22,6 +22,7 @@ from gpt2nb.model.gpt2 import GPT2
 from gpt2nb.model.hub import fetch
 from gpt2nb.tokenizer import Tokenizer
 
+STEPS_A_KILL = 8  # more than a run takes between two kills, so that it is never finished early
 CALL = """
 import sys, gpt2nb
 from pydoc_data.topics import topics
@@ -33,13 +34,15 @@ gpt2nb.finetune(model, [topics["lambda"] + topics["while"]], out, steps=int(step
 
 
 def newest_step(out: Path) -> int:
-    return max((int(path.name[5:]) for path in out.glob("checkpoints/step-??????")), default=0)
+    names = [path.name for path in out.glob("checkpoints/step-??????")]
+    return max((int(name.removeprefix("step-")) for name in names), default=0)
 
 
 def kill_tree(process: subprocess.Popen) -> None:
     family = []
     with suppress(psutil.NoSuchProcess):
-        family = [caller := psutil.Process(process.pid), *caller.children(recursive=True)]
+        caller = psutil.Process(process.pid)
+        family = [caller, *caller.children(recursive=True)]
     for each in reversed(family):
         with suppress(psutil.NoSuchProcess):
             each.suspend()  # so that none sees another die and tidies up
@@ -50,8 +53,26 @@ def kill_tree(process: subprocess.Popen) -> None:
     time.sleep(0.1)
 
 
+def wait_for_a_moment(process: subprocess.Popen, out: Path, chance: random.Random, in_a_save: bool) -> None:
+    """Let a few events pass and, if `in_a_save`, wait until a checkpoint is being written."""
+    for _ in range(chance.randint(0, 5)):
+        process.stdout.readline()
+    while in_a_save and process.poll() is None and not any(out.glob("checkpoints/*.partial/*")):
+        time.sleep(0.001)
+    time.sleep(chance.uniform(0, 0.03))
+
+
+def assert_same_result(run: gpt2nb.Run, calm: gpt2nb.Run) -> None:
+    assert run.losses == calm.losses
+    for ours, theirs in ((run.last, calm.last), (run.model, calm.model)):
+        torch.testing.assert_close(ours.module.state_dict(), theirs.module.state_dict(), rtol=0, atol=0)
+
+
 def soak(folder: Path, kills: int, seed: int = 0) -> dict[str, int]:
-    chance, steps, out = random.Random(seed), 8 * kills, folder / "killed"
+    """Kill a run `kills` times: every other time during a save, and every tenth while it starts. Return a tally."""
+    chance = random.Random(seed)
+    steps = STEPS_A_KILL * kills
+    out = folder / "killed"
     tokenizer = Tokenizer.from_folder(fetch("distilgpt2", weights=False))
     model = gpt2nb.LanguageModel(GPT2(Config(2, 32, 2, 32)).randomise(), tokenizer).save(folder / "model")
     command = [sys.executable, "-W", "ignore", "-c", CALL, str(model)]
@@ -59,28 +80,23 @@ def soak(folder: Path, kills: int, seed: int = 0) -> dict[str, int]:
     tally = {"kills": 0, "during a save": 0, "while starting": 0}
     for index in range(kills):
         expected = newest_step(out)
+        while_starting = index % 10 == 9
         with subprocess.Popen([*command, str(out), str(steps)], stdout=subprocess.PIPE) as process:
-            if index % 10 == 9:
-                tally["while starting"] += 1
+            if while_starting:
                 time.sleep(chance.uniform(0, 3))
             else:
                 start = json.loads(process.stdout.readline())
                 assert (start["kind"], start["step"]) == ("start", expected), f"{start} after step {expected}"
-                for _ in range(chance.randint(0, 5)):
-                    process.stdout.readline()
-                while index % 2 and process.poll() is None and not any(out.glob("checkpoints/*.partial/*")):
-                    time.sleep(0.001)
-                time.sleep(chance.uniform(0, 0.03))
+                wait_for_a_moment(process, out, chance, in_a_save=index % 2 == 1)
             tally["kills"] += process.poll() is None
             kill_tree(process)
-        tally["during a save"] += index % 10 != 9 and any(out.glob("checkpoints/*.partial"))
+        tally["while starting"] += while_starting
+        tally["during a save"] += not while_starting and any(out.glob("checkpoints/*.partial"))
         assert newest_step(out) >= expected
     subprocess.run([*command, str(out), str(steps)], check=True, stdout=subprocess.DEVNULL)
-    calm, killed = gpt2nb.open_run(folder / "calm"), gpt2nb.open_run(out)
-    assert len(killed.losses) == steps and killed.losses == calm.losses
-    for which in ("last", "model"):
-        weights = (getattr(run, which).module.state_dict() for run in (killed, calm))
-        torch.testing.assert_close(*weights, rtol=0, atol=0)
+    killed = gpt2nb.open_run(out)
+    assert len(killed.losses) == steps
+    assert_same_result(killed, gpt2nb.open_run(folder / "calm"))
     return tally
 
 

@@ -27,7 +27,7 @@ if TYPE_CHECKING:
 
 
 class Run(Shown):
-    """Models are read from the folder when they are first used."""
+    """A training run: its history, settings and models. A model is read from the folder when it is first used."""
 
     def __init__(
         self,
@@ -45,7 +45,8 @@ class Run(Shown):
         self._events = events
         self._history = History(events, description.identity.kind)
         self._steps = max((each.step for each in self._history.steps), default=0)
-        if best := folder.checkpoints.best(until=self._steps):
+        best = folder.checkpoints.best(until=self._steps)
+        if best:
             self._history.stored = best.validation
         self.out = folder.path
         self.resumed_from = self._history.resumed_from if resumed_from is None else resumed_from
@@ -53,7 +54,7 @@ class Run(Shown):
 
     @property
     def description(self) -> Description:
-        """What the run was made from, for views."""
+        """What the run was made from: its model, data and settings."""
         return self._description
 
     @property
@@ -68,17 +69,17 @@ class Run(Shown):
 
     @property
     def validation_losses(self) -> dict[int, float]:
-        """By step. Step 0 is the model before training."""
+        """The validation loss by step. Step 0 is the model before training."""
         return {each.step: each.loss for each in self._history.validations if each.loss is not None}
 
     @property
     def settings(self) -> dict[str, Any]:
-        """Those that decide what is learned, with their defaults filled in, and the precision and plan last used."""
+        """The settings that decide what is learned, with defaults filled in, and the precision and plan last used."""
         return {**self._description.settings, **self._description.plan}
 
     @property
     def peak_memory(self) -> int:
-        """The most that a worker took in the latest call: resident bytes on a CPU, else the device's."""
+        """The most bytes that a worker took in the latest call: resident memory on a CPU, and else the device's."""
         return max(self._history.memory, default=0)
 
     @property
@@ -87,41 +88,46 @@ class Run(Shown):
 
     @cached_property
     def model(self) -> Any:
-        """The best by validation loss, or else the last."""
+        """The model with the lowest validation loss or, in a run without validation, the last."""
         checkpoint = self._best()
         self._history.stored = checkpoint.validation  # another, if the best has been damaged or replaced
         return self._model_of(checkpoint)
 
     @cached_property
     def last(self) -> Any:
+        """The model after the last step that was saved."""
         return self._model_of(self._first_whole(self._folder.checkpoints.folders()))
 
     def language_model(self) -> LanguageModel:
-        """`model`, for callers that can use no other kind."""
+        """Return `model`, and refuse a run of `train`, which has no language model."""
         if self._description.identity.kind != "finetune":
             raise Error(f"{self.out} holds a module from train, and no language model. Use open_run(out, module).")
         return self.model
 
     def save_adapter(self, folder: Name) -> Path:
         """Write the best model of a LoRA run as an adapter, which `load` and peft open."""
-        path, checkpoint = destination(folder), self._best()
-        if (trained := weights.read_adapter(checkpoint)) is None:
+        path = destination(folder)
+        checkpoint = self._best()
+        trained = weights.read_adapter(checkpoint)
+        if trained is None:
             raise Error("This run has no adapter, as it was made without lora=. Save it whole, with run.model.save.")
-        base, provenance = weights.model_folder(checkpoint), _provenance(checkpoint, self._description)
+        base = weights.model_folder(checkpoint)
+        provenance = _provenance(checkpoint, self._description)
         write_adapter(path, trained, self._description.settings["lora"], base, provenance)
         return path
 
     def plot(self) -> "Picture":
-        """The training and validation loss, as a matplotlib figure."""
+        """Draw the training and validation loss, as a matplotlib figure."""
         from ..widgets.charts import loss_chart
         from ..widgets.figures import figure
 
         return figure(loss_chart(self._history))
 
     def drop_optimizer(self) -> None:
-        """Free the disk of all but the last and the best weights. Training can still go on, though not exactly."""
-        for newest in self._folder.checkpoints.listed()[:1]:
-            self._require_own(newest)
+        """Delete all but the last and the best weights. Training can still go on, though not exactly."""
+        checkpoints = self._folder.checkpoints.listed()
+        if checkpoints:
+            self._require_own(checkpoints[0])
         self._folder.drop_optimizer()
 
     if not TYPE_CHECKING:  # or any name would pass the type checker
@@ -136,15 +142,18 @@ class Run(Shown):
         return self._first_whole([*(each.path for each in store.by_validation()), *store.folders()])
 
     def _first_whole(self, folders: list[Path]) -> Checkpoint:
-        """This run's own come first, should a later call have trained on in the folder."""
-        store, steps = self._folder.checkpoints, self._steps
-        later = {each.path for each in store.listed() if each.state.step > steps}
-        checkpoint = next(store.whole(sorted(dict.fromkeys(folders), key=later.__contains__)), None)
+        """Return the first whole checkpoint among `folders`. Those that a later call has saved are a last resort."""
+        store = self._folder.checkpoints
+        later = {each.path for each in store.listed() if each.state.step > self._steps}
+        candidates = sorted(dict.fromkeys(folders), key=lambda path: path in later)
+        checkpoint = next(store.whole(candidates), None)
         if checkpoint is None:
             raise Error(f"{self.out} has no whole checkpoint. Make the same call again to train it.")
         self._require_own(checkpoint)
-        if later and checkpoint.state.step not in (steps, self._history.best and self._history.best.step):
-            notice(f"A later call has trained on in {self.out}, so this is the model of step {checkpoint.state.step}.")
+        step = checkpoint.state.step
+        is_our_best = self._history.best is not None and step == self._history.best.step
+        if later and step != self._steps and not is_our_best:
+            notice(f"A later call has trained on in {self.out}, so this is the model of step {step}.")
         return checkpoint
 
     def _model_of(self, checkpoint: Checkpoint) -> LanguageModel | nn.Module:
@@ -153,17 +162,18 @@ class Run(Shown):
         return self._loaded[checkpoint.path]
 
     def _require_own(self, checkpoint: Checkpoint) -> None:
-        """Two runs of `train` can be described alike and yet differ in their first weights, so losses count too."""
-        ours = {each.step: str(each.loss) for each in self._history.steps}
+        """Refuse a checkpoint of another run that has taken this run's folder."""
+        # Two runs of `train` can be described alike and yet differ in their first weights, so a loss is compared too.
+        ours = {each.step: str(each.loss) for each in self._history.steps}  # as text, so that NaN equals NaN
         shared = [each for each in History(checkpoint.history()).steps if each.step in ours]
         same_start = not shared or str(shared[0].loss) == ours[shared[0].step]
-        may_be_undone = checkpoint.is_only_best and checkpoint.validation == self._history.stored  # and then redone
-        if checkpoint.description.differences(self._description) or not (same_start or may_be_undone):
+        # Best weights can outlive an error. The steps that led to them are then taken again, with other losses.
+        outlived_an_error = checkpoint.is_only_best and checkpoint.validation == self._history.stored
+        if checkpoint.description.differences(self._description) or not (same_start or outlived_an_error):
             raise Error(f"{self.out} now holds another run, and this one's models are gone. Open that with open_run.")
 
     def _read(self, checkpoint: Checkpoint) -> LanguageModel | nn.Module:
-        identity = self._description.identity
-        if identity.kind != "finetune":
+        if self._description.identity.kind != "finetune":
             with own_random_state():  # a class's own loader draws first weights
                 return weights.read_module(checkpoint, self._module)
         model = model_in(checkpoint, self._description)
@@ -183,8 +193,9 @@ class Run(Shown):
 def model_in(checkpoint: Checkpoint, description: Description | None = None) -> LanguageModel:
     """Load the language model from a checkpoint of `finetune`. Only its run's `description` has the data's name."""
     description = description or checkpoint.description
-    module, folder = weights.read_language_module(checkpoint), weights.model_folder(checkpoint)
-    model = LanguageModel(module, Tokenizer.from_folder(folder), description.identity.title)
+    module = weights.read_language_module(checkpoint)
+    tokenizer = Tokenizer.from_folder(weights.model_folder(checkpoint))
+    model = LanguageModel(module, tokenizer, description.identity.title)
     model.provenance = _provenance(checkpoint, description)
     return model
 

@@ -21,15 +21,17 @@ _PIECE = 4 * MiB
 
 
 class Keeper:
-    """Only rank 0 gives it anything to keep."""
+    """Saves a run's checkpoints, and holds its best weights until the next one. Only rank 0 uses it."""
 
     def __init__(self, saver: Saver, step: int, emit: Callable[..., object]) -> None:
         self.saver = saver
         self._emit = emit
-        self._held: Snapshot | None = None
+        self._held: Snapshot | None = None  # the best weights, while they are only in `_files`
         self._files: dict[str, IO[bytes]] = {}
         best = saver.folder.checkpoints.best(until=step)
-        self._best_loss = math.inf if best is None or best.validation_loss is None else best.validation_loss
+        self._best_loss = math.inf
+        if best and best.validation_loss is not None:
+            self._best_loss = best.validation_loss
 
     def hold_if_best(self, snapshot: Snapshot) -> None:
         """Copy new best weights aside or, if the temporary folder is full, save them at once."""
@@ -71,6 +73,7 @@ class Keeper:
                 file.close()
 
     def _note_if_best(self, snapshot: Snapshot) -> bool:
+        """Return True if `snapshot` is a new best, and then let go of the weights that were held."""
         if snapshot.validation_loss is None or snapshot.validation_loss >= self._best_loss:
             return False
         self._best_loss = snapshot.validation_loss
@@ -78,6 +81,7 @@ class Keeper:
         return True
 
     def _hold(self, snapshot: Snapshot) -> None:
+        """Copy the snapshot's weights to temporary files."""
         with snapshot.weights() as contents:
             for name, content in contents.items():
                 if name not in self._files:  # writing over a file is much faster than filling a new one
@@ -90,17 +94,15 @@ class Keeper:
 
     @contextmanager
     def _held_files(self, names: list[str]) -> Iterator[dict[str, Content]]:
-        for name in names:
-            self._files[name].seek(0)
-        yield {name: iter(partial(self._files[name].read, _PIECE), b"") for name in names}
+        yield {name: _content(self._files[name]) for name in names}
 
     def _write_held(self) -> None:
-        if self._held and not self._has_better_namesake(self._held):
+        if self._held and not self._was_saved_before(self._held):
             self._write(self._held)
         self._held = None
 
-    def _has_better_namesake(self, snapshot: Snapshot) -> bool:
-        """Return True if the run has taken this step before, ahead of an error, and saved weights as good."""
+    def _was_saved_before(self, snapshot: Snapshot) -> bool:
+        """Return True if an earlier call, which ended in an error, saved weights at this step that are as good."""
         earlier = Checkpoint.open(self.saver.folder.checkpoints.path(snapshot.state.step))
         if earlier is None or earlier.validation_loss is None or earlier.damage():
             return False
@@ -112,7 +114,8 @@ class Keeper:
 
     def _rescue(self, snapshot: Snapshot, problem: str) -> None:
         own_folder = self.saver.folder
-        self.saver = self.saver.rescue([self._held, snapshot] if self._held else [snapshot], problem)
+        snapshots = [self._held, snapshot] if self._held else [snapshot]
+        self.saver = self.saver.rescue(snapshots, problem)
         self._held = None
         folder = self.saver.folder
         remedy = "Resuming from them is inexact." if folder == own_folder else "Keep them with run.model.save."
@@ -121,3 +124,9 @@ class Keeper:
 
     def _problem(self, error: OSError) -> str:
         return f"Could not save to {self.saver.folder.path}: {error}."
+
+
+def _content(file: IO[bytes]) -> Content:
+    file.seek(0)
+    while piece := file.read(_PIECE):
+        yield piece

@@ -29,18 +29,22 @@ Metrics = Callable[[Any, Any], Mapping[str, object]]
 
 @dataclass
 class Measure:
+    """The summed loss of one micro-batch, and the number of tokens or items in that sum."""
+
     loss: Tensor
     count: Tensor
     extras: dict[str, Tensor] = field(default_factory=dict)
     """Further sums, which `Objective.report` turns into figures."""
 
     def stacked(self) -> tuple[list[str], Tensor]:
-        """The names of all its sums, and their values as one tensor."""
+        """Return the names of all its sums, and their values as one tensor."""
         sums = {"loss": self.loss, "count": self.count, **self.extras}
         return list(sums), torch.stack([each.float() for each in sums.values()])
 
 
 class Objective(ABC):
+    """Computes the loss of `module` on a micro-batch."""
+
     module: nn.Module
     same_on_all_ranks = True
     """Whether every rank runs the same operations."""
@@ -50,31 +54,35 @@ class Objective(ABC):
     """Whether a row cannot be trained on alone, as with batch norm."""
 
     def begin_step(self, examples: Examples, number: int) -> None:  # noqa: B027
-        """Before the step's first micro-batch."""
+        """Prepare whatever the micro-batches of step `number` share."""
 
     @abstractmethod
     def __call__(self, batch: Any, scale: float) -> Measure:
-        """`scale` is what the loss will be multiplied by before the backward pass."""
+        """Measure the loss. `scale` is what the loss will be multiplied by before the backward pass."""
 
     def report(self, sums: Mapping[str, float]) -> dict[str, object]:
-        """More fields for the validation's event."""
+        """Return further fields for a validation's event, from the sums over all its batches."""
         return {}
 
 
 class NextToken(Objective):
+    """The cross-entropy of each next token."""
+
     module: CausalModel
 
     def __init__(self, worker: Worker, module: CausalModel, settings: Resolved) -> None:
-        self.module, self._chunk = module, settings.loss_chunk
+        self.module = module
+        self._worker = worker
+        self._chunk = settings.loss_chunk
+        self._seed = settings.seed
         # The first blocks are recomputed, as the last ones' activations are gone by the time theirs are needed.
-        first, rest = module.blocks[: settings.recompute], module.blocks[settings.recompute :]
-        self.blocks: list[Callable[..., Tensor]] = [*map(worker.recomputed, first), *rest]
-        self._worker, self._seed = worker, settings.seed
-        self._samples = settings.shortlist and module.config.vocab_size > shortlist.SIZE
+        recomputed = [worker.recomputed(block) for block in module.blocks[: settings.recompute]]
+        self.blocks: list[Callable[..., Tensor]] = [*recomputed, *module.blocks[settings.recompute :]]
+        self._uses_shortlist = settings.shortlist and module.config.vocab_size > shortlist.SIZE
         self._shortlist: shortlist.Shortlist | None = None
 
     def begin_step(self, examples: Examples, number: int) -> None:
-        if self._samples:
+        if self._uses_shortlist:
             self._shortlist = self._shortlist or shortlist.Shortlist(examples, self.module.config.vocab_size)
             self._draw = self._worker.move(self._shortlist.draw(self._seed, number))
 
@@ -88,6 +96,7 @@ class NextToken(Objective):
         mask: Tensor | None = None,
         caches: Sequence[LayerCache] | None = None,
     ) -> Tensor:
+        """Run the model up to its output layer, and return the hidden states, of shape (B, T, width)."""
         blocks = self.blocks if torch.is_grad_enabled() else None
         write_new_rows(self.module)
         embed = partial(_rows, new_rows(self.module.embeddings[0]))
@@ -96,11 +105,15 @@ class NextToken(Objective):
         )
 
     def language(self, hidden: Tensor, batch: TextBatch, scale: float) -> Measure:
-        hidden, targets = hidden.flatten(0, 1), batch.targets.flatten()
-        if batch.labelled is not None:
-            hidden, targets = hidden.index_select(0, batch.labelled), targets[batch.labelled]
-        weight, new = self.module.output_weight, new_rows(self.module.embeddings[-1])
-        if self._samples and torch.is_grad_enabled():
+        """Measure the next-token loss from the hidden states."""
+        hidden = hidden.flatten(0, 1)
+        targets = batch.targets.flatten()
+        if batch.labelled is not None:  # the other positions need no logits
+            hidden = hidden.index_select(0, batch.labelled)
+            targets = targets[batch.labelled]
+        weight = self.module.output_weight
+        new = new_rows(self.module.embeddings[-1])
+        if self._uses_shortlist and torch.is_grad_enabled():
             loss = shortlist.sampled_loss(hidden, targets, self._draw, partial(_rows, new, weight))
         else:
             loss = chunked_loss(hidden, weight, targets, self._chunk, scale, in_place=True, new=new)
@@ -108,6 +121,7 @@ class NextToken(Objective):
 
 
 def _rows(new: NewRows | None, weight: Tensor, ids: Tensor) -> Tensor:
+    """Look up the embeddings of `ids`. Those of added tokens get a gradient even where `weight` is frozen."""
     rows = lookup(weight, ids)
     return rows if new is None else new.attach(rows, ids)
 
@@ -120,13 +134,15 @@ class NextTokenAndChoice(NextToken):
         self._weight = settings.choice_weight
 
     def __call__(self, batch: TextBatch, scale: float) -> Measure:
-        choices, head = batch.choices, self.module.ranking_head
+        choices = batch.choices
+        head = self.module.ranking_head
         assert choices is not None and head is not None
         hidden = self.hidden(batch, choices.positions, _branch_mask(choices, compute_dtype(head.weight)))
         language = self.language(hidden, batch, scale)
         # The bias cancels among candidates. Left in, Adam would turn its gradient's rounding noise into steps.
         scores = F.linear(hidden, head.weight)[..., 0].float()
         scores = scores.gather(1, choices.ends.flatten(1)).view_as(choices.ends)  # (B, replies, candidates)
+        # The true reply is candidate 0.
         choice = -(F.log_softmax(scores, -1)[..., 0] * choices.present * choices.tokens_per_reply).sum()
         hits = ((scores[..., 0] > scores[..., 1:].amax(-1)) * choices.present).sum()
         extras = {"reply_loss": language.loss.detach(), "hits": hits, "replies": choices.present.sum()}
@@ -137,7 +153,7 @@ class NextTokenAndChoice(NextToken):
 
 
 def _branch_mask(choices: Choices, dtype: torch.dtype) -> Tensor:
-    """(B, 1, T, T): a token sees its own branch so far, and the dialogue up to where that branch left it."""
+    """Return a mask, (B, 1, T, T), by which a token sees its own candidate and the dialogue before that."""
     place = torch.arange(choices.branches.shape[1], device=choices.branches.device)
     own = (choices.branches[:, :, None] == choices.branches[:, None, :]) & (place <= place[:, None])
     seen = own | (place < choices.forks[:, :, None])
@@ -146,7 +162,10 @@ def _branch_mask(choices: Choices, dtype: torch.dtype) -> Tensor:
 
 
 class UserLoss(Objective):
-    same_on_all_ranks = one_backward = False
+    """The loss that the user gave to `train`, with any metrics while validating."""
+
+    same_on_all_ranks = False
+    one_backward = False
 
     def __init__(self, module: nn.Module, loss: Loss, metrics: Metrics | None = None) -> None:
         self.module = module
@@ -164,8 +183,9 @@ class UserLoss(Objective):
         if torch.is_grad_enabled() and not loss.requires_grad:
             raise Error("The loss does not depend on any trainable weight. Remove .detach() or no_grad() from it.")
         loss = loss.float().reshape(())
-        if count is None:
-            loss, count = loss * rows, rows
+        if count is None:  # the loss is a mean over the rows
+            loss = loss * rows
+            count = rows
         extras = {} if torch.is_grad_enabled() else self._metric_sums(data, rows, loss.device)
         return Measure(loss, _number(count, "The loss's count", loss.device), extras)
 
@@ -181,7 +201,8 @@ class UserLoss(Objective):
 
     def report(self, sums: Mapping[str, float]) -> dict[str, object]:
         names = [key.removeprefix("sum of ") for key in sums if key.startswith("sum of ")]
-        return {"metrics": {name: sums[f"sum of {name}"] / sums[f"rows of {name}"] for name in names}} if names else {}
+        means = {name: sums[f"sum of {name}"] / sums[f"rows of {name}"] for name in names}
+        return {"metrics": means} if means else {}
 
 
 def _number(value: object, what: str, device: torch.device) -> Tensor:

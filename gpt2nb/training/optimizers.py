@@ -14,17 +14,26 @@ from ..errors import Error
 from ..tensorfile import TensorFile
 
 Rate = Tensor | float
-_BETA1, _BETA2, _EPSILON = 0.9, 0.999, 1e-8
+
+# AdamW's, which are torch's defaults
+_BETA1 = 0.9
+_BETA2 = 0.999
+_EPSILON = 1e-8
+
+# Adafactor's, from the paper
+_DECAY_POWER = -0.8
+_LEAST_SQUARE = 1e-30
 
 
 class Optimizer(ABC):
-    """Its state exists from the start, by name, so it is stored and restored like weights.
+    """Moves weights by their gradients. Its state is made at once, by name, so it is stored and restored like weights.
 
-    A weight in half precision would round small steps away. So it has a master in fp32, which is what moves.
+    A weight in half precision would round small steps away. So it has a master copy in fp32, which is what moves.
     """
 
     def __init__(self, parameters: Mapping[str, Tensor], weight_decay: float, fused: bool) -> None:
-        self.weight_decay, self.fused = weight_decay, fused
+        self.weight_decay = weight_decay
+        self.fused = fused
         self._halves = {name: each for name, each in parameters.items() if each.itemsize < 4}
         masters = {name: nn.Parameter(each.detach().float()) for name, each in self._halves.items()}
         self.weights = {**parameters, **masters}
@@ -36,12 +45,12 @@ class Optimizer(ABC):
 
     @staticmethod
     def moments(shape: Sequence[int]) -> dict[str, Sequence[int]]:
-        """The shapes of what is kept for a weight of this shape."""
+        """Return the name and shape of each running average that is kept for a weight of this shape."""
         return {}
 
     @classmethod
     def state_size(cls, shape: Sequence[int]) -> int:
-        """How many numbers that is."""
+        """Count the numbers in the running averages for a weight of this shape."""
         return sum(map(math.prod, cls.moments(shape).values()))
 
     @torch.no_grad()
@@ -60,7 +69,7 @@ class Optimizer(ABC):
 
     @torch.no_grad()
     def load_state_dict(self, stored: TensorFile) -> None:
-        """What a file lacks, such as a master, keeps its first value."""
+        """Read the state from a file. Whatever the file lacks keeps its first value."""
         for name in filter(stored.__contains__, self.state):
             stored.read_into(name, self.state[name])
 
@@ -68,13 +77,13 @@ class Optimizer(ABC):
 MakeOptimizer = Callable[[Mapping[str, Tensor], float, bool], Optimizer]
 
 
-def _usable(gradient: Tensor, divisor: Tensor, skip: Tensor) -> Tensor:
-    """The mean gradient, or zeros for a skipped step, in place."""
+def _mean_gradient(gradient: Tensor, divisor: Tensor, skip: Tensor) -> Tensor:
+    """Turn a summed gradient into its mean in place, or into zeros if the step is skipped."""
     return gradient.div_(divisor).masked_fill_(skip > 0, 0)
 
 
 class AdamW(Optimizer):
-    """Only matrices decay."""
+    """Adam with decoupled weight decay. Matrices decay, and biases and norms do not."""
 
     @staticmethod
     def moments(shape: Sequence[int]) -> dict[str, Sequence[int]]:
@@ -91,14 +100,14 @@ class AdamW(Optimizer):
     def _fused_step(
         self, gradients: Mapping[str, Tensor], lr: Rate, decay: float, divisor: Tensor, skip: Tensor
     ) -> None:
-        means, squares, steps = ([self.state[f"{n}.{part}"] for n in gradients] for part in ("mean", "square", "step"))
+        """Take the step with torch's kernel, which does what `_plain_step` does in one pass over each weight."""
         adamw(
-            [self.weights[name] for name in gradients],
-            list(gradients.values()),
-            means,
-            squares,
-            [],
-            steps,
+            params=[self.weights[name] for name in gradients],
+            grads=list(gradients.values()),
+            exp_avgs=[self.state[f"{name}.mean"] for name in gradients],
+            exp_avg_sqs=[self.state[f"{name}.square"] for name in gradients],
+            max_exp_avg_sqs=[],
+            state_steps=[self.state[f"{name}.step"] for name in gradients],
             fused=True,
             grad_scale=divisor,
             found_inf=skip,
@@ -114,19 +123,26 @@ class AdamW(Optimizer):
     def _plain_step(
         self, gradients: Mapping[str, Tensor], lr: Rate, decay: float, divisor: Tensor, skip: Tensor
     ) -> None:
-        taken = 1 - skip
-        rate, new_mean, new_square = lr * taken, (1 - _BETA1) * taken, (1 - _BETA2) * taken
-        for name, gradient in gradients.items():
-            mean, square, step = (self.state[f"{name}.{part}"] for part in ("mean", "square", "step"))
-            gradient, step = _usable(gradient, divisor, skip), step.add_(taken).clamp(min=1)
-            mean.mul_(1 - new_mean).add_(gradient * new_mean)
-            square.mul_(1 - new_square).add_(gradient.square_().mul_(new_square))
+        taken = 1 - skip  # a skipped step multiplies every change by 0, since an `if` would read from the device
+        rate = lr * taken
+        mean_share = (1 - _BETA1) * taken
+        square_share = (1 - _BETA2) * taken
+        for name, summed in gradients.items():
+            weight = self.weights[name]
+            mean = self.state[f"{name}.mean"]
+            square = self.state[f"{name}.square"]
+            gradient = _mean_gradient(summed, divisor, skip)
+            step = self.state[f"{name}.step"].add_(taken).clamp(min=1)
+            mean.mul_(1 - mean_share).add_(gradient * mean_share)
+            square.mul_(1 - square_share).add_(gradient.square_().mul_(square_share))
+            # Both averages start at zero. Dividing by 1 - beta ** step corrects that bias.
             spread = (square / (1 - _BETA2**step)).sqrt_().add_(_EPSILON)
-            self.weights[name].mul_(1 - rate * decay).sub_((mean / spread).mul_(rate / (1 - _BETA1**step)))
+            weight.mul_(1 - rate * decay)
+            weight.sub_((mean / spread).mul_(rate / (1 - _BETA1**step)))
 
 
 class Adafactor(Optimizer):
-    """Shazeer and Stern (2018), without momentum and with an outside learning rate.
+    """Adafactor by Shazeer and Stern (2018), without momentum and with an outside learning rate.
 
     A matrix keeps the mean square of each row and column only. The gradient becomes the update in place. torch's own
     Adafactor reads values back from the device, which would cut a compiled step at every weight.
@@ -141,25 +157,29 @@ class Adafactor(Optimizer):
     def _step(self, gradients: Mapping[str, Tensor], lr: Rate, divisor: Tensor, skip: Tensor) -> None:
         taken = 1 - skip
         rate = lr * taken
-        for name, gradient in gradients.items():
-            weight, update = self.weights[name], _usable(gradient, divisor, skip)
-            newness = taken * self.state[f"{name}.step"].add_(taken).clamp(min=1) ** -0.8
+        for name, summed in gradients.items():
+            weight = self.weights[name]
+            update = _mean_gradient(summed, divisor, skip)
+            step = self.state[f"{name}.step"].add_(taken).clamp(min=1)
+            share = taken * step**_DECAY_POWER  # of this step, in the running averages
             if update.dim() < 2:
-                update.mul_(self._average(f"{name}.square", update.square(), newness).rsqrt())
+                update.mul_(self._average(f"{name}.square", update.square(), share).rsqrt())
             else:
-                rows = self._average(f"{name}.rows", _squares(update, -1) / update.shape[-1], newness)
-                columns = self._average(f"{name}.columns", _squares(update, -2) / update.shape[-2], newness)
+                rows = self._average(f"{name}.rows", _squares(update, -1) / update.shape[-1], share)
+                columns = self._average(f"{name}.columns", _squares(update, -2) / update.shape[-2], share)
                 update.mul_(rows.rsqrt() * rows.mean(-2, keepdim=True).sqrt()).mul_(columns.rsqrt())
                 weight.mul_(1 - rate * self.weight_decay)
             root_mean_square = (_squares(update, -1).sum() / update.numel()).sqrt()
-            weight.sub_(update.mul_(rate / root_mean_square.clamp(min=1)))
+            weight.sub_(update.mul_(rate / root_mean_square.clamp(min=1)))  # which clips a large update
 
-    def _average(self, key: str, square: Tensor, newness: Tensor) -> Tensor:
-        return self.state[key].mul_(1 - newness).add_((square + 1e-30) * newness).clamp(min=1e-30)
+    def _average(self, key: str, square: Tensor, share: Tensor) -> Tensor:
+        """Mix `square` into a running average, and return that average."""
+        average = self.state[key].mul_(1 - share).add_((square + _LEAST_SQUARE) * share)
+        return average.clamp(min=_LEAST_SQUARE)
 
 
 def _squares(tensor: Tensor, dim: int) -> Tensor:
-    """The sums of squares along `dim`, with no temporary of the tensor's size."""
+    """Return the sums of squares along `dim`, with no temporary of the tensor's size."""
     return vector_norm(tensor, dim=dim, keepdim=True).square()
 
 
@@ -169,7 +189,7 @@ TorchOptimizerOf = Callable[[list[Tensor]], torch.optim.Optimizer]
 
 
 class UsersOptimizer(Optimizer):
-    """Any of torch's kind. The rates of its groups keep their proportion to the first group's."""
+    """Wraps a torch optimizer. The learning rates of its groups keep their proportion to the first group's."""
 
     _EXTRAS = "extras.json"
 
@@ -178,7 +198,7 @@ class UsersOptimizer(Optimizer):
     ) -> None:
         super().__init__(parameters, weight_decay, fused)
         self._inner = make(list(self.weights.values()))
-        self._storable = False
+        self._has_stepped = False
         first = float(self._inner.param_groups[0]["lr"])
         self._proportions = [float(group["lr"]) / first for group in self._inner.param_groups]
 
@@ -193,25 +213,31 @@ class UsersOptimizer(Optimizer):
         self._inner.step()
         for name, weight in self.weights.items():
             weight.grad = held[name]
-        if not self._storable:
-            self._storable = bool(self.state_dict())  # which raises now, and not at the end of the run
+        if not self._has_stepped:
+            self.state_dict()  # so that a state that cannot be stored is refused now, and not at the end of the run
+            self._has_stepped = True
 
     def state_dict(self) -> dict[str, Tensor]:
-        """Its tensors by their place, and all else as JSON in one more."""
+        """Return the state's tensors, numbered, and one more that holds the rest of the state as JSON."""
         tensors = dict(self.state)
 
-        def by_place(tensor: object) -> object:
+        def numbered(tensor: object) -> object:
             if not isinstance(tensor, Tensor):
                 raise Error(f"The optimizer's state holds a {type(tensor).__name__}, which cannot be stored safely.")
-            tensors[place := f"state.{len(tensors)}"] = tensor
-            return {"tensor": place}
+            name = f"state.{len(tensors)}"
+            tensors[name] = tensor
+            return {"tensor": name}
 
-        text = json.dumps(self._inner.state_dict(), default=by_place)
+        text = json.dumps(self._inner.state_dict(), default=numbered)
         return tensors | {self._EXTRAS: torch.frombuffer(bytearray(text.encode()), dtype=torch.uint8)}
 
     def load_state_dict(self, stored: TensorFile) -> None:
         super().load_state_dict(stored)
-        text = stored[self._EXTRAS].numpy().tobytes()
-        saved = json.loads(text, object_hook=lambda each: stored[each["tensor"]] if each.keys() == {"tensor"} else each)
+
+        def with_tensor(value: dict[str, str]) -> object:
+            return stored[value["tensor"]] if value.keys() == {"tensor"} else value
+
+        saved = json.loads(stored[self._EXTRAS].numpy().tobytes(), object_hook=with_tensor)
+        # JSON has turned the weights' numbers into strings.
         saved["state"] = {int(index) if index.isdigit() else index: each for index, each in saved["state"].items()}
         self._inner.load_state_dict(saved)

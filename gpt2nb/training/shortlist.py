@@ -16,19 +16,21 @@ from torch import Tensor
 from ..data.batches import Examples
 from ..tokenizer import IGNORED
 
-SIZE = 4096
+SIZE = 4096  # tokens in a draw
 _COUNTED_ROWS = 512
-_RANK_OFFSET = 1000
+_RANK_OFFSET = 1000  # flattens Zipf's law, by which a token is as common as 1 / its rank
 
 
 class Draw(NamedTuple):
+    """The tokens that one step scores."""
+
     ids: Tensor
     boosts: Tensor
     """What their logits are raised by: the log of how many tokens each stands for."""
 
 
 class Shortlist:
-    """The commonest tokens are in every draw, and each of the others has a chance."""
+    """Draws each step's tokens. The commonest are in every draw, and each of the others has a chance."""
 
     def __init__(self, examples: Examples, vocabulary: int) -> None:
         in_the_data = _counts(examples, vocabulary)
@@ -38,35 +40,38 @@ class Shortlist:
         self.chances = _chances(weights, SIZE)
 
     def draw(self, seed: int, step: int) -> Draw:
-        """With the chances laid end to end, take the tokens that lie under marks at a distance of 1."""
+        """Draw by systematic sampling: lay the chances end to end, and take the tokens under evenly spaced marks."""
         random = np.random.default_rng([seed, step])
         order = random.permutation(len(self.chances))
         ends = self.chances[order].cumsum()
         marks = (random.random() + np.arange(SIZE)) * (ends[-1] / SIZE)
         ids = np.sort(order[ends.searchsorted(marks)])
-        return Draw(torch.from_numpy(ids), torch.from_numpy(-np.log(self.chances[ids])).float())
+        boosts = -np.log(self.chances[ids])
+        return Draw(torch.from_numpy(ids), torch.from_numpy(boosts).float())
 
 
 def sampled_loss(hidden: Tensor, targets: Tensor, draw: Draw, rows_of: Callable[[Tensor], Tensor]) -> Tensor:
-    """An estimate of `chunked_loss`. Each position scores the draw and its own target, by their output weights."""
+    """Estimate `chunked_loss` from the draw and each position's own target. `rows_of` gives their output weights."""
     wanted = targets.clamp(min=0)
-    drawn, own = rows_of(draw.ids), rows_of(wanted)
-    mean = drawn.detach().mean(0)  # `OutputLayer` says why
+    drawn = rows_of(draw.ids)  # (SIZE, width)
+    own = rows_of(wanted)  # (positions, width)
+    mean = drawn.detach().mean(0)  # subtracting it changes no softmax, and keeps half precision accurate
     own_scores = (hidden * (own - mean)).sum(1)
     scores = F.linear(hidden, drawn - mean).float() + draw.boosts
     others = scores.masked_fill_(draw.ids == wanted[:, None], -torch.inf).logsumexp(1)
+    # The cross-entropy is log(exp(own) + exp(others)) - own, which is softplus(others - own).
     return (F.softplus(others - own_scores) * (targets != IGNORED)).sum()
 
 
 def _counts(examples: Examples, vocabulary: int) -> np.ndarray:
-    """How often each token is a target, in evenly spaced rows."""
+    """Count how often each token is a target, in evenly spaced rows."""
     rows = range(0, len(examples), max(1, len(examples) // _COUNTED_ROWS))
     targets = np.concatenate([examples.batch([row], [row], False).targets.flatten().numpy() for row in rows])
     return np.bincount(targets[targets != IGNORED], minlength=vocabulary)
 
 
 def _chances(weights: np.ndarray, total: int) -> np.ndarray:
-    """They add up to `total`, and are in proportion to `weights` where that is not above 1."""
+    """Return chances that add up to `total`. Each is in proportion to its weight, but at most 1."""
     certain = np.zeros(len(weights), bool)
     while True:
         chances = np.where(certain, 1, weights * (total - certain.sum()) / weights[~certain].sum())
