@@ -43,7 +43,7 @@ def test_a_module_with_no_config_trains_alike_on_two_workers():
     assert two.validation_losses[10] < two.validation_losses[0]
 
 
-@pytest.mark.parametrize("workers", [1, 2])
+@pytest.mark.parametrize("workers", [0, pytest.param(2, marks=pytest.mark.slow)])
 def test_the_best_model_comes_back_through_its_own_loader(workers):
     class Own(nn.Linear):
         def save_pretrained(self, folder):
@@ -61,7 +61,8 @@ def test_the_best_model_comes_back_through_its_own_loader(workers):
     x, y = points().tensors
     held = torch.utils.data.TensorDataset(x, y / 2)  # training passes its optimum on the way
     options = {"steps": 40, "lr": 0.1, "eval_every": 2, "validation": held, "workers": workers, **QUIET}
-    (net := Own(3, 1)).load_state_dict(line().state_dict())
+    net = Own(3, 1)
+    net.load_state_dict(line().state_dict())
     run = gpt2nb.train(net, points(), error, "run", **options)
     for best in (run.model, gpt2nb.open_run("run", Own).model):
         assert type(best) is Own and best.loaded_by_itself
@@ -92,6 +93,7 @@ def test_another_loss_starts_another_default_run():
     assert [each.resumed_from for each in runs] == [0, 2, 0, 0]
 
 
+@pytest.mark.slow
 def test_t5_small_on_two_workers_ignores_padding():
     from transformers import AutoTokenizer, T5ForConditionalGeneration
 

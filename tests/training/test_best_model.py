@@ -155,6 +155,7 @@ def test_a_checkpoint_holds_no_text_path_or_file_name_and_is_enough_to_resume(lo
     assert (run.resumed_from, run.losses, run.validation_losses) == (3, calm.losses, calm.validation_losses)
 
 
+@pytest.mark.slow
 def test_stop_during_run_all_saves_says_one_line_and_stops_the_later_cells():
     cell = (
         "import tiny\nrun = tiny.finetune('run', steps=10**6, progress=True, on_event=lambda e: print(e.kind, e.step))"

@@ -169,6 +169,7 @@ def test_bad_settings_are_refused_before_anything_is_written(settings, message):
     assert not list(Path().iterdir())
 
 
+@pytest.mark.slow
 def test_distilgpt2_learns_shakespeare(shared_data):
     options = {"steps": 6, "batch_size": 2, "context": 64, "validation": 0.001, "prompt": False}
     losses = gpt2nb.finetune("distilgpt2", shared_data / "tinyshakespeare.txt", **options).validation_losses

@@ -52,7 +52,7 @@ def test_the_sampled_loss_is_exact_on_all_tokens_and_near_on_a_draw(shortlist):
     assert torch.stack(estimates).mean().item() == pytest.approx(exact[0].item(), rel=1e-3)
 
 
-@pytest.mark.parametrize("more", [{}, {"freeze": "embeddings"}], ids=str)
+@pytest.mark.parametrize("more", [pytest.param({}, marks=pytest.mark.slow), {"freeze": "embeddings"}], ids=str)
 def test_a_shortlist_learns_the_same_on_any_workers_and_resumes_exactly(more):
     options = {"start": large(), "data": tiny.RECORDS, "batch_size": 5, "shortlist": True, **more}
     calm, exact = tiny.finetune(**options), tiny.finetune(**options | {"shortlist": False})

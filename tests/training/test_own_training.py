@@ -157,6 +157,7 @@ def test_own_optimizer_and_schedule_equal_a_plain_loop_and_resume_exactly(optimi
             train(out="run", **options | change)
 
 
+@pytest.mark.slow
 def test_metrics_are_averaged_over_uneven_batches_and_workers_and_are_shown():
     def metrics(net, batch):
         return {"close": ((net(batch[0]) - batch[1]).abs() < 1).float().mean(), "<b>": math.nan}

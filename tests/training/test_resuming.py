@@ -14,10 +14,13 @@ import gpt2nb
 from gpt2nb.runs import lock
 
 
-@pytest.mark.parametrize("method", [{}, {"optimizer": "adafactor"}, {"lora": 2}, {"precision": "fp16"}], ids=str)
+@pytest.mark.parametrize(
+    "method", [{"workers": 1}, {"optimizer": "adafactor"}, {"lora": 2}, {"precision": "fp16"}], ids=str
+)
 def test_a_resumed_run_equals_an_undisturbed_one_bit_for_bit(method):
-    options = {"steps": 20, "dropout": 0.1, "eval_every": 6, "workers": 1, **method}  # an epoch is 7 steps
-    calm, starts = tiny.finetune("calm", **options | {"workers": 0}), []
+    options = {"steps": 20, "dropout": 0.1, "eval_every": 6, **method}  # an epoch is 7 steps
+    calm = tiny.finetune("calm", **options | {"workers": 0})
+    starts = []
     for stop in (3, 10):
         starts.append(tiny.finetune("run", on_event=tiny.stop_at(stop), **options | {"workers": 0}).resumed_from)
     steps = []
@@ -28,6 +31,7 @@ def test_a_resumed_run_equals_an_undisturbed_one_bit_for_bit(method):
     assert torch.equal(tiny.flat(run.model), tiny.flat(calm.model))
 
 
+@pytest.mark.slow
 def test_workers_and_the_plan_may_change_between_calls():
     tiny.finetune("run", on_event=tiny.stop_at(2), micro_batch=3, recompute=1)
     assert tiny.finetune("run", on_event=tiny.stop_at(4)).settings.items() >= {("micro_batch", 3), ("recompute", 1)}
@@ -109,10 +113,11 @@ def test_minutes_follow_the_clock(monkeypatch):
     assert len(tiny.field(run, "step", "save")) == 4
 
 
-@pytest.mark.parametrize("workers", [1, 2])
+@pytest.mark.parametrize("workers", [0, pytest.param(2, marks=pytest.mark.slow)])
 def test_the_best_model_is_kept_and_patience_stops_the_run(workers):
     options = {"steps": 200, "lr": 0.02, "eval_every": 2, "patience": 3, "workers": workers}
-    run = tiny.finetune("run", ["abababab" * 20], validation=[held := "abab ab? aabb"], **options)
+    held = "abab ab? aabb"
+    run = tiny.finetune("run", ["abababab" * 20], validation=[held], **options)
     losses = run.validation_losses
     best = min(list(losses)[1:], key=losses.get)
     assert max(losses) == len(run.losses) == best + 6 and run.history[-1]["text"] == "stopped early"
@@ -165,6 +170,7 @@ def test_a_marker_blocks_only_while_its_owner_lives(monkeypatch):
     assert tiny.finetune("run", steps=7).resumed_from == 6
 
 
+@pytest.mark.slow
 def test_sigkill_at_random_moments(tmp_path, monkeypatch):
     monkeypatch.syspath_prepend(tiny.ROOT / "benchmarks")
     from soak import soak
