@@ -13,10 +13,12 @@ from . import fingerprints, format1
 
 FORMAT = 2
 TOLERANCE = 2e-5
-"""Relative. Another CPU rounds a loss differently by about a tenth of this."""
+"""The relative difference up to which two trials are equal. Another CPU's rounding differs by a tenth of this."""
 
 
 class Source(NamedTuple):
+    """One of the things that a run is made from, such as its model or its data."""
+
     name: str
     fingerprint: str
 
@@ -45,9 +47,9 @@ class Identity:
     behaviour: dict[str, list[float]] = field(default_factory=dict)
     """What the functions given to `train` computed when they were tried, by "which function: on what"."""
     salt: str = ""
-    """Whatever else gives another default folder, but does not stop a named one from resuming."""
+    """A fingerprint of what gives a job another default folder, but does not stop a named run from resuming."""
     doubt: str = ""
-    """Why it cannot be told from a similar job, if so. It then resumes no default folder."""
+    """Why the job cannot be told from a similar one, if it cannot. It then resumes only a named run."""
 
     @property
     def title(self) -> str:
@@ -65,9 +67,8 @@ class Identity:
         """Return the names of the details and the functions that differ, among those that both have."""
         found = {what for what, detail in self.details.items() if other.details.get(what, detail) != detail}
         for trial in self.behaviour.keys() & other.behaviour.keys():
-            ours, theirs = self.behaviour[trial], other.behaviour[trial]
-            allowed = TOLERANCE * max(map(abs, ours))
-            if any(abs(one - another) > allowed for one, another in zip(ours, theirs)):
+            allowed = TOLERANCE * max(map(abs, self.behaviour[trial]))
+            if any(abs(ours - theirs) > allowed for ours, theirs in zip(self.behaviour[trial], other.behaviour[trial])):
                 found.add(trial.partition(":")[0])
         return found
 
@@ -84,15 +85,17 @@ class Identity:
 
 @dataclass(frozen=True)
 class Description:
+    """The content of `run.json`."""
+
     identity: Identity
     settings: dict[str, Any]
-    """Those that decide what is learned, as JSON holds them."""
+    """The settings that decide what is learned, as JSON holds them."""
     given: list[str]
-    """Which of them the user gave."""
+    """The names of those that the user gave."""
     plan: dict[str, Any] = field(default_factory=dict)
     """The precision, and how the work was cut up, in the latest call that trained."""
     attempt: str = ""
-    """The lock's token, of the call that last trained in the folder."""
+    """The lock token of the call that last trained in the folder."""
     rows: dict[str, str] = field(default_factory=dict)
     """What `finetune` chose when it first made rows of the data, such as the split. A resumed run keeps it."""
 
@@ -113,7 +116,7 @@ class Description:
 
     @classmethod
     def from_json(cls, stored: Mapping[str, Any], path: Path) -> "Description":
-        """Raises one of `MALFORMED` if `stored` is no description."""
+        """Read the content of a `run.json`. Raise one of `MALFORMED` if it is no description."""
         check_format(stored["gpt2nb"]["format"], path)
         stored = format1.upgraded(stored)
         sources = {what: Source(*map(str, source)) for what, source in stored["sources"].items()}
@@ -124,8 +127,15 @@ class Description:
         except Error as error:
             raise ValueError(str(error)) from error
         base = {key: stored["base"][key] for key in ("name", "revision", "subfolder")} if stored["base"] else {}
-        identity = Identity(stored["kind"], sources, dict(stored["details"]), str(stored["origin"]), base)
-        identity = replace(identity, chats=stored["chats"] is True, behaviour=dict(stored["behaviour"]))
+        identity = Identity(
+            kind=stored["kind"],
+            sources=sources,
+            details=dict(stored["details"]),
+            origin=str(stored["origin"]),
+            base=base,
+            chats=stored["chats"] is True,
+            behaviour=dict(stored["behaviour"]),
+        )
         given = list(map(str, stored["given"]))
         return cls(identity, stored["settings"], given, stored["plan"], stored["attempt"], dict(stored["rows"]))
 
@@ -136,29 +146,33 @@ class Description:
         return {"gpt2nb": {"format": FORMAT}, **identity, **fields}
 
     def defaults_for(self, given: Settings) -> Settings:
-        """What was left out then and is left out now keeps its value, even if the default has changed since."""
+        """Fill in the settings that neither call gave with this run's values, since a default may have changed."""
         chosen = {*self.given, *given.changed()}
         return replace(given, **{name: value for name, value in self.settings.items() if name not in chosen})
 
     def differences(self, now: "Description") -> list[str]:
         """Return a phrase for each thing that would make `now` learn something else. Metrics do not."""
-        old, new = self.identity, now.identity
+        old = self.identity
+        new = now.identity
         found = [] if old.kind == new.kind else [f"it was made by {old.kind}, not {new.kind}"]
-        changes, absent = old.changes(new), Source("the default", fingerprints.UNKNOWN)
+        changes = old.changes(new)
+        absent = Source("the default", fingerprints.UNKNOWN)
         for what in old.sources | new.sources:
-            before, after = old.sources.get(what, absent), new.sources.get(what, absent)
+            before = old.sources.get(what, absent)
+            after = new.sources.get(what, absent)
             if what in changes or not before.matches(after):
                 how = "has changed" if before.name == after.name else f"was {before.name}, not {after.name}"
                 found.append(f"the {what} {how}")
         if "loss" in changes:
             found.append("the module or the loss has changed")
         for name, value in now.settings.items():
-            if (stored := self.settings.get(name, value)) != value:
-                found.append(f"{name} was {stored!r}, not {value!r}")
+            if self.settings.get(name, value) != value:
+                found.append(f"{name} was {self.settings[name]!r}, not {value!r}")
         return found
 
     def require_same(self, now: "Description", path: Path) -> None:
-        if differences := self.differences(now):
+        differences = self.differences(now)
+        if differences:
             raise Error(
                 f"{path} holds a different run: {'; '.join(differences)}. Nothing was changed. To resume that run, go "
                 "back to what it had. To start afresh, pass another `out` or delete the folder. To build on its model, "

@@ -1,7 +1,10 @@
-"""Knowing a job of `train` by what it does, so that a call resumes its own run and never that of a similar job."""
+"""Identifying a job of `train` by what it computes, so that a call resumes its own run and never a similar job's.
+
+Fingerprints and trials are stored with the run, so a change to any number here loses users their runs.
+"""
 
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import contextmanager
 from math import inf
 from numbers import Real
@@ -24,7 +27,10 @@ from .trial import PATIENCE_SECONDS, Doubt, seed_host, try_loss
 _READ_TOGETHER = 32  # items
 _READ_TWICE = 512  # items
 _SECONDS_TO_FIND_THE_PACE = 1
-_OPTIMIZER_STEPS, _STAND_IN_WIDTH = 12, 4
+_OPTIMIZER_STEPS = 12
+_STAND_IN_WIDTH = 4
+_LEAST_GRADIENT = 1e-8  # an optimizer's epsilon shows only beside small gradients
+_GRADIENT_DECAY = 0.5  # and a running maximum only beside falling ones
 
 
 def identify(job: ModuleJob) -> Identity:
@@ -37,8 +43,8 @@ def identify(job: ModuleJob) -> Identity:
     behaviour: dict[str, list[float]] = {}
     doubts: list[str] = []
     with own_random_state(), _disable_current_modes():  # so that `track` sees nothing
-        for what, data in (("data", job.dataset), ("validation", job.given.validation)):
-            sources[what] = _data_source(data, job.collate, doubts)
+        sources["data"] = _data_source(job.dataset, job.collate, doubts)
+        sources["validation"] = _data_source(job.given.validation, job.collate, doubts)
         with _noting(doubts, "the loss"):
             behaviour, outline = try_loss(job)
             salt.append(outline)
@@ -68,6 +74,7 @@ def _noting(doubts: list[str], what: str) -> Iterator[None]:
 
 
 def _data_source(data: Any, collate: Collate, doubts: list[str]) -> Source:
+    """Fingerprint a dataset by all its items, and check that a second reading gives the same."""
     if isinstance(data, float | None):  # the share to validate on
         return Source(str(data), str(data))
     fingerprint = fingerprints.UNKNOWN
@@ -87,7 +94,8 @@ def _read_through(data: Any, collate: Collate, count: int) -> list[str]:
     began = time.monotonic()
     for first in range(0, count, _READ_TOGETHER):
         seconds = time.monotonic() - began
-        if seconds > _SECONDS_TO_FIND_THE_PACE and seconds * count > PATIENCE_SECONDS * first:
+        seconds_for_all = seconds * count / first if first else inf
+        if seconds > _SECONDS_TO_FIND_THE_PACE and seconds_for_all > PATIENCE_SECONDS:
             raise Doubt(f"reading all the data would take more than {PATIENCE_SECONDS} seconds")
         items = [data[index] for index in range(first, min(first + _READ_TOGETHER, count))]
         digests.append(fingerprints.digest(collate(items)))
@@ -103,7 +111,8 @@ def made_optimizer(make: TorchOptimizerOf, module: nn.Module) -> torch.optim.Opt
         raise Error(f"optimizer(parameters) failed: {error}. Try lambda p: torch.optim.SGD(p, lr=0.1).") from error
     if not isinstance(made, torch.optim.Optimizer) or not made.param_groups[0].get("lr"):
         raise Error(f"optimizer(parameters) must give a torch optimizer with a learning rate, not {made!r:.60}.")
-    if {id(each) for group in made.param_groups for each in group["params"]} - set(map(id, weights)):
+    used = {id(each) for group in made.param_groups for each in group["params"]}
+    if not used <= {id(each) for each in weights}:
         raise Error("optimizer(parameters) must use the parameters that it is given, since workers train a copy.")
     if isinstance(made, torch.optim.SparseAdam | torch.optim.LBFGS):
         raise Error(
@@ -116,28 +125,30 @@ def made_optimizer(make: TorchOptimizerOf, module: nn.Module) -> torch.optim.Opt
 def _optimizer_moves(make: TorchOptimizerOf, module: nn.Module) -> list[float]:
     """Return how far each step on fixed gradients moves small stand-ins for the weights, along a fixed direction."""
     seed_host()
-    draw = _drawing([[min(size, _STAND_IN_WIDTH) for size in each.shape] for each in trainable(module).values()])
+    shapes = [[min(size, _STAND_IN_WIDTH) for size in each.shape] for each in trainable(module).values()]
+    generator = torch.Generator().manual_seed(0)
+
+    def draw() -> list[torch.Tensor]:
+        """Return a tensor of each shape, with numbers between -1 and 1."""
+        return [2 * torch.rand(shape, dtype=torch.float64, generator=generator) - 1 for shape in shapes]
+
     weights = [nn.Parameter(each) for each in draw()]
     directions = draw()
-    scales = [1e-8 ** each.abs() for each in draw()]  # an epsilon shows only beside small gradients
+    scales = [_LEAST_GRADIENT ** each.abs() for each in draw()]
     optimizer = make(list(weights))
     moves = []
     for step in range(_OPTIMIZER_STEPS):
         before = [each.detach().clone() for each in weights]
         for weight, gradient, scale in zip(weights, draw(), scales):
-            weight.grad = gradient * scale * 0.5**step  # and a running maximum only beside falling ones
+            weight.grad = gradient * scale * _GRADIENT_DECAY**step
         optimizer.step()
         along = [((new.detach() - old) * direction).sum() for new, old, direction in zip(weights, before, directions)]
         moves.append(float(sum(along)))
     return moves
 
 
-def _drawing(shapes: Sequence[Sequence[int]]) -> Callable[[], list[torch.Tensor]]:
-    generator = torch.Generator().manual_seed(0)
-    return lambda: [2 * torch.rand(shape, dtype=torch.float64, generator=generator) - 1 for shape in shapes]
-
-
 def _schedule_source(schedule: Schedule) -> Source:
+    """Fingerprint a schedule by its factor at many points, and check each of them."""
     evenly = np.linspace(0, 1, 1000, endpoint=False)
     early = np.geomspace(1e-6, 1e-3, 30)  # where a short warm-up is
     factors: list[str] = []

@@ -1,6 +1,6 @@
 """Trying the module, loss and metrics of a `train` job on a few fixed batches, in the caller's process.
 
-All is done to copies, on the CPU, and forward only: a backward pass would claim a TPU's only chip for the caller.
+Trials use copies, on the CPU, and go forward only: a backward pass would claim a TPU's only chip for the caller.
 """
 
 import math
@@ -28,23 +28,26 @@ PATIENCE_SECONDS = 20
 """The longest that reading the data, or trying the loss, may hold up a call."""
 
 _ENOUGH_SECONDS = 2  # after which no further batch is begun
-_BATCHES, _ROWS, _ROWS_ON_A_BUDGET = 8, 4, 2
+_BATCHES = 8
+_ROWS = 4  # in a batch
+_ROWS_ON_A_BUDGET = 2
 _CPU = Worker(0, 1, torch.device("cpu"))
 
 
 class Doubt(Exception):
-    """Why a job cannot be told from a similar one."""
+    """Raised when a job cannot be told from a similar one. Its message says why."""
 
 
 def seed_host() -> None:
+    """Seed the random generators of Python, numpy and torch's CPU, without touching any device."""
     _CPU.seed_host(0)
 
 
 def try_loss(job: ModuleJob) -> tuple[dict[str, list[float]], list[object]]:
-    """Return the job's losses and metrics by trial, and an outline of whatever else was seen of it.
+    """Return the job's losses and metrics by trial, and an outline: its first batch, metrics and gradient forks.
 
-    It is tried at its first weights, and at fixed random ones. Those show what a layer that starts at zero hides,
-    and are the same for a module whose first weights were not seeded.
+    The module is tried at its first weights, and at fixed random ones. Those show what a layer that starts at zero
+    hides, and are the same for a module whose first weights were not seeded.
     """
     with _forward_only():
         trial = _Trial(job)
@@ -53,13 +56,16 @@ def try_loss(job: ModuleJob) -> tuple[dict[str, list[float]], list[object]]:
         results, outline = trial.results()
         del trial  # before the next copy is made
         with suppress(Exception):  # not every module can do with any weights
-            results |= _Trial(job, random_weights=True).results()[0]
+            at_random_weights, _ = _Trial(job, random_weights=True).results()
+            results |= at_random_weights
     if not results:
         raise Doubt("the loss is not finite at first")
     return results, outline
 
 
 class _Trial:
+    """A copy of the job's module and functions, and batches that are spread evenly over its data."""
+
     def __init__(self, job: ModuleJob, random_weights: bool = False) -> None:
         self.module, loss, metrics = copied((job.module, job.loss, job.metrics))
         self.objective = UserLoss(self.module, loss, metrics)
@@ -74,9 +80,9 @@ class _Trial:
             _randomise(self.module)
 
     def results(self) -> tuple[dict[str, list[float]], list[object]]:
-        """Each key holds a digest of the weights and the batch, so only like trials are ever compared."""
+        """Try each batch. A result's key has a digest of its weights and batch, so only like trials are compared."""
         seed_host()
-        dropped = F.dropout(torch.ones(64))  # another kind of CPU drops other units
+        dropped = F.dropout(torch.ones(64))  # part of the key, since another kind of CPU drops other units
         weights = fingerprints.of_weights(stored_state(self.module))
         results = {}
         outline: list[object] = []
@@ -96,7 +102,8 @@ class _Trial:
     def require_a_sum(self) -> None:
         """Refuse a pair whose first number is a mean, which shows when each item is given twice."""
         places = self.batches[0][:2]
-        once, twice = self.measure(places), self.measure(places * 2)
+        once = self.measure(places)
+        twice = self.measure(places * 2)
         is_a_mean = float(once.loss) != 0 and math.isclose(once.loss, twice.loss, rel_tol=1e-4)
         has_fixed_weight = once.count == twice.count and once.count > 1
         if is_a_mean and not has_fixed_weight:
@@ -106,7 +113,9 @@ class _Trial:
             )
 
     def require_the_same_twice(self) -> None:
-        first, second = self.measure(self.batches[0]), self.measure(self.batches[0])
+        """Raise a doubt if the loss draws on random numbers that cannot be seeded."""
+        first = self.measure(self.batches[0])
+        second = self.measure(self.batches[0])
         if not torch.allclose(first.loss, second.loss, rtol=1e-6, atol=0, equal_nan=True):
             raise Doubt("the loss differs each time that it is given the same batch")
 
@@ -148,6 +157,7 @@ def _gradient_forks(loss: Tensor) -> int:
 
 @contextmanager
 def _forward_only() -> Iterator[None]:
+    """Keep the code within from starting a backward pass, or holding memory for one."""
     with ExitStack() as stack:
         if "torch._dynamo" in sys.modules:  # compiling traces a backward pass
             stack.enter_context(torch.compiler.set_stance("force_eager"))
