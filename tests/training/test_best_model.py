@@ -162,12 +162,15 @@ def test_stop_during_run_all_saves_says_one_line_and_stops_the_later_cells():
     )
     with kernel() as notebook:
         client, messages = notebook.client, []
-        client.execute(cell)
-        client.execute("went_on = True")
+        requests = [client.execute(cell), client.execute("went_on = True")]
         while "step 3" not in shown(messages):
             messages.append(client.get_iopub_msg(timeout=120))
         notebook.manager.interrupt_kernel()
-        stopped, later = (client.get_shell_msg(timeout=120)["content"] for _ in range(2))
+        replies = {}
+        while not replies.keys() >= set(requests):  # a kernel that was slow to start also answers earlier greetings
+            reply = client.get_shell_msg(timeout=120)
+            replies[reply["parent_header"]["msg_id"]] = reply["content"]
+        stopped, later = (replies[request] for request in requests)
         assert (stopped["status"], later["status"]) == ("error", "aborted")
     run = gpt2nb.open_run("run")
     (line,) = stopped["traceback"]
