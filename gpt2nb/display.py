@@ -4,20 +4,24 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from html import escape
 
-KiB, MiB, GiB = 2**10, 2**20, 2**30
+KiB = 2**10
+MiB = 2**20
+GiB = 2**30
 
 
 def size(count: float) -> str:
-    """A number of bytes in binary units, such as "1.85 GiB"."""
+    """Write a number of bytes in binary units, such as "1.85 GiB"."""
     if abs(count) >= GiB:
         return f"{count / GiB:.2f} GiB"
     if abs(count) >= MiB:
         return f"{count / MiB:.0f} MiB"
-    return f"{count / KiB:.0f} KiB" if abs(count) >= KiB else f"{count:.0f} B"
+    if abs(count) >= KiB:
+        return f"{count / KiB:.0f} KiB"
+    return f"{count:.0f} B"
 
 
 def duration(seconds: float) -> str:
-    """A span of time, such as "3 min 20 s"."""
+    """Write a span of time, such as "3 min 20 s"."""
     minutes, rest = divmod(round(seconds), 60)
     if minutes >= 60:
         return f"{minutes // 60} h {minutes % 60} min"
@@ -25,12 +29,20 @@ def duration(seconds: float) -> str:
 
 
 def counted(count: int, noun: str) -> str:
-    """A number with its noun, such as "1 row" or "1,200 rows"."""
+    """Write a number with its noun, such as "1 row" or "1,200 rows"."""
     return f"{count:,} {noun}{'' if count == 1 else 's'}"
 
 
+def shortened(text: str, most: int) -> str:
+    """Cut a text to at most `most` characters, of which the last is then an ellipsis."""
+    return text if len(text) <= most else text[: most - 1] + "…"
+
+
 def html_text(text: str) -> str:
-    """Text that shows as typed. MathJax pairs dollar signs and backslashes only within one element."""
+    """Return HTML that shows the text as typed.
+
+    MathJax takes a pair of dollar signs or backslashes in one element for a formula, so each gets its own element.
+    """
     return escape(text).replace("$", "<span>$</span>").replace("\\", "<span>\\</span>")
 
 
@@ -49,7 +61,7 @@ class Card:
         return "\n".join([self.title, *rows, *(f"  {note}" for note in self.notes)])
 
     def table(self) -> str:
-        """A table, since that survives where a notebook's styles are stripped."""
+        """Return the rows as an HTML table, which keeps its shape where a notebook's styles are stripped."""
         cell = "padding:0 16px 0 0;border:0;text-align:left;vertical-align:top;line-height:1.5"
         rows = "".join(
             f'<tr style="background:none"><td style="{cell};opacity:.7;white-space:nowrap">{html_text(label)}</td>'
@@ -59,7 +71,7 @@ class Card:
         return f'<table style="margin:0;border:0;font-size:inherit;color:inherit;table-layout:auto">{rows}</table>'
 
     def html(self, picture: str = "", after: str = "") -> str:
-        """`picture` and `after` are trusted HTML, which go under the title and at the end."""
+        """Return the card as HTML. `picture` and `after` are trusted HTML, and go under the title and at the end."""
         notes = [f'<div style="white-space:pre-wrap">{html_text(note)}</div>' for note in self.notes] + [after]
         ending = "".join(f'<div style="margin-top:6px">{each}</div>' for each in notes if each)
         return (

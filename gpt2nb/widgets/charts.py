@@ -1,4 +1,4 @@
-"""What each chart shows. `svg` draws them for live views, and `figures` for pictures that stay in a notebook."""
+"""What each chart shows, as plain numbers. `figures` draws them."""
 
 import math
 from collections.abc import Sequence
@@ -8,16 +8,20 @@ from typing import Any
 
 import numpy as np
 
-from ..display import GiB, KiB, MiB
-from ..events import History
+from ..display import GiB, KiB, MiB, shortened
+from ..events import Event, History
 from ..memory.measured import Profile
 from ..memory.parts import COLOURS, fine_size
 
-FIRST, SECOND = "#8c6bd6", "#D55E00"
-"""For lines. Neither is the colour of a memory part."""
+# The colours of lines. Neither is the colour of a memory part.
+FIRST = "#8c6bd6"
+SECOND = "#D55E00"
 
 _MOST_POINTS = 300
+_MOST_DOTS = 40
 _INTERVALS = 200  # of a timeline, so that each is about two pixels wide
+_BAR_WIDTH = 0.8
+_MOST_LABELS = 14
 _LABEL_ROOM = 64  # characters along a chart
 
 
@@ -36,10 +40,13 @@ class Chart:
     y_label: str
     lines: list[Series] = field(default_factory=list)
     layers: list[Series] = field(default_factory=list)
-    """Stacked from the bottom up. They share their x, and each value holds until the next."""
+    """Areas, stacked from the bottom up. They share their x, and each value holds until the next."""
     bands: list[tuple[float, float, str]] = field(default_factory=list)
+    """The start, end and name of each shaded stretch of x."""
     limit: float | None = None
+    """The y of a dashed line."""
     cursor: float | None = None
+    """The x of an upright line."""
     top: float | None = None
     """If given, the y axis runs from 0 to this."""
     x_ticks: dict[float, str] | None = None
@@ -48,58 +55,79 @@ class Chart:
 
 
 def loss_chart(history: History) -> Chart:
-    """Long runs are averaged over stretches of steps, so that the chart's size is bounded."""
+    """Chart a run's losses. A long run's are averaged or thinned out, so that the chart's size is bounded."""
     chart = Chart("step", "loss (nats a token)" if history.of_text else "loss")
-    for name, colour, events in (("training", FIRST, history.steps), ("validation", SECOND, history.validations)):
-        points = np.array([(e.step, e.loss) for e in events if e.loss is not None and math.isfinite(e.loss)])
-        if len(points) > _MOST_POINTS and name == "training":
-            edges = np.linspace(0, len(points), _MOST_POINTS + 1).astype(int)
-            points = np.add.reduceat(points, edges[:-1]) / np.diff(edges)[:, None]
-        elif len(points) > _MOST_POINTS:
-            points = points[np.linspace(0, len(points) - 1, _MOST_POINTS).astype(int)]
-        if len(points):
-            dots = len(points) == 1 or (name == "validation" and len(points) <= 40)
-            chart.lines.append(Series(name, colour, points[:, 0].tolist(), points[:, 1].tolist(), dots))
+
+    points = _finite_losses(history.steps)
+    if len(points) > _MOST_POINTS:
+        edges = np.linspace(0, len(points), _MOST_POINTS + 1).astype(int)
+        points = np.add.reduceat(points, edges[:-1]) / np.diff(edges)[:, None]  # the mean of each stretch
+    if len(points):
+        steps, losses = points.T.tolist()
+        chart.lines.append(Series("training", FIRST, steps, losses, dots=len(points) == 1))
+
+    points = _finite_losses(history.validations)
+    if len(points) > _MOST_POINTS:
+        points = points[np.linspace(0, len(points) - 1, _MOST_POINTS).astype(int)]
+    if len(points):
+        steps, losses = points.T.tolist()
+        chart.lines.append(Series("validation", SECOND, steps, losses, dots=len(points) <= _MOST_DOTS))
     return chart
 
 
+def _finite_losses(events: list[Event]) -> np.ndarray:
+    """Return rows of a step and its loss."""
+    return np.array([(each.step, each.loss) for each in events if each.loss is not None and math.isfinite(each.loss)])
+
+
 def unit_for(count: float) -> tuple[str, int]:
+    """Return the name and size of the unit that suits a number of bytes."""
     if count >= GiB:
         return "GiB", GiB
     return ("MiB", MiB) if count >= MiB else ("KiB", KiB)
 
 
 def timeline_chart(profile: Profile, top: int) -> Chart:
-    name, unit = unit_for(top)
-    chart = Chart("time (s)", f"live tensors ({name})", top=top / unit)
+    """Chart the live tensors over time, by part, on an axis that ends at `top` bytes."""
+    unit_name, unit = unit_for(top)
+    chart = Chart("time (s)", f"live tensors ({unit_name})", top=top / unit)
     edges = np.linspace(0, profile.seconds, _INTERVALS + 1).tolist()
     points = _highest_between(profile.timeline, edges)
     for part in profile.parts:
-        if any(heights := [point[part] / unit for point in (*points, points[-1])]):
+        heights = [point[part] / unit for point in (*points, points[-1])]
+        if any(heights):
             chart.layers.append(Series(part, COLOURS[part], edges, heights))
-    chart.peak = profile.peak_time, profile.peak / unit, f"peak {fine_size(profile.peak)}"
-    starts = [(next(run)["seconds"], phase) for phase, run in groupby(profile.timeline, lambda point: point["phase"])]
-    ends = [start for start, _ in starts[1:]] + [profile.seconds]
-    chart.bands = [(start, end, phase) for (start, phase), end in zip(starts, ends)]
+    chart.peak = (profile.peak_time, profile.peak / unit, f"peak {fine_size(profile.peak)}")
+
+    start = 0
+    for phase, stretch in groupby(point["phase"] for point in points):
+        end = start + len(list(stretch))
+        chart.bands.append((edges[start], edges[end], phase))
+        start = end
     return chart
 
 
 def _highest_between(timeline: list[dict[str, Any]], edges: list[float]) -> list[dict[str, Any]]:
-    """The highest point of each interval. A peak lasts too briefly to be seen if it is drawn to scale."""
+    """Return the highest point of each interval. A peak lasts too briefly to be seen if it is drawn to scale."""
     after = np.searchsorted([point["seconds"] for point in timeline], edges, "right")
     return [max(timeline[start - 1 : end], key=lambda point: point["total"]) for start, end in pairwise(after)]
 
 
 def blocks_chart(profile: Profile, top: int) -> Chart:
-    (name, unit), blocks = unit_for(top), profile.blocks
-    chart = Chart("block, at the peak", f"live tensors ({name})", top=top / unit)
-    edges = [index + side for index in range(len(blocks)) for side in (-0.4, 0.4)]
+    """Chart what each block holds at the peak, as one stacked bar a block."""
+    unit_name, unit = unit_for(top)
+    chart = Chart("block, at the peak", f"live tensors ({unit_name})", top=top / unit)
+    count = len(profile.blocks)
+    edges = [index + side * _BAR_WIDTH / 2 for index in range(count) for side in (-1, 1)]
     for part in profile.parts:
-        if any(heights := [height for parts in blocks.values() for height in (parts[part] / unit, 0)]):
+        heights: list[float] = []
+        for parts in profile.blocks.values():
+            heights += [parts[part] / unit, 0]  # the bar, and the gap after it
+        if any(heights):
             chart.layers.append(Series(part, COLOURS[part], edges, heights))
-    every = max(1, math.ceil(len(blocks) / 14))
-    room = _LABEL_ROOM * every // max(1, len(blocks))
-    labels = [block.rpartition(".")[2] for block in blocks]
-    labels = [label if len(label) <= room + 1 else label[: room - 1] + "…" for label in labels]
-    chart.x_ticks = {index: labels[index] for index in range(len(blocks) - 1, -1, -every)}
+
+    stride = max(1, math.ceil(count / _MOST_LABELS))
+    room = _LABEL_ROOM * stride // max(1, count)
+    labels = [shortened(block.rpartition(".")[2], room + 1) for block in profile.blocks]
+    chart.x_ticks = {index: labels[index] for index in range(count - 1, -1, -stride)}
     return chart

@@ -1,4 +1,4 @@
-"""Where did it go? The timeline of one or several profiles."""
+"""The profiler's view: where the memory went, over time and by block, for one or several profiles."""
 
 from bisect import bisect_right
 from typing import Any
@@ -15,7 +15,7 @@ from .charts import blocks_chart, timeline_chart
 from .pieces import Panel, column, wrapping_row
 from .svg import svg
 
-_STOPS = 400
+_SLIDER_STOPS = 400
 
 
 def profiler(*profiles: Any, **settings: Any) -> Panel:
@@ -44,13 +44,20 @@ class ProfilerPanel(Panel):
 
 
 class _Column(ipywidgets.VBox):
+    """One profile's chart, a slider that picks a moment, and the largest tensors at that moment."""
+
     def __init__(self, profile: Profile, view: ipywidgets.ToggleButtons, top: int, block_top: int) -> None:
+        self._profile = profile
+        self._view = view
+        self._moments = [profile.seconds * stop / _SLIDER_STOPS for stop in range(_SLIDER_STOPS + 1)]
+        peak_stop = round(_SLIDER_STOPS * profile.peak_time / (profile.seconds or 1))
+        self._moments[peak_stop] = profile.peak_time  # so that the slider can stop exactly on the peak
+
         heading = ipywidgets.HTML(f"<b>{html_text(profile.title)}</b>: peak {fine_size(profile.peak)}")
-        self.chart, self.tensors = ipywidgets.HTML(), ipywidgets.HTML()
-        self._moments = [profile.seconds * index / _STOPS for index in range(_STOPS + 1)]
-        self._moments[nearest := round(_STOPS * profile.peak_time / (profile.seconds or 1))] = profile.peak_time
-        self.slider = ipywidgets.IntSlider(nearest, max=_STOPS, readout=False)
-        self.slider.layout = ipywidgets.Layout(width="auto", max_width="430px", margin="0 6px 0 44px")
+        self.chart = ipywidgets.HTML()
+        self.slider = ipywidgets.IntSlider(peak_stop, max=_SLIDER_STOPS, readout=False)
+        self.slider.layout = ipywidgets.Layout(width="auto", max_width="428px", margin="0 12px 0 50px")
+        self.tensors = ipywidgets.HTML()
         super().__init__([heading, self.chart, self.slider, self.tensors], layout=column(400))
         if not profile.timeline:  # as on XLA
             heading.value = profile._repr_html_()
@@ -58,32 +65,42 @@ class _Column(ipywidgets.VBox):
             return
         if profile.workers:
             heading.value += f" here, and {', '.join(map(fine_size, profile.workers))} in the workers"
-        self._profile, self._view = profile, view
-        self._timeline, self._blocks = timeline_chart(profile, top), blocks_chart(profile, block_top)
+        self._timeline = timeline_chart(profile, top)
+        self._blocks = blocks_chart(profile, block_top)
         self.slider.observe(self._redraw, "value")
         view.observe(self._redraw, "value")
         self._redraw()
 
     def _redraw(self, _change: object = None) -> None:
-        profile, by_block = self._profile, self._view.value == "Blocks"
-        now = self._timeline.cursor = profile.peak_time if by_block else self._moments[self.slider.value]
+        by_block = self._view.value == "Blocks"
+        now = self._profile.peak_time if by_block else self._moments[self.slider.value]
+        self._timeline.cursor = now
         self.slider.disabled = by_block
         self.chart.value = svg(self._blocks if by_block else self._timeline, 490, 250)
-        phase = profile.timeline[max(0, bisect_right(profile.timeline, now, key=lambda p: p["seconds"]) - 1)]["phase"]
-        alive = sum(each.bytes for each in profile.alive_at(now))
-        rows = "".join(
-            f'<tr><td title="{each["part"]}" style="color:{COLOURS[each["part"]]};padding-right:4px">■</td>'
-            f'<td style="text-align:right;white-space:nowrap;padding-right:10px">{fine_size(each["bytes"])}</td>'
-            f'<td style="white-space:nowrap;padding-right:10px">{" × ".join(map(str, each["shape"]))}</td>'
-            f'<td style="overflow-wrap:anywhere">{html_text(_describe(each))}</td></tr>'
-            for each in profile.largest(now)
-        )
-        self.tensors.value = (
-            f'<div style="line-height:1.5">At {now:.3g} s, in {phase}: <b>{fine_size(alive)}</b>. The largest tensors:'
-            f'<table style="font-size:.92em">{rows}</table></div>'
-        )
+        self.tensors.value = _largest_tensors(self._profile, now)
 
 
-def _describe(tensor: dict[str, Any]) -> str:
-    name = str(tensor["name"]).removeprefix("transformer.")
-    return name if tensor["owner"] == tensor["part"] else f"{name} ({tensor['part']})"
+def _largest_tensors(profile: Profile, now: float) -> str:
+    """Return HTML of the phase, the live bytes and the largest tensors at a moment."""
+    points_so_far = bisect_right(profile.timeline, now, key=lambda point: point["seconds"])
+    phase = profile.timeline[max(0, points_so_far - 1)]["phase"]
+    alive = sum(each.bytes for each in profile.alive_at(now))
+    rows = "".join(_row(tensor) for tensor in profile.largest(now))
+    return (
+        f'<div style="line-height:1.5">At {now:.3g} s, in {phase}: <b>{fine_size(alive)}</b>. The largest tensors:'
+        f'<table style="font-size:.92em">{rows}</table></div>'
+    )
+
+
+def _row(tensor: dict[str, Any]) -> str:
+    part = tensor["part"]
+    shape = " × ".join(map(str, tensor["shape"]))
+    name = tensor["name"].removeprefix("transformer.")
+    if tensor["owner"] != part:
+        name += f" ({part})"
+    return (
+        f'<tr><td title="{part}" style="color:{COLOURS[part]};padding-right:4px">■</td>'
+        f'<td style="text-align:right;white-space:nowrap;padding-right:10px">{fine_size(tensor["bytes"])}</td>'
+        f'<td style="white-space:nowrap;padding-right:10px">{shape}</td>'
+        f'<td style="overflow-wrap:anywhere">{html_text(name)}</td></tr>'
+    )

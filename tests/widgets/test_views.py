@@ -149,9 +149,11 @@ def test_the_dashboard_stays_small_over_10000_steps_and_leaves_matplotlib_alone(
     board = dashboard.Dashboard(Subject("long", 100), History())
     for step in range(1, 10_001):
         board.add(Event("step", step, loss=1 / step, tokens=8, step_seconds=1, progress=step / 10**4, memory=[50, 60]))
-    board._due = 0
+    board._text_redraw.due = board._chart_redraw.due = 0
     board.tick()
-    assert "step 10,000" in (live := html_of(board.widget)) and "worker 1: 60 B of 100 B" in live and len(live) < 15_000
+    live = html_of(board.widget)
+    assert "step 10,000" in live and "worker 1: 60 B of 100 B" in live
+    assert ">8,000</text>" in live and len(live) < 15_000
     board.close()
     assert sum(len(each) for bundle in outputs for each in bundle.values()) < 40_000
     assert settings == {key: matplotlib.rcParams[key] for key in settings}
@@ -176,6 +178,7 @@ def test_only_core_widgets_and_only_from_the_calling_thread(outputs, monkeypatch
     assert {each._view_module for view in views for each in within(view)} == {"@jupyter-widgets/controls"}
 
 
+@pytest.mark.slow
 def test_in_a_kernel_a_picture_stays_and_the_magic_measures():
     with kernel() as notebook:
         notebook.run("import gpt2nb, tiny, torch")

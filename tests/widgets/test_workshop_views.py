@@ -68,7 +68,8 @@ def test_compare_shows_just_what_differs_of_runs_or_their_folder():
     for control, value in ((panel.curve, "training"), (panel.axis, "seconds")):
         control.value = value
         charts.add(panel.chart.value)
-    assert [chart.count("<polyline") for chart in charts] == [2, 2, 2] and not panel.messages.value
+    assert [len(re.findall("<path[^>]*stroke-width: 2", chart)) for chart in charts] == [2, 2, 2]
+    assert not panel.messages.value
 
 
 @pytest.mark.parametrize(
