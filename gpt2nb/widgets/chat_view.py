@@ -12,35 +12,45 @@ from .message_box import MessageBox
 from .pieces import Panel, Writer, busy, language_model, streamed
 
 _SHOWN_TURNS = 200
+_BUBBLE = "max-width:80%;margin:3px 0;padding:6px 10px;border-radius:10px;overflow-wrap:anywhere;white-space:pre-wrap"
+_USER_BUBBLE = f"align-self:flex-end;background:#8c6bd644;{_BUBBLE}"
+_MODEL_BUBBLE = f"align-self:flex-start;background:#8882;{_BUBBLE}"
 
 
 def chat(model: object, *, persona: str | Sequence[str] | None = None, best_of: int = 1, **options: Any) -> Panel:
     """Talk with a model or a run. The options are those of `model.chat`; the conversation is the widget's own."""
-    Sampling.of({name: value for name, value in options.items() if name != "device"})
-    return ChatPanel(language_model(model), Conversation(persona), {"best_of": best_of, "precision": "fp16", **options})
+    Sampling.of({name: value for name, value in options.items() if name != "device"})  # to refuse a bad option now
+    options = {"best_of": best_of, "precision": "fp16", **options}
+    return ChatPanel(language_model(model), Conversation(persona), options)
 
 
 class ChatPanel(Panel):
     label = "chat"
 
     def __init__(self, model: Writer, conversation: Conversation, options: dict[str, Any]) -> None:
-        self._model, self.conversation, self._options = model, conversation, options
-        self.bubbles, self.messages = ipywidgets.HTML(), ipywidgets.HTML()
-        self.message = MessageBox(self._send, placeholder="Say something", layout=ipywidgets.Layout(flex="1 1 auto"))
+        self._model = model
+        self._options = options
+        self._turns_before_message = 0
+        self.conversation = conversation
+        self.bubbles = ipywidgets.HTML()
+        self.messages = ipywidgets.HTML()
+        self.message = MessageBox(
+            self._reply_to, placeholder="Say something", layout=ipywidgets.Layout(flex="1 1 auto")
+        )
         self.send_button = ipywidgets.Button(description="Send", button_style="primary", layout={"width": "80px"})
         self.reset_button = ipywidgets.Button(description="Reset", layout={"width": "80px"})
         row = ipywidgets.HBox([self.message, self.send_button, self.reset_button])
         super().__init__([self.bubbles, self.messages, row], layout=ipywidgets.Layout(max_width="640px"))
         self.send_button.on_click(self.message.submit)
         self.reset_button.on_click(self._reset)
-        self._turns_before = 0  # the latest message
         self._show()
 
     def _show(self, *pending: str) -> None:
-        bubbles, shape = "", "max-width:80%;margin:3px 0;padding:6px 10px;border-radius:10px;overflow-wrap:anywhere"
+        """Draw the conversation, and after it any turns that are not part of it yet."""
+        bubbles = ""
         for index, turn in enumerate([*self.conversation.turns[-_SHOWN_TURNS:], *pending]):
-            side = "flex-start;background:#8882" if index % 2 else "flex-end;background:#8c6bd644"
-            bubbles += f'<div style="align-self:{side};{shape};white-space:pre-wrap">{html_text(turn or "…")}</div>'
+            style = _MODEL_BUBBLE if index % 2 else _USER_BUBBLE
+            bubbles += f'<div style="{style}">{html_text(turn or "…")}</div>'
         about = html_text(" ".join(self.conversation.persona))
         # A reversed column stays scrolled to its end, with no script.
         self.bubbles.value = (
@@ -50,16 +60,17 @@ class ChatPanel(Panel):
             f'<div style="display:flex;flex-direction:column">{bubbles}</div></div>'
         )
 
-    def _send(self, message: str, replaces: bool) -> None:
+    def _reply_to(self, message: str, replaces: bool) -> None:
         if replaces:
-            self.conversation.turns = self.conversation.turns[: self._turns_before]
-        self._turns_before = len(self.conversation.turns)
+            self.conversation.turns = self.conversation.turns[: self._turns_before_message]
+        self._turns_before_message = len(self.conversation.turns)
         with busy(self.send_button, self.messages):
             self._show(message, "")
             pieces = self._model.stream_reply(self.conversation, message, **self._options)
             streamed(pieces, lambda reply: self._show(message, reply))
-        if len(self.conversation.turns) == self._turns_before:  # it failed, so the message goes back to be sent again
-            self.message.value = message
+        failed = len(self.conversation.turns) == self._turns_before_message
+        if failed:
+            self.message.value = message  # so that it can be sent again
         self._show()
 
     def _reset(self, _button: object) -> None:

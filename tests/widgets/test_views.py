@@ -105,6 +105,7 @@ def test_the_chat_streams_keeps_turns_and_resets():
     assert_shown_as_typed(panel.bubbles.value)
     panel.reset_button.click()
     assert panel.conversation.turns == []
+    panel.send_state()  # as when a reloaded page asks for it
 
 
 def test_a_failure_shows_in_the_view_and_keeps_the_message():
