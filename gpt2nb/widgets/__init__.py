@@ -15,6 +15,7 @@ __all__ = ["chat", "compare", "inspector", "planner", "playground", "profiler"]
 
 
 def __getattr__(name: str) -> Any:
+    """Import a view on first use, so that a run in a terminal loads neither ipywidgets nor matplotlib."""
     if name not in __all__:
         raise AttributeError(f"module 'gpt2nb.widgets' has no attribute {name!r}")
     return getattr(importlib.import_module(f".{name}_view", __name__), name)

@@ -1,5 +1,6 @@
 """Several runs' curves in one chart, and a table of what differs between them."""
 
+from collections.abc import Sequence
 from dataclasses import replace
 from itertools import cycle
 
@@ -7,6 +8,7 @@ import ipywidgets
 
 from ..display import duration, html_text, size
 from ..errors import Error
+from ..events import History
 from ..runs.comparison import Entry, differing_settings, entries, why_incomparable
 from .charts import Chart, loss_chart
 from .pieces import Panel, control, problem, wrapping_row
@@ -17,7 +19,8 @@ _COLOURS = ("#0072B2", "#E69F00", "#009E73", "#CC79A7", "#56B4E9", "#D55E00", "#
 
 def compare(*runs: object) -> Panel:
     """Compare runs, given as such or by a folder that holds them, such as compare(first, second) or compare("runs")."""
-    if not (found := entries(runs)):
+    found = entries(runs)
+    if not found:
         raise Error("compare needs one or more runs, or a folder of them, such as compare('runs').")
     return ComparePanel(found)
 
@@ -31,8 +34,11 @@ class ComparePanel(Panel):
         curves = ["validation", "training"] if validated else ["training"]
         self.curve = control(ipywidgets.Dropdown, "loss", options=curves)
         self.axis = control(ipywidgets.Dropdown, "against", options=["step", "seconds"])
-        self.chart, self.table, self.messages = ipywidgets.HTML(), ipywidgets.HTML(_table(runs)), ipywidgets.HTML()
-        if reasons := why_incomparable(runs):
+        self.chart = ipywidgets.HTML()
+        self.table = ipywidgets.HTML(_table(runs))
+        self.messages = ipywidgets.HTML()
+        reasons = why_incomparable(runs)
+        if reasons:
             self.messages.value = problem(Error(f"Warning: these losses are not comparable: {'; '.join(reasons)}."))
         super().__init__([self.messages, wrapping_row(self.curve, self.axis), self.chart, self.table])
         for each in (self.curve, self.axis):
@@ -42,27 +48,36 @@ class ComparePanel(Panel):
     def _draw(self, _change: object = None) -> None:
         chart = Chart(self.axis.value, f"{self.curve.value} loss")
         for number, (run, colour) in enumerate(zip(self._runs, cycle(_COLOURS)), 1):
-            seconds = {each.step: each.seconds or 0.0 for each in run.history.steps}
             for line in loss_chart(run.history).lines:
                 if line.name == self.curve.value:
-                    x = line.x if self.axis.value == "step" else [seconds.get(round(step), 0.0) for step in line.x]
+                    x = line.x if self.axis.value == "step" else _seconds_at(line.x, run.history)
                     chart.lines.append(replace(line, name=f"{number}. {run.name}", colour=colour, x=x))
         self.chart.value = svg(chart, width=640, height=280)
 
 
+def _seconds_at(steps: Sequence[float], history: History) -> list[float]:
+    """Return the run's time at each of the steps."""
+    seconds = {each.step: each.seconds or 0.0 for each in history.steps}
+    return [seconds.get(round(step), 0.0) for step in steps]
+
+
 def _table(runs: list[Entry]) -> str:
+    """Return an HTML table with a row for each run."""
     histories = [run.history for run in runs]
     columns = {
         "run": [f"{number}. {run.name}" for number, run in enumerate(runs, 1)],
         **differing_settings(runs),
-        "best loss": [
-            f"{each.best.loss:.3f} at step {each.best.step:,}" if each.best else "none" for each in histories
-        ],
+        "best loss": [_best_loss(each) for each in histories],
         "time": [duration(each.seconds) for each in histories],
         "memory": [size(max(each.memory)) if each.memory else "unknown" for each in histories],
     }
     style = "padding:2px 16px 2px 0;text-align:left;line-height:1.5;border-bottom:1px solid #8884"
-    heading = "".join(f'<th style="{style}">{html_text(name)}</th>' for name in columns)
-    rows = ["".join(f'<td style="{style}">{html_text(text)}</td>' for text in row) for row in zip(*columns.values())]
-    body = "".join(f"<tr>{cells}</tr>" for cells in (heading, *rows))
+    body = "<tr>" + "".join(f'<th style="{style}">{html_text(name)}</th>' for name in columns) + "</tr>"
+    for row in zip(*columns.values()):
+        body += "<tr>" + "".join(f'<td style="{style}">{html_text(text)}</td>' for text in row) + "</tr>"
     return f'<div style="overflow-x:auto"><table style="border-collapse:collapse;color:inherit">{body}</table></div>'
+
+
+def _best_loss(history: History) -> str:
+    best = history.best
+    return f"{best.loss:.3f} at step {best.step:,}" if best else "none"

@@ -1,4 +1,4 @@
-"""`%%memory`."""
+"""The `%%memory` cell magic. `import gpt2nb` registers it, so it imports torch only when it is used."""
 
 import ast
 
@@ -11,9 +11,10 @@ def memory(line: str, cell: str) -> object:
     from ..errors import Error
     from ..memory.tracking import track
 
-    shell, name = get_ipython(), line.strip()
+    name = line.strip()
     if name and not name.isidentifier():
         raise Error(f"%%memory takes a variable's name or nothing, not {name!r}.")
+    shell = get_ipython()
     assert shell is not None
     code = shell.transform_cell(cell)
     filename = shell.compile.cache(code)
@@ -29,9 +30,10 @@ def memory(line: str, cell: str) -> object:
 
 
 def _split_off_last_expression(code: str, filename: str) -> tuple[ast.Module, ast.Expression | None]:
-    """That is the one whose value a notebook shows, unless a semicolon follows it."""
+    """Parse a cell into its statements and the last expression, whose value is shown unless a semicolon follows."""
     statements = ast.parse(code, filename)
-    if not statements.body or not isinstance(last := statements.body[-1], ast.Expr):
+    last = statements.body[-1] if statements.body else None
+    if not isinstance(last, ast.Expr):
         return statements, None
     rest_of_line = code.encode().splitlines()[(last.end_lineno or 1) - 1][last.end_col_offset :]
     if rest_of_line.lstrip().startswith(b";"):

@@ -5,6 +5,7 @@ from functools import partial
 from typing import Any
 
 import ipywidgets
+from ipywidgets import FloatSlider, IntSlider
 
 from ..data.corpus import read
 from ..data.loading import Data
@@ -19,28 +20,32 @@ def playground(model: object, *others: object, prompt: str = "", data: Any = Non
     What they copy from `data` is marked. A model fresh from `finetune` knows its own data.
     """
     models = [language_model(each) for each in (model, *others)]
-    return PlaygroundPanel(models, prompt, data if data is None or isinstance(data, Data) else read(data))
+    if data is not None and not isinstance(data, Data):
+        data = read(data)
+    return PlaygroundPanel(models, prompt, data)
 
 
 class PlaygroundPanel(Panel):
     label = "playground"
 
     def __init__(self, models: list[Writer], prompt: str, data: Data | None) -> None:
-        self._models, self._data, usual = models, data, Sampling()
+        self._models = models
+        self._data = data
         layout = ipywidgets.Layout(width="auto", max_width="980px")
         self.prompt = ipywidgets.Textarea(prompt, placeholder="The start of a text, or nothing", rows=2, layout=layout)
         self.prompt.continuous_update = False  # or on a slow connection, a click overtakes the last keys
-        Whole, Real = ipywidgets.IntSlider, ipywidgets.FloatSlider
+        usual = Sampling()
         self.controls = {
-            "max_new_tokens": control(Whole, "new tokens", value=60, min=5, max=400, step=5),
-            "temperature": control(Real, "temperature", value=usual.temperature, max=2, step=0.05),
-            "top_k": control(Whole, "top-k", value=usual.top_k, max=200),
-            "top_p": control(Real, "top-p", value=1, min=0.05, max=1, step=0.05),
-            "repetition_penalty": control(Real, "repeat penalty", value=1, min=1, max=2, step=0.05),
+            "max_new_tokens": control(IntSlider, "new tokens", value=60, min=5, max=400, step=5),
+            "temperature": control(FloatSlider, "temperature", value=usual.temperature, max=2, step=0.05),
+            "top_k": control(IntSlider, "top-k", value=usual.top_k, max=200),
+            "top_p": control(FloatSlider, "top-p", value=1, min=0.05, max=1, step=0.05),
+            "repetition_penalty": control(FloatSlider, "repeat penalty", value=1, min=1, max=2, step=0.05),
         }
         self.seed = control(ipywidgets.IntText, "seed (0: any)", value=0)
         self.write = ipywidgets.Button(description="Write", button_style="primary")
-        self.messages, self.outputs = ipywidgets.HTML(), [ipywidgets.HTML(layout=column()) for _ in models]
+        self.messages = ipywidgets.HTML()
+        self.outputs = [ipywidgets.HTML(layout=column()) for _ in models]
         controls = wrapping_row(*self.controls.values(), self.seed)
         super().__init__([self.prompt, controls, self.write, self.messages, wrapping_row(*self.outputs)])
         self.write.on_click(self._write)
@@ -51,7 +56,12 @@ class PlaygroundPanel(Panel):
             self._show(index, "")
 
     def _show(self, index: int, text: str, data: Data | None = None) -> None:
-        box = text_box(text, self.prompt.value or " " * (not text), None if data is None else data.copied(text))
+        """Show one model's text, and mark what it copied from `data`."""
+        prompt = self.prompt.value
+        if not prompt and not text:
+            prompt = " "  # so that an empty box keeps its height
+        copying = None if data is None else data.copied(text)
+        box = text_box(text, prompt, copying)
         self.outputs[index].value = f"<b>{html_text(self._models[index].name)}</b>{box}"
 
     def _write(self, _button: object) -> None:
@@ -60,7 +70,6 @@ class PlaygroundPanel(Panel):
         with busy(self.write, self.messages):
             self._clear()
             for index, model in enumerate(self._models):
-                text = streamed(
-                    model.stream(self.prompt.value, precision="fp16", **options), partial(self._show, index)
-                )
+                pieces = model.stream(self.prompt.value, precision="fp16", **options)
+                text = streamed(pieces, partial(self._show, index))
                 self._show(index, text, model.trained_on if self._data is None else self._data)

@@ -10,12 +10,16 @@ from ..display import Card
 from ..events import Event, History
 from .view import Subject, View
 
+_SECONDS_BETWEEN_BARS = 0.2
+_SECONDS_BETWEEN_BARS_IN_A_LOG = 15
+
 
 class TerminalBar(View):
     def __init__(self, subject: Subject, history: History) -> None:
         super().__init__(subject, history)
         print(self.heading, file=sys.stderr)
-        layout, gap = "{percentage:3.0f}%|{bar:14}| {desc}", 0.2 if sys.stderr.isatty() else 15
+        layout = "{percentage:3.0f}%|{bar:14}| {desc}"
+        gap = _SECONDS_BETWEEN_BARS if sys.stderr.isatty() else _SECONDS_BETWEEN_BARS_IN_A_LOG
         self._bar = tqdm(desc="starting", total=1.0, bar_format=layout, mininterval=gap, miniters=0)
 
     def add(self, event: Event) -> None:
@@ -25,7 +29,8 @@ class TerminalBar(View):
             self._bar.set_description_str(self.status())
         if event.kind in ("step", "end") and history.steps:
             words = [f"step {event.step:,}", f"loss {history.steps[-1].loss:.2f}"]
-            words += [f"validation {history.validations[-1].loss:.2f}"] if history.validations else []
+            if history.validations:
+                words.append(f"validation {history.validations[-1].loss:.2f}")
             self._bar.set_description_str(", ".join(filter(None, [*words, self.status()])), refresh=False)
             self._bar.n = history.progress
             self._bar.update(0)
@@ -40,12 +45,15 @@ class TerminalBar(View):
 
 @contextmanager
 def watching(shown: bool, subject: Subject, history: History) -> Iterator[View]:
-    kind = TerminalBar if shown else View
-    if shown and _in_notebook():
+    """Open the view that suits the place, and close it at the end."""
+    if not shown:
+        view = View(subject, history)
+    elif _in_notebook():
         from .dashboard import Dashboard
 
-        kind = Dashboard
-    view = kind(subject, history)
+        view = Dashboard(subject, history)
+    else:
+        view = TerminalBar(subject, history)
     try:
         yield view
     finally:
@@ -53,6 +61,7 @@ def watching(shown: bool, subject: Subject, history: History) -> Iterator[View]:
 
 
 def show(card: object) -> None:
+    """Display a card in a notebook, or print it to a terminal's standard error."""
     if _in_notebook():
         from IPython.display import display
 
@@ -62,11 +71,12 @@ def show(card: object) -> None:
 
 
 def show_finished(title: str, history: History) -> None:
-    """What the dashboard left, for a call that finds its run complete."""
+    """Show what the dashboard left, for a call that finds its run complete."""
     note = "This run was already finished, so nothing was trained. Change a setting or `out` for another."
     card = Card(title, [("training", history.outline()), *history.summary()], [note])
     if not _in_notebook():
-        return show(card.text())
+        show(card.text())
+        return
     from IPython.display import display
 
     from .dashboard import loss_picture
@@ -77,7 +87,7 @@ def show_finished(title: str, history: History) -> None:
 
 @contextmanager
 def tokenizing() -> Iterator[Callable[[int, int], None]]:
-    """A function to report bytes done and in all. Its bar appears only if the work takes a while."""
+    """Give a function that reports the bytes done and the total. Its bar appears only if the work takes a while."""
     with tqdm(desc="Tokenizing", unit="B", unit_scale=True, delay=2, leave=False) as bar:
 
         def report(done: int, total: int) -> None:

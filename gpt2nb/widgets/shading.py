@@ -1,80 +1,95 @@
-"""Tokens and numbers as shaded HTML. Only the strength of one hue tells, and the text keeps the colour of the page."""
+"""Tokens and numbers as shaded HTML. Shades are strengths of one hue, and text keeps the page's colour."""
 
 from collections.abc import Sequence
 from html import escape
 
 from torch import Tensor
 
-from ..display import html_text
+from ..display import html_text, shortened
 from .charts import FIRST
 
 ROW_HEIGHT = 24
-"""Of a bar, and of the button beside it, in pixels."""
+"""The height of a bar, and of the button beside it, in pixels."""
 
 _DARKEST_LOSS = 10.0
+_DARKEST_ALPHA = 190  # of 255, so that text on it stays legible
+_THICKEST_UNDERLINE = 4  # pixels
+_LONGEST_BAR = 0.8  # of its row, which leaves room for the figure
+_LEAST_WRITTEN_WEIGHT = 0.05
 _LONGEST_LABEL = 14
 _CELL = "padding:0 4px;border:0;line-height:20px;white-space:nowrap"
 _VISIBLE = str.maketrans({" ": "·", "\n": "↵", "\t": "⇥"})
 
 
 def label(piece: str) -> str:
-    """A piece with its white space made visible. An empty one is the start of a character."""
-    text = "".join(each if each.isprintable() else repr(each)[1:-1] for each in piece.translate(_VISIBLE)) or "…"
-    return text if len(text) <= _LONGEST_LABEL else text[: _LONGEST_LABEL - 1] + "…"
+    """Make a token's text visible and short. An empty piece is the start of a character."""
+    visible = "".join(each if each.isprintable() else repr(each)[1:-1] for each in piece.translate(_VISIBLE))
+    return shortened(visible or "…", _LONGEST_LABEL)
 
 
 def surprise_text(pieces: Sequence[str], losses: dict[int, float]) -> str:
-    """Each token is shaded and underlined by its loss, and gives the figure when pointed at."""
+    """Shade and underline each token by its loss, which it also gives as a tooltip."""
     spans = []
     for index, piece in enumerate(pieces):
         share = min(losses.get(index, 0) / _DARKEST_LOSS, 1)
         hint = f"loss {losses[index]:.2f}" if index in losses else "not predicted"
-        style = f"{_shade(share)};border-bottom:{round(4 * share)}px solid;margin-right:1px"
+        style = f"{_shade(share)};border-bottom:{round(_THICKEST_UNDERLINE * share)}px solid;margin-right:1px"
         spans.append(f'<span title="{hint}" style="{style}">{html_text(piece or "…")}</span>')
     style = "white-space:pre-wrap;overflow-wrap:anywhere;line-height:1.9;max-height:220px;overflow-y:auto"
     mean = f"mean loss {sum(losses.values()) / len(losses):.2f}" if losses else "The first token is not predicted."
     return f'<div style="{style}">{"".join(spans)}</div><div style="opacity:.7">{mean}</div>'
 
 
-def bars(chances: Sequence[float]) -> str:
-    rows = []
-    for chance in chances:
-        bar = f'<div style="height:14px;width:{80 * chance:.1f}%;background:{FIRST}"></div>'
-        figure = "cut" if not chance else f"{chance:.1%}" if chance >= 0.001 else "&lt;0.1%"
-        rows.append(f'<div style="display:flex;align-items:center;gap:6px;height:{ROW_HEIGHT}px">{bar}{figure}</div>')
-    rest = f"all others: {max(0.0, 1 - sum(chances)):.1%}"
-    return f'{"".join(rows)}<div style="opacity:.7">{rest}</div>'
+def bars(probabilities: Sequence[float]) -> str:
+    """Draw a bar for each probability, and say how much is left for all other tokens."""
+    rows = ""
+    for probability in probabilities:
+        bar = f'<div style="height:14px;width:{_LONGEST_BAR * probability:.1%};background:{FIRST}"></div>'
+        style = f"display:flex;align-items:center;gap:6px;height:{ROW_HEIGHT}px"
+        rows += f'<div style="{style}">{bar}{_percentage(probability)}</div>'
+    rest = max(0.0, 1 - sum(probabilities))
+    return f'{rows}<div style="opacity:.7">all others: {rest:.1%}</div>'
+
+
+def _percentage(probability: float) -> str:
+    if probability == 0:
+        return "cut"
+    return f"{probability:.1%}" if probability >= 0.001 else "&lt;0.1%"
 
 
 def attention_grid(pieces: Sequence[str], weights: Tensor) -> str:
-    """`weights` (queries, keys) are those of the last of `pieces`. Keys before the first query share a column."""
-    count, seen = weights.shape
-    names = [label(piece) for piece in pieces[-count:]]
-    columns, rows = names, weights[:, -count:].tolist()
-    if seen > count:
+    """Draw one head's `weights` (queries, keys) for the last pieces. Keys before the first query share a column."""
+    queries, keys = weights.shape
+    names = [label(piece) for piece in pieces[-queries:]]
+    columns = names
+    rows = weights[:, -queries:].tolist()
+    if keys > queries:
         columns = ["(earlier)", *names]
-        rows = [[earlier, *row] for earlier, row in zip(weights[:, :-count].sum(1).tolist(), rows)]
-    heading = [
-        _cell(f'<span style="writing-mode:vertical-rl">{html_text(name)}</span>', "padding:2px 0") for name in columns
-    ]
+        earlier = weights[:, :-queries].sum(1).tolist()
+        rows = [[first, *row] for first, row in zip(earlier, rows)]
+    upright = "writing-mode:vertical-rl"
+    heading = [_cell(f'<span style="{upright}">{html_text(name)}</span>', "padding:2px 0") for name in columns]
     lines = [[_cell(""), *heading]]
     for name, row in zip(names, rows):
-        figures = [f"{100 * weight:.0f}" if weight >= 0.05 else "" for weight in row]
+        figures = [f"{100 * weight:.0f}" if weight >= _LEAST_WRITTEN_WEIGHT else "" for weight in row]
         cells = [_cell(text, f"{_shade(weight)};padding:0;min-width:20px") for text, weight in zip(figures, row)]
         lines.append([_cell(html_text(name), "text-align:right"), *cells])
     return _table(lines, "attention")
 
 
 def guess_table(pieces: Sequence[str], guesses: Sequence[Sequence[tuple[str, float]]]) -> str:
-    lines = [[_cell("after"), *(_cell(f"<b>{html_text(label(each))}</b>") for each in pieces[-len(guesses[0]) :])]]
+    """Draw each layer's likeliest next token after each of the last pieces, shaded by its probability."""
+    last_pieces = pieces[-len(guesses[0]) :]
+    heading = [_cell(f"<b>{html_text(label(piece))}</b>") for piece in last_pieces]
+    lines = [[_cell("after"), *heading]]
     for layer, row in enumerate(guesses):
-        cells = [_cell(html_text(label(piece)), _shade(chance), f"{chance:.1%}") for piece, chance in row]
+        cells = [_cell(html_text(label(piece)), _shade(share), f"{share:.1%}") for piece, share in row]
         lines.append([_cell(f"layer {layer}", "opacity:.7"), *cells])
     return _table(lines, "best guesses")
 
 
 def _shade(share: float) -> str:
-    return f"background:{FIRST}{round(190 * share):02x}"
+    return f"background:{FIRST}{round(_DARKEST_ALPHA * share):02x}"
 
 
 def _cell(html: str, style: str = "", hint: str = "") -> str:

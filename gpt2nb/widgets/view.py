@@ -14,48 +14,59 @@ class Subject:
 
     title: str
     limit: int
-    """Of one worker's memory."""
+    """The memory that one worker may use, in bytes."""
     data: Data | None = None
     """What samples may be copied from."""
     compiles: bool = False
 
 
 class View:
-    """Shows nothing. Subclasses draw, on the thread that calls them."""
+    """Keeps a run's history as its events come. Subclasses also draw it, on the thread that calls them."""
 
     def __init__(self, subject: Subject, history: History) -> None:
-        self.subject, self.history = subject, history
+        self.subject = subject
+        self.history = history
+        self.stopping = False
         self._started = False
-        self._began, self.stopping = (time.monotonic(), history.progress), False
+        self._start_timing()
 
     @property
     def heading(self) -> str:
-        """For a view that has not heard an event yet."""
+        """The title, and the step that the run resumes from. Read it before the first event."""
         done = len(self.history.steps)
         return f"{self.subject.title}, resumed from step {done:,}" if done else self.subject.title
 
     def add(self, event: Event) -> None:
         self.history.add(event)
         self._started = True
-        if event.kind == "start" or (event.kind == "step" and event.step == self.history.resumed_from + 1):
-            self._began = time.monotonic(), self.history.progress  # the first step may compile, so it sets no pace
+        is_first_step = event.kind == "step" and event.step == self.history.resumed_from + 1
+        if event.kind == "start" or is_first_step:  # the first step may compile, so its time must not count
+            self._start_timing()
 
     def tick(self) -> None:
-        """Called often while nothing else happens."""
+        """Redraw if that is due. The caller calls this often while it waits for events."""
 
     def say_stopping(self) -> None:
         self.stopping = True
 
     def close(self) -> None:
-        """Leave what should stay."""
+        """End the view, and leave what should stay on the screen."""
 
     def status(self) -> str:
-        since, progress = self._began
-        if self.stopping and not self.history.ending:
+        """Say how the run ended, what it waits for, or how long it has left. It is empty if none is known yet."""
+        history = self.history
+        if history.ending:
+            return history.ending
+        if self.stopping:
             return "saving after this step; interrupt again to stop without saving"
-        if self.subject.compiles and self._started and len(self.history.steps) == self.history.resumed_from:
-            return self.history.ending or "compiling, which does not count as training time"
-        if self.history.ending or self.history.progress <= progress:
-            return self.history.ending
-        pace = (time.monotonic() - since) / (self.history.progress - progress)
-        return f"{duration(pace * (1 - self.history.progress))} left"
+        if self.subject.compiles and self._started and len(history.steps) == history.resumed_from:
+            return "compiling, which does not count as training time"
+        gained = history.progress - self._timed_from_progress
+        if gained <= 0:
+            return ""
+        seconds_for_all = (time.monotonic() - self._timed_from) / gained
+        return f"{duration(seconds_for_all * (1 - history.progress))} left"
+
+    def _start_timing(self) -> None:
+        self._timed_from = time.monotonic()
+        self._timed_from_progress = self.history.progress
