@@ -10,6 +10,7 @@ import warnings
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
 from dataclasses import fields
+from functools import partial
 from importlib import util
 from pathlib import Path
 from typing import Any
@@ -19,53 +20,68 @@ import gpt2nb
 from .errors import Error, Notice
 from .settings import Settings, as_arguments
 
-_SAMPLING = ("max_new_tokens", "temperature", "top_k", "top_p", "repetition_penalty", "seed",
-             "min_new_tokens", "no_repeat_ngram_size", "min_p")  # fmt: skip
+_SAMPLING = (
+    "max_new_tokens",
+    "min_new_tokens",
+    "temperature",
+    "top_k",
+    "top_p",
+    "min_p",
+    "repetition_penalty",
+    "no_repeat_ngram_size",
+    "seed",
+)
+# Options that are on or off, and options that stay text even if they look like a number.
 _SWITCHES = ("step_in_backward", "replies_only", "shortlist")
-_WORDS = ("prompt", "optimizer", "head", "device", "precision", "freeze")
+_WORDS = ("prompt", "optimizer", "head", "device", "precision", "freeze", "out", "encoding", "machine")
 _SETTINGS = tuple(field.name for field in fields(Settings))
 _FOR_TEXT = ("column", "separator", "template")
 _FOR_DIALOGUES = ("response", "bot", "system")
 _MODEL = "distilgpt2"
 _QUICKER: dict[str, object] = {"shortlist": True, "freeze": "embeddings"}
 _WORKSHOP_MODELS = (_MODEL, "gpt2")
+_DEMO_MINUTES = 3
+_EXIT_INTERRUPTED = 130  # as shells report Ctrl-C
 
 
 def main(argv: Sequence[str] | None = None) -> int:
+    """Run one command, and return its exit code."""
     options = vars(_parser().parse_args(argv))
+    command = options.pop("command")
     if isinstance(sys.stdout, io.TextIOWrapper):  # a model can write what the terminal's encoding lacks
         sys.stdout.reconfigure(errors="replace")
     with warnings.catch_warnings():
-        usual = warnings.showwarning
-
-        def show(message: Any, category: type[Warning], *rest: Any, **more: Any) -> None:
-            return print(f"Note: {message}", file=sys.stderr) if category is Notice else usual(message, category, *rest)
-
-        warnings.showwarning = show
+        warnings.showwarning = partial(_show_warning, warnings.showwarning)
         try:
-            return int(options.pop("command")(**options) or 0)
+            return command(**options) or 0
         except Error as error:
             print(f"Error: {error}", file=sys.stderr)
             return 1
         except KeyboardInterrupt as interrupt:
             print(interrupt, file=sys.stderr)  # from a run, it says what was kept
-            return 130
+            return _EXIT_INTERRUPTED
+
+
+def _show_warning(usual: Callable[..., None], message: Any, category: type[Warning], *rest: Any) -> None:
+    """Print gpt2nb's own notices as one plain line, and other warnings as usual."""
+    if category is Notice:
+        print(f"Note: {message}", file=sys.stderr)
+    else:
+        usual(message, category, *rest)
 
 
 def demo(**settings: Any) -> None:
     """Fine-tune distilgpt2 on Python's own manual, and show a sample before and after."""
-    from pydoc_data.topics import topics
-
     print(gpt2nb.detect(), end="\n\n", flush=True)
-    length = {} if "steps" in settings else {"minutes": settings.pop("minutes", 3)}
-    paragraphs = dict.fromkeys(" ".join(each.split()) for topic in topics.values() for each in topic.split("\n\n"))
-    manual = gpt2nb.read(["\n".join(each for each in paragraphs if each[:1].isupper() and each.endswith("."))])
-    manual.name = "python-manual"
-    if quicker := _quicker(settings.get("device"), settings.get("out")):
+    if "steps" not in settings:
+        settings.setdefault("minutes", _DEMO_MINUTES)
+    quicker = _quicker(settings.get("device"), settings.get("out"))
+    if quicker:
         settings |= quicker
         print(f"On a CPU the demo passes {as_arguments(quicker)}, to take more steps in its time.", flush=True)
-    run = gpt2nb.finetune(_MODEL, manual, batch_size=4, context=128, prompt="When a", **length, **settings)
-    history, losses = run._history, run.validation_losses
+    run = gpt2nb.finetune(_MODEL, _python_manual(), batch_size=4, context=128, prompt="When a", **settings)
+    history = run._history
+    losses = run.validation_losses
     for when, sample in (("Before", history.samples[0]), ("After", history.sample)):
         assert sample is not None
         score = f", validation loss {losses[sample.step]:.3f}" if sample.step in losses else ""
@@ -73,12 +89,23 @@ def demo(**settings: Any) -> None:
     _say_where(run)
 
 
+def _python_manual() -> object:
+    """Read the paragraphs of prose in the manual that comes with Python, each once."""
+    from pydoc_data.topics import topics
+
+    paragraphs = [" ".join(each.split()) for topic in topics.values() for each in topic.split("\n\n")]
+    prose = [each for each in dict.fromkeys(paragraphs) if each[:1].isupper() and each.endswith(".")]
+    manual = gpt2nb.read(["\n".join(prose)])
+    manual.name = "python-manual"
+    return manual
+
+
 def _quicker(device: str | None, out: str | None) -> dict[str, object]:
-    """The settings that save a CPU's time. A run that has begun goes on as it began."""
+    """Return the settings that save a CPU's time. A run that has already begun keeps those that it had."""
     from .runtime.choice import choose_runtime
 
-    with suppress(Error):
-        if out is not None:
+    if out is not None:
+        with suppress(Error):  # there is no run yet
             return {name: value for name, value in gpt2nb.open_run(out).settings.items() if name in _QUICKER}
     return _QUICKER if choose_runtime(device, gpt2nb.detect()).kind == "cpu" else {}
 
@@ -88,7 +115,8 @@ def finetune(file: str, model: str, **settings: Any) -> None:
     data, validation = _read(file, settings)
     run = gpt2nb.finetune(model, data, validation=validation, **settings)
     print(run)
-    if sample := run._history.sample:
+    sample = run._history.sample
+    if sample:
         print(f"\nA sample:\n{sample.prompt or ''}{sample.text}")
     _say_where(run)
 
@@ -99,9 +127,11 @@ def _read(file: str, settings: dict[str, Any]) -> tuple[object, object]:
 
     reader: Callable[..., Any] = gpt2nb.read
     names = [*_FOR_TEXT, "encoding"]
-    if for_dialogues := [name for name in _FOR_DIALOGUES if name in settings]:
-        if for_text := [name for name in _FOR_TEXT if name in settings]:
-            raise Error(f"--{for_text[0]} is for text, and --{for_dialogues[0]} is for dialogues. Leave one out.")
+    for_text = [name for name in _FOR_TEXT if name in settings]
+    for_dialogues = [name for name in _FOR_DIALOGUES if name in settings]
+    if for_text and for_dialogues:
+        raise Error(f"--{for_text[0]} is for text, and --{for_dialogues[0]} is for dialogues. Leave one out.")
+    if for_dialogues:
         reader = gpt2nb.read_dialogues
         names = [*_FOR_DIALOGUES, "encoding"]
         if "response" in settings:  # without it, --prompt is what samples start with
@@ -115,7 +145,9 @@ def _read(file: str, settings: dict[str, Any]) -> tuple[object, object]:
     if options.keys() == {"encoding"} and (settings.get("head") == "double" or holds_dialogues(file, **options)):
         reader = gpt2nb.read_dialogues
     data = reader(file, **options)
-    return data, reader(validation, **options) if isinstance(validation, str) else validation
+    if isinstance(validation, str):
+        validation = reader(validation, **options)
+    return data, validation
 
 
 def _say_where(run: "gpt2nb.Run") -> None:
@@ -129,7 +161,8 @@ def generate(prompt: str, model: str, samples: int | None = None, **options: Any
     loaded = gpt2nb.load(model)
     if samples is not None or needs_worker(options.get("device")):
         texts = loaded.generate(prompt, samples=1 if samples is None else samples, **options)
-        return print("\n---\n".join(prompt + text for text in texts))
+        print("\n---\n".join(prompt + text for text in texts))
+        return
     pieces = loaded.stream(prompt, **options)
     print(prompt, end="")
     for piece in pieces:
@@ -139,20 +172,23 @@ def generate(prompt: str, model: str, samples: int | None = None, **options: Any
 
 def plan(model: str, **settings: Any) -> int:
     """Forecast a run's memory. The exit code is 1 if it does not fit."""
-    print(forecast := gpt2nb.plan(model, **settings))
-    return int(not forecast.fits)
+    forecast = gpt2nb.plan(model, **settings)
+    print(forecast)
+    return 0 if forecast.fits else 1
 
 
 def doctor(run: bool = False, device: str | None = None) -> int:
     """Say what this machine offers, and how to mend what cannot be used. The exit code is 1 if anything is wrong."""
     from .api.selftest import versions
 
-    print(runtime := gpt2nb.detect(), end="\n\n", flush=True)
+    runtime = gpt2nb.detect()
+    print(runtime, end="\n\n", flush=True)
     if not run:
         print(versions())
-        return int(bool(runtime.fix))
-    print(report := gpt2nb.selftest(device))
-    return int(not report.ok)
+        return 1 if runtime.fix else 0
+    report = gpt2nb.selftest(device)
+    print(report)
+    return 0 if report.ok else 1
 
 
 def fetch(models: Sequence[str]) -> None:
@@ -170,14 +206,19 @@ def fetch(models: Sequence[str]) -> None:
 
 def lab(folder: str, copy_only: bool = False, jupyter: Sequence[str] = ()) -> int:
     """Copy the notebooks to a folder, keeping any that are there, and open JupyterLab."""
-    package, target = Path(__file__).parent, Path(folder).expanduser()
-    shipped = package / "notebooks" if (package / "notebooks").is_dir() else package.parent / "notebooks"
+    target = Path(folder).expanduser()
+    shipped = Path(__file__).parent / "notebooks"
+    if not shipped.is_dir():  # in a checkout, they are beside the package
+        shipped = Path(__file__).parents[1] / "notebooks"
     try:
         target.mkdir(parents=True, exist_ok=True)
         for notebook in sorted(shipped.glob("*.ipynb")):
-            if not (kept := (target / notebook.name).exists()):
-                shutil.copyfile(notebook, target / notebook.name)
-            print(f"{'kept  ' if kept else 'copied'} {target / notebook.name}", flush=True)
+            copy = target / notebook.name
+            if copy.exists():
+                print(f"kept   {copy}", flush=True)
+            else:
+                shutil.copyfile(notebook, copy)
+                print(f"copied {copy}", flush=True)
     except OSError as error:
         raise Error(f"Could not copy the notebooks to {target}: {error}. Name another folder.") from error
     if copy_only:
@@ -198,16 +239,21 @@ def _parser() -> argparse.ArgumentParser:
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
 
     def command(function: Callable[..., Any], names: Iterable[str] = ()) -> argparse.ArgumentParser:
-        about = {"help": function.__doc__, "description": function.__doc__, "argument_default": argparse.SUPPRESS}
-        sub = commands.add_parser(function.__name__, allow_abbrev=False, **about)  # type: ignore[arg-type]
+        """Add a command that is named after its function, with an option for each name."""
+        sub = commands.add_parser(
+            function.__name__,
+            help=function.__doc__,
+            description=function.__doc__,
+            argument_default=argparse.SUPPRESS,
+            allow_abbrev=False,
+        )
         sub.set_defaults(command=function)
         for name in names:
-            how: dict[str, Any] = {"type": str if name in (*_WORDS, "out", "encoding", "machine") else _value}
-            how = {"action": argparse.BooleanOptionalAction} if name in _SWITCHES else how
-            sub.add_argument(f"--{name.replace('_', '-')}", **({"nargs": 2} if name == "speakers" else how))
+            _add_option(sub, name)
         return sub
 
     command(demo, ["minutes", "steps", "validation", "device", "out"])
+
     sub = command(finetune, ["out", "column", "encoding", *_SETTINGS])
     sub.add_argument("file")
     sub.add_argument("--model", default=_MODEL, help="a name or a folder (default: %(default)s)")
@@ -216,16 +262,21 @@ def _parser() -> argparse.ArgumentParser:
     sub.add_argument("--response", help="the column or template of the replies; --prompt then is that of the prompts")
     sub.add_argument("--bot", help="the speaker whose turns are learned")
     sub.add_argument("--system", help="the system prompt of each dialogue that has none")
+
     sub = command(generate, [*_SAMPLING, "samples", "device", "precision"])
     sub.add_argument("prompt", nargs="?", default="")
     sub.add_argument("--model", default=_MODEL, help="a name, a folder or a run (default: %(default)s)")
     sub.add_argument("--stop", action="append", type=_unescaped)
+
     sub = command(plan, ["machine", *_SETTINGS])
     sub.add_argument("model")
     sub.add_argument("--naive", action="store_true")
+
     sub = command(doctor, ["device"])
     sub.add_argument("--run", action="store_true", help="also train a tiny model, and compare it with the CPU")
+
     command(fetch).add_argument("models", nargs="*", default=[])
+
     sub = command(lab)
     sub.add_argument("folder", nargs="?", default="gpt2nb-notebooks")
     sub.add_argument("--copy-only", action="store_true", help="do not start JupyterLab")
@@ -233,13 +284,27 @@ def _parser() -> argparse.ArgumentParser:
     return parser
 
 
-def _value(text: str) -> Any:
-    """A number if it reads as one. The setting's own check says what is wrong with anything else."""
+def _add_option(parser: argparse.ArgumentParser, name: str) -> None:
+    flag = "--" + name.replace("_", "-")
+    if name == "speakers":
+        parser.add_argument(flag, nargs=2)
+    elif name in _SWITCHES:
+        parser.add_argument(flag, action=argparse.BooleanOptionalAction)
+    elif name in _WORDS:
+        parser.add_argument(flag)
+    else:
+        parser.add_argument(flag, type=_number_or_text)
+
+
+def _number_or_text(text: str) -> Any:
+    """Return a number if the text reads as one. The setting's own check says what is wrong with anything else."""
     try:
-        return value if isinstance(value := ast.literal_eval(text), int | float) else text
+        value = ast.literal_eval(text)
     except (ValueError, SyntaxError):
         return text
+    return value if isinstance(value, int | float) else text
 
 
 def _unescaped(text: str) -> str:
+    """Turn the escapes for a newline and a tab, which a shell passes on as typed, into those characters."""
     return text.replace("\\n", "\n").replace("\\t", "\t")

@@ -12,10 +12,12 @@ from typing import Any
 from .display import counted, duration
 from .files import MALFORMED, Content
 
+_STEPS_FOR_SPEED = 200
+
 
 @dataclass(frozen=True, repr=False)
 class Event:
-    """Fields that do not apply to its kind are None."""
+    """One thing that happened in a run. Fields that do not apply to its kind are None."""
 
     kind: str
     """"start", "step", "validation", "sample", "save", "notice" or "end"."""
@@ -25,14 +27,14 @@ class Event:
     """A step's training loss, which is NaN if the step was skipped, or the validation loss."""
     lr: float | None = None
     grad_norm: float | None = None
-    """Before clipping."""
+    """The gradient's norm before clipping."""
     tokens: int | None = None
     """What the step's loss was averaged over."""
     step_seconds: float | None = None
     seconds: float | None = None
     """The run's time so far, over all calls."""
     progress: float | None = None
-    """From 0 to 1."""
+    """The share of the run that is done, from 0 to 1."""
     memory: list[int] | None = None
     """Each worker's peak so far, in bytes."""
     best: bool | None = None
@@ -46,10 +48,11 @@ class Event:
     """What the `metrics` function of `train` gave, averaged over the validation data."""
 
     def record(self) -> dict[str, Any]:
+        """Return the fields that apply, as a dict."""
         return {name: value for name, value in vars(self).items() if value is not None}
 
     def to_json(self) -> str:
-        """One line of strict JSON, in which a number that is not finite is null."""
+        """Return one line of strict JSON, in which a number that is not finite is null."""
         return json.dumps(_without_nan(self.record()))
 
     @classmethod
@@ -72,6 +75,7 @@ def read_events(path: Path) -> list[Event]:
 
 
 def events_content(events: Iterable[Event]) -> Content:
+    """Return the content of a file of one event a line."""
     return ["".join(event.to_json() + "\n" for event in events).encode()]
 
 
@@ -109,19 +113,24 @@ class History:
             self.add(event)
 
     def add(self, event: Event) -> None:
-        kinds = {"step": self.steps, "validation": self.validations, "sample": self.samples}
+        by_kind = {"step": self.steps, "validation": self.validations, "sample": self.samples}
         if event.kind == "start":  # from a checkpoint, so what came after that is undone
             self.resumed_from = event.step
             self.memory = []
             self.ending = ""
-            for events in kinds.values():
+            for events in by_kind.values():
                 events[:] = [each for each in events if each.step <= event.step] if event.step else []
         elif event.kind == "end":
             self.ending = event.text or ""
-        kinds.get(event.kind, []).append(event)
-        self.memory = list(map(max, zip_longest(self.memory, event.memory or [], fillvalue=0)))
-        self.seconds = self.seconds if event.seconds is None else event.seconds
-        self.progress = self.progress if event.progress is None else event.progress
+        elif event.kind in by_kind:
+            by_kind[event.kind].append(event)
+
+        if event.memory:
+            self.memory = [max(peaks) for peaks in zip_longest(self.memory, event.memory, fillvalue=0)]
+        if event.seconds is not None:
+            self.seconds = event.seconds
+        if event.progress is not None:
+            self.progress = event.progress
 
     @property
     def best(self) -> Event | None:
@@ -131,7 +140,10 @@ class History:
             return next((each for each in reversed(self.validations) if each.best), None)
         if stored.loss is None:
             return None
-        return next((each for each in self.validations if (each.step, each.loss) == (stored.step, stored.loss)), stored)
+        for each in self.validations:
+            if each.step == stored.step and each.loss == stored.loss:
+                return each  # which has more figures than `stored`
+        return stored
 
     @property
     def is_over(self) -> bool:
@@ -151,34 +163,44 @@ class History:
         return next((each for each in reversed(self.samples) if each.step <= self.kept_step), None)
 
     def tokens_per_second(self, latest: int | None = None) -> float:
-        """Within the steps of the latest call, leaving out the first, which warms up."""
-        steps = self.steps[max(self.resumed_from, len(self.steps) - (latest or len(self.steps)) - 1) :]
-        steps = steps[1:] or steps
-        return sum(each.tokens or 0 for each in steps) / (sum(each.step_seconds or 0 for each in steps) or 1)
+        """Return the speed of the latest call, or of its `latest` steps. Its first step warms up, and is left out."""
+        steps = self.steps[self.resumed_from :]
+        if len(steps) > 1:
+            steps = steps[1:]
+        if latest:
+            steps = steps[-latest:]
+        tokens = sum(each.tokens or 0 for each in steps)
+        seconds = sum(each.step_seconds or 0 for each in steps)
+        return tokens / (seconds or 1)
 
     def outline(self) -> str:
-        resumed = f", resumed from step {self.resumed_from:,}" if self.resumed_from else ""
-        return (
-            f"{counted(len(self.steps), 'step')} in {duration(self.seconds)}, {self.ending or 'not finished'}{resumed}"
-        )
+        """Say in one line how long the run was and how it ended."""
+        text = f"{counted(len(self.steps), 'step')} in {duration(self.seconds)}, {self.ending or 'not finished'}"
+        if self.resumed_from:
+            text += f", resumed from step {self.resumed_from:,}"
+        return text
 
     def summary(self) -> list[tuple[str, str]]:
         """Return the figures of `kept_step`, as rows of a name and a text."""
         rows = []
-        if steps := [each for each in self.steps if each.step <= self.kept_step]:
+        kept_step = self.kept_step
+        steps = [each for each in self.steps if each.step <= kept_step]
+        if steps:
             when = f"at step {steps[-1].step:,}" if self.is_over else "now"
             rows.append(("training loss", f"{steps[0].loss:.3f} at first, {steps[-1].loss:.3f} {when}"))
         if self.validations:
             rows += self._validation_rows()
         if self.steps:
             unit = "tokens" if self.of_text else "items"
-            rows.append(("speed", f"{self.tokens_per_second(latest=200):,.0f} {unit} a second"))
+            rows.append(("speed", f"{self.tokens_per_second(latest=_STEPS_FOR_SPEED):,.0f} {unit} a second"))
         if self.ending == "interrupted":
             rows.append(("to carry on", "make the same call again"))
         return rows
 
     def _validation_rows(self) -> list[tuple[str, str]]:
-        first, last, best = self.validations[0], self.validations[-1], self.best
+        first = self.validations[0]
+        last = self.validations[-1]
+        best = self.best
         shown = best if self.is_over else last
         text = f"{first.loss:.3f} before"
         if shown and shown is not first:

@@ -13,15 +13,17 @@ COLOURS = {
     "other": "#BBAA88",
     "runtime": "#999999",
 }
-"""But for "other", from Okabe and Ito's palette, which stays distinct under the common kinds of colour blindness."""
+"""The first five are from Okabe and Ito's palette, which suits the common kinds of colour blindness."""
 
 STEP_PARTS = ("weights", "gradients", "optimizer", "activations", "loss")
 """Every tensor of a training step is one of these."""
 TENSOR_PARTS = (*STEP_PARTS, "other")
 
+_ROOM_AFTER_LONGEST_BAR = 1.02
+
 
 def fine_size(count: float) -> str:
-    """As `size`, but to three digits however small it is, such as "1.53 MiB"."""
+    """Write a number of bytes as `size` does, but to three digits even if it is small, such as "1.53 MiB"."""
     for name, unit in (("MiB", MiB), ("KiB", KiB)):
         if unit <= count < 100 * unit:
             return f"{count / unit:.3g} {name}"
@@ -29,8 +31,9 @@ def fine_size(count: float) -> str:
 
 
 def bars(rows: Mapping[str, Mapping[str, int]], limit: int | None = None) -> str:
-    """HTML: one stacked bar for each label, all to one scale, against a dashed limit."""
-    scale = max(*(sum(parts.values()) for parts in rows.values()), limit or 0, 1) * 1.02
+    """Return HTML of one stacked bar for each label, all to one scale, against a dashed limit."""
+    totals = {label: sum(parts.values()) for label, parts in rows.items()}
+    scale = max(*totals.values(), limit or 0, 1) * _ROOM_AFTER_LONGEST_BAR
     mark = ""
     if limit:
         place = f"position:absolute;top:0;bottom:0;left:{100 * limit / scale:.1f}%"
@@ -43,7 +46,7 @@ def bars(rows: Mapping[str, Mapping[str, int]], limit: int | None = None) -> str
             for part, count in parts.items()
         )
         html += (
-            f"<div>{html_text(label)}{': ' if label else ''}<b>{fine_size(sum(parts.values()))}</b></div>"
+            f"<div>{html_text(label)}{': ' if label else ''}<b>{fine_size(totals[label])}</b></div>"
             f'<div style="position:relative;padding:3px 0"><div style="display:flex;height:18px;background:#8882">'
             f"{pieces}</div>{mark}</div>"
         )
@@ -53,6 +56,7 @@ def bars(rows: Mapping[str, Mapping[str, int]], limit: int | None = None) -> str
 
 
 def legend(colours: Mapping[str, str], ending: str = "") -> str:
+    """Return HTML of each name after a square of its colour. `ending` is trusted HTML."""
     keys = "".join(
         f'<span style="white-space:nowrap;margin-right:10px"><span style="color:{colour}">■</span> {html_text(name)}'
         "</span> "

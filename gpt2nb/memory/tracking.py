@@ -24,6 +24,7 @@ from .measured import Allocation, Profile, block_of
 from .parts import STEP_PARTS, TENSOR_PARTS
 
 _MOST_RECORDS = 200_000
+_LEAST_TICK = 1e-9  # seconds
 _IN_WORKERS = (
     "Workers are processes of their own, so only their totals are known here. gpt2nb.profile splits a worker's step "
     "into parts."
@@ -38,7 +39,8 @@ def track() -> Iterator[Profile]:
         model(batch).sum().backward()
     print(measured.peak)
     """
-    profile, tracker = Profile("Tracked code"), Tracker()
+    profile = Profile("Tracked code")
+    tracker = Tracker()
     if torch.cuda.is_initialized():
         torch.cuda.reset_peak_memory_stats()
     try:
@@ -68,20 +70,25 @@ class Tracker(TorchDispatchMode):
     def __init__(self, one_step: bool = False, fakes: bool = False) -> None:
         super().__init__()
         self.devices: set[str] = set()
-        self._one_step, self._fakes = one_step, fakes
+        self._one_step = one_step
+        self._fakes = fakes
         self._unknown = "activations" if one_step else "other"
         self._records: list[Allocation] = []
         self._live: dict[int, tuple[Allocation, weakref.ref[Any]]] = {}
         self._names: weakref.WeakKeyDictionary[nn.Module, str] = weakref.WeakKeyDictionary()
         self._roots: weakref.WeakSet[nn.Module] = weakref.WeakSet()
-        self._stack: list[str] = []
-        self._phase, self._phases = "forward", [(0.0, "forward")]
+        self._stack: list[str] = []  # the names of the modules that are running, the innermost last
+        self._phase = "forward"
+        self._phases = [(0.0, "forward")]
         # Autograd numbers its nodes in order, so a node's number tells which module made it.
-        self._node_numbers, self._node_owners = [-1], [""]
-        self._origin, self._last, self._updating = time.perf_counter(), 0.0, False
+        self._node_numbers = [-1]
+        self._node_owners = [""]
+        self._updating = False
+        self._start_clock()
 
     @contextmanager
     def watching(self) -> Iterator[None]:
+        """Watch every operator, module and optimizer that runs in this block."""
         with ExitStack() as hooks:
             hooks.enter_context(register_module_forward_pre_hook(self._enter))
             hooks.enter_context(register_module_forward_hook(self._leave, always_call=True))
@@ -90,25 +97,34 @@ class Tracker(TorchDispatchMode):
             with self:
                 torch.empty(0)  # torch imports more on the first call, which must not show as time
                 self._records.pop()
-                self._origin, self._last = time.perf_counter(), 0.0
+                self._start_clock()
                 yield
 
     def report(self, profile: Profile, block_of: Callable[[str], str] = block_of) -> None:
+        """Fill in `profile` with what was seen."""
         self._label_gradients()
         seconds = self._now()
         if not self._one_step:
             self._label_survivors()
         self._live.clear()
-        for record in self._records:  # what was freed during the search had outlived the code
-            record.died = record.died if record.died <= seconds else math.inf
-        profile.fill(self._records, self._phases, seconds, STEP_PARTS if self._one_step else TENSOR_PARTS, block_of)
+        for record in self._records:
+            if record.died > seconds:  # it was freed during the search for survivors, so it outlived the code
+                record.died = math.inf
+        parts = STEP_PARTS if self._one_step else TENSOR_PARTS
+        profile.fill(self._records, self._phases, seconds, parts, block_of)
 
     def label(self, tensors: Mapping[str, Tensor | None], part: str) -> None:
+        """Say which part some named tensors belong to."""
         for name, tensor in tensors.items():
-            if isinstance(tensor, Tensor) and (record := self._record(tensor, new=False)):
-                record.part, record.owner, record.shape, record.operation = part, name, tuple(tensor.shape), ""
+            record = self._record(tensor, new=False)
+            if record and tensor is not None:
+                record.part = part
+                record.owner = name
+                record.shape = tuple(tensor.shape)
+                record.operation = ""
 
     def learn(self, root: nn.Module, prefix: str = "") -> None:
+        """Note the names of a model's modules, and label its weights and gradients."""
         self._roots.add(root)
         self._names.update({module: name or type(root).__name__ for name, module in root.named_modules(prefix=prefix)})
         self.label({**dict(root.named_buffers(prefix)), **dict(root.named_parameters(prefix))}, "weights")
@@ -119,38 +135,58 @@ class Tracker(TorchDispatchMode):
         return self._phases[-1][1]
 
     def updating(self, now: bool) -> None:
+        """Say whether an optimizer is at work, so that new tensors count as its own."""
         self._updating = now
         if now:
             self._label_gradients()
 
     def __torch_dispatch__(self, func: Any, types: object, args: Any = (), kwargs: Any = None) -> Any:
+        """Run one operator, and record the tensors that it takes and makes."""
         if func is torch.ops.prim.device.default:  # a fake tensor is only being asked where it is
             return func(*args)
-        node = torch._C._current_autograd_node()
+        node = torch._C._current_autograd_node()  # None outside the backward pass
         owner = self._owner()
         if node is not None and not self._stack:
             owner = self._node_owners[bisect_right(self._node_numbers, node._sequence_nr()) - 1]
-        phase = "update" if self._updating else "backward" if node is not None else self._phase
-        if phase != self._phases[-1][1]:
-            self._phases.append((self._now(), phase))
-        if phase == "backward":
-            self._phase = phase
+        phase = self._note_phase(in_backward=node is not None)
+
         inputs = [each for each in tree_leaves((args, kwargs)) if isinstance(each, Tensor)]
         # torch.tensor and torch.from_numpy make their storage unseen, and then announce it with this operator.
         announced = func is torch.ops.aten.lift_fresh.default
         for tensor in inputs:
-            self._label_leaf(tensor, self._record(tensor, announced or self._one_step, self._unknown, "input"))
+            record = self._record(tensor, new=announced or self._one_step, part=self._unknown, owner="input")
+            if record:
+                self._label_if_a_weight(tensor, record)
+
         result = func(*args, **(kwargs or {}))
-        part, operation = self._part(phase, owner, inputs), func.__name__.partition(".")[0].strip("_")
+
+        part = self._part(phase, owner, inputs)
+        operation = func.__name__.partition(".")[0].strip("_")
+        if phase == "update":
+            owner = "update"
+        # A node with several inputs also takes views of what it saved, which may have a weight's shape by chance.
+        is_output = not func.is_view or len(getattr(node, "next_functions", ())) <= 1
         for tensor in tree_leaves(result):
-            record = self._record(tensor, True, part, "update" if phase == "update" else owner, operation)
-            if record and "empty" in record.operation and func._schema.is_mutable:
+            record = self._record(tensor, new=True, part=part, owner=owner, operation=operation)
+            if record is None:
+                continue
+            if "empty" in record.operation and func._schema.is_mutable:
                 record.operation = operation  # what fills a tensor says more than what reserved it
-            # A node with several inputs also takes views of what it saved, which may have a weight's shape by chance.
-            is_output = not func.is_view or len(getattr(node, "next_functions", ())) <= 1
-            if record and phase == "backward" and is_output and record.part in ("activations", "loss", "other"):
+            if phase == "backward" and is_output and record.part in ("activations", "loss", "other"):
                 self._label_if_a_gradient(tensor, record, node)
         return result
+
+    def _note_phase(self, in_backward: bool) -> str:
+        """Return the phase of the operator that is about to run, and note the time if that phase is new."""
+        if self._updating:
+            phase = "update"
+        elif in_backward:
+            phase = self._phase = "backward"
+        else:
+            phase = self._phase
+        if phase != self.phase:
+            self._phases.append((self._now(), phase))
+        return phase
 
     def _owner(self) -> str:
         if self._stack:
@@ -158,7 +194,7 @@ class Tracker(TorchDispatchMode):
         return "loss" if self._phase == "loss" else ""
 
     def _part(self, phase: str, owner: str, inputs: list[Tensor]) -> str:
-        """What an operator's results are, as far as can be told when they are made."""
+        """Guess which part an operator's results belong to, as far as can be told when they are made."""
         if phase == "update":
             return "optimizer"
         differentiated = torch.is_grad_enabled() and any(each.requires_grad for each in inputs)
@@ -166,36 +202,48 @@ class Tracker(TorchDispatchMode):
             return "loss" if owner == "loss" else "activations"
         return "other"
 
-    def _label_leaf(self, tensor: Tensor, record: Allocation | None) -> None:
-        is_leaf = tensor.requires_grad and tensor.is_leaf
-        if (
-            record
-            and record.part != "weights"
-            and (isinstance(tensor, nn.Parameter) or (is_leaf and record.part == "other"))
-        ):
-            record.part, record.owner = "weights", ""
+    def _label_if_a_weight(self, tensor: Tensor, record: Allocation) -> None:
+        if record.part == "weights":
+            return
+        is_trained = tensor.requires_grad and tensor.is_leaf
+        if isinstance(tensor, nn.Parameter) or (is_trained and record.part == "other"):
+            record.part = "weights"
+            record.owner = ""
 
     def _label_if_a_gradient(self, tensor: Tensor, record: Allocation, node: Any) -> None:
-        """A gradient may never get to `.grad`: a tied weight has one for each use, and they are added on the way."""
-        for each in (node, *(following for following, _ in getattr(node, "next_functions", ()))):
+        """Label a tensor that autograd is about to hand to a weight of the same shape.
+
+        A gradient may never get to `.grad`: a tied weight has one for each use, and they are added on the way.
+        """
+        next_nodes = [each for each, _ in getattr(node, "next_functions", ())]
+        for each in (node, *next_nodes):
             weight = getattr(each, "variable", None)
-            known = self._known(weight) if isinstance(weight, Tensor) and weight.shape == tensor.shape else None
+            if not isinstance(weight, Tensor) or weight.shape != tensor.shape:
+                continue
+            known = self._known(weight)
             if known and known.part == "weights":
-                record.part, record.owner = "gradients", known.owner
+                record.part = "gradients"
+                record.owner = known.owner
 
     def _label_survivors(self) -> None:
-        """Weights that were made but never used show no sign of what they are, so they are looked for."""
+        """Search all objects for weights that were made but never used, as those gave no sign of what they are."""
         for each in gc.get_objects():
             if issubclass(type(each), nn.Module):
                 for buffer in vars(each).get("_buffers", {}).values():
-                    if record := self._known(buffer):
-                        record.part = "weights"
-            elif type(each) in (Tensor, nn.Parameter) and each.is_leaf and (record := self._known(each)):
-                self._label_leaf(each, record)
-                if gradient := self._known(each.grad):
-                    gradient.part = "gradients"
+                    self._relabel(buffer, "weights")
+            elif type(each) in (Tensor, nn.Parameter) and each.is_leaf:
+                record = self._known(each)
+                if record:
+                    self._label_if_a_weight(each, record)
+                    self._relabel(each.grad, "gradients")
+
+    def _relabel(self, tensor: Tensor | None, part: str) -> None:
+        record = self._known(tensor)
+        if record:
+            record.part = part
 
     def _counts(self, tensor: object) -> bool:
+        """Return True for a tensor whose memory can be counted."""
         if not isinstance(tensor, Tensor) or tensor.layout != torch.strided or tensor.device.type in LAZY_DEVICE_TYPES:
             return False
         try:
@@ -210,38 +258,47 @@ class Tracker(TorchDispatchMode):
     def _record(
         self, tensor: object, new: bool, part: str = "weights", owner: str = "", operation: str = ""
     ) -> Allocation | None:
+        """Find or make the record of a tensor's storage. One that is not `new` counts from the start."""
         if not isinstance(tensor, Tensor):
             return None
         self.devices.add(tensor.device.type)
         if not self._counts(tensor):
             return None
         storage = tensor.untyped_storage()
-        if known := self._live.get(key := id(storage)):
-            known[0].bytes = max(known[0].bytes, storage.nbytes())
-            return known[0]
-        born, dtype = self._now() if new else 0.0, str(tensor.dtype).removeprefix("torch.")
+        key = id(storage)
+        if key in self._live:
+            record, _ = self._live[key]
+            record.bytes = max(record.bytes, storage.nbytes())
+            return record
+        born = self._now() if new else 0.0
+        dtype = str(tensor.dtype).removeprefix("torch.")
         record = Allocation(storage.nbytes(), tuple(tensor.shape), dtype, part, owner, born, operation=operation)
-        self._live[key] = record, weakref.ref(storage, partial(self._freed, key))
+        self._live[key] = (record, weakref.ref(storage, partial(self._freed, key)))
         self._records.append(record)
         if len(self._records) > _MOST_RECORDS + 2 * len(self._live):
             self._forget_small()
         return record
 
     def _freed(self, key: int, _: object) -> None:
-        if known := self._live.pop(key, None):
-            known[0].died = self._now()
+        if key in self._live:
+            record, _ = self._live.pop(key)
+            record.died = self._now()
 
     def _forget_small(self) -> None:
-        """A long loop must not fill the memory that it measures. What makes up the peak so far is kept."""
+        """Drop small dead records outside the peak so far, so that a long loop does not fill the memory."""
         so_far = Profile("")
         so_far.fill(self._records, self._phases, self._now())
         needed = {id(each) for each in so_far.alive_at(so_far.peak_time)}
         self._records.sort(key=lambda each: (each.died < math.inf and id(each) not in needed, -each.bytes))
         del self._records[max(_MOST_RECORDS // 2, len(self._live) + len(needed)) :]
 
+    def _start_clock(self) -> None:
+        self._origin = time.perf_counter()
+        self._last = 0.0
+
     def _now(self) -> float:
-        """Never the same twice, as some clocks tick slowly and order matters."""
-        self._last = max(time.perf_counter() - self._origin, self._last + 1e-9)
+        """Return the seconds so far, but never the same twice, as some clocks tick slowly and order matters."""
+        self._last = max(time.perf_counter() - self._origin, self._last + _LEAST_TICK)
         return self._last
 
     def _enter(self, module: nn.Module, inputs: object) -> None:
@@ -250,7 +307,8 @@ class Tracker(TorchDispatchMode):
         # A module without weights that is called on its own, after the model, is a loss.
         is_loss = not self._stack and self._phase == "loss" and next(module.parameters(), None) is None
         if not self._stack and not is_loss and torch._C._current_autograd_node() is None:
-            self._phase, self._updating = "forward", False
+            self._phase = "forward"
+            self._updating = False
             self._label_gradients()
         self._stack.append("loss" if is_loss else self._names[module])
         self._mark()
@@ -262,15 +320,18 @@ class Tracker(TorchDispatchMode):
         self._mark()
 
     def _mark(self) -> None:
+        """Note which module owns the autograd nodes that are made from now on."""
         if torch.is_grad_enabled() and torch._C._current_autograd_node() is None:
             self._node_numbers.append(torch.autograd._get_sequence_nr())
             self._node_owners.append(self._owner())
 
     def _stepped(self, optimizer: torch.optim.Optimizer, *_: object) -> None:
         for weight, state in optimizer.state.items():
-            name = record.owner if (record := self._record(weight, new=False)) else ""
+            record = self._record(weight, new=False)
+            name = record.owner if record else ""
             self.label({f"{name}.{key}": tensor for key, tensor in state.items()}, "optimizer")
-        self._updating, self._phase = False, "forward"
+        self._updating = False
+        self._phase = "forward"
 
     def _label_gradients(self) -> None:
         for root in self._roots:
