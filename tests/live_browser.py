@@ -23,7 +23,10 @@ def chromium():
 
 class Lab:
     def __init__(self, page, address, folder, server):
-        self.page, self.address, self.folder, self.server = page, address, folder, server
+        self.page = page
+        self.address = address
+        self.folder = folder
+        self.server = server
 
     def open(self, name, *sources):
         """Open a notebook of the folder, written first if it is given cells."""
@@ -49,7 +52,7 @@ class Lab:
         return self.page.locator(".jp-Cell").nth(index).locator(".jp-OutputArea").first
 
     def run_all(self, name):
-        """The notebook once all of its cells have run without an error."""
+        """Run every cell, check that none failed, and return the notebook."""
         self.open(name)
         self.page.evaluate("async () => { await jupyterapp.commands.execute('notebook:run-all-cells') }")
         notebook = nbformat.from_dict(self.page.evaluate("jupyterapp.shell.currentWidget.content.model.toJSON()"))
@@ -63,16 +66,17 @@ def jupyterlab(folder, theme="JupyterLab Light", environment=None, size=(1180, 1
     from playwright.sync_api import sync_playwright
 
     with socket.create_server(("127.0.0.1", 0)) as probe:
-        port, token, home = probe.getsockname()[1], secrets.token_hex(8), folder / ".jupyter"
+        port = probe.getsockname()[1]
+    token = secrets.token_hex(8)
+    home = folder / ".jupyter"
     settings = {
         "apputils-extension/notification": {"fetchNews": "false", "checkForUpdates": False},
         "apputils-extension/themes": {"theme": theme},
         "notebook-extension/tracker": {"windowingMode": "none"},
     }
     for name, values in settings.items():
-        (path := home / f"lab/user-settings/@jupyterlab/{name}.jupyterlab-settings").parent.mkdir(
-            parents=True, exist_ok=True
-        )
+        path = home / f"lab/user-settings/@jupyterlab/{name}.jupyterlab-settings"
+        path.parent.mkdir(parents=True, exist_ok=True)
         path.write_text(json.dumps(values), "utf-8")
     variables = {
         "JUPYTER_CONFIG_DIR": str(home),
@@ -84,10 +88,11 @@ def jupyterlab(folder, theme="JupyterLab Light", environment=None, size=(1180, 1
     command += ["--LabApp.extension_manager=readonly", "--log-level=ERROR"]
     with subprocess.Popen(command, env=os.environ | variables | (environment or {})) as process:
         try:
-            while not (found := list(home.glob("jpserver-*.json"))) or not _listens(port):
+            while not (any(home.glob("jpserver-*.json")) and _listens(port)):
                 assert process.poll() is None, "JupyterLab did not start"
                 time.sleep(0.1)
-            server = psutil.Process(int(found[0].stem.removeprefix("jpserver-")))
+            server_file = next(home.glob("jpserver-*.json"))
+            server = psutil.Process(int(server_file.stem.removeprefix("jpserver-")))
             with sync_playwright() as playwright:
                 page = playwright.chromium.launch(executable_path=chromium(), args=QUIET).new_page()
                 page.set_viewport_size({"width": size[0], "height": size[1]})

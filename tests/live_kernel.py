@@ -10,10 +10,12 @@ from jupyter_client.manager import start_new_kernel
 
 class Kernel:
     def __init__(self, manager, client):
-        self.manager, self.client, self.process = manager, client, psutil.Process(manager.provisioner.pid)
+        self.manager = manager
+        self.client = client
+        self.process = psutil.Process(manager.provisioner.pid)
 
     def run(self, code, interrupt_at=None, fails=False):
-        """The cell's messages. It is interrupted once it has printed `interrupt_at`."""
+        """Run a cell and return its messages. It is interrupted once it has printed `interrupt_at`."""
         messages = []
 
         def hear(message):
@@ -29,12 +31,13 @@ class Kernel:
 
 
 def shown(messages, kind="text/plain"):
+    """Join what the messages printed, displayed as `kind`, or raised."""
     contents = [each["content"] for each in messages]
     return "".join(c.get("text") or c.get("data", {}).get(kind) or "\n".join(c.get("traceback", [])) for c in contents)
 
 
 def left_on_screen(messages):
-    """The outputs that a front end shows in the end. It drops an update for an id that no output has."""
+    """Return the outputs that a front end shows in the end. It drops an update for an id that no output has."""
     outputs = {}
     for number, message in enumerate(messages):
         content = message["content"]

@@ -59,6 +59,7 @@ def test_generate_prints_what_the_model_writes(capsys):
     assert capsys.readouterr().out == f"the{tiny.model().generate('the', seed=1, max_new_tokens=9)}\n"
 
 
+@pytest.mark.slow
 def test_the_demo(capsys):
     assert main(["demo", "--steps=2", "--validation=0.005"]) == 0
     before, after = (
