@@ -28,20 +28,24 @@ WIDGET = "application/vnd.jupyter.widget-view+json"
 
 
 def small(png: bytes) -> bytes:
-    Image.open(io.BytesIO(png)).convert("RGB").quantize(255, Image.Quantize.MAXCOVERAGE).save(
-        buffer := io.BytesIO(), "png", optimize=True
-    )
+    """Shrink a picture by giving it a palette."""
+    picture = Image.open(io.BytesIO(png)).convert("RGB").quantize(255, Image.Quantize.MAXCOVERAGE)
+    buffer = io.BytesIO()
+    picture.save(buffer, "png", optimize=True)
     return buffer.getvalue()
 
 
 def photograph(output) -> bytes:
-    """A widget as a picture, once it has been given something to show."""
-    if (write := output.get_by_role("button", name="Write")).count():
-        (seed := output.get_by_label("seed")).fill("1")
+    """Take a picture of a widget. A playground or a chat is first given something to show."""
+    write = output.get_by_role("button", name="Write")
+    if write.count():
+        seed = output.get_by_label("seed")
+        seed.fill("1")
         seed.press("Enter")
         write.click()
         output.get_by_text("copied from the training data").wait_for()
-    if (box := output.get_by_placeholder("Say something")).count():
+    box = output.get_by_placeholder("Say something")
+    if box.count():
         for turn, message in enumerate(["He perdido mi maleta.", "En el de Toledo, el lunes."]):
             box.fill(message)
             box.press("Enter")
@@ -51,11 +55,12 @@ def photograph(output) -> bytes:
 
 
 def notebooks(*chosen: str) -> None:
-    """GitHub shows no live widgets, so a picture of each takes its place."""
+    """Run the notebooks and store their outputs. GitHub shows no live widgets, so each is stored as a picture."""
     for path in (each for each in NOTEBOOKS if each.name.startswith(chosen or "")):
         with tempfile.TemporaryDirectory() as name, jupyterlab(Path(name)) as lab:
             began = time.monotonic()
-            stored, ran = nbformat.read(path, 4), lab.run_all(path.name)
+            stored = nbformat.read(path, 4)
+            ran = lab.run_all(path.name)
             minutes = (time.monotonic() - began) / 60
             for index, (cell, result) in enumerate(zip(stored.cells, ran.cells)):
                 if cell.cell_type == "code":
@@ -74,26 +79,32 @@ def notebooks(*chosen: str) -> None:
 
 
 def pictures() -> None:
+    """Retake the pictures of the planner and the dashboard."""
     planner = "import gpt2nb\ngpt2nb.widgets.planner('gpt2-medium', machine='colab-t4', batch_size=4)"
     text = next(cell.source for cell in nbformat.read(NOTEBOOKS[0], 4).cells if cell.source.count("MY_TEXT") > 1)
     call = "run = gpt2nb.finetune('distilgpt2', corpus, steps=60, batch_size=4, context=64, prompt='When a')"
     with tempfile.TemporaryDirectory() as name, jupyterlab(Path(name)) as lab:
         lab.open("pictures.ipynb", planner, f"from pathlib import Path\n{text}\n{call}")
-        (output := lab.run(0)).get_by_text("Fits").wait_for()
+        output = lab.run(0)
+        output.get_by_text("Fits").wait_for()
         (ROOT / "docs/planner.png").write_bytes(photograph(output))
-        (output := lab.run(1)).get_by_text(re.compile(r"^step 5\d")).wait_for(timeout=0)
+        output = lab.run(1)
+        output.get_by_text(re.compile(r"^step 5\d")).wait_for(timeout=0)
         (ROOT / "docs/dashboard.png").write_bytes(photograph(output))
 
 
 def address(url: str, root: Path = ROOT) -> None:
-    if not (found := re.fullmatch(r"https://github\.com/([\w.-]+/[\w.-]+?)(\.git)?/?", url)):
+    """Write the repository's address into the notebooks' SOURCE and the README's badges."""
+    found = re.fullmatch(r"https://github\.com/([\w.-]+/[\w.-]+?)(\.git)?/?", url)
+    if not found:
         sys.exit("Give the repository's address, as in https://github.com/OWNER/REPOSITORY")
     for path in (root / "notebooks").glob("*.ipynb"):
         notebook = nbformat.read(path, 4)
         setup = notebook.cells[1]
         setup.source = re.sub('SOURCE = ".*?"', f'SOURCE = "git+https://github.com/{found[1]}"', setup.source, count=1)
         nbformat.write(notebook, path)
-    first, colab = f"notebooks/{NOTEBOOKS[0].name}", "https://colab.research.google.com"
+    first = f"notebooks/{NOTEBOOKS[0].name}"
+    colab = "https://colab.research.google.com"
     badges = (
         f"[![Open in Colab]({colab}/assets/colab-badge.svg)]({colab}/github/{found[1]}/blob/main/{first})\n"
         f"[![Binder](https://mybinder.org/badge_logo.svg)](https://mybinder.org/v2/gh/{found[1]}/main?labpath={first})\n"
