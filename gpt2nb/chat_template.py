@@ -18,9 +18,11 @@ _GENERATION_TAG = re.compile(r"(\{%[-+]?\s*(?:end)?)generation(\s*[-+]?%\})")
 
 @dataclass(frozen=True)
 class ChatTemplate:
+    """A model's chat template, with the special tokens that it may refer to."""
+
     source: str
     roles: Mapping[str, str]
-    """The text of the "eos" token and its kin."""
+    """The text of each special token, by its role: "eos", "bos", "pad" and so on."""
 
     def render(
         self,
@@ -62,7 +64,7 @@ def _refuse(reason: str) -> NoReturn:
 
 
 def template_of(opening: str, speakers: Sequence[str], ending: str) -> str:
-    """Our turn format as a template. The strings go in as literals, so none of their text is run."""
+    """Return our turn format as a template. The strings go in as literals, so none of their text is run."""
     user, bot = speakers or ("", "")
 
     def literal(text: str) -> str:

@@ -12,6 +12,7 @@ from pathlib import Path
 import platformdirs
 
 from .display import MiB
+from .errors import Error
 
 Name = str | os.PathLike[str]
 """A path, or a model's name."""
@@ -25,11 +26,17 @@ Checksum = dict[str, int]
 MALFORMED = (ValueError, KeyError, TypeError, AttributeError, RecursionError)
 """What reading JSON raises when the text, or its shape, is not what was expected."""
 
+_READ_AT_ONCE = 4 * MiB
 _RENAME_PAUSES = (0.02, 0.05, 0.1, 0.2, 0.5, 1.0, 2.0)  # seconds
 
 
+def damaged(what: Path | str, problem: object) -> Error:
+    """Return the error for a file of a model that cannot be read."""
+    return Error(f"{what} is damaged: {problem}. Copy or download it again.")
+
+
 def cache_folder() -> Path:
-    """`$GPT2NB_CACHE`, or else gpt2nb's place in the user's cache folder."""
+    """Return `$GPT2NB_CACHE`, or else gpt2nb's place in the user's cache folder."""
     if chosen := os.environ.get("GPT2NB_CACHE"):
         return Path(os.path.abspath(os.path.expanduser(chosen)))
     return platformdirs.user_cache_path("gpt2nb", appauthor=False, opinion=False)
@@ -41,14 +48,16 @@ def json_content(value: object) -> Content:
 
 def file_content(path: Path) -> Content:
     with path.open("rb") as file:
-        while piece := file.read(4 * MiB):
+        while piece := file.read(_READ_AT_ONCE):
             yield piece
 
 
 def checksum(content: Content) -> Checksum:
-    length = crc = 0
+    length = 0
+    crc = 0
     for piece in content:
-        length, crc = length + len(piece), zlib.crc32(piece, crc)
+        length += len(piece)
+        crc = zlib.crc32(piece, crc)
     return {"bytes": length, "crc32": crc}
 
 
@@ -70,7 +79,10 @@ def write_verified(path: Path, content: Content) -> Checksum:
 
 
 def rename(source: Path, target: Path) -> None:
-    """On Windows, a virus scanner or an indexer that has a new file open refuses this for a moment."""
+    """Rename a file or a folder, and try again for a few seconds if that is refused.
+
+    On Windows, a virus scanner or an indexer holds a new file open for a moment.
+    """
     for pause in _RENAME_PAUSES:
         with suppress(PermissionError):
             return os.replace(source, target)
@@ -114,4 +126,5 @@ def replace_files(folder: Path, files: Mapping[str, Content], removed: Iterable[
 
 
 def _aside(path: Path) -> Path:
+    """Return a hidden, unused name beside `path`."""
     return path.with_name(f".{path.name}.{uuid.uuid4().hex[:8]}.partial")

@@ -1,8 +1,8 @@
-"""Markers, such as <|im_end|>, in the user's own text.
+"""Keeping a marker, such as <|im_end|>, as plain text where the user typed it.
 
-One that is typed inside a message stays text. A dialogue is tokenized as one string, in which the format's own
-markers must become their tokens. So typed ones are tagged before the dialogue is laid out, and a string that has tags
-goes to a tokenizer that does not know them.
+A dialogue is tokenized as one string, in which the format's own markers must become their tokens. So the markers
+inside a message are tagged before the dialogue is laid out, and a string that has tags goes to a tokenizer that does
+not know them.
 """
 
 import re
@@ -15,6 +15,7 @@ from .tokenizer import Tokenizer
 # Unicode reserves both for a program's internal use.
 _TYPED = "\ufdd0"
 _REAL = "\ufdd1"
+_MATCHES_NOTHING = "(?!)"
 
 
 class OwnMarkers:
@@ -43,7 +44,7 @@ class Markers:
         self._tokenizer = tokenizer
         self._names = frozenset(name for name in names if len(name) > 1)
         longest_first = sorted(self._names, key=len, reverse=True)
-        self._pattern = re.compile("|".join(map(re.escape, longest_first)) or "(?!)")
+        self._pattern = re.compile("|".join(map(re.escape, longest_first)) or _MATCHES_NOTHING)
 
     def as_text(self, value: Any) -> Any:
         """Tag each marker in a text, or in the texts of a list or dict, so that `encode` takes it for plain text."""
@@ -51,7 +52,9 @@ class Markers:
             return self._pattern.sub(lambda found: found[0][0] + _TYPED + found[0][1:], value)
         if isinstance(value, dict):
             return {key: self.as_text(each) for key, each in value.items()}
-        return [self.as_text(each) for each in value] if isinstance(value, list | tuple) else value
+        if isinstance(value, list | tuple):
+            return [self.as_text(each) for each in value]
+        return value
 
     def encode(self, texts: Sequence[str]) -> list[list[int]]:
         """Return the ids of each text. Only the markers that have no tag become their tokens."""

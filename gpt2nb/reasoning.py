@@ -3,16 +3,18 @@
 import re
 from collections.abc import Iterable, Iterator
 
-OPEN, CLOSE = "<think>", "</think>"
+OPEN = "<think>"
+CLOSE = "</think>"
 
 
 def split_reply(text: str) -> tuple[str, str]:
     """Return the think block at the start of a reply, as it was written, and the answer after it."""
     # A prompt may have opened the block. After a space, though, the tag is a word of a sentence.
     has_block = text.lstrip().startswith(OPEN) or re.search(f"(?<! ){CLOSE}", text)
-    found = re.match(f"(?s).*?{CLOSE}\\s*", text) if has_block else None
-    end = found.end() if found else 0
-    return text[:end], text[end:]
+    closing = re.search(rf"{CLOSE}\s*", text)
+    if not has_block or not closing:
+        return "", text
+    return text[: closing.end()], text[closing.end() :]
 
 
 def reasoning_in(block: str) -> str:
@@ -50,8 +52,8 @@ class AnswerStream:
         held = ""
         for piece in pieces:
             held += piece
-            start = held.lstrip()[: len(OPEN)]
-            if not self._opened and not OPEN.startswith(start):
+            may_be_reasoning = self._opened or OPEN.startswith(held.lstrip()[: len(OPEN)])
+            if not may_be_reasoning:
                 break
             if CLOSE in held:
                 block, _, held = held.partition(CLOSE)

@@ -1,4 +1,4 @@
-"""The safetensors format, one tensor at a time.
+"""Reading and writing the safetensors format, one tensor at a time.
 
 The safetensors package reads. The writer is ours, since the package's wants every tensor on the host at once, and
 these bytes are also what fingerprints of weights are taken from.
@@ -30,29 +30,33 @@ DTYPES = {
     torch.bool: "BOOL",
 }
 _MOST_MAPPED = 16 * MiB
+_WRITTEN_AT_ONCE = 64 * MiB
+_ALIGNMENT = 8  # bytes
 
 
 def _bytes_of(tensor: torch.Tensor) -> memoryview:
-    """The memory of a contiguous CPU tensor."""
-    return tensor.as_strided([tensor.numel()], [1]).view(torch.uint8).numpy().data
+    """Return a tensor's bytes, without a copy if it is contiguous and on the CPU."""
+    plain = tensor.detach().cpu().resolve_conj().resolve_neg().contiguous()
+    return plain.as_strided([plain.numel()], [1]).view(torch.uint8).numpy().data
 
 
 def tensor_content(tensors: Mapping[str, torch.Tensor]) -> Content:
-    """The bytes of a safetensors file that holds `tensors`."""
+    """Yield the bytes of a safetensors file that holds `tensors`."""
     names = sorted(tensors, key=lambda name: -tensors[name].element_size())  # widest first keeps each one aligned
     header: dict[str, object] = {"__metadata__": {"format": "pt"}}
     end = 0
     for name in names:
         tensor = tensors[name]
-        start, end = end, end + tensor.numel() * tensor.element_size()
+        start = end
+        end += tensor.numel() * tensor.element_size()
         header[name] = {"dtype": DTYPES[tensor.dtype], "shape": list(tensor.shape), "data_offsets": [start, end]}
     encoded = json.dumps(header, separators=(",", ":")).encode()
-    encoded += b" " * (-len(encoded) % 8)
+    encoded += b" " * (-len(encoded) % _ALIGNMENT)
     yield len(encoded).to_bytes(8, "little") + encoded
     for name in names:
-        data = _bytes_of(tensors[name].detach().cpu().resolve_conj().resolve_neg().contiguous())
-        for start in range(0, len(data), 64 * MiB):
-            yield data[start : start + 64 * MiB]
+        data = _bytes_of(tensors[name])
+        for start in range(0, len(data), _WRITTEN_AT_ONCE):
+            yield data[start : start + _WRITTEN_AT_ONCE]
 
 
 class TensorFile(Mapping[str, torch.Tensor]):
@@ -86,14 +90,16 @@ class TensorFile(Mapping[str, torch.Tensor]):
         return tensor
 
     def read_into(self, name: str, target: torch.Tensor) -> None:
-        """Overwrite `target`, on whatever device it is."""
-        shape, target = self._file.get_slice(name).get_shape(), target.detach()
+        """Overwrite `target` with the tensor `name`, on whatever device it is."""
+        shape = self._file.get_slice(name).get_shape()
+        target = target.detach()
         if list(target.shape) != shape:
             raise Error(f"{name} has the shape {shape} in {self.path}, but {list(target.shape)} in this model.")
-        if target.device.type != "cpu":  # where each part of a tensor could be a program to compile
+        if target.device.type != "cpu":  # whole, since a TPU would compile a program for each part
             target.copy_(self[name])
             return
-        for index, part in enumerate(_in_parts(target, count := 1 + target.nbytes // _MOST_MAPPED)):
+        count = 1 + target.nbytes // _MOST_MAPPED
+        for index, part in enumerate(_in_parts(target, count)):
             part.copy_(_in_parts(self._file.get_tensor(name), count)[index])
             self._mapped += part.nbytes
             if self._mapped > _MOST_MAPPED // 2:

@@ -1,4 +1,4 @@
-"""The files of a tokenizer: each layout as one `tokenizer.json`, and what the files beside that declare."""
+"""Reading a tokenizer's files: any layout becomes one `tokenizer.json`, which the files beside it may amend."""
 
 import json
 from collections.abc import Mapping
@@ -9,9 +9,13 @@ from typing import Any
 from .errors import Error
 
 END_OF_TEXT = "<|endoftext|>"
-DEFINITION, CONFIG, TEMPLATE = "tokenizer.json", "tokenizer_config.json", "chat_template.jinja"
+DEFINITION = "tokenizer.json"
+CONFIG = "tokenizer_config.json"
+TEMPLATE = "chat_template.jinja"
 GENERATION = "generation_config.json"
-SETTINGS = (CONFIG, "special_tokens_map.json", "added_tokens.json", TEMPLATE, GENERATION)
+_SPECIAL_TOKENS = "special_tokens_map.json"
+_ADDED_TOKENS = "added_tokens.json"
+SETTINGS = (CONFIG, _SPECIAL_TOKENS, _ADDED_TOKENS, TEMPLATE, GENERATION)
 VOCABULARIES = ("vocab.json", "merges.txt", "vocab.txt")
 """What stands for `tokenizer.json` in older folders."""
 
@@ -26,39 +30,45 @@ class Declared:
     """What the files beside `tokenizer.json` say."""
 
     roles: dict[str, str]
-    """The text of the "eos" token and its kin."""
+    """The text of each special token, by its role: "eos", "bos", "pad" and so on."""
     special: list[str]
     added: dict[int, dict[str, Any]]
+    """The added tokens by id, as `tokenizer.json` would list them."""
     end_ids: list[int]
     chat_template: str
     options: dict[str, Any]
 
     @classmethod
     def by(cls, files: Files) -> "Declared":
-        config, mapped, added, generation = (_json(files, name) for name in SETTINGS if name != TEMPLATE)
+        config = _json(files, CONFIG)
+        older_map = _json(files, _SPECIAL_TOKENS)
         # As in transformers, the older map counts only beside a config that does not list the added tokens.
-        options = config if "added_tokens_decoder" in config else config | mapped
-        named = {role: _text(options[f"{role}_token"]) for role in _ROLES if options.get(f"{role}_token")}
-        is_bert = "vocab.txt" in files or str(options.get("tokenizer_class")).startswith("Bert")
-        roles = _BERT_TOKENS | named if is_bert else named
+        options = config if "added_tokens_decoder" in config else config | older_map
+
+        roles = {role: _text(options[f"{role}_token"]) for role in _ROLES if options.get(f"{role}_token")}
+        if "vocab.txt" in files or str(options.get("tokenizer_class")).startswith("Bert"):
+            roles = _BERT_TOKENS | roles
         others = options.get("extra_special_tokens") or options.get("additional_special_tokens") or []
-        others = others.values() if isinstance(others, dict) else others
-        entries = {index: added_token(text, index) for text, index in added.items()}
+        if isinstance(others, dict):
+            others = others.values()
+
+        added = {index: added_token(text, index) for text, index in _json(files, _ADDED_TOKENS).items()}
         for index, entry in config.get("added_tokens_decoder", {}).items():
-            entries[int(index)] = added_token(entry["content"], int(index)) | entry
-        ends = generation.get("eos_token_id", [])
+            added[int(index)] = added_token(entry["content"], int(index)) | entry
+
+        ends = _json(files, GENERATION).get("eos_token_id", [])
         return cls(
-            roles,
-            [*roles.values(), *map(_text, others)],
-            entries,
-            ends if isinstance(ends, list) else [ends],
-            files[TEMPLATE].decode("utf-8-sig") if TEMPLATE in files else _default_template(config),
-            options,
+            roles=roles,
+            special=[*roles.values(), *map(_text, others)],
+            added=added,
+            end_ids=ends if isinstance(ends, list) else [ends],
+            chat_template=files[TEMPLATE].decode("utf-8-sig") if TEMPLATE in files else _default_template(config),
+            options=options,
         )
 
 
 def read_folder(folder: Path) -> tuple[str, Files]:
-    """The text of `tokenizer.json`, which is made if the folder has none, and the other files as they are."""
+    """Return the text of `tokenizer.json`, which is made if the folder has none, and the other files as they are."""
     files = {name: (folder / name).read_bytes() for name in (*SETTINGS, *VOCABULARIES) if (folder / name).is_file()}
     if (folder / DEFINITION).exists():
         return (folder / DEFINITION).read_text("utf-8-sig"), files
@@ -66,7 +76,7 @@ def read_folder(folder: Path) -> tuple[str, Files]:
         vocabulary = _json(files, "vocab.json")
         merges = [line for line in _lines(folder / "merges.txt") if line and not line.startswith("#version")]
         added = {END_OF_TEXT: vocabulary[END_OF_TEXT]} if END_OF_TEXT in vocabulary else {}
-        return byte_level(vocabulary, merges, added | _json(files, "added_tokens.json")), files
+        return byte_level(vocabulary, merges, added | _json(files, _ADDED_TOKENS)), files
     if "vocab.txt" in files:
         return _word_pieces(_lines(folder / "vocab.txt"), Declared.by(files)), files
     raise Error(
@@ -77,7 +87,7 @@ def read_folder(folder: Path) -> tuple[str, Files]:
 
 
 def byte_level(vocabulary: dict[str, int], merges: list[str], added: dict[str, int]) -> str:
-    """GPT-2's kind. Stored runs are known by this text, so it must not change."""
+    """Return the `tokenizer.json` of a byte-level BPE. Stored runs are known by this text, so it must not change."""
     stage = {"type": "ByteLevel", "add_prefix_space": False, "trim_offsets": True}
     definition = {
         "version": "1.0",
@@ -90,8 +100,9 @@ def byte_level(vocabulary: dict[str, int], merges: list[str], added: dict[str, i
 
 
 def _word_pieces(tokens: list[str], declared: Declared) -> str:
-    """BERT's kind."""
-    vocabulary, roles = {text: index for index, text in enumerate(tokens)}, declared.roles
+    """Return the `tokenizer.json` of BERT's WordPiece."""
+    vocabulary = {text: index for index, text in enumerate(tokens)}
+    roles = declared.roles
     definition = {
         "version": "1.0",
         "added_tokens": [],
@@ -125,35 +136,40 @@ def added_token(text: str, token_id: int) -> dict[str, Any]:
 
 
 def vocabulary_of(definition: Mapping[str, Any]) -> dict[str, int]:
-    """Without the added tokens. A unigram model lists its tokens, each with a score."""
+    """Return each token's id, without the added tokens. A unigram model lists its tokens, each with a score."""
     tokens = definition["model"]["vocab"]
     return tokens if isinstance(tokens, dict) else {text: index for index, (text, _) in enumerate(tokens)}
 
 
 def amendments(definition: Mapping[str, Any], declared: Declared) -> dict[str, Any]:
-    """The parts of `tokenizer.json` that the other files overrule."""
+    """Return new values for the parts of `tokenizer.json` that the other files overrule."""
     changed: dict[str, Any] = {}
-    own, vocabulary = definition.get("added_tokens") or [], vocabulary_of(definition)
+    vocabulary = vocabulary_of(definition)
     wanted = {text: added_token(text, vocabulary[text]) for text in declared.special if text in vocabulary}
     wanted |= {entry["content"]: entry for entry in declared.added.values()}
-    if missing := wanted.keys() - {entry["content"] for entry in own}:
-        changed["added_tokens"] = sorted([*own, *map(wanted.__getitem__, missing)], key=lambda entry: entry["id"])
-    stage, space = definition.get("pre_tokenizer") or {}, declared.options.get("add_prefix_space")
+    listed = definition.get("added_tokens") or []
+    missing = [wanted[text] for text in wanted.keys() - {entry["content"] for entry in listed}]
+    if missing:
+        changed["added_tokens"] = sorted([*listed, *missing], key=lambda entry: entry["id"])
+
+    stage = definition.get("pre_tokenizer") or {}
+    space = declared.options.get("add_prefix_space")
     if stage.get("type") == "ByteLevel" and isinstance(space, bool) and stage["add_prefix_space"] != space:
         changed["pre_tokenizer"] = stage | {"add_prefix_space": space}
     return changed
 
 
 def with_added(files: Files, entries: list[dict[str, Any]]) -> Files:
-    """Where a file lists the added tokens, transformers believes that and not `tokenizer.json`."""
-    changed, config = dict(files), _json(files, CONFIG)
+    """Return `files` with `entries` in each list of added tokens. transformers trusts those over `tokenizer.json`."""
+    changed = dict(files)
+    config = _json(files, CONFIG)
     if "added_tokens_decoder" in config:
         for entry in entries:
             config["added_tokens_decoder"][str(entry["id"])] = {key: entry[key] for key in entry if key != "id"}
         changed[CONFIG] = json.dumps(config, indent=1).encode()
-    if "added_tokens.json" in files:
-        added = _json(files, "added_tokens.json") | {entry["content"]: entry["id"] for entry in entries}
-        changed["added_tokens.json"] = json.dumps(added, indent=1).encode()
+    if _ADDED_TOKENS in files:
+        added = _json(files, _ADDED_TOKENS) | {entry["content"]: entry["id"] for entry in entries}
+        changed[_ADDED_TOKENS] = json.dumps(added, indent=1).encode()
     return changed
 
 
@@ -170,5 +186,6 @@ def _text(token: str | Mapping[str, str]) -> str:
 
 
 def _default_template(config: Mapping[str, Any]) -> str:
+    """Return the config's chat template or, of several that have names, the default."""
     found = config.get("chat_template") or ""
     return found if isinstance(found, str) else {each["name"]: each["template"] for each in found}.get("default", "")

@@ -1,1 +1,1 @@
-"""GPT-2, its loss, its adapters, and Hugging Face folders."""
+"""The models, their loss and their LoRA adapters, and the Hugging Face folders that hold them."""

@@ -22,6 +22,7 @@ from .folder import (
     EXTRAS,
     HEAD,
     Stored,
+    first_file,
     our_name,
     read_config,
     read_weights,
@@ -30,8 +31,13 @@ from .folder import (
 from .grow import grow_vocabulary
 from .lora import as_projection
 
-_PREFIX, _ROWS = "base_model.model.", ".token_adapter.trainable_tokens_delta"
-_PEFTS_ENDINGS = {".lora_a": ".lora_A.weight", ".lora_b": ".lora_B.weight"}
+# peft's names for its tensors
+_PREFIX = "base_model.model."
+_TOKEN_ROWS = ".token_adapter.trainable_tokens_delta"
+_MATRICES = {"lora_a": "lora_A.weight", "lora_b": "lora_B.weight"}
+
+_DEFAULT_ALPHA = 8  # peft's
+_UNTIES = "unties the token embedding from the output layer"
 _VARIANTS = (
     "use_dora",
     "use_qalora",
@@ -46,16 +52,20 @@ _PLAIN_STARTS = (True, False, "gaussian", "eva", "orthogonal")  # the others cha
 def adapter_files(
     trained: Mapping[str, Tensor], config: Config, rank: int, base: str, revision: str | None
 ) -> dict[str, Content]:
-    """What a run `trained` on a model of `config`, which peft will look for under the name `base`."""
-    tensors, targets, tokens, whole = {}, set(), {}, set()
+    """Return the files of an adapter that holds the `trained` tensors. peft will look for its model as `base`."""
+    tensors = {}
+    targets = set()  # the layers that have a low-rank correction
+    tokens = {}  # the ids that each embedding trained
+    whole = set()  # the modules that were trained in full
     for name, tensor in trained.items():
-        owner, dot, ending = name.rpartition(".")
-        if dot + ending in _PEFTS_ENDINGS:
-            tensors[owner + _PEFTS_ENDINGS[dot + ending]] = tensor.t()
+        owner, _, ending = name.rpartition(".")
+        if ending in _MATRICES:
+            tensors[f"{owner}.{_MATRICES[ending]}"] = tensor.t()
             targets.add(owner)
         elif owner.endswith(".lora_tokens"):
-            tensors[(owner := owner.removesuffix(".lora_tokens")) + _ROWS] = tensor
-            tokens[owner.rpartition(".")[2]] = list(range(*config.new_tokens))
+            embedding = owner.removesuffix(".lora_tokens")
+            tensors[embedding + _TOKEN_ROWS] = tensor
+            tokens[embedding.rpartition(".")[2]] = list(range(*config.new_tokens))
         else:  # the ranking head
             tensors[name] = tensor
             whole.add(name.partition(".")[0])
@@ -81,36 +91,38 @@ def adapter_files(
 
 
 def is_same_base(ours: Path, theirs: Path) -> bool:
-    """Whether two folders hold the same weights, but for our new tokens."""
-    config, own, other = read_config(ours), stored_tensors(ours), stored_tensors(theirs)
+    """Return True if two folders hold the same weights, apart from the embeddings of our new tokens."""
+    config = read_config(ours)
+    other = stored_tensors(theirs)
     first, end = config.new_tokens or (config.vocab_size, config.vocab_size)
-    for name, stored in own.items():
+    for name, stored in stored_tensors(ours).items():
         if name not in other:
             return False
-        mine, published = stored.read(), other[name].read()
-        parts = [slice(first), slice(end, len(mine))] if len(mine) == config.vocab_size else [slice(None)]
+        mine = stored.read()
+        published = other[name].read()
+        is_embedding = len(mine) == config.vocab_size
+        parts = [slice(first), slice(end, len(mine))] if is_embedding else [slice(None)]
         if not all(torch.equal(mine[part], published[part]) for part in parts):
             return False
     return True
 
 
 class Adapter:
-    """A folder that peft or `save_adapter` wrote."""
+    """A LoRA adapter in a folder that peft or `save_adapter` wrote."""
 
     def __init__(self, folder: Path) -> None:
         self.folder = folder
-        self._settings = settings = read_json(folder / ADAPTER_CONFIG)
-        variants = [name for name, value in settings.items() if value and self._is_a_variant(name)]
-        if settings.get("peft_type") != "LORA":
-            raise self._unsupported(f"is of the type {settings.get('peft_type')!r}")
-        if settings.get("init_lora_weights", True) not in _PLAIN_STARTS:
-            raise self._unsupported(f"uses init_lora_weights={settings['init_lora_weights']!r}")
-        if variants:
-            raise self._unsupported(f"uses {variants[0]}")
-
-    @staticmethod
-    def _is_a_variant(setting: str) -> bool:
-        return setting in _VARIANTS or (setting.endswith("_config") and setting != "eva_config")
+        self._settings = read_json(folder / ADAPTER_CONFIG)
+        kind = self._settings.get("peft_type")
+        if kind != "LORA":
+            raise self._unsupported(f"is of the type {kind!r}")
+        start = self._settings.get("init_lora_weights", True)
+        if start not in _PLAIN_STARTS:
+            raise self._unsupported(f"uses init_lora_weights={start!r}")
+        for name, value in self._settings.items():
+            is_variant = name in _VARIANTS or (name.endswith("_config") and name != "eva_config")
+            if value and is_variant:
+                raise self._unsupported(f"uses {name}")
 
     def _unsupported(self, reason: str) -> Error:
         return Error(
@@ -120,78 +132,103 @@ class Adapter:
 
     @property
     def base(self) -> tuple[Path | str, str | None]:
-        """The name or folder of its model, and that one's revision."""
+        """The name or folder of the model that it was trained on, and that model's revision."""
         name = self._settings.get("base_model_name_or_path")
-        if isinstance(name, str) and name.endswith(BASE) and (self.folder / BASE).is_dir():  # wherever it was then
-            return self.folder / BASE, None
+        if isinstance(name, str) and name.endswith(BASE) and (self.folder / BASE).is_dir():
+            return self.folder / BASE, None  # the folder may have moved since the name was written
         if not name:
             raise Error(f"{self.folder / ADAPTER_CONFIG} names no model. Set its base_model_name_or_path.")
         return name, self._settings.get("revision")
 
     @torch.no_grad()
     def merge_into(self, module: CausalModel) -> None:
-        path = next((self.folder / name for name in ADAPTER_WEIGHTS if (self.folder / name).exists()), None)
-        if path is None:
-            raise Error(f"{self.folder} has no weights. It needs {ADAPTER_WEIGHTS[0]}.")
-        file = read_weights(path)
-        tensors = {key.removeprefix(_PREFIX).replace(".base_layer.", "."): Stored(file, key) for key in file}
+        """Change the weights and the config of `module`, the base model, into those of the trained model."""
+        tensors = self._tensors()
         try:
-            self._merge({name.replace("embed_out.", "lm_head."): each for name, each in tensors.items()}, module)
+            self._replace_whole_weights(module, tensors)
+            for name, stored in tensors.items():
+                if name.endswith(_TOKEN_ROWS):
+                    self._replace_token_rows(module, name.removesuffix(_TOKEN_ROWS), stored)
+                elif ".lora_" in name:
+                    self._add_correction(module, name, tensors)
         except (RuntimeError, IndexError, re.error, *MALFORMED) as error:
             raise Error(
                 f"The adapter in {self.folder} does not fit its model: {error}. Check the base_model_name_or_path in "
                 f"its {ADAPTER_CONFIG}."
             ) from error
         module.config = replace(module.config, new_tokens=())
-        if (extras := self.folder / EXTRAS).exists():
+        extras = self.folder / EXTRAS
+        if extras.exists():
             module.config = replace(module.config, **own_fields(read_json(extras), extras)).checked(extras)
 
-    def _merge(self, tensors: dict[str, Stored], module: CausalModel) -> None:
-        embedding, is_tied = module.embedding_name, len(module.embeddings) == 1
-        whole = {our_name(name): each for name, each in tensors.items() if ".lora_" not in name and _ROWS not in name}
-        head = whole.pop(HEAD, None) if is_tied else None
+    def _tensors(self) -> dict[str, Stored]:
+        """Find the adapter's tensors, by their names without peft's wrappers."""
+        path = first_file(self.folder, ADAPTER_WEIGHTS)
+        if path is None:
+            raise Error(f"{self.folder} has no weights. It needs {ADAPTER_WEIGHTS[0]}.")
+        file = read_weights(path)
+        return {
+            key.removeprefix(_PREFIX).replace(".base_layer.", ".").replace("embed_out.", "lm_head."): Stored(file, key)
+            for key in file
+        }
+
+    def _replace_whole_weights(self, module: CausalModel, tensors: Mapping[str, Stored]) -> None:
+        """Load the weights that were trained in full, such as biases and `modules_to_save`."""
+        whole = {our_name(name): each for name, each in tensors.items() if not _is_partial(name)}
+        # Of a tied matrix, the output layer must end up equal to the embedding.
+        tied_head = whole.pop(HEAD, None) if _is_tied(module) else None
         for name, stored in whole.items():
-            if name in (embedding, HEAD):
-                grow_vocabulary(module, len(stored.read()))
+            weight = stored.read()
+            if name in (module.embedding_name, HEAD):
+                grow_vocabulary(module, len(weight))
             if name not in dict(module.named_parameters()):
                 raise self._unsupported(f"holds {stored.key}")
-            if is_tied and name == embedding and head is None and not torch.equal(stored.read(), module.output_weight):
-                raise self._unsupported("unties the token embedding from the output layer")
-            module.get_parameter(name).copy_(stored.read())
-        if head and not torch.equal(head.read(), module.output_weight):
-            raise self._unsupported("unties the token embedding from the output layer")
+            is_embedding_alone = _is_tied(module) and name == module.embedding_name and tied_head is None
+            if is_embedding_alone and not torch.equal(weight, module.output_weight):
+                raise self._unsupported(_UNTIES)
+            module.get_parameter(name).copy_(weight)
+        if tied_head and not torch.equal(tied_head.read(), module.output_weight):
+            raise self._unsupported(_UNTIES)
 
-        for name, stored in tensors.items():
-            owner = name.partition(".lora_")[0].removesuffix(_ROWS)
-            if name.endswith(_ROWS):
-                if not (is_tied and owner == "lm_head"):
-                    grow_vocabulary(module, max(ids := self._new_ids(owner)) + 1)
-                    module.get_parameter(our_name(f"{owner}.weight"))[ids] = stored.read()
-            elif ".lora_" in name:
-                if is_tied and our_name(f"{owner}.weight") in (embedding, HEAD):
-                    raise self._unsupported("unties the token embedding from the output layer")
-                self._add_correction(module, owner, name.removeprefix(owner), tensors)
+    def _replace_token_rows(self, module: CausalModel, owner: str, rows: Stored) -> None:
+        """Load the trained rows of the embedding or output layer `owner`."""
+        if _is_tied(module) and owner == "lm_head":
+            return
+        ids: Any = self._settings["trainable_token_indices"]
+        if not isinstance(ids, list):
+            by_layer = {name.replace("embed_out", "lm_head").rpartition(".")[2]: each for name, each in ids.items()}
+            ids = by_layer[owner.rpartition(".")[2]]
+        grow_vocabulary(module, max(ids) + 1)
+        module.get_parameter(our_name(f"{owner}.weight"))[ids] = rows.read()
 
-    def _add_correction(self, module: CausalModel, owner: str, part: str, tensors: Mapping[str, Stored]) -> None:
+    def _add_correction(self, module: CausalModel, name: str, tensors: Mapping[str, Stored]) -> None:
+        """Add the low-rank correction that the tensor `name` belongs to. A matrix B is added with its A."""
+        owner, _, part = name.partition(".lora_")
+        if _is_tied(module) and our_name(f"{owner}.weight") in (module.embedding_name, HEAD):
+            raise self._unsupported(_UNTIES)
         layer = module.get_submodule(our_name(owner))
-        if part == ".lora_A.weight" or part == ".lora_embedding_A":
-            a, b = (tensors[owner + each].read() for each in (part, part.replace("_A", "_B")))
+        if part in ("A.weight", "embedding_A"):
+            a = tensors[name].read()
+            b = tensors[f"{owner}.lora_{part.replace('A', 'B')}"].read()
             as_projection(layer).addmm_(a.t(), b.t(), alpha=self._scale(owner, rank=len(a)))
-        elif part == ".lora_B.bias":
+        elif part == "B.bias":
             rank = len(tensors[f"{owner}.lora_A.weight"].read())
-            layer.get_parameter("bias").add_(tensors[owner + part].read(), alpha=self._scale(owner, rank))
-        elif part not in (".lora_B.weight", ".lora_embedding_B"):
-            raise self._unsupported(f"holds {owner}{part}")
+            layer.get_parameter("bias").add_(tensors[name].read(), alpha=self._scale(owner, rank))
+        elif part not in ("B.weight", "embedding_B"):
+            raise self._unsupported(f"holds {name}")
 
     def _scale(self, owner: str, rank: int) -> float:
+        """Return the factor of a layer's correction: alpha over the rank or, in rank-stabilised LoRA, over its root."""
         patterns: dict[str, float] = self._settings.get("alpha_pattern") or {}
         matching = (alpha for pattern, alpha in patterns.items() if re.fullmatch(rf"(.*\.)?({pattern})", owner))
-        alpha = next(matching, self._settings.get("lora_alpha", 8))
+        alpha = next(matching, self._settings.get("lora_alpha", _DEFAULT_ALPHA))
         return alpha / (math.sqrt(rank) if self._settings.get("use_rslora") else rank)
 
-    def _new_ids(self, owner: str) -> list[int]:
-        ids: Any = self._settings["trainable_token_indices"]
-        if isinstance(ids, list):
-            return ids
-        by_layer = {name.replace("embed_out", "lm_head").rpartition(".")[2]: each for name, each in ids.items()}
-        return by_layer[owner.rpartition(".")[2]]
+
+def _is_tied(module: CausalModel) -> bool:
+    return len(module.embeddings) == 1
+
+
+def _is_partial(name: str) -> bool:
+    """Return True for a tensor that corrects a weight or holds some of its rows, and False for a whole weight."""
+    return ".lora_" in name or _TOKEN_ROWS in name

@@ -1,6 +1,6 @@
-"""What training and generation need of a model. An architecture is one subclass; GPT-2's is in gpt2.py, and
-hf.py has the one for transformers' models.
+"""The interface of a language model: what training and generation need of it.
 
+An architecture is one subclass. GPT-2's is in gpt2.py, and the one for transformers' models is in hf.py. In shapes,
 B is the batch, T the tokens and C the width.
 """
 
@@ -59,7 +59,7 @@ class CausalModel(nn.Module, ABC):
         blocks: Sequence[Callable[..., Tensor]] | None = None,
         lookup: Callable[[Tensor, Tensor], Tensor] | None = None,
     ) -> Tensor:
-        """(B, T, C) for ids (B, T). `mask` (B, 1, T, keys) replaces the causal one.
+        """Return the last hidden states (B, T, C) for `ids` (B, T). `mask` (B, 1, T, keys) replaces the causal one.
 
         `blocks` stand in for the model's own, and `lookup(weight, ids)` for its token embedding. That is how training
         saves memory without changing the model.
@@ -79,7 +79,7 @@ class CausalModel(nn.Module, ABC):
 
     @property
     def output_weight(self) -> Tensor:
-        """The logits are the hidden states times its transpose."""
+        """The output layer's weight (vocabulary, C). The logits are the hidden states times its transpose."""
         return self.embeddings[-1].weight
 
     @property
@@ -102,18 +102,18 @@ class CausalModel(nn.Module, ABC):
 
     @property
     def ranking_head(self) -> nn.Linear | None:
-        """Scores a reply from the hidden state of its last token."""
+        """The layer that scores a reply from the hidden state of its last token, if there is one."""
         return None
 
     def current_config(self) -> Config:
         return self.config
 
     def stored_weights(self) -> dict[str, Tensor]:
-        """By the names that they have in a file. Adapters are not among them."""
+        """Return the weights by the names that they have in a file, without any LoRA adapters."""
         return {name: each for name, each in self.state_dict().items() if ".lora_" not in name}
 
     def files(self, tokenizer: Tokenizer) -> dict[str, Content]:
-        """The files of a folder that transformers opens, by name."""
+        """Return the files of a folder that transformers opens, by name."""
         return {
             "model.safetensors": tensor_content(self.stored_weights()),
             **tokenizer.files(),
@@ -121,8 +121,9 @@ class CausalModel(nn.Module, ABC):
         }
 
     def places_of(self, ids: Tensor) -> Tensor:
-        """0 to T - 1."""
-        if (length := ids.shape[-1]) > self.window:
+        """Return the positions 0 to T - 1, or raise an error if the model cannot read so many tokens."""
+        length = ids.shape[-1]
+        if length > self.window:
             raise Error(f"The model reads {self.window:,} tokens at most, not {length:,}. Cut the input.")
         return torch.arange(length, device=ids.device)
 
@@ -138,19 +139,27 @@ class CausalModel(nn.Module, ABC):
 
 
 def next_token_loss(logits: Tensor, labels: Tensor) -> Tensor:
+    """Return the mean cross-entropy of each position's logits against the label of the next position."""
     targets = F.pad(labels[..., 1:], (0, 1), value=IGNORED)
     return F.cross_entropy(logits.flatten(0, -2).float(), targets.flatten(), ignore_index=IGNORED)
 
 
+def causal_attention(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, dropout: float, scale: float) -> Tensor:
+    """Attend with torch's fused kernel. Without a `mask`, each token sees itself and those before it."""
+    # A lone query is the newest token, which sees all of the cache. `bool` is for an export, where a size is a symbol.
+    is_causal = mask is None and bool(q.shape[2] > 1)
+    return F.scaled_dot_product_attention(q, k, v, mask, dropout, is_causal=is_causal, scale=scale)
+
+
 def attention_weights(q: Tensor, k: Tensor, scale: float) -> Tensor:
-    """(B, heads, T, T): how much each token takes from each one up to it. The fused kernel never stores them."""
+    """Return how much each token takes from each one, as (B, heads, T, T). The fused kernel never stores this."""
     scores = q @ k.transpose(2, 3) * scale
     future = torch.ones_like(scores[0, 0], dtype=torch.bool).triu(1)
     return scores.masked_fill(future, -torch.inf).softmax(-1)
 
 
 def padding_mask(keep: Tensor, queries: Tensor) -> Tensor:
-    """The causal mask (B, 1, T, keys) that hides the keys where `keep` (B, keys) is false.
+    """Return the causal mask (B, 1, T, keys) that also hides the keys where `keep` (B, keys) is false.
 
     `queries` (T) gives each query's place among the keys. Padding sees itself, since an empty row would give NaN.
     """

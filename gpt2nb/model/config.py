@@ -6,16 +6,18 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from ..errors import Error
-from ..files import MALFORMED
+from ..files import MALFORMED, damaged
 from ..tokenizer import Tokenizer
 
 FORMAT = 1
 """The version of what gpt2nb keeps under its own key in `config.json`."""
 
 _TANH_GELUS = ("gelu_new", "gelu_pytorch_tanh", "gelu_fast")
-_SIZES = {"n_layer": 1024, "n_embd": 2**16, "n_head": 2**16, "n_positions": 2**24, "vocab_size": 2**24}  # at most
-_OPTIONS = ("n_inner", "layer_norm_epsilon", "activation_function", "scale_attn_weights",
-            "scale_attn_by_inverse_layer_idx")  # fmt: skip
+LARGEST = {"n_layer": 1024, "n_embd": 2**16, "n_head": 2**16, "n_positions": 2**24, "vocab_size": 2**24}
+"""The limit of each size. Beyond it, a config is taken to be damaged."""
+_LARGEST_INNER = 2**20
+_SCALINGS = ("scale_attn_weights", "scale_attn_by_inverse_layer_idx")
+_TRANSFORMERS_FIELDS = (*LARGEST, "n_inner", "layer_norm_epsilon", "activation_function", *_SCALINGS)
 _FLAGS = ("untrained", "single_turn", "thinking")
 _HOW_IT_WAS_TRAINED = (*_FLAGS, "new_tokens")
 
@@ -24,7 +26,7 @@ C = TypeVar("C", bound="Config")
 
 @dataclass(frozen=True)
 class Config:
-    """Fields have transformers' names and defaults, apart from `head` and those after it."""
+    """A model's sizes and options. The fields before `head` have transformers' names and defaults."""
 
     n_layer: int = 12
     n_embd: int = 768
@@ -43,9 +45,9 @@ class Config:
     segments: tuple[int, ...] = ()
     """The ids whose embeddings mark the persona, the user and the bot, if the model was trained with them."""
     untrained: bool = False
-    """Made by `new`, so that `finetune` gives it other defaults."""
+    """Whether `new` made it and nothing has trained it yet. `finetune` then has other defaults."""
     new_tokens: tuple[int, ...] = ()
-    """The first id and the end of those whose embeddings are untrained, as added ones are. Even LoRA trains them."""
+    """The start and end of the range of ids whose embeddings are untrained, such as added ones. LoRA trains them."""
     single_turn: bool = False
     """Whether it was tuned on single exchanges, so that `chat` must give it no earlier turns."""
     thinking: bool = False
@@ -53,7 +55,7 @@ class Config:
 
     @property
     def computation(self) -> list[tuple[str, object]]:
-        """What the model computes, by which stored runs are known. Defaults are left out, so a field can be added."""
+        """The fields that identify the model in a stored run. Defaults are left out, so that a field can be added."""
         defaults = asdict(Config(**{name: getattr(self, name) for name in _HOW_IT_WAS_TRAINED}))
         return sorted((name, value) for name, value in asdict(self).items() if value != defaults.get(name))
 
@@ -85,6 +87,7 @@ class Config:
         return "gpt2"
 
     def with_new_tokens(self, ids: range) -> "Config":
+        """Return a config whose vocabulary and `new_tokens` include `ids`."""
         if not ids:
             return self
         edges = (ids.start, ids.stop, *self.new_tokens)
@@ -92,7 +95,7 @@ class Config:
 
     @classmethod
     def from_json(cls, stored: dict[str, Any], path: Path) -> "Config":
-        config = cls(**{key: stored[key] for key in (*_SIZES, *_OPTIONS) if key in stored}, **own_fields(stored, path))
+        config = cls(**{key: stored[key] for key in _TRANSFORMERS_FIELDS if key in stored}, **own_fields(stored, path))
         if stored.get("add_cross_attention") or config.activation_function not in (*_TANH_GELUS, "gelu"):
             raise Error(
                 f"{path} asks for cross-attention or an activation other than GELU, which gpt2nb's GPT-2 lacks. "
@@ -101,32 +104,29 @@ class Config:
         return config.checked(path)
 
     def checked(self: C, path: Path) -> C:
+        """Return this config, or raise an error if the file at `path` gave it an impossible value."""
         if problem := self._problem():
-            raise Error(f"{path} is damaged: {problem}. Copy or download it again.")
+            raise damaged(path, problem)
         return self
 
     def _problem(self) -> str | None:
-        sizes = _SIZES if self.n_inner is None else _SIZES | {"n_inner": 2**20}
-        for key, most in sizes.items():
-            if type(value := getattr(self, key)) is not int or not 1 <= value <= most:
+        limits = LARGEST if self.n_inner is None else LARGEST | {"n_inner": _LARGEST_INNER}
+        for key, most in limits.items():
+            value = getattr(self, key)
+            if not _is_within(value, 1, most):
                 return f"{key} must be a whole number from 1 to {most:,}, not {value!r:.40}"
         if self.kind == "gpt2" and self.n_embd % self.n_head:
             return "n_embd must be a multiple of n_head"
         if type(self.layer_norm_epsilon) not in (int, float) or not 0 <= self.layer_norm_epsilon < 1:
             return "layer_norm_epsilon must be a small number"
-        if not all(
-            type(each) in (bool, int) for each in (self.scale_attn_weights, self.scale_attn_by_inverse_layer_idx)
-        ):
+        if not all(isinstance(getattr(self, name), int) for name in _SCALINGS):
             return "the scale_attn options must be true or false"
         if len(self.speakers) not in (0, 2) or not all(isinstance(each, str) for each in self.speakers):
             return "speakers must be two strings"
-        if len(self.segments) not in (0, 3) or not all(
-            type(each) is int and 0 <= each < self.vocab_size for each in self.segments
-        ):
+        last_id = self.vocab_size - 1
+        if len(self.segments) not in (0, 3) or not all(_is_within(each, 0, last_id) for each in self.segments):
             return "segments must be three token ids"
-        if len(self.new_tokens) not in (0, 2) or not all(
-            type(each) is int and 0 <= each <= self.vocab_size for each in self.new_tokens
-        ):
+        if len(self.new_tokens) not in (0, 2) or not all(_is_within(each, 0, last_id + 1) for each in self.new_tokens):
             return "new_tokens must be a range of token ids"
         return None
 
@@ -134,7 +134,7 @@ class Config:
         return {
             "model_type": "gpt2",
             "architectures": ["GPT2DoubleHeadsModel" if self.head == "double" else "GPT2LMHeadModel"],
-            **{key: getattr(self, key) for key in (*_SIZES, *_OPTIONS)},
+            **{key: getattr(self, key) for key in _TRANSFORMERS_FIELDS},
             "n_ctx": self.n_positions,  # the name that llama.cpp's converter reads
             "bos_token_id": tokenizer.start_id,
             "eos_token_id": tokenizer.eos_id,
@@ -144,8 +144,13 @@ class Config:
         }
 
     def own_json(self) -> dict[str, object]:
+        """Return the fields that gpt2nb keeps under its own key."""
         rare = {name: getattr(self, name) for name in _HOW_IT_WAS_TRAINED if getattr(self, name)}
         return {"format": FORMAT, "speakers": self.speakers, "segments": self.segments, **rare}
+
+
+def _is_within(value: object, least: int, most: int) -> bool:
+    return type(value) is int and least <= value <= most
 
 
 def read_json(path: Path) -> dict[str, Any]:
@@ -156,30 +161,31 @@ def read_json(path: Path) -> dict[str, Any]:
 
 
 def kind_of(stored: dict[str, Any]) -> object:
-    """DialoGPT's first configs name no model_type."""
+    """Return the `model_type` of a stored config. DialoGPT's first configs name none."""
     return stored.get("model_type", "gpt2" if "n_embd" in stored else "unnamed")
 
 
 def own_fields(stored: dict[str, Any], path: Path) -> dict[str, Any]:
-    """The fields of a `Config` that gpt2nb keeps under its own key."""
+    """Read the fields of a `Config` that gpt2nb keeps under its own key."""
     try:
         ours = stored.get("gpt2nb", {})
         if ours.get("format", FORMAT) > FORMAT:
             raise Error(f"{path} was written by a newer gpt2nb. Upgrade gpt2nb to open it.")
         lists = {name: tuple(ours.get(name, ())) for name in ("speakers", "segments", "new_tokens")}
     except MALFORMED as error:
-        raise Error(f"{path} is damaged: {error}. Copy or download it again.") from error
+        raise damaged(path, error) from error
     return lists | {name: ours.get(name) is True for name in _FLAGS}
 
 
-_MEDIUM, _LARGE = Config(24, 1024, 16), Config(36, 1280, 20)
+_MEDIUM = Config(n_layer=24, n_embd=1024, n_head=16)
+_LARGE = Config(n_layer=36, n_embd=1280, n_head=20)
 
 PUBLISHED = {
     "distilgpt2": Config(n_layer=6),
     "gpt2": Config(),
     "gpt2-medium": _MEDIUM,
     "gpt2-large": _LARGE,
-    "gpt2-xl": Config(48, 1600, 25),
+    "gpt2-xl": Config(n_layer=48, n_embd=1600, n_head=25),
     "microsoft/DialoGPT-small": Config(),
     "microsoft/DialoGPT-medium": _MEDIUM,
     "microsoft/DialoGPT-large": _LARGE,

@@ -1,8 +1,7 @@
 """Reading and writing the weights of a Hugging Face folder."""
 
-import json
 import zipfile
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
@@ -12,7 +11,7 @@ import torch
 from torch import Tensor
 
 from ..errors import Error
-from ..files import MALFORMED, Content, replace_files
+from ..files import MALFORMED, Content, damaged, replace_files
 from ..tensorfile import TensorFile
 from ..tokenizer_files import DEFINITION, SETTINGS, VOCABULARIES
 from .base import CausalModel
@@ -20,7 +19,9 @@ from .config import Config, kind_of, read_json
 from .gpt2 import GPT2
 from .hf import Adapted, AdaptedConfig
 
-CONFIG, ADAPTER_CONFIG, CARD = "config.json", "adapter_config.json", "README.md"
+CONFIG = "config.json"
+ADAPTER_CONFIG = "adapter_config.json"
+CARD = "README.md"
 WEIGHT_FILES = (
     "model.safetensors",
     "model.safetensors.index.json",
@@ -29,9 +30,9 @@ WEIGHT_FILES = (
 )
 ADAPTER_WEIGHTS = ("adapter_model.safetensors", "adapter_model.bin")
 BASE = "base"
-"""The folder within an adapter's that holds its model, unless the Hub has that."""
+"""The subfolder in which an adapter keeps a copy of its base model, if the Hub does not have that model."""
 EXTRAS = "gpt2nb.json"
-"""An adapter's turn format, since peft warns of keys in its own config that it does not know."""
+"""The file that holds an adapter's turn format. peft would warn of unknown keys in its own config."""
 HEAD = "lm_head.weight"
 _OTHER_HEADS = ("lm_head.decoder.weight", "embed_out.weight")  # DialoGPT's name for it, and GPT-NeoX's
 _OTHER_WEIGHTS = ("model-*-of-*.safetensors", "pytorch_model-*-of-*.bin", *WEIGHT_FILES[1:], *ADAPTER_WEIGHTS[1:])
@@ -48,7 +49,7 @@ class Stored(NamedTuple):
     key: str
 
     def read(self) -> Tensor:
-        """In fp32."""
+        """Read the tensor, in fp32."""
         tensor = self.file[self.key]
         if tensor.dtype not in _FLOATS:
             raise Error(
@@ -60,22 +61,28 @@ class Stored(NamedTuple):
 
 
 def read_config(folder: Path) -> Config:
-    stored = read_json(path := folder / CONFIG)
-    return (Config if kind_of(stored) == "gpt2" else AdaptedConfig).from_json(stored, path)
+    stored = read_json(folder / CONFIG)
+    kind = Config if kind_of(stored) == "gpt2" else AdaptedConfig
+    return kind.from_json(stored, folder / CONFIG)
+
+
+def first_file(folder: Path, names: Iterable[str]) -> Path | None:
+    """Return the first of `names` that is in `folder`."""
+    return next((folder / name for name in names if (folder / name).exists()), None)
 
 
 def shard_names(path: Path) -> list[str]:
-    """The files that an index lists, or the file's own name if it holds the weights itself."""
+    """Return the files that an index lists, or the file's own name if it holds the weights itself."""
     if path.suffix != ".json":
         return [path.name]
     try:
-        return sorted({Path(shard).name for shard in json.loads(path.read_text("utf-8"))["weight_map"].values()})
-    except (OSError, *MALFORMED) as error:
-        raise Error(f"{path} is damaged: {error!r}. Copy or download it again.") from error
+        return sorted({Path(shard).name for shard in read_json(path)["weight_map"].values()})
+    except MALFORMED as error:
+        raise damaged(path, repr(error)) from error
 
 
 def outline_of(config: Config) -> CausalModel:
-    """A model whose weights have shapes and no memory."""
+    """Build a model on the meta device, where weights have shapes and take no memory."""
     with torch.device("meta"):
         return Adapted(config) if isinstance(config, AdaptedConfig) else GPT2(config)
 
@@ -85,16 +92,19 @@ def random_module(config: Config) -> CausalModel:
 
 
 def load_module(folder: Path) -> CausalModel:
-    """The model in `folder`, on the CPU in fp32. Each tensor is read once and becomes the parameter."""
-    config, stored = read_config(folder), stored_tensors(folder)
+    """Load the model in `folder`, on the CPU in fp32. Each tensor is read once and becomes the parameter."""
+    config = read_config(folder)
+    stored = stored_tensors(folder)
     if "multiple_choice_head.summary.weight" in stored:
         config = replace(config, head="double")
     _require_as_many_blocks(folder, stored, config)
     module = outline_of(config)
     expected = module.state_dict()
     if HEAD in stored and HEAD not in expected:
-        _require_tied(folder, stored.setdefault(module.embedding_name, stored[HEAD]), stored[HEAD])
-    if missing := [name for name in expected if name not in stored]:
+        embedding = stored.setdefault(module.embedding_name, stored[HEAD])  # a file may hold a tied matrix as either
+        _require_tied(folder, embedding, stored[HEAD])
+    missing = [name for name in expected if name not in stored]
+    if missing:
         more = f" and {len(missing) - 1} more weights" if len(missing) > 1 else ""
         raise Error(f"{folder} lacks {missing[0]}{more}. Copy or download the model again, with its own config.json.")
     weights = {}
@@ -110,9 +120,13 @@ def load_module(folder: Path) -> CausalModel:
 
 
 def _require_as_many_blocks(folder: Path, stored: Mapping[str, Stored], config: Config) -> None:
-    """Before so many are built."""
-    numbers = (next((int(part) for part in name.split(".") if part.isdecimal()), -1) for name in stored)
-    if (count := max(numbers, default=-1) + 1) != config.n_layer:
+    """Check the number of blocks before building them."""
+    count = 0
+    for name in stored:
+        numbers = [int(part) for part in name.split(".") if part.isdecimal()]
+        if numbers:
+            count = max(count, numbers[0] + 1)
+    if count != config.n_layer:
         raise Error(
             f"{folder} holds {count} blocks, but config.json says n_layer={config.n_layer}. "
             "Use the config.json that was saved with these weights."
@@ -177,8 +191,8 @@ def _model_in(folder: Path) -> tuple[object, bool]:
 
 
 def stored_tensors(folder: Path) -> dict[str, Stored]:
-    """By our parameter names."""
-    first = next((folder / name for name in WEIGHT_FILES if (folder / name).exists()), None)
+    """Find the weights in `folder`, by our names for them, without reading them."""
+    first = first_file(folder, WEIGHT_FILES)
     if first is None:
         raise Error(f"{folder} has no weights. It needs model.safetensors or pytorch_model.bin, sharded or not.")
     files = (read_weights(folder / shard) for shard in shard_names(first))
@@ -186,6 +200,7 @@ def stored_tensors(folder: Path) -> dict[str, Stored]:
 
 
 def our_name(key: str) -> str:
+    """Return our name for the parameter that a file calls `key`."""
     name = key.removeprefix("module.").removeprefix("_orig_mod.")  # left by DDP and torch.compile
     if name in _OTHER_HEADS:
         return HEAD

@@ -13,8 +13,12 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from .base import CausalModel, LayerCache, Output, attention_weights, next_token_loss, padding_mask
+from .base import CausalModel, LayerCache, Output, attention_weights, causal_attention, next_token_loss, padding_mask
 from .config import Config
+
+INITIAL_STD = 0.02
+"""The standard deviation of a new matrix in GPT-2."""
+_USUAL_WIDTH = 768  # the width that it suits
 
 
 class Projection(nn.Module):
@@ -52,7 +56,7 @@ class Attention(nn.Module):
         return self.dropout(self.c_proj(y))
 
     def project(self, x: Tensor) -> list[Tensor]:
-        """The queries, keys and values, each (B, heads, T, C / heads)."""
+        """Return the queries, keys and values, each (B, heads, T, C / heads)."""
         return [part.unflatten(-1, (self.heads, -1)).transpose(1, 2) for part in self.c_attn(x).chunk(3, dim=-1)]
 
     def weights(self, x: Tensor) -> Tensor:
@@ -61,8 +65,7 @@ class Attention(nn.Module):
 
     def attention(self, q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None) -> Tensor:
         dropout = self.dropout.p if self.training else 0.0
-        causal = mask is None and bool(q.shape[2] > 1)  # in an export, a size is a symbol
-        return F.scaled_dot_product_attention(q, k, v, mask, dropout, is_causal=causal, scale=self.scale)
+        return causal_attention(q, k, v, mask, dropout, self.scale)
 
 
 class MLP(nn.Module):
@@ -112,7 +115,7 @@ class Transformer(nn.Module):
         blocks: Sequence[Callable[..., Tensor]] | None = None,
         lookup: Callable[[Tensor, Tensor], Tensor] | None = None,
     ) -> Tensor:
-        """`CausalModel.hidden_states` explains the arguments."""
+        """Return the last hidden states. `CausalModel.hidden_states` explains the arguments."""
         embed = self.wte if lookup is None else partial(lookup, self.wte.weight)
         if positions is None:
             positions = torch.arange(ids.shape[1], device=ids.device)
@@ -137,7 +140,7 @@ class ChoiceHead(nn.Module):
 
 
 class GPT2(CausalModel):
-    """A new model's matrices are uninitialised: load weights into it, or call `randomise`."""
+    """GPT-2 with its heads. A new one's matrices are uninitialised: load weights into it, or call `randomise`."""
 
     def __init__(self, config: Config) -> None:
         super().__init__()
@@ -156,24 +159,26 @@ class GPT2(CausalModel):
         mc_token_ids: Tensor | None = None,
         mc_labels: Tensor | None = None,
     ) -> Output:
-        """The plain computation, with transformers' arguments. Inputs are (B, T), or (B, candidates, T) to rank."""
-        places, length = self.places_of(input_ids), input_ids.shape[-1]
-        ids = input_ids.reshape(-1, length)
-        positions, segments, keep = (
-            None if each is None else each.reshape(-1, length)
-            for each in (position_ids, token_type_ids, attention_mask)
-        )
+        """Compute full logits, from transformers' arguments. Inputs are (B, T), or (B, candidates, T) to rank."""
+        places = self.places_of(input_ids)
+
+        def as_rows(tensor: Tensor | None) -> Tensor | None:
+            return None if tensor is None else tensor.reshape(-1, input_ids.shape[-1])
+
+        keep = as_rows(attention_mask)
         mask = None if keep is None else padding_mask(keep.bool(), places)
-        hidden = self.transformer(ids, positions, segments, mask).reshape(*input_ids.shape, -1)
+        hidden = self.transformer(as_rows(input_ids), as_rows(position_ids), as_rows(token_type_ids), mask)
+        hidden = hidden.reshape(*input_ids.shape, -1)
         logits = self.logits(hidden)
-        loss = mc_loss = mc_logits = None
-        if labels is not None:
-            loss = next_token_loss(logits, labels)
-        if self.multiple_choice_head is not None:
-            scores = self.multiple_choice_head(hidden)
-            mc_logits = scores[..., -1] if mc_token_ids is None else scores.gather(-1, mc_token_ids[..., None])[..., 0]
-            if mc_labels is not None:
-                mc_loss = F.cross_entropy(mc_logits.reshape(-1, mc_logits.shape[-1]).float(), mc_labels.flatten())
+        loss = None if labels is None else next_token_loss(logits, labels)
+        if self.multiple_choice_head is None:
+            return Output(loss, logits)
+
+        scores = self.multiple_choice_head(hidden)
+        mc_logits = scores[..., -1] if mc_token_ids is None else scores.gather(-1, mc_token_ids[..., None])[..., 0]
+        mc_loss = None
+        if mc_labels is not None:
+            mc_loss = F.cross_entropy(mc_logits.reshape(-1, mc_logits.shape[-1]).float(), mc_labels.flatten())
         return Output(loss, logits, mc_loss, mc_logits)
 
     @property
@@ -200,7 +205,7 @@ class GPT2(CausalModel):
         self.transformer(ids, blocks=[partial(watched, block) for block in self.transformer.h])  # type: ignore[arg-type]
 
     def current_config(self) -> Config:
-        """`config`, no longer `untrained` if some other loop has trained the weights."""
+        """Return `config`, no longer marked `untrained` if the user's own loop has trained the weights."""
         has_learned = self.config.untrained and self.transformer.ln_f.bias.any()
         return replace(self.config, untrained=False) if has_learned else self.config
 
@@ -211,23 +216,24 @@ class GPT2(CausalModel):
         for name, parameter in self.named_parameters():
             if parameter.dim() == 2:
                 depth = math.sqrt(2 * self.config.n_layer) if name.endswith("c_proj.weight") else 1
-                parameter.normal_(0, 0.02 / depth, generator=generator)
+                parameter.normal_(0, INITIAL_STD / depth, generator=generator)
         return self
 
     @torch.no_grad()
     def initialise(self, seed: int = 0) -> "GPT2":
-        """A start from which a small model learns sooner than from `randomise`.
+        """Draw weights from which a small model learns sooner than from those of `randomise`.
 
         The paper's 0.02 suits a width of 768, so here it grows as the model narrows. Positions start as waves, in which
         neighbours are alike and every shift is a rotation, so that attention can find the previous token early.
         """
         self.randomise(seed)
-        width, window = self.config.n_embd, self.config.n_positions
-        gain = math.sqrt(768 / width)
+        width = self.config.n_embd
+        window = self.config.n_positions
+        gain = math.sqrt(_USUAL_WIDTH / width)
         for name, parameter in self.named_parameters():
             if name.endswith(("wte.weight", "c_attn.weight", "c_fc.weight")):
                 parameter.mul_(gain)
         angles = torch.arange(window)[:, None] * window ** -torch.linspace(0, 1, math.ceil(width / 2))
         waves = torch.cat([angles.sin(), angles.cos()], dim=1)[:, :width] * math.sqrt(2)  # of variance 1
-        self.transformer.wpe.weight.copy_(0.02 * gain * waves)
+        self.transformer.wpe.weight.copy_(INITIAL_STD * gain * waves)
         return self

@@ -10,12 +10,12 @@ from ..errors import Error, notice
 from ..tokenizer import Tokenizer
 from .base import CausalModel
 from .config import Config
-from .gpt2 import GPT2, ChoiceHead
+from .gpt2 import GPT2, INITIAL_STD, ChoiceHead
 
 
 @torch.no_grad()
 def grow_vocabulary(module: CausalModel, size: int) -> None:
-    """New tokens start as the mean embedding.
+    """Give the embeddings `size` rows, if they have fewer. New tokens start as the mean embedding.
 
     Their logit is then the mean logit, so none is ever the likeliest token, and each takes at most 1 / vocabulary of
     the probability. Zeros or noise would win everywhere, as GPT-2's own logits lie near -100.
@@ -24,7 +24,8 @@ def grow_vocabulary(module: CausalModel, size: int) -> None:
         return
     for each in module.embeddings:
         old = each.weight
-        each.weight = nn.Parameter(torch.cat([old, old.mean(0).expand(size - len(old), -1)]), old.requires_grad)
+        new = old.mean(0).expand(size - len(old), -1)
+        each.weight = nn.Parameter(torch.cat([old, new]), old.requires_grad)
         setattr(each, "num_embeddings" if isinstance(each, nn.Embedding) else "out_features", size)
     module.config = replace(module.config, vocab_size=size)
 
@@ -42,7 +43,7 @@ def add_new_tokens(module: CausalModel, ids: range) -> None:
 
 
 def missing_tokens(config: Config, tokenizer: Tokenizer) -> range:
-    """The added tokens that a model has no embedding for. Many were published so, some even without their EOS."""
+    """Return the ids of the added tokens that have no embedding. Many published models lack some, even their EOS."""
     beyond = range(config.vocab_size, len(tokenizer))
     if not set(beyond) <= set(tokenizer.added_tokens.values()):
         raise Error(
@@ -62,20 +63,22 @@ def grow_into(module: CausalModel, config: Config, seed: int) -> None:
     generator = torch.Generator().manual_seed(seed)
     new_segments = () if module.segments else config.segments
     grow_vocabulary(module, config.vocab_size)
-    if new_segments:  # they may lie in spare rows, which hold anything
+    if new_segments:  # they may lie in spare rows of the embedding, whose values are arbitrary
         mean = module.output_weight[: min(new_segments)].mean(0)
         for segment in new_segments:  # segments that start alike would tell the model nothing
-            module.output_weight[segment] = mean + 0.02 * torch.randn(config.n_embd, generator=generator)
+            module.output_weight[segment] = mean + INITIAL_STD * torch.randn(config.n_embd, generator=generator)
     if isinstance(module, GPT2):
         _fit_head(module, config, generator)
     module.config = config
 
 
 def _fit_head(module: GPT2, config: Config, generator: torch.Generator) -> None:
+    """Add or remove the ranking head, as `config` says."""
     if config.head == "lm":
         module.multiple_choice_head = None
     elif module.multiple_choice_head is None:
-        module.multiple_choice_head = head = ChoiceHead(config)
+        head = ChoiceHead(config)
         # As in transformers. From a smaller start, the ranking gradient in the blocks drowns in the language one.
-        head.summary.weight.normal_(0, 0.02, generator=generator)
+        head.summary.weight.normal_(0, INITIAL_STD, generator=generator)
         head.summary.bias.zero_()
+        module.multiple_choice_head = head

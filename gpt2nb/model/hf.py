@@ -1,4 +1,4 @@
-"""Other causal language models, as transformers builds them. Only this file imports it, and only when it is needed.
+"""The adapter for language models other than GPT-2. Only this file imports transformers, and only when it must.
 
 Their embeddings, layers and norms are transformers' own. We call them in turn, and supply the attention function, so
 the step and generation work on them as on GPT-2.
@@ -7,21 +7,23 @@ the step and generation work on them as on GPT-2.
 import json
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
-from functools import cache
+from functools import cache, partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
 
 from ..errors import Error
+from ..files import damaged
 from ..tokenizer import Tokenizer
-from .base import CausalModel, LayerCache, Output, attention_weights, next_token_loss, padding_mask
-from .config import Config, own_fields
+from .base import CausalModel, LayerCache, Output, attention_weights, causal_attention, next_token_loss, padding_mask
+from .config import LARGEST, Config, own_fields
 
 
 class _Names(NamedTuple):
+    """What a family calls the parts of its model."""
+
     body: str
     embedding: str
     norm: str
@@ -36,7 +38,7 @@ FAMILIES = {
     "qwen3": _AS_LLAMA,
     "gpt_neox": _Names("gpt_neox", "embed_in", "final_layer_norm", "embed_out.weight"),
 }
-"""By `model_type`. Each is tested against transformers, since a stage that we left out would give no error."""
+"""The families that load, by `model_type`. Each is tested against transformers: a stage left out gives no error."""
 
 _REFUSED = {
     "final_logit_softcapping": "capped logits",
@@ -52,9 +54,10 @@ _NOT_OF_THE_MODEL = ("gpt2nb", "_name_or_path", "transformers_version", "torch_d
 
 @dataclass(frozen=True)
 class AdaptedConfig(Config):
-    """`Config`'s sizes describe it to the planner, and `definition`, its own `config.json`, to transformers."""
+    """The config of such a model. gpt2nb reads `Config`'s sizes, and transformers reads `definition`."""
 
     definition: str = "{}"
+    """The text of its own `config.json`."""
 
     @classmethod
     def from_json(cls, stored: dict[str, Any], path: Path) -> "AdaptedConfig":
@@ -63,12 +66,12 @@ class AdaptedConfig(Config):
         _require_transformers(stored["model_type"])
         try:
             theirs = _their_config(definition)
+            sliding_window = getattr(theirs, "sliding_window", None) or LARGEST["n_positions"]
             config = cls(
                 n_layer=theirs.num_hidden_layers,
                 n_embd=theirs.hidden_size,
                 n_head=theirs.num_attention_heads,
-                # Within a sliding window, attention is the plain kind.
-                n_positions=min(theirs.max_position_embeddings, getattr(theirs, "sliding_window", None) or 2**24),
+                n_positions=min(theirs.max_position_embeddings, sliding_window),  # within which attention is plain
                 vocab_size=theirs.vocab_size,
                 n_inner=theirs.intermediate_size,
                 definition=definition,
@@ -78,8 +81,9 @@ class AdaptedConfig(Config):
         except Error:
             raise
         except Exception as error:  # transformers' checks have classes of their own
-            raise Error(f"{path} is damaged: transformers says {error}. Copy or download it again.") from error
-        if (rotation := theirs.rope_parameters["rope_type"]) not in _FIXED_ROTATIONS:
+            raise damaged(path, f"transformers says {error}") from error
+        rotation = theirs.rope_parameters["rope_type"]
+        if rotation not in _FIXED_ROTATIONS:
             raise Error(f"{path} asks for {rotation!r} RoPE, which gpt2nb does not apply. Choose another model.")
         return config
 
@@ -108,6 +112,7 @@ class AdaptedConfig(Config):
 
 
 def _refuse_what_would_be_wrong(stored: dict[str, Any], path: Path) -> None:
+    """Raise an error if the model has code of its own, or a stage that the adapter would leave out."""
     kind = stored.get("model_type", "unnamed")
     if "AutoModelForCausalLM" in (stored.get("auto_map") or {}):
         raise Error(f"{path} describes a {kind!r} model with code of its own, which gpt2nb never runs. Choose another.")
@@ -121,6 +126,7 @@ def _refuse_what_would_be_wrong(stored: dict[str, Any], path: Path) -> None:
 
 
 def _require_transformers(kind: str) -> None:
+    """Check that transformers 5 is installed, and register our attention function with it."""
     try:
         from transformers import AttentionInterface, TokenizersBackend  # noqa: F401 - which came with version 5
     except ImportError as error:
@@ -136,7 +142,7 @@ def _their_config(definition: str) -> Any:
 
 @cache
 def _outline(config: AdaptedConfig) -> "Adapted":
-    """One block of it, with shapes and no memory."""
+    """Build the model with one block on the meta device, where weights have shapes and take no memory."""
     with torch.device("meta"):
         return Adapted(replace(config, n_layer=1))
 
@@ -154,21 +160,22 @@ def _attend(
     see_weights: Callable[[Tensor], object] | None,
     **_: object,
 ) -> tuple[Tensor, None]:
-    """What transformers' layers call, with (B, heads, T, C / heads). Several query heads may share a key head."""
-    q, k = q.to(v.dtype), k.to(v.dtype)  # rotating them has undone autocast
+    """Compute attention for transformers' layers. `q`, `k` and `v` are (B, heads, T, C / heads)."""
+    q = q.to(v.dtype)  # RoPE has undone autocast
+    k = k.to(v.dtype)
     if layer_cache is not None:
         k, v = layer_cache.extend(k, v)
-    if (shared := q.shape[1] // k.shape[1]) > 1:
-        k, v = k.repeat_interleave(shared, dim=1), v.repeat_interleave(shared, dim=1)
+    shared = q.shape[1] // k.shape[1]  # query heads for each key head
+    if shared > 1:
+        k = k.repeat_interleave(shared, dim=1)
+        v = v.repeat_interleave(shared, dim=1)
     if see_weights:
         see_weights(attention_weights(q, k, scaling))
-    causal = mask is None and bool(q.shape[2] > 1)
-    y = F.scaled_dot_product_attention(q, k, v, mask, dropout, is_causal=causal, scale=scaling)
-    return y.transpose(1, 2), None
+    return causal_attention(q, k, v, mask, dropout, scaling).transpose(1, 2), None
 
 
 class _Block(nn.Module):
-    """One of transformers' layers, called by position, as recomputation needs."""
+    """Wraps one of transformers' layers so that it takes positional arguments, as recomputation needs."""
 
     def __init__(self, layer: nn.Module) -> None:
         super().__init__()
@@ -181,7 +188,7 @@ class _Block(nn.Module):
 
 
 class Adapted(CausalModel):
-    """Parameters have transformers' names. A tied output layer has no weight of its own."""
+    """A model of transformers' layers, with its parameter names. A tied output layer has no weight of its own."""
 
     config: AdaptedConfig
 
@@ -190,10 +197,13 @@ class Adapted(CausalModel):
         _require_transformers(config.kind)
         from transformers import AutoModel
 
-        self.config, self._names, theirs = config, FAMILIES[config.kind], _their_config(config.definition)
-        theirs.vocab_size, theirs.num_hidden_layers = config.vocab_size, config.n_layer
+        self.config = config
+        self._names = FAMILIES[config.kind]
+        theirs = _their_config(config.definition)
+        theirs.vocab_size = config.vocab_size
+        theirs.num_hidden_layers = config.n_layer
         body = AutoModel.from_config(theirs, attn_implementation=_ATTENTION, dtype=torch.float32)
-        with torch.device("cpu"):  # its frequencies are in no file, so they are needed even if the rest is only shapes
+        with torch.device("cpu"):  # no file holds RoPE's frequencies, so even a meta model needs real ones
             body.rotary_emb = type(body.rotary_emb)(theirs)
         self.add_module(self._names.body, body)
         self.lm_head = None if theirs.tie_word_embeddings else nn.Linear(config.n_embd, config.vocab_size, bias=False)
@@ -204,7 +214,7 @@ class Adapted(CausalModel):
         _require_transformers(self.config.kind)  # a new process does not know our attention yet
 
     def forward(self, input_ids: Tensor, labels: Tensor | None = None, attention_mask: Tensor | None = None) -> Output:
-        """The plain computation, with transformers' arguments."""
+        """Compute full logits, from transformers' arguments."""
         places = self.places_of(input_ids)
         mask = None if attention_mask is None else padding_mask(attention_mask.bool(), places)
         logits = self.logits(self.hidden_states(input_ids, mask=mask))
@@ -238,9 +248,10 @@ class Adapted(CausalModel):
         blocks: Sequence[Callable[..., Tensor]] | None = None,
         lookup: Callable[[Tensor, Tensor], Tensor] | None = None,
     ) -> Tensor:
-        body, embedding = self._body, self._body.get_submodule(self._names.embedding)
+        body = self._body
+        embedding = body.get_submodule(self._names.embedding)
         x = embedding(ids) if lookup is None else lookup(embedding.weight, ids)
-        if embedding.padding_idx is not None and x.requires_grad:  # which learns nothing as an input
+        if embedding.padding_idx is not None and x.requires_grad:  # as an input, the pad token gets no gradient
             x = torch.where((ids == embedding.padding_idx)[..., None], x.detach(), x)
         if hasattr(body, "emb_dropout"):
             x = body.emb_dropout(x)
@@ -251,16 +262,13 @@ class Adapted(CausalModel):
         return self._final_norm(x)
 
     def watch_layers(self, ids: Tensor, watch: Callable[[Tensor, Tensor], object]) -> None:
-        def watched(block: nn.Module) -> Callable[..., Tensor]:
-            def call(*inputs: object) -> Tensor:
-                seen: list[Tensor] = []
-                after = block(*inputs, seen.append)
-                watch(seen[0], self._final_norm(after))
-                return after
+        def watched(block: nn.Module, *inputs: object) -> Tensor:
+            seen: list[Tensor] = []
+            after = block(*inputs, seen.append)
+            watch(seen[0], self._final_norm(after))
+            return after
 
-            return call
-
-        self.hidden_states(ids, blocks=[watched(block) for block in self.blocks])
+        self.hidden_states(ids, blocks=[partial(watched, block) for block in self.blocks])
 
     def set_dropout(self, probability: float) -> None:
         super().set_dropout(probability)

@@ -1,4 +1,4 @@
-"""From a model's name to a local folder. huggingface_hub resolves, retries, caches and works offline."""
+"""Finding a model's local folder from its name. huggingface_hub resolves, retries, caches and works offline."""
 
 import os
 import re
@@ -13,13 +13,19 @@ from ..tokenizer_files import DEFINITION, SETTINGS, VOCABULARIES
 from .config import PUBLISHED, Config
 from .folder import ADAPTER_CONFIG, ADAPTER_WEIGHTS, BASE, CONFIG, EXTRAS, WEIGHT_FILES, read_config, shard_names
 
-_BY_SIZE = {"117M": "gpt2", "124M": "gpt2", "345M": "gpt2-medium", "355M": "gpt2-medium", "762M": "gpt2-large",
-            "774M": "gpt2-large", "1542M": "gpt2-xl", "1558M": "gpt2-xl", "1.5B": "gpt2-xl",
-            "GPT2-SMALL": "gpt2"}  # fmt: skip
+_OTHER_NAMES = {
+    "gpt2": ("117M", "124M", "GPT2-SMALL"),
+    "gpt2-medium": ("345M", "355M"),
+    "gpt2-large": ("762M", "774M"),
+    "gpt2-xl": ("1542M", "1558M", "1.5B"),
+}
+"""What papers and other toolkits call each size of GPT-2."""
 
 
 @dataclass(frozen=True)
 class HubModel:
+    """A model's address on the Hub."""
+
     name: str
     revision: str | None = None
     subfolder: str | None = None
@@ -56,11 +62,10 @@ def canonical(name: str) -> str:
 
 def fetch(name: Name | HubModel, weights: bool = True) -> Path:
     """Return the folder of a model or an adapter, downloaded if need be."""
-    if not isinstance(name, HubModel) and (folder := local_folder(name)):
-        return folder
-    model = name if isinstance(name, HubModel) else HubModel(str(name))
-    folder = _fetch_configs(model)
-    model = model.as_in(folder)  # so that every file comes from one commit
+    if not isinstance(name, HubModel):
+        return local_folder(name) or fetch(HubModel(str(name)), weights)
+    folder = _fetch_configs(name)
+    model = name.as_in(folder)  # so that every file comes from one commit
     has_model = (folder / CONFIG).exists()
     if has_model:
         read_config(folder)  # refuses another architecture before the long download
@@ -91,19 +96,22 @@ def local_folder(name: Name) -> Path | None:
         raise Error(f"{folder} is a file, but a model is a name or a whole folder. It comes before the data in a call.")
     if folder.exists():
         raise Error(f"{folder} is not a model folder: it has no config.json. Pass the folder that `save` wrote.")
-    if known := _BY_SIZE.get(str(name).upper()):
-        raise Error(f"{name!r} is a size of GPT-2. On the Hugging Face Hub that model is {known!r}, so pass that.")
-    if not isinstance(name, str) or folder.is_absolute() or name.startswith((".", "~")) or len(folder.parts) > 2:
+    for known, others in _OTHER_NAMES.items():
+        if str(name).upper() in others:
+            raise Error(f"{name!r} is a size of GPT-2. On the Hugging Face Hub that model is {known!r}, so pass that.")
+    is_path = not isinstance(name, str) or folder.is_absolute() or name.startswith((".", "~")) or len(folder.parts) > 2
+    if is_path:
         raise Error(f"There is no folder {folder}. Check the path, or use a name such as 'gpt2'.")
     return None
 
 
 def _fetch_configs(model: HubModel) -> Path:
     """Download the model's config and the adapter's, of which one may be missing. Return their folder."""
-    first, second = CONFIG, ADAPTER_CONFIG
-    if isinstance(_in_cache(model, second), str):  # without a network, only a file in the cache gets an answer
-        first, second = second, first
-    if config := _download(model, first):
+    # Without a network, only a file in the cache gets an answer, so a cached one is asked for first.
+    is_cached_adapter = isinstance(_in_cache(model, ADAPTER_CONFIG), str)
+    first, second = (ADAPTER_CONFIG, CONFIG) if is_cached_adapter else (CONFIG, ADAPTER_CONFIG)
+    config = _download(model, first)
+    if config:
         _download(model.as_in(config.parent), second)
     else:
         config = _download(model, second)
@@ -127,7 +135,8 @@ def _download(model: HubModel, file: str) -> Path | None:
     """Return a file's place in the cache, or None if there is no such file. Any other failure is an error."""
     from huggingface_hub import _CACHED_NO_EXIST, constants, errors, hf_hub_download
 
-    name, revision = model.name, model.revision
+    name = model.name
+    revision = model.revision
     is_commit = re.fullmatch("[0-9a-f]{40}", revision or "")
     if is_commit and _in_cache(model, file) is _CACHED_NO_EXIST:  # a commit never gains a file
         return None
@@ -159,6 +168,7 @@ def _download(model: HubModel, file: str) -> Path | None:
 
 
 def _in_cache(model: HubModel, file: str) -> object:
+    """Return a file's cached path, `_CACHED_NO_EXIST` if it is known to be missing, or else None."""
     from huggingface_hub import errors, try_to_load_from_cache
 
     with suppress(errors.HFValidationError):  # `_download` explains a malformed name

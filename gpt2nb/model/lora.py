@@ -16,11 +16,13 @@ class LowRankProjection(nn.Module):
 
     def __init__(self, base: Projection | nn.Linear, rank: int, generator: torch.Generator) -> None:
         super().__init__()
-        self.weight, self.bias = base.weight, base.bias
-        (inputs, outputs), device = as_projection(base).shape, base.weight.device
-        start = torch.empty(inputs, rank).uniform_(-(inputs**-0.5), inputs**-0.5, generator=generator)
-        self.lora_a = nn.Parameter(start.to(device))
-        self.lora_b = nn.Parameter(torch.zeros(rank, outputs).to(device))
+        self.weight = base.weight
+        self.bias = base.bias
+        inputs, outputs = as_projection(base).shape
+        bound = inputs**-0.5
+        start = torch.empty(inputs, rank).uniform_(-bound, bound, generator=generator)
+        self.lora_a = nn.Parameter(start.to(base.weight.device))
+        self.lora_b = nn.Parameter(torch.zeros(rank, outputs).to(base.weight.device))
 
     def forward(self, x: Tensor) -> Tensor:
         flat = x.flatten(0, -2)
@@ -31,20 +33,20 @@ class LowRankProjection(nn.Module):
 
 
 class LowRankLinear(LowRankProjection):
-    """The same for an `nn.Linear`, whose weight is transposed."""
+    """A `LowRankProjection` for an `nn.Linear`, whose weight is transposed."""
 
     def frozen(self, x: Tensor) -> Tensor:
         return F.linear(x, self.weight, self.bias)
 
 
 def as_projection(layer: nn.Module) -> Tensor:
-    """A view of its weight as (inputs, outputs)."""
+    """Return a view of a layer's weight as (inputs, outputs)."""
     weight = layer.get_parameter("weight")
     return weight.t() if isinstance(layer, nn.Linear) else weight
 
 
 class NewRows(nn.Module):
-    """The rows of a frozen embedding that learn. Their gradient is worked out alone, so there is none of its size."""
+    """The rows of a frozen embedding that still learn. They have their own gradient, so the whole needs none."""
 
     def __init__(self, weight: Tensor, first: int, end: int) -> None:
         super().__init__()
@@ -56,7 +58,7 @@ class NewRows(nn.Module):
         weight[self.first : self.first + len(self.rows)] = self.rows
 
     def attach(self, embedded: Tensor, ids: Tensor) -> Tensor:
-        """`embedded` as it is, but with a path by which its gradient reaches the rows."""
+        """Return `embedded` with the same values, but with a path by which its gradient reaches the rows."""
         places = ids - self.first
         is_new = (places >= 0) & (places < len(self.rows))
         zeros = F.embedding(places.clamp(0, len(self.rows) - 1), self.rows - self.rows.detach())
@@ -90,11 +92,14 @@ def add_lora(module: CausalModel, rank: int, seed: int) -> None:
 
 
 def freeze_embeddings(module: CausalModel) -> None:
-    """Those of tokens and of positions, and the output layer. New tokens still learn."""
-    for each in (*module.embeddings, *(each for each in module.modules() if isinstance(each, nn.Embedding))):
-        each.weight.requires_grad_(False)
-    for embedding in module.embeddings if module.config.new_tokens else ():
-        embedding.lora_tokens = NewRows(embedding.weight, *module.config.new_tokens)
+    """Freeze the embeddings of tokens and of positions, and the output layer. New tokens still learn."""
+    for layer in module.modules():
+        if isinstance(layer, nn.Embedding) or layer in module.embeddings:
+            layer.weight.requires_grad_(False)
+
+    if module.config.new_tokens:
+        for embedding in module.embeddings:
+            embedding.lora_tokens = NewRows(embedding.weight, *module.config.new_tokens)
 
 
 @torch.no_grad()

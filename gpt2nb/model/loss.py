@@ -27,7 +27,7 @@ def chunked_loss(
     in_place: bool = False,
     new: NewRows | None = None,
 ) -> Tensor:
-    """The cross-entropy of `hidden @ weight.T` (N, vocabulary), summed over the targets (N) that are not IGNORED.
+    """Return the cross-entropy of `hidden @ weight.T` (N, vocabulary), summed over the targets that are not IGNORED.
 
     The gradient is computed now, times `scale`, without which it would underflow in fp16. With `in_place`, the weight's
     part goes straight into `weight.grad`. That saves a tensor of its size, but the caller must then run exactly
@@ -39,7 +39,7 @@ def chunked_loss(
 
 
 def lookup(weight: Tensor, ids: Tensor) -> Tensor:
-    """`weight[ids]`, whose backward pass adds to the rows of `weight.grad` and makes no dense gradient."""
+    """Return `weight[ids]`. Its backward pass adds to the rows of `weight.grad`, and makes no dense gradient."""
     return _Lookup.apply(weight, ids)
 
 
@@ -59,11 +59,12 @@ def _sum_chunks(
     weight_gradient: Tensor | None = None,
     first: int = 0,
 ) -> tuple[Tensor, list[Tensor]]:
-    """The summed loss and, given a scale, each chunk's gradient of `hidden`.
+    """Return the summed loss and, given a `scale`, each chunk's gradient of `hidden`.
 
-    It adds to `weight_gradient`, which is of the rows from `first` on.
+    It adds to `weight_gradient`, which is the gradient of the weight's rows from `first` on.
     """
-    dtype, chunk = compute_dtype(hidden), min(chunk, LONGEST_SUM)
+    dtype = compute_dtype(hidden)
+    chunk = min(chunk, LONGEST_SUM)
     total = torch.zeros((), device=hidden.device)
     hidden_gradients = []
     with without_autocast(hidden):
@@ -94,7 +95,7 @@ def _log_softmax(scores: Tensor) -> Tensor:
 
 
 def _add_product(total: Tensor, left: Tensor, right: Tensor) -> None:
-    """`total += left @ right`, without the rows that pad `left`."""
+    """Add `left @ right` to `total`, without the rows that pad `left`."""
     if total.dtype == left.dtype:
         total.addmm_(left[: len(total)], right)
     else:
@@ -113,9 +114,13 @@ class _ChunkedLoss(torch.autograd.Function):
         in_place: bool,
         new: NewRows | None,
     ) -> Tensor:
-        weight_gradient, first = None, 0
+        weight_gradient = None
+        first = 0
         if new is not None:
-            weight_gradient, first, in_place = _gradient_of(new.rows), new.first, True
+            weight_gradient = _gradient_of(new.rows)
+            first = new.first
+            in_place = True
+
         elif weight.requires_grad:
             weight_gradient = _gradient_of(weight) if in_place else torch.zeros_like(weight)
         total, hidden_gradients = _sum_chunks(hidden, weight, targets, chunk, scale, weight_gradient, first)
@@ -133,7 +138,8 @@ class _ChunkedLoss(torch.autograd.Function):
 class _Lookup(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, weight: Tensor, ids: Tensor) -> Tensor:
-        ctx.weight, ctx.ids = weight, ids
+        ctx.weight = weight
+        ctx.ids = ids
         return F.embedding(ids, weight)
 
     @staticmethod

@@ -13,7 +13,7 @@ _CPU_TILE = 256  # ids a thread
 
 
 def compute_dtype(tensor: Tensor) -> torch.dtype:
-    """The type in which products with `tensor` are made now."""
+    """Return the type in which products with `tensor` are made: autocast's if that is on, and else its own."""
     kind = tensor.device.type
     return torch.get_autocast_dtype(kind) if _autocasts(kind) else tensor.dtype
 
@@ -28,18 +28,19 @@ def _autocasts(kind: str) -> bool:
 
 
 class OutputLayer:
-    """In half precision it holds a centred and padded copy of `weight`. It is no part of autograd.
+    """Computes logits and their gradient outside autograd. In half precision it copies, centres and pads `weight`.
 
     GPT-2's logits lie near -105, where bf16 can tell only halves apart. Taking the mean embedding from every row moves
     all of a position's logits alike, to around 0, and leaves the softmax as it was.
     """
 
     def __init__(self, weight: Tensor, dtype: torch.dtype) -> None:
-        self.vocabulary, self.dtype = len(weight), dtype
+        self.vocabulary = len(weight)
+        self.dtype = dtype
         self._matrix = weight
         self._mean: Tensor | None = None
         self._padding: Tensor | None = None
-        if dtype.itemsize < 4:
+        if dtype.itemsize < torch.float32.itemsize:
             extra = -self.vocabulary % _ALIGNMENT
             self._mean = weight.mean(0, dtype=torch.float32)
             tiles = [(tile - self._mean).to(dtype) for tile in weight.split(LONGEST_SUM)]
@@ -47,7 +48,7 @@ class OutputLayer:
             self._padding = F.pad(weight.new_zeros(self.vocabulary, dtype=dtype), (0, extra), value=-torch.inf)
 
     def scores(self, hidden: Tensor) -> Tensor:
-        """(N, padded vocabulary), with the softmax of the logits. The padding scores minus infinity."""
+        """Return scores (N, padded vocabulary) that have the same softmax as the logits. Padding scores -inf."""
         if hidden.device.type != "cpu" or self.dtype != torch.float32:
             return F.linear(hidden, self._matrix, self._padding)
         scores = hidden.new_empty(len(hidden), self.vocabulary)
@@ -57,12 +58,12 @@ class OutputLayer:
         return scores
 
     def logits(self, hidden: Tensor) -> Tensor:
-        """(N, vocabulary) in fp32, with the mean put back, since a repetition penalty depends on it."""
+        """Return the logits (N, vocabulary) in fp32. The mean is put back, as a repetition penalty depends on it."""
         logits = self.scores(hidden.to(self.dtype))[:, : self.vocabulary].float()
         return logits if self._mean is None else logits + (hidden * self._mean).sum(1, keepdim=True)
 
     def backward(self, gradient: Tensor) -> Tensor:
-        """From the gradient of the scores to that of the hidden states, in fp32 or wider."""
+        """Turn the gradient of the scores into that of the hidden states, in fp32 or wider."""
         tiles = zip(gradient.split(LONGEST_SUM, 1), self._matrix.split(LONGEST_SUM))
         first, *rest = (part @ matrix for part, matrix in tiles)
         return sum(rest, first.to(torch.promote_types(self.dtype, torch.float32)))

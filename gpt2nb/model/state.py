@@ -1,4 +1,4 @@
-"""All that training can change in any module, as tensors by name: weights, buffers and extra state."""
+"""Storing and loading all that training can change in any module: weights, buffers and extra state."""
 
 import json
 import logging
@@ -26,6 +26,7 @@ def has_batch_norm(module: nn.Module) -> bool:
 
 
 def has_own_format(module: nn.Module) -> bool:
+    """Return True if a module saves and loads itself, as transformers' models do."""
     return hasattr(module, "save_pretrained") and hasattr(type(module), "from_pretrained")
 
 
@@ -61,12 +62,15 @@ def stored_state(module: nn.Module) -> dict[str, Tensor]:
 
 
 def load_state(module: nn.Module, stored: TensorFile) -> None:
-    """Put what `stored_state` gave into a module on the CPU."""
+    """Load the tensors that `stored_state` gave into a module on the CPU."""
     weights = weights_of(module)
-    if missing := [name for name in weights if name not in stored and not name.endswith(_EXTRA)]:
+    missing = [name for name in weights if name not in stored and not name.endswith(_EXTRA)]
+    if missing:
         raise _another_kind(missing[0], stored)
     owners = dict(module.named_modules(remove_duplicate=False))
-    for name in (each for each in stored if f"{_EXTRA}.json." not in each):
+    for name in stored:
+        if f"{_EXTRA}.json." in name:  # a tensor within extra state, which is loaded with that
+            continue
         path, _, attribute = name.removesuffix(".json").rpartition(".")
         owner = owners.get(path)
         if owner is not None and attribute == _EXTRA:
@@ -109,6 +113,8 @@ def _encoded(value: Any, name: str, tensors: dict[str, Tensor]) -> object:
 
 
 def _extra_state(name: str, stored: TensorFile) -> object:
+    """Read the extra state `name`, undoing `_encoded`."""
+
     def decoded(tagged: dict[str, Any]) -> object:
         ((kind, content),) = tagged.items()
         return stored[content] if kind == "tensor" else _CONTAINERS[kind](content)
@@ -138,6 +144,7 @@ def loaded_by_its_class(like: nn.Module | type | None, folder: Path, stored: Ten
 
 
 def _holds(state: Mapping[str, Tensor], stored: TensorFile) -> bool:
+    """Return True if `state` has every tensor of `stored`, with the same type and values."""
     for name in stored:
         tensor = stored[name]
         if name not in state or state[name].dtype != tensor.dtype or not torch.equal(state[name].cpu(), tensor):

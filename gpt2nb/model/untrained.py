@@ -12,9 +12,9 @@ from .base import CausalModel
 from .folder import outline_of, read_config, stored_tensors
 
 _ALIKE = 0.1
-"""Of the usual distance between a row and the mean. SmolLM2's turn tokens are 0.03 from their nearest twin in the
-base model, and 0.17 once it is tuned to chat."""
-_ORDINARY_ROWS = 4096
+"""Rows are alike if they are closer than this share of a usual row's distance from the mean. SmolLM2's turn tokens
+are 0.03 from their nearest twin in the base model, and 0.17 once it is tuned to chat."""
+_ORDINARY_ROWS = 4096  # about so many are sampled to find the mean and the usual distance
 
 
 @torch.no_grad()
@@ -46,5 +46,6 @@ def _embeddings(model: Path | CausalModel) -> Iterator[Tensor]:
     outline = outline_of(replace(read_config(model), n_layer=1))
     stored = stored_tensors(model)
     for name, module in outline.named_modules():
-        if module in outline.embeddings and (weight := stored.get(f"{name}.weight")):
+        weight = stored.get(f"{name}.weight")
+        if weight and module in outline.embeddings:
             yield weight.file[weight.key]
