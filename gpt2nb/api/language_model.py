@@ -1,4 +1,4 @@
-"""A `LanguageModel`: what `load` and a run give."""
+"""`LanguageModel`: a model with its tokenizer, as `load` and a run give it."""
 
 from collections.abc import Iterator, Sequence
 from numbers import Integral
@@ -18,7 +18,7 @@ from ..errors import Error, notice
 from ..files import Name
 from ..generation import inside, scoring
 from ..generation.chat import Conversation, answer, sentences
-from ..generation.decode import Prompt, joined, require_feasible, write
+from ..generation.decode import Prompt, joined, random_seed, require_feasible, write
 from ..generation.placing import last_read, placed
 from ..generation.sampling import PLAIN, Sampling
 from ..model.base import CausalModel
@@ -31,7 +31,7 @@ from ..runtime.worker import Worker
 from ..tokenizer import Tokenizer
 from .sharing import Provenance, companions, destination
 
-_USUAL_REPLY = 20  # tokens
+_USUAL_REPLY = 20  # tokens, by which to judge whether repacking the weights would pay
 _REPLY_WITH_REASONING = 1024  # tokens at most, by default
 
 
@@ -39,9 +39,9 @@ class LanguageModel(Shown):
     """A model with its tokenizer. `module` stays on the CPU; a GPU keeps a copy until training needs the room."""
 
     trained_on: Data | None = None
-    """So that the playground can mark what is copied."""
+    """The training data, in which the playground looks for copied text. It is never pickled."""
     provenance = Provenance()
-    """For the model card."""
+    """Where the model came from, for its card."""
 
     def __init__(self, module: CausalModel, tokenizer: Tokenizer, name: str = "model") -> None:
         if len(tokenizer) > module.config.vocab_size:
@@ -49,37 +49,42 @@ class LanguageModel(Shown):
                 f"The tokenizer has {len(tokenizer):,} tokens, but the model only {module.config.vocab_size:,}. "
                 "Use the tokenizer that was saved with these weights."
             )
-        self.module, self.tokenizer, self.name = module, tokenizer, name
+        self.module = module
+        self.tokenizer = tokenizer
+        self.name = name
         self.conversation = Conversation()
 
     def generate(
         self, prompt: str | Sequence[str] = "", *, samples: int | None = None, device: str | None = None, **options: Any
     ) -> Any:
-        """The new text alone: a string for a string, a list for a list. With `samples`, each is a list of so many.
+        """Continue a prompt, and return the new text alone: a string for a string, and a list for a list.
 
-        The options are `max_new_tokens`, `min_new_tokens`, `temperature` (0 is greedy), `top_k`, `top_p`, `min_p`,
-        `repetition_penalty`, `no_repeat_ngram_size`, `stop` and `seed`. On a CPU, `precision="fp16"` is faster.
+        With `samples`, each text becomes a list of so many. The options are `max_new_tokens`, `min_new_tokens`,
+        `temperature` (0 is greedy), `top_k`, `top_p`, `min_p`, `repetition_penalty`, `no_repeat_ngram_size`, `stop` and
+        `seed`. On a CPU, `precision="fp16"` is faster.
         """
         sampling = Sampling.of(options)
-        each = _at_least_one(1 if samples is None else samples, "samples")
-        starts = sentences(prompt, "prompt")
-        require_feasible(len(starts) * each, sampling.max_new_tokens)
-        distinct = [Prompt.of(text, self.tokenizer) for text in starts]
-        prompts = [start for start in distinct for _ in range(each)]
+        count = 1 if samples is None else _at_least_one(samples, "samples")
+        given = sentences(prompt, "prompt")
+        require_feasible(len(given) * count, sampling.max_new_tokens)
+        prompts = []
+        for text in given:
+            prompts += [Prompt.of(text, self.tokenizer)] * count
         if needs_worker(device):
             work = self.module, self.tokenizer, prompts, sampling
-            texts = run_on(choose_backend(device, 1), _generate_on_worker, work, seed=int(torch.randint(2**31, ())))[0]
+            texts = run_on(choose_backend(device, 1), _generate_on_worker, work, seed=random_seed())[0]
         else:
             with placed(self.module, device, len(prompts), sampling.max_new_tokens, sampling.precision) as module:
                 texts = joined(write(module, self.tokenizer, prompts, sampling), len(prompts))
-        results: list[Any] = texts if samples is None else [texts[i : i + each] for i in range(0, len(texts), each)]
+        results: list[Any] = texts if samples is None else [texts[i : i + count] for i in range(0, len(texts), count)]
         return results[0] if isinstance(prompt, str) else results
 
     def stream(self, prompt: str = "", *, device: str | None = None, **options: Any) -> Iterator[str]:
-        """What `generate` would give, piece by piece as it is written."""
-        sampling, prompts = Sampling.of(options), [Prompt.of(prompt, self.tokenizer)]
+        """Return what `generate` would, as pieces that arrive while it is written."""
+        sampling = Sampling.of(options)
+        prompts = [Prompt.of(prompt, self.tokenizer)]
 
-        def pieces() -> Iterator[str]:
+        def pieces() -> Iterator[str]:  # apart, so that a bad option fails at the call and not at the first piece
             with placed(self.module, device, 1, sampling.max_new_tokens, sampling.precision) as module:
                 yield from (piece for _, piece in write(module, self.tokenizer, prompts, sampling))
 
@@ -96,9 +101,10 @@ class LanguageModel(Shown):
         thinking: bool | None = None,
         **options: Any,
     ) -> str:
-        """The reply to `message`, which joins `conversation`. `best_of` samples several and keeps the top by `rank`.
+        """Return the reply to `message`, and add both to `conversation`.
 
-        `thinking` turns a model's reasoning on or off. What it thought is in `conversation.reasoning`.
+        `best_of` samples several replies and keeps the one that `rank` puts first. `thinking` turns a model's
+        reasoning on or off. What it thought is in `conversation.reasoning`.
         """
         conversation = Conversation(self.conversation.persona if persona is None else persona)
         conversation.turns = [] if reset else self.conversation.turns
@@ -114,7 +120,7 @@ class LanguageModel(Shown):
         persona: str | Sequence[str] | None = None,
         device: str | None = None,
     ) -> list[float]:
-        """One score for each candidate reply to the last turn of `history`, in the order given. Higher is better."""
+        """Return a score for each candidate reply to the last turn of `history`, in order. Higher is better."""
         before = History.of(sentences(persona, "persona"), sentences(history, "history"))
         replies = sentences(candidates, "candidates")
         self._warn_if_unfit_to_rank()
@@ -123,7 +129,7 @@ class LanguageModel(Shown):
             return [scoring.reply_score(module, turns, before, reply) for reply in replies]
 
     def perplexity(self, text: object, stride: int | None = None, *, device: str | None = None) -> float:
-        """Per predicted token, of a text or of anything that `read` takes. A string that names a file is that file.
+        """Return the perplexity of a text, or of anything that `read` takes. A string that names a file is that file.
 
         A `stride` below the model's window gives tokens more context, and takes longer.
         """
@@ -132,38 +138,38 @@ class LanguageModel(Shown):
             return scoring.perplexity(module, ids, stride)
 
     def tokens(self, text: str) -> list[str]:
-        """One piece for each token. They join to `text`: a character that spans several is in the last of them."""
+        """Split `text` into one piece for each token. A character that spans several tokens is in the last of them."""
         return self.tokenizer.pieces(self.tokenizer.encode(text))
 
     def next_tokens(
         self, prompt: str = "", k: int = 10, *, device: str | None = None, **options: Any
     ) -> list[tuple[str, float]]:
-        """The `k` likeliest next pieces, with their probabilities.
+        """Return the `k` likeliest next pieces, with their probabilities.
 
         With no options these are the plain softmax. With any, they are what `generate` would draw from with the same
         options, so its defaults count for the others.
         """
-        sampling, count = Sampling.of(options) if options else PLAIN, _at_least_one(k, "k")
-        ids = self._opened(prompt) or [self.tokenizer.start_id]
+        sampling = Sampling.of(options) if options else PLAIN
+        count = _at_least_one(k, "k")
+        ids = self.tokenizer.opened(self.tokenizer.encode(prompt)) or [self.tokenizer.start_id]
         with placed(self.module, device) as module:
-            return inside.likeliest(
-                inside.next_logits(module, self.tokenizer, ids), self.tokenizer, ids, sampling, count
-            )
+            logits = inside.next_logits(module, self.tokenizer, ids)
+        return inside.likeliest(logits, self.tokenizer, ids, sampling, count)
 
     def surprise(self, text: object, *, device: str | None = None) -> list[tuple[str, float]]:
-        """Each predicted piece with its loss. Their mean is the log of `perplexity(text)`."""
+        """Return each predicted piece with its loss. The mean loss is the log of `perplexity(text)`."""
         ids = self._ids_to_score(text).tolist()
         pieces = self.tokenizer.pieces(ids)
         with placed(self.module, device) as module:
             return [(pieces[index], loss) for index, loss in scoring.token_losses(module, ids).items()]
 
     def attention(self, text: str, *, device: str | None = None) -> torch.Tensor:
-        """(layers, heads, tokens, tokens). Each row says how much that token takes from each one, and sums to 1."""
+        """Return how much each token takes from each one, as (layers, heads, tokens, tokens). A row sums to 1."""
         with placed(self.module, device) as module:
             return inside.attention(module, self.tokenizer.encode(text))
 
     def inspect(self, ids: list[int]) -> inside.Inspection:
-        """All that `widgets.inspector` shows."""
+        """Compute all that `widgets.inspector` shows for the tokens `ids`."""
         with placed(self.module, None) as module:
             return inside.inspect(module, self.tokenizer, self.tokenizer.opened(ids))
 
@@ -172,7 +178,8 @@ class LanguageModel(Shown):
         wanted = sentences(tokens, "tokens")
         if not all(wanted):
             raise Error("A token cannot be an empty string.")
-        known, self.tokenizer = len(self.tokenizer), self.tokenizer.with_tokens(wanted)
+        known = len(self.tokenizer)
+        self.tokenizer = self.tokenizer.with_tokens(wanted)
         add_new_tokens(self.module, range(known, len(self.tokenizer)))
         return [self.tokenizer.encode(token)[0] for token in wanted]
 
@@ -195,7 +202,7 @@ class LanguageModel(Shown):
         thinking: bool | None = None,
         **options: Any,
     ) -> Iterator[str]:
-        """`chat` in pieces, for a conversation that need not be the model's own."""
+        """Yield the reply that `chat` would give in pieces, for a conversation that need not be the model's own."""
         if "enable_thinking" in options:
             raise Error("There is no option 'enable_thinking'. Here it is 'thinking'.")
         turns = self._turn_format if thinking is None else self._with_thinking(thinking)
@@ -222,19 +229,15 @@ class LanguageModel(Shown):
         return turn_format(self.tokenizer, config.speakers, config.segments, config.thinking or None)
 
     def _with_thinking(self, thinking: bool) -> TurnFormat:
+        """Return the turn format with reasoning on or off, and warn if it has no such switch."""
         if not isinstance(thinking, bool):
             raise Error(f"thinking must be True or False, not {thinking!r}.")
-        wanted, other = (
-            turn_format(self.tokenizer, self.module.speakers, self.module.segments, each)
-            for each in (thinking, not thinking)
-        )
+        wanted = turn_format(self.tokenizer, self.module.speakers, self.module.segments, thinking)
+        other = turn_format(self.tokenizer, self.module.speakers, self.module.segments, not thinking)
         question = History.of((), ["Hello"])
         if wanted.prompt(question) == other.prompt(question) and thinking != wanted.takes_reasoning:
             notice(f"thinking={thinking} has no effect, since this model's turn format has no such switch.")
         return wanted
-
-    def _opened(self, text: str) -> list[int]:
-        return self.tokenizer.opened(self.tokenizer.encode(text))
 
     def _ids_to_score(self, source: object) -> np.ndarray:
         """Return the ids of a text or of data: after a BOS if the model expects one, and with no EOS at the end."""
@@ -244,21 +247,24 @@ class LanguageModel(Shown):
             opening = tokenizer.opened(ids[:1].tolist())
             return np.concatenate([np.array(opening, ids.dtype), ids[1:]])
         ids = tokenize(read(source), tokenizer).ids
-        closing = len({tokenizer.eos_id, tokenizer.start_id})
-        return ids[tokenizer.bos_id is None : -closing]
+        # A corpus begins with the start token. It ends with EOS and, if that is another token, the start token again.
+        first = 1 if tokenizer.bos_id is None else 0
+        closing = 1 if tokenizer.start_id == tokenizer.eos_id else 2
+        return ids[first:-closing]
 
     def _warn_if_unfit_to_rank(self) -> None:
-        head, remedy = self.module.ranking_head, "Train one with finetune(model, dialogues, head='double')."
+        head = self.module.ranking_head
         if head is None:
             problem = "This model has no trained ranking head, so replies are scored by their mean log-probability."
         elif not self.module.segments and not head.bias.any():  # as transformers initialises it
             problem = "This model's ranking head looks untrained, so its scores mean nothing."
         else:
             return
-        notice(f"{problem} {remedy}")
+        notice(f"{problem} Train one with finetune(model, dialogues, head='double').")
 
     def _card(self) -> Card:
-        config, weights = self.module.config, list(self.module.parameters())
+        config = self.module.config
+        weights = list(self.module.parameters())
         rows = [
             ("weights", f"{sum(each.numel() for each in weights):,}, {size(sum(each.nbytes for each in weights))}"),
             ("shape", f"{counted(config.n_layer, 'block')} of width {config.n_embd:,}"),

@@ -1,4 +1,4 @@
-"""`load` and `open_run`: what is on the hub or on a disk, as the objects that users hold."""
+"""`load` and `open_run`: opening a model or a run from the Hub or from a disk."""
 
 import os
 from pathlib import Path
@@ -8,7 +8,7 @@ from torch import nn
 from ..errors import Error
 from ..files import Name
 from ..model.adapters import Adapter
-from ..model.folder import ADAPTER_CONFIG, CONFIG, WEIGHT_FILES, load_module
+from ..model.folder import ADAPTER_CONFIG, CONFIG, WEIGHT_FILES, first_file, load_module
 from ..model.grow import add_new_tokens, missing_tokens
 from ..model.hub import HubModel, fetch, local_folder
 from ..runs.checkpoints import Checkpoint
@@ -21,7 +21,7 @@ from .sharing import Provenance
 
 
 def load(name_or_folder: Name, revision: str | None = None, subfolder: str | None = None) -> LanguageModel:
-    """A model or LoRA adapter, by its name on the Hugging Face Hub or from a folder; a run's best; or a checkpoint.
+    """Load a model or a LoRA adapter from the Hugging Face Hub or a folder, a run's best model, or a checkpoint.
 
     `revision` is a branch, a tag or a commit on the Hub, and `subfolder` the model's place within the whole.
     """
@@ -31,7 +31,9 @@ def load(name_or_folder: Name, revision: str | None = None, subfolder: str | Non
     place = name_or_folder
     if subfolder and isinstance(place, str | os.PathLike) and Path(place).expanduser().is_dir():
         place = Path(place, subfolder)
-    if not is_run_folder(place) and not checkpoint_at(place) and not local_folder(place):
+    is_run = is_run_folder(place)
+    checkpoint = None if is_run else checkpoint_at(place)
+    if not (is_run or checkpoint or local_folder(place)):
         hub = HubModel(str(place), revision or None, subfolder or None)
         folder = fetch(hub)
         model = _read(folder, Path(place).name, is_local=False)
@@ -39,15 +41,15 @@ def load(name_or_folder: Name, revision: str | None = None, subfolder: str | Non
         return model
     if revision:
         raise Error(f"revision is for a model on the Hugging Face Hub, and {place} is a folder. Leave it out.")
-    if is_run_folder(place):
+    if is_run:
         return open_run(place).language_model()
-    if checkpoint := checkpoint_at(place):
+    if checkpoint:
         return _read_checkpoint(checkpoint)
     return _read(Path(place).expanduser(), Path(place).resolve().name, is_local=True)
 
 
 def checkpoint_at(name: object) -> Checkpoint | None:
-    """One that is not a whole model's folder in itself, such as a LoRA run's."""
+    """Return the checkpoint at `name` if it is not a whole model's folder in itself, as a LoRA run's is not."""
     if not isinstance(name, str | os.PathLike) or not str(name).strip():
         return None
     folder = Path(name).expanduser().resolve()
@@ -65,14 +67,16 @@ def _read_checkpoint(checkpoint: Checkpoint) -> LanguageModel:
 def _read(folder: Path, name: str, is_local: bool) -> LanguageModel:
     """Read the model in `folder`, with its adapter merged in if it has one."""
     if not (folder / ADAPTER_CONFIG).exists():
-        module, tokenizer = load_module(folder), Tokenizer.from_folder(folder)
+        module = load_module(folder)
+        tokenizer = Tokenizer.from_folder(folder)
     else:
         adapter = Adapter(folder)
-        # As in transformers. On the Hub, the weights beside an adapter often have it merged in already.
-        has_own_base = is_local and any((folder / each).exists() for each in WEIGHT_FILES)
+        # As in transformers, only local weights beside an adapter are its base. On the Hub they often have it merged.
+        has_own_base = is_local and first_file(folder, WEIGHT_FILES)
         base = folder if has_own_base else _base_of(adapter)
-        has_tokenizer = any((folder / each).exists() for each in (DEFINITION, *VOCABULARIES))
-        module, tokenizer = load_module(base), Tokenizer.from_folder(folder if has_tokenizer else base)
+        has_tokenizer = first_file(folder, (DEFINITION, *VOCABULARIES))
+        module = load_module(base)
+        tokenizer = Tokenizer.from_folder(folder if has_tokenizer else base)
         adapter.merge_into(module)
     add_new_tokens(module, missing_tokens(module.config, tokenizer))
     model = LanguageModel(module, tokenizer, name)
@@ -81,6 +85,7 @@ def _read(folder: Path, name: str, is_local: bool) -> LanguageModel:
 
 
 def _base_of(adapter: Adapter) -> Path:
+    """Return the folder of the model that an adapter names, downloaded if need be."""
     name, revision = adapter.base
     try:
         return local_folder(name) or fetch(HubModel(str(name), revision))
@@ -89,7 +94,7 @@ def _base_of(adapter: Adapter) -> Path:
 
 
 def open_run(out: Name, module: nn.Module | type | None = None) -> Run:
-    """The run stored in `out`. For the models of a `train` run, `module` is a module like the one that was trained."""
+    """Open the run stored in `out`. To load a `train` run's models, pass a `module` like the one that was trained."""
     folder = RunFolder.at(out)
     description = folder.description() if folder.looks_like_run() else None
     if description is None:

@@ -10,7 +10,8 @@ from ..data import vocabulary as vocabularies
 from ..data.loading import load_data
 from ..display import size
 from ..errors import Error
-from ..model.config import Config
+from ..model.config import LARGEST, Config
+from ..model.folder import outline_of
 from ..model.gpt2 import GPT2
 from ..model.hub import fetch
 from ..runtime.host import inspect_host
@@ -18,6 +19,7 @@ from ..tokenizer import Tokenizer
 from .language_model import LanguageModel
 
 _LARGEST_VOCABULARY = 2**20
+_LARGEST_SEED = 2**63 - 1
 
 
 def new(
@@ -30,26 +32,27 @@ def new(
     *,
     seed: int = 0,
 ) -> LanguageModel:
-    """An untrained model for `data`, to pass to `finetune`. The same call gives the same model.
+    """Make an untrained model for `data`, to pass to `finetune`. The same call gives the same model.
 
     `vocabulary` is "characters", a number of tokens to learn from `data` by byte-level BPE, or "gpt2" for GPT-2's own,
     which alone needs a download. `context` is the most tokens that the model reads at once.
     """
     config = Config(
-        n_layer=_whole(layers, "layers", 1, 1024),
-        n_embd=_whole(width, "width", 1, 2**16),
-        n_head=_whole(heads, "heads", 1, 2**16),
-        n_positions=_whole(context, "context", 2, 2**24),
+        n_layer=_whole(layers, "layers", 1, LARGEST["n_layer"]),
+        n_embd=_whole(width, "width", 1, LARGEST["n_embd"]),
+        n_head=_whole(heads, "heads", 1, LARGEST["n_head"]),
+        n_positions=_whole(context, "context", 2, LARGEST["n_positions"]),
         untrained=True,
     )
-    seed = _whole(seed, "seed", 0, 2**63 - 1)
+    seed = _whole(seed, "seed", 0, _LARGEST_SEED)
     if width % heads:
         nearest = math.ceil(width / heads) * heads
         raise Error(f"The heads share the width equally, but {heads} does not divide {width}. Try width={nearest}.")
     tokenizer = _tokenizer(data, vocabulary)
     config = replace(config, vocab_size=len(tokenizer))
-    needed = 4 * sum(math.prod(shape) for shape in config.shapes)
-    if needed > (free := inspect_host(Path("/"), os.environ).free):
+    needed = sum(each.nbytes for each in outline_of(config).parameters())
+    free = inspect_host(Path("/"), os.environ).free
+    if needed > free:
         raise Error(f"This model's weights take {size(needed)}, and {size(free)} is free. Lower width or layers.")
     return LanguageModel(GPT2(config).initialise(seed).eval(), tokenizer, "new")
 
@@ -66,6 +69,7 @@ def _tokenizer(source: object, vocabulary: object) -> Tokenizer:
 
 
 def _whole(value: object, name: str, least: int, most: int) -> int:
+    """Return the argument `name` as an int, or raise an error if it is not a whole number in the range."""
     if isinstance(value, bool) or not isinstance(value, Integral) or not least <= int(value) <= most:
         raise Error(f"{name} must be a whole number from {least} to {most:,}, not {value!r:.80}.")
     return int(value)

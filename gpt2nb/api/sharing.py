@@ -1,4 +1,4 @@
-"""Folders to give to others: a model card, generation defaults and a chat template, beside a model or an adapter."""
+"""What is saved beside a model or an adapter for others to use: a card, generation defaults and a chat template."""
 
 import hashlib
 import json
@@ -29,9 +29,38 @@ from ..tokenizer_files import CONFIG as TOKENIZER_CONFIG
 from ..tokenizer_files import GENERATION, TEMPLATE
 
 _SEAL = "\n<!-- gpt2nb wrote this card, and will not replace it once it is edited. {} -->\n"
+_SEAL_DIGITS = 16
+_BASE_MODEL = re.compile(r'(?m)^base_model: (".*")$')
 _TRAINING = re.compile(r"(?s)## Training\n\n(.*?)\n\n## ")
 _PRIVATE_ROWS = re.compile(r"(?m)^\| (data|started from|speakers) \|.*\n")
-"""What the cards of earlier releases hold, and a model that was loaded with one must not pass on."""
+"""Rows of earlier releases' cards that name files or people. A model that is saved again must not pass them on."""
+
+# The card's examples
+_IN_GPT2NB = """```python
+import gpt2nb
+
+model = gpt2nb.load(name)
+print(model.{call})
+```"""
+_IN_TRANSFORMERS = """```python
+from transformers import pipeline
+
+print(pipeline("text-generation", name)({prompt}))
+```"""
+_IN_PEFT = """```python
+from peft import AutoPeftModelForCausalLM
+
+model = AutoPeftModelForCausalLM.from_pretrained(name)
+```"""
+_IN_PEFT_WITH_OWN_BASE = f"""The base model is inside this folder, so for peft `name` must be the folder's path.
+
+```python
+from peft import PeftModel
+from transformers import AutoModelForCausalLM
+
+base = AutoModelForCausalLM.from_pretrained(f"{{name}}/{BASE}")
+model = PeftModel.from_pretrained(base, name)
+```"""
 
 
 @dataclass(frozen=True)
@@ -40,11 +69,12 @@ class Provenance:
 
     base: HubModel | None = None
     training: str = ""
-    """As the card tells it."""
+    """The card's table of settings and losses, in Markdown."""
     chats: bool = False
 
     @classmethod
     def of_run(cls, description: Description, history: History, step: int) -> "Provenance":
+        """Describe a run as it was at `step`."""
         identity = description.identity
         left_out = ("speakers",) if identity.chats else DIALOGUE
         rows: dict[str, object] = {"steps": step}
@@ -54,24 +84,29 @@ class Provenance:
         if "precision" in description.plan:
             rows["precision"] = description.plan["precision"]
         for what, events in (("training", history.steps), ("validation", history.validations)):
-            losses = [
-                each for each in events if each.step <= step and each.loss is not None and math.isfinite(each.loss)
-            ]
-            rows |= {f"{what} loss at step {each.step}": f"{each.loss:.3f}" for each in (*losses[:1], *losses[-1:])}
+            finite = [each for each in events if each.loss is not None and math.isfinite(each.loss)]
+            so_far = [each for each in finite if each.step <= step]
+            for event in so_far[:1] + so_far[-1:]:
+                rows[f"{what} loss at step {event.step}"] = f"{event.loss:.3f}"
         table = ["| | |", "|---|---|", *(f"| {name} | {_as_text(value)} |" for name, value in rows.items())]
-        return cls(HubModel(**identity.base) if identity.base else None, "\n".join(table), identity.chats)
+        base = HubModel(**identity.base) if identity.base else None
+        return cls(base, "\n".join(table), identity.chats)
 
     @classmethod
     def of_folder(cls, folder: Path) -> "Provenance":
-        """What our own card there says, so that loading and saving again loses none of it."""
+        """Read our own card in `folder`, so that loading a model and saving it again loses none of the card."""
         card = _own_card(folder) or ""
-        base, training = re.search(r'(?m)^base_model: (".*")$', card), _TRAINING.search(card)
+        base = _BASE_MODEL.search(card)
+        training = _TRAINING.search(card)
         return cls(
-            HubModel(json.loads(base[1])) if base else None, training[1] if training else "", "model.chat(" in card
+            base=HubModel(json.loads(base[1])) if base else None,
+            training=training[1] if training else "",
+            chats="model.chat(" in card,
         )
 
 
 def destination(folder: Name) -> Path:
+    """Return the path to save to, or raise an error if `folder` is no path or lies within a run."""
     if not isinstance(folder, str | os.PathLike) or not str(folder).strip():
         raise Error(f"save needs the path of a folder, such as 'my-model', not {folder!r:.80}.")
     path = Path(folder).expanduser()
@@ -81,7 +116,7 @@ def destination(folder: Name) -> Path:
 
 
 def companions(folder: Path, turns: TurnFormat, provenance: Provenance, is_adapter: bool = False) -> dict[str, Content]:
-    """The files, by name, that go into `folder` beside a model whose dialogues are laid out as `turns`."""
+    """Return the files, by name, that go into `folder` beside a model whose dialogues are laid out as `turns`."""
     has_own_template = isinstance(turns, TemplateFormat)
     chats = provenance.chats or has_own_template or bool(turns.speakers or turns.segments)
     files = _without_paths(turns.tokenizer)
@@ -96,8 +131,10 @@ def companions(folder: Path, turns: TurnFormat, provenance: Provenance, is_adapt
 
 
 def write_adapter(folder: Path, trained: Mapping[str, Tensor], rank: int, base: Path, provenance: Provenance) -> None:
-    """An adapter is of no use without the very model in `base`. Unless the Hub has that, a copy goes with it."""
-    config, tokenizer, hub = read_config(base), Tokenizer.from_folder(base), provenance.base
+    """Save the `trained` tensors as an adapter. Unless the Hub has the model in `base`, a copy of it goes too."""
+    config = read_config(base)
+    tokenizer = Tokenizer.from_folder(base)
+    hub = provenance.base
     copied: dict[str, Content] = {}
     if hub and _hub_has(hub, base):
         files = adapter_files(trained, config, rank, hub.name, hub.revision)
@@ -121,13 +158,18 @@ def _without_paths(tokenizer: Tokenizer) -> dict[str, Content]:
 
 
 def _hub_has(model: HubModel, base: Path) -> bool:
-    with suppress(Error):  # peft can be told of no subfolder
-        return not model.subfolder and is_same_base(base, fetch(model))
-    return False
+    """Return True if peft would find the weights of `base` under the name of `model`."""
+    if model.subfolder:  # an adapter's config cannot name one
+        return False
+    try:
+        return is_same_base(base, fetch(model))
+    except Error:
+        return False
 
 
 def _generation_defaults(tokenizer: Tokenizer) -> Mapping[str, object]:
-    ours, ends = Sampling(), tokenizer.end_ids
+    ours = Sampling()
+    ends = tokenizer.end_ids
     return {
         "do_sample": True,
         "temperature": ours.temperature,
@@ -140,51 +182,42 @@ def _generation_defaults(tokenizer: Tokenizer) -> Mapping[str, object]:
 
 
 def _card(provenance: Provenance, chats: bool, has_segments: bool, is_adapter: bool) -> str:
-    header = [f"library_name: {'peft' if is_adapter else 'transformers'}", "pipeline_tag: text-generation"]
-    header += [f"base_model: {json.dumps(provenance.base.name)}"] if provenance.base else []
-    what = "LoRA adapter" if is_adapter else "chatbot" if chats else "language model"
-    ours, theirs = (
-        ('chat("Hello")', '[{"role": "user", "content": "Hello"}]') if chats else ('generate("Once")', '"Once"')
-    )
-    parts = [
-        "\n".join(["---", *header, "tags: [gpt2nb]", "---"]),
-        f"# A {what} {'trained' if provenance.training else 'saved'} with gpt2nb",
-        *(["## Training", _PRIVATE_ROWS.sub("", provenance.training)] if provenance.training else []),
-        "## Use",
-        "`name` is this folder, or its name on the Hugging Face Hub.",
-        f"```python\nimport gpt2nb\n\nmodel = gpt2nb.load(name)\nprint(model.{ours})\n```",
-    ]
+    """Return the text of a model card."""
+    header = ["---", f"library_name: {'peft' if is_adapter else 'transformers'}", "pipeline_tag: text-generation"]
+    if provenance.base:
+        header.append(f"base_model: {json.dumps(provenance.base.name)}")
+    header += ["tags: [gpt2nb]", "---"]
+
+    what = "chatbot" if chats else "language model"
+    if is_adapter:
+        what = "LoRA adapter"
+    parts = ["\n".join(header), f"# A {what} {'trained' if provenance.training else 'saved'} with gpt2nb"]
+    if provenance.training:
+        parts += ["## Training", _PRIVATE_ROWS.sub("", provenance.training)]
+
+    parts += ["## Use", "`name` is this folder, or its name on the Hugging Face Hub."]
+    parts.append(_IN_GPT2NB.format(call='chat("Hello")' if chats else 'generate("Once")'))
     if has_segments:
         parts.append("It was trained with segment embeddings, which transformers' pipeline does not supply.")
-    elif is_adapter and not provenance.base:
-        parts.append("The base model is inside this folder, so for peft `name` must be the folder's path.")
-        parts.append(
-            "```python\nfrom peft import PeftModel\nfrom transformers import AutoModelForCausalLM\n\n"
-            f'base = AutoModelForCausalLM.from_pretrained(f"{{name}}/{BASE}")\n'
-            "model = PeftModel.from_pretrained(base, name)\n```"
-        )
     elif is_adapter:
-        parts.append(
-            "```python\nfrom peft import AutoPeftModelForCausalLM\n\n"
-            "model = AutoPeftModelForCausalLM.from_pretrained(name)\n```"
-        )
+        parts.append(_IN_PEFT if provenance.base else _IN_PEFT_WITH_OWN_BASE)
     else:
-        parts.append(
-            f'```python\nfrom transformers import pipeline\n\nprint(pipeline("text-generation", name)({theirs}))\n```'
-        )
+        parts.append(_IN_TRANSFORMERS.format(prompt='[{"role": "user", "content": "Hello"}]' if chats else '"Once"'))
     return "\n\n".join(parts) + "\n"
 
 
 def _as_text(value: object) -> str:
-    """In a cell of a Markdown table. Entities leave a name no way to be markup."""
+    """Return `value` for a cell of a Markdown table, with entities for all that could be markup."""
     return re.sub(r"[^\w .,'-]|_", lambda found: f"&#{ord(found[0])};", str(value))
 
 
 def _sealed(card: str) -> str:
-    return card + _SEAL.format(hashlib.sha256(card.encode()).hexdigest()[:16])
+    """Return `card` with a hash of itself at the end, by which an edit shows."""
+    return card + _SEAL.format(hashlib.sha256(card.encode()).hexdigest()[:_SEAL_DIGITS])
 
 
 def _own_card(folder: Path) -> str | None:
+    """Return the card in `folder` without its seal, or None unless gpt2nb wrote it and nobody has edited it."""
     with suppress(OSError, ValueError):
         text = (folder / CARD).read_text("utf-8")
         card = text.rpartition(_SEAL.partition("{}")[0])[0]

@@ -1,4 +1,4 @@
-"""Running the model one token at a time, on keys and values that are kept."""
+"""The key/value cache, with which the model reads each token only once while it writes."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
@@ -13,12 +13,14 @@ from ..model.base import CausalModel, padding_mask
 from ..model.output import OutputLayer, compute_dtype
 from .replay import Replayed
 
-_ROUND_WIDTH, _ROUND_ROOM = 32, 64  # with fixed shapes, so that prompts of like length share theirs
-_WORTH_RECORDING = 8  # tokens
+# With fixed shapes, sizes are rounded up to these, so that prompts of similar length share a compiled program.
+_ROUND_WIDTH = 32
+_ROUND_ROOM = 64
+_WORTH_RECORDING = 8  # new tokens, from which a CUDA graph saves time
 
 
 class Feed(NamedTuple):
-    """What one row has yet to read."""
+    """The tokens that one row has yet to read."""
 
     ids: tuple[int, ...]
     segments: tuple[int, ...]
@@ -34,6 +36,8 @@ class Prefix:
 
 
 class _Layer:
+    """One layer's keys and values, each (B, heads, room, C / heads). It is a `LayerCache`."""
+
     def __init__(self, cache: "KVCache") -> None:
         self._cache = cache
         self.stores: list[Tensor] = []
@@ -49,29 +53,37 @@ class _Layer:
 
 
 class KVCache:
-    """Rows are padded on the left, and room for `more` tokens is set aside at once.
+    """Runs a model on a batch of prompts, and then one token at a time.
 
-    With `fixed`, all calls but the first have the same shapes and read their place from a tensor. So XLA compiles
-    them once, and a CUDA graph can replay them.
+    Rows are padded on the left, and room for `more` tokens is set aside at once. With `fixed`, all calls but the first
+    have the same shapes and read their position from a tensor. So XLA compiles them once, and a CUDA graph can replay
+    them.
     """
 
+    slots: Tensor
+    """The places in the cache that the current call writes."""
+    visible: int
+    """How many places of the cache the current call reads."""
+
     def __init__(self, module: CausalModel, lengths: Sequence[int], more: int, fixed: bool) -> None:
-        self._module, self._fixed = module, fixed
+        self._module = module
+        self._fixed = fixed
         self._width = _round_up(max(lengths), _ROUND_WIDTH if fixed else 1)
         self.room = _round_up(self._width + more, _ROUND_ROOM if fixed else 1)
         self._used = 0
-        self._gaps = torch.tensor([self._width - length for length in lengths])[:, None]
+        self._padding = torch.tensor([self._width - length for length in lengths])[:, None]
         self._masked = fixed or min(lengths) < self._width
-        self._keep = (torch.arange(self.room) >= self._gaps).to(module.device)
+        self._keep = (torch.arange(self.room) >= self._padding).to(module.device)
         self._layers = [_Layer(self) for _ in module.blocks]
         dtype = compute_dtype(module.output_weight)
-        self._logits = OutputLayer(module.output_weight, dtype).logits if dtype.itemsize < 4 else module.logits
+        is_half = dtype.itemsize < torch.float32.itemsize
+        self._logits = OutputLayer(module.output_weight, dtype).logits if is_half else module.logits
         self._next_token: Callable[[Tensor], Tensor] = self._forward
         if fixed and more >= _WORTH_RECORDING and Replayed.suits(module):
             self._next_token = Replayed(self._forward)
 
     def start(self, prompts: Sequence[Feed], prefix: Prefix | None = None) -> Tensor:
-        """The logits (B, vocabulary) after the prompts. Where shapes may change, nothing is read twice."""
+        """Return the logits (B, vocabulary) after the prompts. Unless shapes are fixed, equal ones are read once."""
         if self._fixed:
             return self._run(self._forward, prompts, self._width)
         distinct = list(dict.fromkeys(prompts))
@@ -85,31 +97,42 @@ class KVCache:
         return logits[copies]
 
     def feed(self, newest: Sequence[Feed]) -> Tensor:
-        """The logits after one more token in each row."""
+        """Return the logits after one more token in each row."""
         return self._run(self._next_token, newest, 1)
 
     def select(self, rows: list[int]) -> None:
-        """Go on with these rows. One that is named twice is copied."""
-        if rows != list(range(len(self._gaps))):
-            self._gaps, self._keep = self._gaps[rows], self._keep[rows]
-            for layer in self._layers:
-                layer.stores = [store[rows] for store in layer.stores]
+        """Go on with only these rows. One that is named twice is copied."""
+        if rows == list(range(len(self._padding))):
+            return
+        self._padding = self._padding[rows]
+        self._keep = self._keep[rows]
+        for layer in self._layers:
+            layer.stores = [store[rows] for store in layer.stores]
+
+    def close(self) -> None:
+        """Free the keys and values now. The layers point back here, so they would wait for the garbage collector."""
+        vars(self).clear()
 
     def _read_after(self, prefix: Prefix, prompt: Feed) -> Tensor:
-        """Take over what the prompt shares with `prefix`, read the rest, and leave it all there for the next one."""
+        """Reuse what the prompt shares with `prefix`, read the rest, and make the whole prompt the new `prefix`."""
         tokens: list[tuple[int, ...]] = list(zip_longest(*prompt))
-        while self._used < min(len(tokens) - 1, len(prefix.tokens)) and tokens[self._used] == prefix.tokens[self._used]:
-            self._used += 1
+        most = min(len(tokens) - 1, len(prefix.tokens))  # the last token is always read, for its logits
+        shared = 0
+        while shared < most and tokens[shared] == prefix.tokens[shared]:
+            shared += 1
         for layer, stores in zip(self._layers, prefix.stores):
-            layer.stores = [F.pad(each[:, :, : self._used], (0, 0, 0, self.room - self._used)) for each in stores]
-        rest = Feed(prompt.ids[self._used :], prompt.segments[self._used :])
+            layer.stores = [F.pad(each[:, :, :shared], (0, 0, 0, self.room - shared)) for each in stores]
+        self._used = shared
+        rest = Feed(prompt.ids[shared:], prompt.segments[shared:])
         logits = self._run(self._forward, [rest], len(rest.ids))
-        prefix.tokens, prefix.stores = tokens, [layer.stores for layer in self._layers]
+        prefix.tokens = tokens
+        prefix.stores = [layer.stores for layer in self._layers]
         return logits
 
     def _run(self, forward: Callable[[Tensor], Tensor], rows: Sequence[Feed], count: int) -> Tensor:
+        """Pad each row to `count` tokens, and pass them to `forward` with their positions and slots."""
         slots = torch.arange(self._used, self._used + count).expand(len(rows), count)
-        positions = (slots - self._gaps).clamp(min=0)
+        positions = (slots - self._padding).clamp(min=0)
         self._used += count
         self.visible = self.room if self._fixed else self._used
         inputs = [_padded([row.ids for row in rows], count), positions, slots]
@@ -119,18 +142,13 @@ class KVCache:
         return forward(torch.stack(inputs).to(self._module.device))
 
     def _forward(self, inputs: Tensor) -> Tensor:
-        ids, positions, slots, *segments = inputs
+        ids, positions, slots, *optional = inputs
+        segments = optional[0] if optional else None
         self.slots = slots[0]  # the same in every row
-        plain = not self._masked and len(self.slots) in (1, self.visible)  # one token sees all, or all are new
-        mask = None if plain else padding_mask(self._keep[:, : self.visible], self.slots)
-        hidden = self._module.hidden_states(
-            ids, positions, segments[0] if segments else None, mask, caches=self._layers
-        )
+        is_plain = not self._masked and len(self.slots) in (1, self.visible)  # one token sees all, or all are new
+        mask = None if is_plain else padding_mask(self._keep[:, : self.visible], self.slots)
+        hidden = self._module.hidden_states(ids, positions, segments, mask, caches=self._layers)
         return self._logits(hidden[:, -1])
-
-    def close(self) -> None:
-        """Free the keys and values now: what holds them points back here, and would wait for the garbage collector."""
-        vars(self).clear()
 
 
 def _padded(rows: Sequence[Sequence[int]], width: int) -> Tensor:

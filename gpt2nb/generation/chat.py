@@ -1,6 +1,6 @@
 """A conversation with a model."""
 
-from collections.abc import Callable, Generator, Sequence
+from collections.abc import Callable, Generator, Iterable, Sequence
 from dataclasses import replace
 
 from ..data.turn_format import BOT, History, Part, TurnFormat
@@ -15,18 +15,17 @@ from .scoring import reply_score
 
 
 def sentences(value: str | Sequence[str] | None, name: str) -> list[str]:
-    """One string or several, as a list."""
-    try:
-        items = [] if value is None else [value] if isinstance(value, str) else list(value)
-    except TypeError:
-        items = [value]  # type: ignore[list-item]
+    """Return the argument `name`, which is one string or several, as a list."""
+    if value is None:
+        return []
+    items = list(value) if isinstance(value, Iterable) and not isinstance(value, str) else [value]
     if not all(isinstance(each, str) for each in items):
         raise Error(f"{name} must be a string or a list of strings, not {value!r:.80}.")
     return items
 
 
 class Conversation(Shown):
-    """`turns` alternate between the user and the bot, oldest first. All are kept; the model reads the newest."""
+    """A persona, and `turns` that alternate between the user and the bot. All are kept; the model reads the newest."""
 
     reasoning = ""
     """What the model thought before its latest reply."""
@@ -71,10 +70,14 @@ def answer(
     prompt = turn_format.tokenizer.decode(ids)
 
     def score(draft: str) -> tuple[bool, float]:
+        """Rank a draft by its answer. An empty answer comes last."""
         text = "".join(AnswerStream(prompt).answer([draft])).strip()
         return bool(text), reply_score(module, turn_format, history, text)
 
-    written = [max(dict.fromkeys(joined(pieces, best_of)), key=score)] if best_of > 1 else (text for _, text in pieces)
+    written: Iterable[str] = (text for _, text in pieces)
+    if best_of > 1:
+        drafts = dict.fromkeys(joined(pieces, best_of))
+        written = [max(drafts, key=score)]
     stream = AnswerStream(prompt)
     reply = ""
     for piece in stream.answer(written):

@@ -19,22 +19,27 @@ from ..runtime import kept
 
 Product = Callable[[Tensor], Tensor]
 Packer = Callable[[Tensor, Tensor | None], Product]
-"""From a weight of (outputs, inputs) and a bias to their `F.linear`, on a copy in the order that a kernel reads."""
+"""Copies a weight (outputs, inputs) into the order that a kernel reads, and returns `F.linear` with it and a bias."""
 
-_FEW_ROWS, _USUAL_ROWS = 32, 8
-_PACK_FROM_ROWS, _PACK_FROM_TOKENS = 3, 24  # packing takes as long as it saves in about so many tokens
-_SMALL = 2**17  # weights in a matrix
+_FEW_ROWS = 32  # beyond so many, torch's default kernel is used
+_USUAL_ROWS = 8  # what oneDNN packs a weight for
+_PACK_FROM_ROWS = 3
+_PACK_FROM_TOKENS = 24  # packing takes as long as it saves in about so many tokens
+_ROOM_TO_PACK = 2  # times the weights
+_SMALL_MATRIX = 2**17  # weights, below which torch's default kernel is used
+_STRIP_COUNTS = (16, 8, 4, 2, 1)
 
 
 @contextmanager
 def decoding(module: CausalModel, rows: int, tokens: int, spare: int, precision: str = "fp32") -> Iterator[CausalModel]:
-    """A stand-in that gives `module`'s results up to the rounding of `precision`, or else `module` itself.
+    """Yield a faster stand-in for `module`, whose results differ only by the rounding of `precision`.
 
-    With `spare` bytes to spend, it may use a repacked copy of the weights, which is kept for the next call.
+    Where nothing is faster, it is `module` itself. With enough `spare` bytes, the stand-in may use a repacked copy of
+    the weights, which is kept for the next call.
     """
     embedding = module.output_weight
     plain_cpu = embedding.device.type == "cpu" and embedding.dtype == torch.float32
-    if not plain_cpu or embedding.shape[1] ** 2 < _SMALL or torch.is_autocast_enabled("cpu"):
+    if not plain_cpu or embedding.shape[1] ** 2 < _SMALL_MATRIX or torch.is_autocast_enabled("cpu"):
         yield module
         return
     pack = _choose_packer(module, rows, tokens, spare, precision)
@@ -44,15 +49,18 @@ def decoding(module: CausalModel, rows: int, tokens: int, spare: int, precision:
     packed: dict[str, Product] = kept.with_weights_of(module).setdefault(pack, {}) if pack else {}
 
     def product(name: str, weight: Tensor, bias: Tensor | None) -> Product:
-        weight, bias = weight.detach(), None if bias is None else bias.detach()
-        if pack and name not in packed:
+        weight = weight.detach()
+        bias = None if bias is None else bias.detach()
+        if not pack:
+            return _unpacked(weight, bias, rows)
+        if name not in packed:
             packed[name] = pack(weight, bias)
-        return packed[name] if pack else _unpacked(weight, bias, rows)
+        return packed[name]
 
-    twin = copy.deepcopy(module, {id(each): each for each in module.parameters()})
+    twin = copy.deepcopy(module, {id(each): each for each in module.parameters()})  # which shares the weights
     in_blocks = {each for block in twin.blocks for each in block.modules()}
     for path, parent in twin.named_modules():
-        # Plain functions stand in front of the modules, since calling one costs as much as a small operator.
+        # A plain function in `vars(parent)` hides a child module, whose call costs as much as a small operator.
         for name, child in parent.named_children():
             if child._forward_hooks or child._forward_pre_hooks:
                 continue
@@ -73,11 +81,12 @@ def decoding(module: CausalModel, rows: int, tokens: int, spare: int, precision:
 
 
 def _choose_packer(module: CausalModel, rows: int, tokens: int, spare: int, precision: str) -> Packer | None:
+    """Return the fastest packer that works here, repays its cost and has room for its copy."""
     packers = [_fbgemm_fp16] if precision == "fp16" else []
     if rows >= _PACK_FROM_ROWS and tokens >= _PACK_FROM_TOKENS:
         packers.append(_onednn_packed)
-    room = spare > 2 * sum(each.nbytes for each in module.parameters())
-    return next((each for each in packers if (room or kept.holds(module, each)) and works(each)), None)
+    has_room = spare > _ROOM_TO_PACK * sum(each.nbytes for each in module.parameters())
+    return next((each for each in packers if (has_room or kept.holds(module, each)) and works(each)), None)
 
 
 def _unchanged(x: Tensor) -> Tensor:
@@ -87,24 +96,32 @@ def _unchanged(x: Tensor) -> Tensor:
 def _attention(
     plain: Callable[..., Tensor], scale: float, q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None
 ) -> Tensor:
-    """For one query a row, two batched products beat the fused kernel."""
+    """Compute attention. For one query a row, two batched products are faster than the `plain` fused kernel."""
     if q.shape[2] > 1:
         return plain(q, k, v, mask)
     scores = (q @ k.transpose(2, 3)).mul_(scale)
-    return (scores if mask is None else scores.masked_fill_(~mask, -torch.inf)).softmax(-1) @ v
+    if mask is not None:
+        scores.masked_fill_(~mask, -torch.inf)
+    return scores.softmax(-1) @ v
 
 
 def _unpacked(weight: Tensor, bias: Tensor | None, rows: int) -> Product:
-    in_strips = rows == 1 and bias is not None and weight.t().is_contiguous()
-    few = _in_strips(weight.t(), bias) if in_strips and bias is not None else _onednn(weight, bias)
-    most = weight.shape[1] * (1 if in_strips else _FEW_ROWS)
-    return lambda x: few(x) if x.numel() <= most else F.linear(x, weight, bias)
+    """Return a product that reads `weight` where it is, with a faster kernel for inputs of few rows."""
+    if rows == 1 and bias is not None and weight.t().is_contiguous():
+        fast = _in_strips(weight.t(), bias)
+        most_rows = 1
+    else:
+        fast = _onednn(weight, bias)
+        most_rows = _FEW_ROWS
+    most_values = most_rows * weight.shape[1]
+    return lambda x: fast(x) if x.numel() <= most_values else F.linear(x, weight, bias)
 
 
 def _in_strips(matrix: Tensor, bias: Tensor) -> Product:
-    """For one row. Each thread reads its own strip of the matrix."""
-    count = next(n for n in (16, 8, 4, 2, 1) if n <= torch.get_num_threads() and len(matrix) % n == 0)
-    strips, shares = matrix.unflatten(0, (count, -1)), (bias / count).expand(count, 1, -1)
+    """Return a product for one row, in which each thread reads its own strip of the matrix."""
+    count = next(n for n in _STRIP_COUNTS if n <= torch.get_num_threads() and len(matrix) % n == 0)
+    strips = matrix.unflatten(0, (count, -1))
+    shares = (bias / count).expand(count, 1, -1)
     return lambda x: torch.baddbmm(shares, x.view(count, 1, -1), strips).sum(0, keepdim=True)
 
 
@@ -118,7 +135,7 @@ def _onednn_packed(weight: Tensor, bias: Tensor | None) -> Product:
 
 
 def _fbgemm_fp16(weight: Tensor, bias: Tensor | None) -> Product:
-    """Half the bytes to read. The inputs and the sums stay in fp32."""
+    """Pack a weight in fp16, so that there are half the bytes to read. The inputs and the sums stay in fp32."""
     own = weight.clone(memory_format=torch.contiguous_format)  # packing clips what fp16 cannot hold, in place
     packed = torch.ops.quantized.linear_prepack_fp16(own, bias)
     linear = torch.ops.quantized.linear_dynamic_fp16.default
@@ -127,8 +144,9 @@ def _fbgemm_fp16(weight: Tensor, bias: Tensor | None) -> Product:
 
 @cache
 def works(kernel: Packer) -> bool:
-    """These operators are private to torch and missing from some builds, so each must prove itself first."""
-    weight, x = torch.arange(12.0).view(3, 4), torch.ones(2, 4)
+    """Return True if a kernel gets a small product right. These operators are private, and some builds lack them."""
+    weight = torch.arange(12.0).view(3, 4)
+    x = torch.ones(2, 4)
     with suppress(Exception):
         return torch.equal(kernel(weight, x[0, :3])(x), x @ weight.t() + 1)
     return False

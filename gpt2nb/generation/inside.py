@@ -13,12 +13,14 @@ from .decode import allowed, visible_part
 from .sampling import Sampling
 from .scoring import token_losses
 
-_LAST_QUERIES, _LAST_GUESSES = 16, 6  # tokens
+# The inspector shows attention, and each layer's guesses, for so many of the last tokens.
+_LAST_QUERIES = 16
+_LAST_GUESSES = 6
 
 
 @torch.no_grad()
 def next_logits(module: CausalModel, tokenizer: Tokenizer, ids: Sequence[int]) -> Tensor:
-    """Those from which `generate` draws the token after `ids`, on the CPU."""
+    """Return the logits from which `generate` draws the token after `ids`, on the CPU."""
     hidden = module.hidden_states(_row(module, visible_part(ids, module.window)))
     return allowed(module.logits(hidden[:, -1]), module, tokenizer)[0]
 
@@ -26,7 +28,7 @@ def next_logits(module: CausalModel, tokenizer: Tokenizer, ids: Sequence[int]) -
 def likeliest(
     logits: Tensor, tokenizer: Tokenizer, ids: Sequence[int], sampling: Sampling, count: int
 ) -> list[tuple[str, float]]:
-    """Up to `count` pieces that may follow `ids`, with their probabilities."""
+    """Return up to `count` pieces that may follow `ids`, with their probabilities."""
     tokens, chances = sampling.distribution(logits, ids, written=0, ends=tokenizer.end_ids)
     pairs = zip(tokens[:count].tolist(), chances[:count].tolist())
     return [(tokenizer.continuation([token]), chance) for token, chance in pairs if chance > 0]
@@ -34,7 +36,7 @@ def likeliest(
 
 @torch.no_grad()
 def attention(module: CausalModel, ids: Sequence[int]) -> Tensor:
-    """(layers, heads, T, T), on the CPU."""
+    """Return the attention weights (layers, heads, T, T), on the CPU."""
     if not 1 <= len(ids) <= module.window:
         raise Error(f"attention takes a text of 1 to {module.window:,} tokens, and this one has {len(ids):,}.")
     layers: list[Tensor] = []
@@ -49,9 +51,10 @@ class Inspection:
     ids: list[int]
     pieces: list[str]
     losses: dict[int, float]
-    """By the index of each predicted token."""
+    """The loss of each predicted token, by its index."""
     logits: Tensor
-    """Of the next token."""
+    """The logits of the next token."""
+
     attention: Tensor
     """(layers, heads, the last few tokens, the tokens that the model sees)."""
     guesses: list[list[tuple[str, float]]]
@@ -70,7 +73,8 @@ def inspect(module: CausalModel, tokenizer: Tokenizer, ids: list[int]) -> Inspec
         guesses.append([(tokenizer.continuation([token]), chance) for token, chance in zip(tokens, chances.tolist())])
 
     module.watch_layers(_row(module, visible_part(ids, module.window)), watch)
-    losses, logits = token_losses(module, ids), next_logits(module, tokenizer, ids)
+    losses = token_losses(module, ids)
+    logits = next_logits(module, tokenizer, ids)
     return Inspection(ids, tokenizer.pieces(ids), losses, logits, torch.stack(looks), guesses)
 
 

@@ -1,4 +1,4 @@
-"""Where the caller's own process computes with a model: on its GPU if that has room, and otherwise on the CPU."""
+"""Choosing where a model generates in the caller's process: on the GPU if that has room, and else on the CPU."""
 
 import os
 from collections.abc import Iterator
@@ -20,7 +20,7 @@ from .cache import Prefix
 from .cpu_kernels import decoding
 from .replay import has_hooks
 
-_ROOM = 1.3  # times the weights
+_GPU_ROOM = 1.3  # times the weights, which leaves some for the cache
 _noticed: set[str] = set()
 
 
@@ -28,13 +28,15 @@ _noticed: set[str] = set()
 def placed(
     module: CausalModel, device: str | None, rows: int = 0, tokens: int = 0, precision: str = "fp32"
 ) -> Iterator[CausalModel]:
-    """The module to compute with: in eval mode, on the device, and if `rows` are to be decoded, ready for that."""
+    """Yield the module to compute with: in eval mode, on the device and, given `rows` to decode, ready for that."""
     place = _choose_device(module, device)
     modes = [(each, each.training) for each in module.modules()]
     try:
-        ready = module.eval() if place.type == module.device.type else kept.copy_on(module.eval(), place)
+        module.eval()
+        ready = module if place.type == module.device.type else kept.copy_on(module, place)
         if rows and place.type == "cpu":
-            with decoding(ready, rows, tokens, inspect_host(Path("/"), os.environ).free, precision) as faster:
+            spare = inspect_host(Path("/"), os.environ).free
+            with decoding(ready, rows, tokens, spare, precision) as faster:
                 yield faster
         else:
             yield ready
@@ -44,7 +46,7 @@ def placed(
 
 
 def last_read(module: CausalModel, precision: str) -> Prefix | None:
-    """What a chat may go on from. Hooks and autocast can change the keys and values while the weights stay."""
+    """Return the last prompt's keys and values for a chat to reuse, or None if hooks or autocast may change them."""
     if has_hooks(module) or torch.is_autocast_enabled("cpu"):
         return None
     return kept.with_weights_of(module).setdefault((Prefix, precision), Prefix())
@@ -52,7 +54,7 @@ def last_read(module: CausalModel, precision: str) -> Prefix | None:
 
 @cache
 def _hardware(visible_gpus: str | None) -> Runtime:
-    """`detect` runs nvidia-smi, which is too slow for every turn of a chat."""
+    """Detect the hardware once for each set of visible GPUs. nvidia-smi is too slow for every turn of a chat."""
     return detect()
 
 
@@ -64,7 +66,7 @@ def _choose_device(module: CausalModel, device: str | None) -> torch.device:
         return torch.device(choose_runtime(device, found).kind)
     if module.device.type != "cpu" or found.kind not in ("cuda", "mps"):
         return module.device
-    if found.fix:
+    if found.fix:  # there is a GPU, but torch cannot use it
         if found.reason not in _noticed:
             _noticed.add(found.reason)
             notice(f"Generating on the CPU. {found.reason}")
@@ -72,10 +74,11 @@ def _choose_device(module: CausalModel, device: str | None) -> torch.device:
     gpu = torch.device(found.kind)
     if kept.holds(module, gpu) or _has_room(module):
         return gpu
-    kept.release()  # of other models
+    kept.release()  # the copies of other models
+
     return gpu if _has_room(module) else module.device
 
 
 def _has_room(module: CausalModel) -> bool:
     free = torch.cuda.mem_get_info()[0] if torch.cuda.is_initialized() else detect().free
-    return _ROOM * sum(each.nbytes for each in module.parameters()) < free
+    return _GPU_ROOM * sum(each.nbytes for each in module.parameters()) < free

@@ -1,4 +1,7 @@
-"""Decoding on a GPU waits for Python, which launches hundreds of tiny kernels a token. A CUDA graph launches one."""
+"""Replaying a decoding step from a CUDA graph.
+
+Decoding on a GPU waits for Python, which launches hundreds of tiny kernels a token. A graph launches them at once.
+"""
 
 from collections.abc import Callable
 from functools import cache
@@ -12,7 +15,7 @@ Step = Callable[[Tensor], Tensor]
 
 
 class Replayed:
-    """`step`, replayed from a recording if that gives what `step` itself gives.
+    """Calls `step` once, records it, and from then on replays the recording if that gave the same result.
 
     `step` must take the same shapes each time, and do no harm if it is run twice on one input. A result holds until
     the next call.
@@ -41,13 +44,16 @@ class Replayed:
 
 
 def has_hooks(module: nn.Module) -> bool:
-    """A replay runs no Python, so it would leave them out."""
+    """Return True if any part of `module` has a forward hook. A replay runs no Python, so it would skip them."""
     everywhere = nn.modules.module._global_forward_hooks or nn.modules.module._global_forward_pre_hooks
     return bool(everywhere) or any(each._forward_hooks or each._forward_pre_hooks for each in module.modules())
 
 
 def record(step: Step, example: Tensor) -> Step:
-    inputs, graph, stream = example.clone(), torch.cuda.CUDAGraph(), _side_stream(example.device)
+    """Record `step` as a CUDA graph, and return a function that replays it on new inputs."""
+    inputs = example.clone()
+    graph = torch.cuda.CUDAGraph()
+    stream = _side_stream(example.device)
     stream.wait_stream(torch.cuda.current_stream(example.device))
     with torch.cuda.stream(stream):
         step(inputs)  # libraries set themselves up for a stream on first use, which cannot be recorded
@@ -65,5 +71,5 @@ def record(step: Step, example: Tensor) -> Step:
 
 @cache
 def _side_stream(device: torch.device) -> torch.cuda.Stream:
-    """Always the same one, since cuBLAS keeps a workspace for each."""
+    """Return the stream to record on. It is always the same one, since cuBLAS keeps a workspace for each."""
     return torch.cuda.Stream(device)

@@ -11,9 +11,26 @@ from torch import Tensor
 
 from ..errors import Error, did_you_mean
 
+_WHOLE = (Integral, 0, math.inf, "a whole number, 0 or more")
+_RANGES: dict[str, tuple[type, float, float, str]] = {
+    "max_new_tokens": _WHOLE,
+    "min_new_tokens": _WHOLE,
+    "no_repeat_ngram_size": _WHOLE,
+    "min_p": (Real, 0, 1, "from 0 to 1"),
+    "top_k": _WHOLE,
+    "seed": _WHOLE,
+    "temperature": (Real, 0, 1e9, "a number, 0 for greedy or more"),
+    "top_p": (Real, 1e-9, 1, "above 0 and at most 1"),
+    "repetition_penalty": (Real, 1e-9, 1e9, "a number above 0, where 1 is none"),
+}
+"""Each numeric option's type, its least and greatest values, and the same in words."""
+_COLDEST = 1e-30  # the least temperature to divide by
+
 
 @dataclass(frozen=True)
 class Sampling:
+    """The options of `generate`, `stream` and `chat`."""
+
     max_new_tokens: int = 100
     temperature: float = 0.8
     top_k: int | None = 50
@@ -25,13 +42,16 @@ class Sampling:
     no_repeat_ngram_size: int = 0
     min_p: float | None = None
     precision: str = "fp32"
-    """Of the weights that a CPU decodes with."""
+    """The precision of the weights that a CPU decodes with."""
 
     @classmethod
     def of(cls, given: Mapping[str, Any]) -> "Sampling":
+        """Check the options that a user gave. None means the default, except that `top_k=None` keeps every token."""
         names = [field.name for field in fields(cls)]
-        for name in given.keys() - names:
-            raise Error(f"There is no option {name!r}.{did_you_mean(name, names)} The options are: {', '.join(names)}.")
+        unknown = [name for name in given if name not in names]
+        if unknown:
+            hint = did_you_mean(unknown[0], names)
+            raise Error(f"There is no option {unknown[0]!r}.{hint} The options are: {', '.join(names)}.")
         sampling = cls(**{name: value for name, value in given.items() if value is not None or name == "top_k"})
         if sampling.min_new_tokens > sampling.max_new_tokens:
             raise Error(
@@ -41,20 +61,9 @@ class Sampling:
         return sampling
 
     def __post_init__(self) -> None:
-        whole = "a whole number, 0 or more"
-        for name, kind, low, high, wanted in (
-            ("max_new_tokens", Integral, 0, math.inf, whole),
-            ("min_new_tokens", Integral, 0, math.inf, whole),
-            ("no_repeat_ngram_size", Integral, 0, math.inf, whole),
-            ("min_p", Real, 0, 1, "from 0 to 1"),
-            ("top_k", Integral, 0, math.inf, whole),
-            ("seed", Integral, 0, math.inf, whole),
-            ("temperature", Real, 0, 1e9, "a number, 0 for greedy or more"),
-            ("top_p", Real, 1e-9, 1, "above 0 and at most 1"),
-            ("repetition_penalty", Real, 1e-9, 1e9, "a number above 0, where 1 is none"),
-        ):
+        for name, (kind, least, most, wanted) in _RANGES.items():
             value: Any = getattr(self, name)
-            if value is not None and (not isinstance(value, kind) or not low <= value <= high):  # type: ignore[operator]
+            if value is not None and not (isinstance(value, kind) and least <= value <= most):  # type: ignore[operator]
                 raise Error(f"{name} must be {wanted}, not {value!r}.")
         if self.precision not in ("fp32", "fp16"):
             raise Error(
@@ -70,28 +79,29 @@ class Sampling:
         return [] if self.stop is None else [self.stop]  # type: ignore[list-item]
 
     def penalised(self, logits: Tensor, seen: Sequence[int]) -> Tensor:
-        if self.repetition_penalty in (None, 1):
+        """Return `logits` with the repetition penalty applied to the ids in `seen`."""
+        penalty = float(self.repetition_penalty or 1)
+        if penalty == 1:
             return logits
-        index, penalty = torch.tensor(seen), float(self.repetition_penalty or 1)
+        index = torch.tensor(seen)
         old = logits[index]
         return logits.index_put((index,), torch.where(old < 0, old * penalty, old / penalty))
 
     def shortlist(self, logits: Tensor) -> tuple[Tensor, Tensor]:
-        """The ids that may be drawn, likeliest first, and their probabilities. Filters go in transformers' order."""
+        """Return the ids that may be drawn, likeliest first, and their probabilities. It filters like transformers."""
         scores, ids = logits.topk(min(self.top_k or len(logits), len(logits)))
-        chances = ((scores - scores[0]) / max(self.temperature, 1e-30)).softmax(0)
+        chances = ((scores - scores[0]) / max(self.temperature, _COLDEST)).softmax(0)
         if self.top_p is not None and self.top_p < 1:
-            kept = int((chances.cumsum(0) - chances < self.top_p).sum())
-            ids, chances = ids[:kept], chances[:kept] / chances[:kept].sum()
+            chances = _renormalised(chances, keep=chances.cumsum(0) - chances < self.top_p)
         if self.min_p:
-            kept = int((chances >= self.min_p * chances[0]).sum())
-            ids, chances = ids[:kept], chances[:kept] / chances[:kept].sum()
-        return ids, chances
+            chances = _renormalised(chances, keep=chances >= self.min_p * chances[0])
+        return ids[: len(chances)], chances
 
     def banned(self, seen: Sequence[int], written: int, ends: Sequence[int]) -> list[int]:
-        """The ids that would end the text too soon, or repeat a run of tokens in `seen`, the prompt included."""
+        """Return the ids that would end the text too soon, or repeat an n-gram of `seen`, prompt included."""
         ids = list(ends) if written < self.min_new_tokens else []
-        if size := self.no_repeat_ngram_size:
+        size = self.no_repeat_ngram_size
+        if size:
             ending = seen[len(seen) - size + 1 :]
             ids += [seen[last] for last in range(size - 1, len(seen)) if seen[last - size + 1 : last] == ending]
         return ids
@@ -99,7 +109,7 @@ class Sampling:
     def distribution(
         self, logits: Tensor, seen: Sequence[int], written: int, ends: Sequence[int]
     ) -> tuple[Tensor, Tensor]:
-        """The `shortlist` after `seen`, of which the last `written` are new. If all is banned, the text ends."""
+        """Return the `shortlist` after `seen`, whose last `written` ids are new. If all is banned, the text ends."""
         logits = self.penalised(logits, seen)
         if banned := self.banned(seen, written, ends):
             logits = logits.index_fill(0, torch.tensor(banned), -torch.inf)
@@ -114,6 +124,12 @@ class Sampling:
     ) -> int:
         ids, chances = self.distribution(logits, seen, written, ends)
         return int(ids[torch.multinomial(chances, 1, generator=generator)])
+
+
+def _renormalised(chances: Tensor, keep: Tensor) -> Tensor:
+    """Return as many of the first `chances` as `keep` has true values, scaled to a sum of 1."""
+    kept = chances[: int(keep.sum())]
+    return kept / kept.sum()
 
 
 PLAIN = Sampling(temperature=1, top_k=None)

@@ -15,10 +15,12 @@ from ..errors import Error
 from ..model.base import CausalModel
 from ..model.loss import chunked_loss
 
-_CHUNK, _SMALL_CHUNK = 512, 128  # positions whose logits exist at once
+_CHUNK = 512  # positions whose logits exist at once
+_SMALL_CHUNK = 128  # the same in `token_losses`, whose cross-entropy copies them
 _LONGEST_WINDOW = 8192
 """Memory grows with the window, and time with its square. So a longer one is used only if a stride asks for it."""
 _MOST_TOKENS_READ = 10**9
+_LONGEST_REPLY = 0.75  # of the window, so that some of the history fits before it
 
 
 def _hidden(module: CausalModel, ids: Sequence[int], segments: Sequence[int] | None) -> Tensor:
@@ -27,17 +29,19 @@ def _hidden(module: CausalModel, ids: Sequence[int], segments: Sequence[int] | N
 
 
 def _summed_loss(module: CausalModel, ids: Sequence[int], count: int, segments: Sequence[int] | None = None) -> float:
-    """Of the last `count` ids, given those before them."""
-    hidden, weight = _hidden(module, ids, segments)[-count - 1 : -1], module.output_weight
+    """Return the summed loss of the last `count` ids, given those before them."""
+    hidden = _hidden(module, ids, segments)[-count - 1 : -1]
+    weight = module.output_weight
     return float(chunked_loss(hidden, weight, torch.tensor(ids[-count:], device=weight.device), _CHUNK))
 
 
 def _windows(length: int, window: int, stride: int) -> Iterator[tuple[int, int, int]]:
-    """The start and end of each, and how many of its last tokens it scores: those that none before it reached."""
+    """Yield each window's start and end, and how many of its last tokens it scores: those that no earlier one did."""
     reached = 0
     for start in range(0, length, stride):
         end = min(start + window, length)
-        if (count := end - max(reached, start + 1)) > 0:
+        count = end - max(reached, start + 1)
+        if count > 0:
             yield start, end, count
         reached = end
 
@@ -58,14 +62,15 @@ def token_losses(module: CausalModel, ids: Sequence[int]) -> dict[int, float]:
 
 @torch.no_grad()
 def perplexity(module: CausalModel, ids: np.ndarray, stride: int | None) -> float:
-    """Score `ids` in windows that start `stride` tokens apart."""
+    """Return the perplexity of `ids`, read in windows that start `stride` tokens apart."""
     if stride is not None and not (isinstance(stride, Integral) and 1 <= stride <= module.window):
         raise Error(f"stride must be a whole number from 1 to the model's window of {module.window:,}, not {stride!r}.")
     window = min(module.window, max(stride or 0, _LONGEST_WINDOW))
     stride = stride or window
     if len(ids) < 2:
         raise Error("Perplexity needs at least two tokens, as the first is not predicted. Give a longer text.")
-    if (read := (len(ids) - window) // stride * window) > _MOST_TOKENS_READ:
+    read = (len(ids) - window) // stride * window
+    if read > _MOST_TOKENS_READ:
         raise Error(
             f"At a stride of {stride:,} the model would read {read:,} tokens, and the limit is {_MOST_TOKENS_READ:,}. "
             "Give a part of the text, or a longer stride."
@@ -75,19 +80,21 @@ def perplexity(module: CausalModel, ids: np.ndarray, stride: int | None) -> floa
     for start, end, count in _windows(len(ids), window, stride):
         total += _summed_loss(module, ids[start:end].tolist(), count)
         predicted += count
-    if not total / predicted < math.log(sys.float_info.max):
+    loss = total / predicted
+    if math.isnan(loss) or loss >= math.log(sys.float_info.max):
         raise Error(
-            f"The model's loss on this text is {total / predicted:.4g}, which gives no finite perplexity. Its weights "
+            f"The model's loss on this text is {loss:.4g}, which gives no finite perplexity. Its weights "
             "are damaged: load it again, or train again with a lower lr."
         )
-    return math.exp(total / predicted)
+    return math.exp(loss)
 
 
 @torch.no_grad()
 def reply_score(module: CausalModel, turns: TurnFormat, history: History, reply: str) -> float:
     """Return the ranking head's logit or, without that head, the reply's mean log-probability a token."""
     last_turn = history.since(turns.oldest_kept(history, 0))
-    answer = turns.reply(last_turn, Reply({"role": "assistant", "content": reply})).ids[: module.window * 3 // 4]
+    answer = turns.reply(last_turn, Reply({"role": "assistant", "content": reply})).ids
+    answer = answer[: int(module.window * _LONGEST_REPLY)]
     ids, segments = turns.flatten([*turns.fitted(history, module.window - len(answer)), Part(answer, BOT)])
     if module.ranking_head is None:
         return -_summed_loss(module, ids, len(answer), segments) / len(answer)
