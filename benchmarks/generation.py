@@ -1,4 +1,4 @@
-"""Tokens a second from gpt2 on the CPU, greedy, beside transformers' `generate` and llama.cpp. All take turns.
+"""Measure gpt2's greedy tokens a second on the CPU, beside transformers' `generate` and llama.cpp, taking turns.
 
 Every row has a prompt of its own. `--llama` is the folder of llama.cpp's programs, and `--gguf` one with
 gpt2-f16.gguf and gpt2-q8_0.gguf, which docs/models.md shows how to make. Build llama.cpp with `-DGGML_NATIVE=ON`,
@@ -47,6 +47,7 @@ def llama_seconds(programs: Path, model: Path, batch: int, prompt: int, tokens: 
 
 
 def compare(batch: int, tokens: int, rounds: int, llama: str, gguf: str) -> None:
+    """Time each side at one batch size, and print a row for each target."""
     ids = torch.tensor([ours.tokenizer.encode(prompt) for prompt in PROMPTS[:batch]])
     lengths = {"min_new_tokens": tokens, "max_new_tokens": tokens}
     peer = partial(theirs.generate, ids, attention_mask=torch.ones_like(ids), pad_token_id=0, **lengths)
@@ -55,9 +56,10 @@ def compare(batch: int, tokens: int, rounds: int, llama: str, gguf: str) -> None
     mine(precision="fp16")
     sides = {"transformers": partial(timed, peer)}
     sides |= {precision: partial(timed, partial(mine, precision=precision)) for precision in ("fp32", "fp16")}
-    for kind in ("f16", "q8_0") if llama else ():
-        model = Path(gguf, f"gpt2-{kind}.gguf")
-        sides[f"llama.cpp, {kind}"] = partial(llama_seconds, Path(llama), model, *ids.shape, tokens)
+    if llama:
+        for kind in ("f16", "q8_0"):
+            model = Path(gguf, f"gpt2-{kind}.gguf")
+            sides[f"llama.cpp, {kind}"] = partial(llama_seconds, Path(llama), model, *ids.shape, tokens)
     times = [{name: side() for name, side in sides.items()} for _ in range(rounds)]
     for (precision, other), targets in TARGETS.items():
         if other in sides:
@@ -69,6 +71,7 @@ def compare(batch: int, tokens: int, rounds: int, llama: str, gguf: str) -> None
 
 @torch.no_grad()
 def fidelity(text: str) -> None:
+    """Print how far decoding in fp16 is from fp32 on `text`."""
     ids = torch.tensor(ours.tokenizer.encode(text)[:2048]).view(-1, 512)
     scores = {}
     for precision in ("fp32", "fp16"):
@@ -83,7 +86,8 @@ def fidelity(text: str) -> None:
 if __name__ == "__main__":
     options = arguments(__doc__, rounds=5, tokens=128, llama="", gguf=".", text=corpus("wikitext2_test.txt"))
     introduce("transformers")
-    ours, theirs = gpt2nb.load("gpt2"), GPT2LMHeadModel.from_pretrained("gpt2").eval()
+    ours = gpt2nb.load("gpt2")
+    theirs = GPT2LMHeadModel.from_pretrained("gpt2").eval()
     header("Batch", "Ours", "Peer", "Our tokens a second", "Its", "Median ratio", "Range", "Target")
     for batch in (1, 8):
         compare(batch, options.tokens, options.rounds, options.llama, options.gguf)

@@ -1,4 +1,4 @@
-"""LoRA on a chat model through the adapter, against transformers with peft: first loss, peak memory and learning.
+"""Compare LoRA on a chat model in gpt2nb and in transformers with peft: first loss, peak memory and learning.
 
 fp32 on the CPU, rank 8 on every matrix of the blocks, eight dialogues a step, each case a fresh process. The replies
 are the starts of the topics in Python's manual. It needs peft.
@@ -14,7 +14,8 @@ import gpt2nb
 from gpt2nb.model.hub import config_of
 from gpt2nb.runtime.host import resident_peak
 
-BATCH, RANK = 8, 8
+BATCH = 8
+RANK = 8
 
 
 def dialogues() -> list[list[str]]:
@@ -23,7 +24,7 @@ def dialogues() -> list[list[str]]:
 
 
 def example(tokenizer: Any, question: str, reply: str) -> tuple[torch.Tensor, int]:
-    """By transformers alone: the ids up to the token that ends the reply, and where the reply starts."""
+    """Tokenize an exchange with transformers alone. Return the ids up to the end of the reply, and its start."""
     asked = [{"role": "user", "content": question}]
     prompt = tokenizer.apply_chat_template(asked, add_generation_prompt=True)["input_ids"]
     ids = tokenizer.apply_chat_template([*asked, {"role": "assistant", "content": reply}])["input_ids"]
@@ -31,7 +32,10 @@ def example(tokenizer: Any, question: str, reply: str) -> tuple[torch.Tensor, in
 
 
 def transformers_steps(name: str, checkpointing: bool) -> tuple[float, int]:
-    """The first loss and the resident peak. No cache, SDPA, fused AdamW, one row at a time, logits for replies only."""
+    """Train two steps in transformers, and return the first loss and the resident peak.
+
+    It is tuned to save memory: no cache, SDPA, fused AdamW, one row at a time, and logits for the replies only.
+    """
     from peft import LoraConfig, get_peft_model
     from transformers import AutoModelForCausalLM, AutoTokenizer
 
@@ -43,7 +47,8 @@ def transformers_steps(name: str, checkpointing: bool) -> tuple[float, int]:
     trained = [each for each in model.parameters() if each.requires_grad]
     optimizer = torch.optim.AdamW(trained, lr=1e-4, fused=True)
     examples = [example(tokenizer, *each) for each in dialogues()[:BATCH]]
-    count, losses = sum(ids.numel() - start for ids, start in examples), [0.0, 0.0]
+    count = sum(ids.numel() - start for ids, start in examples)
+    losses = [0.0, 0.0]
     for step in range(2):
         for ids, start in examples:
             logits = model(ids[:, :-1], logits_to_keep=ids.numel() - start).logits
@@ -60,7 +65,8 @@ def transformers_steps(name: str, checkpointing: bool) -> tuple[float, int]:
 if __name__ == "__main__":
     options = arguments(__doc__, model="HuggingFaceTB/SmolLM2-135M-Instruct", steps=6)
     introduce("transformers", "peft")
-    name, data = options.model, gpt2nb.read_dialogues(dialogues()[:BATCH])
+    name = options.model
+    data = gpt2nb.read_dialogues(dialogues()[:BATCH])
     theirs = {recomputes: in_fresh_process(transformers_steps, name, recomputes) for recomputes in (False, True)}
     header("Case", "First loss", "Peak", "Tuned transformers' first loss", "Its peak", "Below it")
     for label, settings in {
@@ -74,5 +80,6 @@ if __name__ == "__main__":
         figures = f"{run.losses[0]:.5f}", f"{run.peak_memory / GiB:.2f} GiB", f"{loss:.5f}", f"{peak / GiB:.2f} GiB"
         row(label, *figures, "yes" if run.peak_memory < peak else "no")
     losses = quiet_run(name, gpt2nb.read_dialogues(dialogues()), lora=RANK, steps=options.steps).validation_losses
-    first, last = losses[0], losses[options.steps]
+    first = losses[0]
+    last = losses[options.steps]
     print(f"\nValidation loss: {first:.3f}, and {last:.3f} after {options.steps} steps: {verdict(last < first)}")

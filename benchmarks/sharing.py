@@ -1,4 +1,4 @@
-"""Does a tuned distilgpt2 write the same greedy text in transformers, onnxruntime and llama.cpp?
+"""Check that a tuned distilgpt2 writes the same greedy text in transformers, onnxruntime and llama.cpp.
 
 It runs the recipes of docs/models.md. `--llama` is the folder of llama.cpp's programs, `--source` that of its source,
 and `--python` an interpreter with its converter's requirements.
@@ -34,9 +34,11 @@ def in_transformers() -> list[str]:
 def in_onnxruntime() -> list[str]:
     recipe: dict[str, Any] = {}
     exec(re.search(r"(?s)### ONNX.*?```python\n(.*?)```", MANUAL)[1], recipe)
-    model, texts = recipe["model"], []
+    model = recipe["model"]
+    texts = []
     for prompt in PROMPTS:
-        ids, new = model.tokenizer.encode(prompt), []
+        ids = model.tokenizer.encode(prompt)
+        new = []
         while len(new) < TOKENS and model.tokenizer.eos_id not in new:
             new.append(int(recipe["session"].run(None, {"input_ids": np.array([ids + new])})[0][0, -1].argmax()))
         texts.append(model.tokenizer.decode([each for each in new if each != model.tokenizer.eos_id]))
@@ -48,7 +50,8 @@ def in_llama_cpp(programs: Path, source: Path, python: str) -> list[str]:
     subprocess.run([python, source / Path(convert[1]).name, *convert[2:]], check=True, capture_output=True)
     texts = []
     for prompt in PROMPTS:
-        complete[complete.index("-p") + 1], complete[complete.index("-n") + 1] = prompt, str(TOKENS)
+        complete[complete.index("-p") + 1] = prompt
+        complete[complete.index("-n") + 1] = str(TOKENS)
         command = [programs / complete[0], *complete[1:], "--no-display-prompt"]
         done = subprocess.run(command, stdin=subprocess.DEVNULL, capture_output=True, encoding="utf-8", check=True)
         texts.append(done.stdout.removesuffix("\n\n").removesuffix(" [end of text]\n"))
