@@ -22,7 +22,7 @@ TEMPLATE = (
 
 
 def folder(kind="llama", template=None, name=None, **changes):
-    """Its vocabulary is padded beyond the tokenizer's, as most published ones are."""
+    """Save a tiny model of a family. Its vocabulary is padded beyond the tokenizer's, as most published ones are."""
     from transformers import AutoConfig, AutoModelForCausalLM
 
     usual = {"vocab_size": 264, "max_position_embeddings": 128, "bos_token_id": 256, "eos_token_id": 256}
@@ -33,7 +33,8 @@ def folder(kind="llama", template=None, name=None, **changes):
         for each in net.parameters():
             each += 0.2 * torch.randn_like(each)
         net.get_output_embeddings().weight[94:] *= 0.3  # so that it writes letters, and no half characters
-    net.save_pretrained(path := Path(name or kind))
+    path = Path(name or kind)
+    net.save_pretrained(path)
     tokenizer = tiny.tokenizer().with_tokens(["<|open|>", "<|close|>"] if template else [])
     (path / "tokenizer.json").write_bytes(b"".join(tokenizer.files()["tokenizer.json"]))
     settings = {"tokenizer_class": "PreTrainedTokenizerFast", "eos_token": "<|endoftext|>", "chat_template": template}
@@ -48,7 +49,7 @@ def theirs(path):
 
 
 def greedy(net, tokenizer, prompt, count=12):
-    """What transformers writes, among the ids that the tokenizer has."""
+    """Return the greedy text that transformers writes, among the ids that the tokenizer has."""
     ids = torch.tensor([tokenizer.encode(prompt)])
     unknown = list(range(len(tokenizer), net.config.vocab_size)) or None
     options = {"do_sample": False, "max_new_tokens": count, "suppress_tokens": unknown}

@@ -13,12 +13,15 @@ class MockHub(ThreadingHTTPServer):
     def __init__(self):
         super().__init__(("127.0.0.1", 0), _Handler)
         self.address = f"http://127.0.0.1:{self.server_port}"
-        self.commits, self.revisions, self.refusals, self.requests = {}, {}, {}, []
+        self.commits = {}
+        self.revisions = {}
+        self.refusals = {}
+        self.requests = []
         self.outages = []
         """The statuses that the next requests for a file get, one each."""
 
     def commit(self, name, files, branch="main"):
-        """`files` is a folder, or contents by path."""
+        """Publish `files`, which is a folder or contents by path, and return the commit."""
         if not isinstance(files, dict):
             found = (each for each in Path(files).rglob("*") if each.is_file())
             files = {each.relative_to(files).as_posix(): each.read_bytes() for each in found}
@@ -31,8 +34,10 @@ class MockHub(ThreadingHTTPServer):
 class _Handler(BaseHTTPRequestHandler):
     def do_GET(self):
         hub = self.server
-        hub.requests.append(path := unquote(urlsplit(self.path).path))
-        if not (found := re.fullmatch(r"/(.+?)/resolve/([^/]+)/(.+)", path)):
+        path = unquote(urlsplit(self.path).path)
+        hub.requests.append(path)
+        found = re.fullmatch(r"/(.+?)/resolve/([^/]+)/(.+)", path)
+        if not found:
             return self.answer(404)
         name, revision, file = found.groups()
         if hub.outages:
@@ -41,16 +46,19 @@ class _Handler(BaseHTTPRequestHandler):
             return self.answer(refusal[0], headers={"X-Error-Code": refusal[1]})
         if name not in hub.revisions:
             return self.answer(401, headers={"X-Error-Code": "RepoNotFound"})
-        if not (commit := hub.revisions[name].get(revision)):
+        commit = hub.revisions[name].get(revision)
+        if not commit:
             return self.answer(404, headers={"X-Error-Code": "RevisionNotFound"})
-        if (content := hub.commits[commit].get(file)) is None:
+        content = hub.commits[commit].get(file)
+        if content is None:
             return self.answer(404, headers={"X-Error-Code": "EntryNotFound", "X-Repo-Commit": commit})
         return self.answer(200, content, {"X-Repo-Commit": commit, "ETag": f'"{hashlib.sha1(content).hexdigest()}"'})
 
     do_HEAD = do_GET
 
     def do_POST(self):
-        hub, body = self.server, self.rfile.read(int(self.headers["Content-Length"]))
+        hub = self.server
+        body = self.rfile.read(int(self.headers["Content-Length"]))
         reply = {}
         if self.path == "/api/repos/create":
             reply = {"url": "{0}/{organization}/{name}".format(hub.address, **json.loads(body))}

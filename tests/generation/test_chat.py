@@ -60,7 +60,8 @@ def test_the_loss_covers_replies_and_their_ends(replies_only, learned):
 
 def test_a_long_dialogue_loses_its_oldest_turns_and_no_reply():
     turns = [f"turn {index}" for index in range(30)]
-    rows, learned = make_rows(gpt2nb.read_dialogues([turns]), 40, None, TurnFormat(tiny.tokenizer()), True), ""
+    rows = make_rows(gpt2nb.read_dialogues([turns]), 40, None, TurnFormat(tiny.tokenizer()), True)
+    learned = ""
     for row in range(len(rows)):
         batch = rows.batch([row], [row], fixed=False)
         assert batch.ids.shape[1] <= 40
@@ -71,14 +72,18 @@ def test_a_long_dialogue_loses_its_oldest_turns_and_no_reply():
 
 def test_candidates_that_share_a_row_give_the_plain_losses_and_gradients():
     messages = [[{"role": ("user", "bot")[i % 2], "content": t} for i, t in enumerate(d)] for d in tiny.DIALOGUES[:7]]
-    dialogues, turns = gpt2nb.read_dialogues(messages), TurnFormat(tiny.tokenizer(), (), (1, 2, 3))
-    lean, plain = tiny.module(head="double"), tiny.module(head="double")
+    dialogues = gpt2nb.read_dialogues(messages)
+    turns = TurnFormat(tiny.tokenizer(), (), (1, 2, 3))
+    lean = tiny.module(head="double")
+    plain = tiny.module(head="double")
     rows = make_rows(dialogues, 64, None, turns, True, Distractors(dialogues, 2, seed=0))
     settings = resolve(Settings(loss_chunk=9, choice_weight=0.5), len(rows))
     objective = NextTokenAndChoice(Worker(0, 1, torch.device("cpu")), lean, settings)
     measure = objective(rows.batch(range(len(rows)), range(len(rows)), fixed=False), 1.0)
     measure.loss.backward()
-    wrong, language, choice = Distractors(dialogues, 2, seed=0), [], []
+    wrong = Distractors(dialogues, 2, seed=0)
+    language = []
+    choice = []
     for dialogue in dialogues:
         for index in dialogue.replies:
             scores = []
@@ -86,12 +91,14 @@ def test_candidates_that_share_a_row_give_the_plain_losses_and_gradients():
                 history = History.of([], dialogue.turns[:index])
                 reply = turns.reply(history, Reply({"role": "assistant", "content": text}))
                 ids, segments = torch.tensor(turns.flatten([*turns.prompt(history), reply]))
-                output, count = plain(ids[None], token_type_ids=segments[None]), len(reply[0])
+                output = plain(ids[None], token_type_ids=segments[None])
+                count = len(reply[0])
                 if not scores:
                     language.append(F.cross_entropy(output.logits[0, -count - 1 : -1], ids[-count:], reduction="none"))
                 scores.append(output.mc_logits[0])
             choice.append(-torch.stack(scores).log_softmax(0)[0])
-    (wanted := torch.cat(language).mean() + 0.5 * torch.stack(choice).mean()).backward()
+    wanted = torch.cat(language).mean() + 0.5 * torch.stack(choice).mean()
+    wanted.backward()
     torch.testing.assert_close(measure.loss / measure.count, wanted)
     for mine, theirs in list(zip(lean.parameters(), plain.parameters()))[:-1]:  # the head's bias cancels
         torch.testing.assert_close(mine.grad / measure.count, theirs.grad, atol=1e-5, rtol=1e-4)
@@ -149,8 +156,10 @@ def test_a_dialogue_file_is_recognised_and_its_format_is_saved(tmp_path):
     assert model.tokenizer.decode(seen[0]) == f"Q: hi{EOS}A:"
 
 
+@pytest.mark.slow
 def test_double_heads_match_one_worker_on_two():
-    data, options = gpt2nb.read_dialogues(tiny.DIALOGUES), {"head": "double", "batch_size": 5, "validation": 0.2}
+    data = gpt2nb.read_dialogues(tiny.DIALOGUES)
+    options = {"head": "double", "batch_size": 5, "validation": 0.2}
     one, two = (tiny.finetune(data=data, workers=n, micro_batch=m, **options) for n, m in ((0, 5), (2, 2)))
     tiny.assert_same_run(two, one)
     assert tiny.field(two, "hits_at_1", "validation") == tiny.field(one, "hits_at_1", "validation")

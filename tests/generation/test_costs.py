@@ -14,7 +14,8 @@ def shapes_read(model):
 
 
 def test_long_prompts_go_in_smaller_batches_and_give_the_same_texts(monkeypatch):
-    model, prompts = tiny.model(), [f"{n} " + "owl " * (12 if n % 7 == 0 else 1) for n in range(30)]
+    model = tiny.model()
+    prompts = [f"{n} " + "owl " * (12 if n % 7 == 0 else 1) for n in range(30)]
     wanted = model.generate(prompts, max_new_tokens=4, seed=0)
     monkeypatch.setattr(decode, "_BATCH_BYTES", 2**18, raising=False)
     shapes = shapes_read(model)
@@ -24,7 +25,9 @@ def test_long_prompts_go_in_smaller_batches_and_give_the_same_texts(monkeypatch)
 
 
 def test_room_for_a_long_text_is_not_set_aside_at_once(monkeypatch):
-    model, rooms, begin = tiny.model(n_positions=2**15), [], cache.KVCache.start
+    model = tiny.model(n_positions=2**15)
+    rooms = []
+    begin = cache.KVCache.start
     monkeypatch.setattr(cache.KVCache, "start", lambda self, *args: rooms.append(self.room) or begin(self, *args))
     next(model.stream("a", max_new_tokens=30_000, seed=0))
     assert rooms[0] < 2000

@@ -19,7 +19,8 @@ needs_fbgemm = pytest.mark.skipif("fbgemm" not in torch.backends.quantized.suppo
 
 def watched(model, monkeypatch):
     """The shape of each pass, seen without a hook."""
-    shapes, plain = [], type(model.module).hidden_states
+    shapes = []
+    plain = type(model.module).hidden_states
 
     def hidden_states(self, ids, *inputs, **options):
         shapes.append(tuple(ids.shape))
@@ -31,7 +32,8 @@ def watched(model, monkeypatch):
 
 @pytest.fixture
 def packings(monkeypatch):
-    counted, plain = [], cpu_kernels._fbgemm_fp16
+    counted = []
+    plain = cpu_kernels._fbgemm_fp16
     monkeypatch.setattr(cpu_kernels, "_fbgemm_fp16", lambda *layer: (counted.append(1), plain(*layer))[1])
     assert cpu_kernels.works(cpu_kernels._fbgemm_fp16)
     counted.clear()
@@ -41,7 +43,9 @@ def packings(monkeypatch):
 @needs_fbgemm
 @pytest.mark.widgets  # so that it also runs on the older torch of a twin
 def test_fp16_is_the_exact_computation_on_rounded_weights():
-    net, rounded, ids = tiny.module(n_embd=384), tiny.module(n_embd=384), torch.arange(20)[None]
+    net = tiny.module(n_embd=384)
+    rounded = tiny.module(n_embd=384)
+    ids = torch.arange(20)[None]
     for name, each in rounded.named_parameters():
         if ".h." in name and each.dim() == 2:
             each.data = each.half().float()
@@ -80,14 +84,17 @@ def test_without_room_for_the_copy_fp16_is_exact(packings, monkeypatch):
 def test_the_playground_and_the_chat_decode_in_fp16(packings):
     gpt2nb.widgets.playground(tiny.model(n_embd=384)).write.click()
     assert len(packings) == 9
-    (chat := gpt2nb.widgets.chat(tiny.model(n_embd=384), max_new_tokens=2)).message.value = "a"
+    chat = gpt2nb.widgets.chat(tiny.model(n_embd=384), max_new_tokens=2)
+    chat.message.value = "a"
     chat.send_button.click()
     assert len(packings) == 18
 
 
 def test_equal_prompts_are_read_once_and_finished_rows_leave(monkeypatch):
-    model, options = tiny.model(), {"seed": 0, "max_new_tokens": 40, "stop": list("abcdefgh"), "device": "cpu"}
-    prompts, shapes = ["the owl", "a", "the owl"], watched(model, monkeypatch)
+    model = tiny.model()
+    options = {"seed": 0, "max_new_tokens": 40, "stop": list("abcdefgh"), "device": "cpu"}
+    prompts = ["the owl", "a", "the owl"]
+    shapes = watched(model, monkeypatch)
     texts = model.generate(prompts, samples=3, **options)
     rows = [count for count, _ in shapes[1:]]
     assert shapes[0] == (2, 7) and rows == sorted(rows, reverse=True) and rows[0] > 6 and rows[-1] < 5
@@ -103,11 +110,14 @@ def test_equal_prompts_are_read_once_and_finished_rows_leave(monkeypatch):
 @pytest.mark.parametrize("segments", [(), (1, 2, 3)])
 def test_a_chat_reads_only_what_is_new_and_answers_as_if_it_had_read_all(best_of, segments, monkeypatch):
     model, forgetful = (tiny.model(n_positions=128, segments=segments) for _ in range(2))
-    shapes, options = watched(model, monkeypatch), {"max_new_tokens": 6, "seed": 0, "best_of": best_of, "device": "cpu"}
-    read, whole = [], []
+    shapes = watched(model, monkeypatch)
+    options = {"max_new_tokens": 6, "seed": 0, "best_of": best_of, "device": "cpu"}
+    read = []
+    whole = []
     for turn, message in enumerate(tiny.RECORDS[:7]):  # which outgrow the window
-        for each in (model, forgetful) if turn == 3 else ():
-            each.module.transformer.wte.weight.data.mul_(1.5)
+        if turn == 3:
+            for each in (model, forgetful):
+                each.module.transformer.wte.weight.data.mul_(1.5)
         shapes.clear()
         reply = model.chat(message, **options)
         read.append(shapes[0][1])

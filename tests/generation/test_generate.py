@@ -19,13 +19,15 @@ def oracle():
     return GPT2LMHeadModel.from_pretrained("distilgpt2")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("fast", [True, False])
 def test_greedy_equals_transformers_alone_and_in_batches(distilgpt2, oracle, fast, monkeypatch):
     if not fast:
         monkeypatch.setattr(cpu_kernels, "works", lambda kernel: False)
     with cpu_kernels.decoding(distilgpt2.module, 4, 24, 0) as used:
         assert (used is not distilgpt2.module) == (fast and torch.backends.mkldnn.is_available())
-    wanted, options = [], {"max_new_tokens": 24, "repetition_penalty": 1.3 if fast else 1.0}
+    wanted = []
+    options = {"max_new_tokens": 24, "repetition_penalty": 1.3 if fast else 1.0}
     for prompt in PROMPTS:
         ids = torch.tensor([distilgpt2.tokenizer.encode(prompt)])
         new = oracle.generate(ids, do_sample=False, pad_token_id=50256, **options)[0, ids.shape[1] :].tolist()
@@ -41,7 +43,8 @@ def test_the_fast_path_is_dropped_if_its_operator_fails():
 def test_generation_sees_changed_weights():
     model = tiny.model(n_embd=384)
     before = model.generate(["a"] * 4, temperature=0, max_new_tokens=30)
-    for each, other in zip(model.module.parameters(), (fresh := tiny.model(1, n_embd=384)).module.parameters()):
+    fresh = tiny.model(1, n_embd=384)
+    for each, other in zip(model.module.parameters(), fresh.module.parameters()):
         each.data.copy_(other)
     after = model.generate(["a"] * 4, temperature=0, max_new_tokens=30)
     assert before != after == fresh.generate(["a"] * 4, temperature=0, max_new_tokens=30)
@@ -49,7 +52,8 @@ def test_generation_sees_changed_weights():
 
 @pytest.mark.parametrize(("temperature", "k", "p", "penalty"), [(1, 0, 1, 1), (0.7, 40, 0.9, 1.3), (1.5, 0, 0.3, 0.8)])
 def test_filters_agree_with_transformers(temperature, k, p, penalty):
-    logits, seen = 3 * torch.randn(500, generator=torch.Generator().manual_seed(0)), list(range(0, 500, 3))
+    logits = 3 * torch.randn(500, generator=torch.Generator().manual_seed(0))
+    seen = list(range(0, 500, 3))
     processors = [
         theirs.RepetitionPenaltyLogitsProcessor(float(penalty)),
         theirs.TemperatureLogitsWarper(float(temperature)),
@@ -62,7 +66,8 @@ def test_filters_agree_with_transformers(temperature, k, p, penalty):
 
 
 def test_shapes_seeds_and_empty_prompts():
-    model, options = tiny.model(), {"max_new_tokens": 12, "seed": 3}
+    model = tiny.model()
+    options = {"max_new_tokens": 12, "seed": 3}
     text = model.generate("a", **options)
     assert text == "".join(model.stream("a", **options)) != model.generate("a", max_new_tokens=12, seed=4)
     assert model.generate(["a", "longer"], **options)[0] == text
@@ -72,6 +77,7 @@ def test_shapes_seeds_and_empty_prompts():
     assert model.generate("a", max_new_tokens=12) != model.generate("a", max_new_tokens=12)
 
 
+@pytest.mark.slow
 def test_stop_strings_span_tokens_and_are_never_streamed(distilgpt2):
     options = {"temperature": 0, "max_new_tokens": 12}
     whole = distilgpt2.generate("1, 2, 3,", **options)
@@ -85,7 +91,8 @@ def test_an_emoji_streams_whole(tokenizer):
 
 
 def test_the_window_slides_and_stays_cheap():
-    model, lengths = tiny.model(), []
+    model = tiny.model()
+    lengths = []
     model.module.transformer.register_forward_pre_hook(lambda _, inputs: lengths.append(inputs[0].shape[1]))
     prompt = tiny.TEXT[0][:100]
     text = model.generate(prompt, temperature=0, max_new_tokens=200, repetition_penalty=1.0)
@@ -99,8 +106,10 @@ def test_the_window_slides_and_stays_cheap():
 
 @pytest.mark.parametrize("stride", [None, 24])
 def test_perplexity_is_per_predicted_token(stride):
-    model, text = tiny.model(), tiny.TEXT[0][:150]
-    ids, losses = torch.tensor(model.tokenizer.encode(text)), {}
+    model = tiny.model()
+    text = tiny.TEXT[0][:150]
+    ids = torch.tensor(model.tokenizer.encode(text))
+    losses = {}
     for start in range(0, 150, stride or 64):
         window = ids[start : start + 64]
         each = torch.nn.functional.cross_entropy(
@@ -114,7 +123,8 @@ def test_calls_leave_the_module_as_it_was():
     model = tiny.model()
     model.module.train().set_dropout(0.5)
     assert model.generate("a", temperature=0) == tiny.model().generate("a", temperature=0)
-    next(stream := model.stream("a"))
+    stream = model.stream("a")
+    next(stream)
     assert torch.is_grad_enabled()
     stream.close()
     assert all(each.training for each in model.module.modules())

@@ -33,21 +33,28 @@ def assert_likeliest(pairs, probabilities, k):
     assert [chance for _, chance in pairs] == pytest.approx(chances.tolist(), abs=1e-5)
 
 
-def test_tokens_are_those_of_transformers(distilgpt2):
-    theirs, text = transformers.AutoTokenizer.from_pretrained("distilgpt2"), "Unflappable, isn't it?\n<|endoftext|> So"
-    assert distilgpt2.tokens(text) == [theirs.decode([each]) for each in theirs.encode(text)]
+@pytest.fixture(scope="module")
+def with_real_tokens(tokenizer):
+    return gpt2nb.LanguageModel(tiny.module(vocab_size=len(tokenizer)), tokenizer)
+
+
+def test_tokens_are_those_of_transformers(with_real_tokens):
+    theirs = transformers.AutoTokenizer.from_pretrained("distilgpt2")
+    text = "Unflappable, isn't it?\n<|endoftext|> So"
+    assert with_real_tokens.tokens(text) == [theirs.decode([each]) for each in theirs.encode(text)]
 
 
 @pytest.mark.parametrize("text", ["", "a 🤗!", "日本語のテキスト", "a \ufffd\ufffd é\ufffd"])
-def test_tokens_join_to_the_text_even_where_they_cut_characters(distilgpt2, text):
-    for model in (distilgpt2, tiny.model()):
+def test_tokens_join_to_the_text_even_where_they_cut_characters(with_real_tokens, text):
+    for model in (with_real_tokens, tiny.model()):
         assert "".join(model.tokens(text)) == text and len(model.tokens(text)) == len(model.tokenizer.encode(text))
 
 
 @torch.no_grad()
 def test_plain_values_are_those_of_transformers(pair):
     model, theirs = pair
-    output = theirs(ids := row(TEXT), output_attentions=True, output_hidden_states=True)
+    ids = row(TEXT)
+    output = theirs(ids, output_attentions=True, output_hidden_states=True)
     assert_likeliest(model.next_tokens(TEXT), output.logits[0, -1].softmax(0), 10)
     torch.testing.assert_close(model.attention(TEXT), torch.cat(output.attentions))
     pieces, losses = zip(*model.surprise(TEXT))
@@ -60,7 +67,8 @@ def test_plain_values_are_those_of_transformers(pair):
 
 @pytest.mark.parametrize("length", [2, 64, 65, 150])
 def test_mean_surprise_is_the_log_of_the_perplexity_at_any_length(length):
-    model, text = tiny.model(), tiny.TEXT[0][:length]
+    model = tiny.model()
+    text = tiny.TEXT[0][:length]
     losses = [loss for _, loss in model.surprise(text)]
     assert sum(losses) / len(losses) == pytest.approx(math.log(model.perplexity(text)), abs=1e-5)
     assert model.next_tokens(text, 1)[0][0].rstrip("\ufffd") == model.generate(text, temperature=0, max_new_tokens=1)

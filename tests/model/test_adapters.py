@@ -117,7 +117,8 @@ def test_an_adapter_on_the_wrong_base_or_none_is_explained():
 
 def test_a_chatbots_adapter_keeps_its_format_and_its_ranking_head():
     run = tiny.finetune(data=tiny.DIALOGUES, context=64, lora=2, head="double", speakers=("A: ", "B: "))
-    loaded, replies = gpt2nb.load(run.save_adapter("adapter")), ["yes, fox!", "no"]
+    loaded = gpt2nb.load(run.save_adapter("adapter"))
+    replies = ["yes, fox!", "no"]
     assert loaded.rank(["a fox?"], replies) == run.model.rank(["a fox?"], replies)
     assert loaded.chat("a fox?", seed=0) == run.model.chat("a fox?", seed=0)
 
@@ -135,7 +136,8 @@ def test_any_checkpoint_of_a_lora_run_loads_and_trains_on():
 def test_new_tokens_get_their_true_gradient_under_lora(kind):
     model = gpt2nb.load(base(kind))
     model.add_tokens(["owl", "fox"])
-    ids, plain = torch.tensor([model.tokenizer.encode("the owl sees fox again")]), families.theirs(model.save("grown"))
+    ids = torch.tensor([model.tokenizer.encode("the owl sees fox again")])
+    plain = families.theirs(model.save("grown"))
     F.cross_entropy(plain(ids[:, :-1]).logits[0], ids[0, 1:], reduction="sum").backward()
 
     def step(worker):

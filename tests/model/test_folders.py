@@ -75,7 +75,8 @@ def test_vocabulary_and_merges_give_the_real_ids(tokenizer):
     ],
 )
 def test_a_wrong_weight_is_named(folder, change, message):
-    change(weights := take_weights(folder))
+    weights = take_weights(folder)
+    change(weights)
     save_file(weights, folder / "model.safetensors")
     with pytest.raises(gpt2nb.Error, match=message):
         gpt2nb.load(folder)
@@ -109,6 +110,7 @@ def test_wrong_names_and_architectures(folder, hub):
             gpt2nb.load(name)
 
 
+@pytest.mark.slow
 def test_no_network(tmp_path):
     environment = {**os.environ, "HF_HUB_OFFLINE": "1", "HF_HUB_CACHE": str(tmp_path)}
     done = subprocess.run([sys.executable, "-m", "gpt2nb", "fetch", "gpt2"], env=environment, capture_output=True)
@@ -128,15 +130,18 @@ def test_our_safetensors_are_the_real_format():
         torch.testing.assert_close(read, tensors, atol=0, rtol=0)
 
 
+@pytest.mark.slow
 def test_added_tokens_spoil_nothing_and_are_saved():
     from transformers import AutoTokenizer
 
-    model, text = gpt2nb.load("distilgpt2"), "The committee met on Tuesday to discuss the budget for next year."
+    model = gpt2nb.load("distilgpt2")
+    text = "The committee met on Tuesday to discuss the budget for next year."
     before = model.perplexity(text), model.generate(text, temperature=0, max_new_tokens=12)
     assert model.add_tokens(["<poem>", "</poem>", "the", "<poem>"]) == [50257, 50258, 1169, 50257]
     assert model.perplexity(text) == pytest.approx(before[0], rel=1e-3)
     assert model.generate(text, temperature=0, max_new_tokens=12) == before[1]
-    loaded, ids = gpt2nb.load(model.save("grown")), model.tokenizer.encode("<poem>Hi</poem>")
+    loaded = gpt2nb.load(model.save("grown"))
+    ids = model.tokenizer.encode("<poem>Hi</poem>")
     assert ids == [50257, 17250, 50258] == loaded.tokenizer.encode("<poem>Hi</poem>")
     assert AutoTokenizer.from_pretrained("grown").encode("<poem>Hi</poem>") == ids
     assert torch.equal(loaded.module(torch.tensor([ids])).logits, model.module(torch.tensor([ids])).logits)

@@ -24,7 +24,9 @@ def is_seed(model, seed):
 
 
 def test_revisions_and_subfolders(hub):
-    first, _, _ = publish(hub, 1), publish(hub, 2), publish(hub, 3, branch="draft")
+    first = publish(hub, 1)
+    publish(hub, 2)
+    publish(hub, 3, branch="draft")
     tiny.model(4).save("whole/small/best")
     hub.commit("owl/several", "whole")
     assert is_seed(gpt2nb.load("owl/model"), 2)

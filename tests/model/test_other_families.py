@@ -28,7 +28,8 @@ from gpt2nb.widgets.shading import label
 KINDS = list(FAMILIES)
 IDS = torch.from_numpy(np.random.default_rng(0).integers(90, 120, (3, 21)))
 PROMPTS = ["the owl", "a"]
-xla, torchtpu = pytest.mark.xla, pytest.mark.torchtpu
+xla = pytest.mark.xla
+torchtpu = pytest.mark.torchtpu
 
 
 def one_step_and_some_text(worker, models, settings):
@@ -41,7 +42,8 @@ def one_step_and_some_text(worker, models, settings):
         measure.loss.backward()
         worker.sync()
         gradients = {name: (each.grad / measure.count).cpu() for name, each in model.module.named_parameters()}
-        prompts, sampling = [Prompt.of(each, model.tokenizer) for each in PROMPTS], Sampling(6, temperature=0)
+        prompts = [Prompt.of(each, model.tokenizer) for each in PROMPTS]
+        sampling = Sampling(6, temperature=0)
         texts = _generate_on_worker(worker, model.module, model.tokenizer, prompts, sampling)
         found.append(((measure.loss / measure.count).item(), gradients, texts))
     return found
@@ -70,7 +72,8 @@ def test_a_lora_run_with_new_tokens_on_a_tpu_matches_the_cpu(device):
     model = gpt2nb.load(families.folder("qwen2"))
     model.add_tokens(["owl", "fox"])
     options = {"start": model, "steps": 3, "lora": 2, "recompute": 2, "validation": 0}
-    run, plain = tiny.finetune(device=device, workers=1, **options), tiny.finetune("plain", **options)
+    run = tiny.finetune(device=device, workers=1, **options)
+    plain = tiny.finetune("plain", **options)
     for name in ("loss", "grad_norm"):
         torch.testing.assert_close(tiny.field(run, name), tiny.field(plain, name), rtol=1e-4, atol=0)
 
@@ -79,7 +82,8 @@ def test_a_lora_run_with_new_tokens_on_a_tpu_matches_the_cpu(device):
 def test_a_tuned_model_is_the_same_in_transformers(kind):
     run = tiny.finetune(start=families.folder(kind), prompt="the")
     assert run.validation_losses[6] < run.validation_losses[0]
-    model, theirs = run.model, families.theirs(run.model.save("tuned"))
+    model = run.model
+    theirs = families.theirs(run.model.save("tuned"))
     keep = (torch.arange(21) >= torch.tensor([[0], [4], [0]])).long()
     for ours in (model, gpt2nb.load("tuned"), pickle.loads(pickle.dumps(model))):
         mine, wanted = (each(IDS, attention_mask=keep).logits[:, 4:] for each in (ours.module, theirs))
@@ -103,7 +107,8 @@ def test_a_tuned_model_is_the_same_in_transformers(kind):
     ids=str,
 )
 def test_variants_match(kind, options):
-    model, theirs = gpt2nb.load(families.folder(kind, **options)), families.theirs(kind)
+    model = gpt2nb.load(families.folder(kind, **options))
+    theirs = families.theirs(kind)
     torch.testing.assert_close(model.module(IDS).logits, theirs(IDS).logits, atol=1e-3, rtol=0)
     wanted = [families.greedy(theirs, model.tokenizer, each) for each in PROMPTS]
     assert model.generate(PROMPTS, temperature=0, max_new_tokens=12) == wanted
@@ -128,7 +133,8 @@ def test_memory_techniques_and_resuming_change_nothing(kind, learning):
 
 def test_bf16_and_dropout():
     options = {"start": gpt2nb.load(families.folder("qwen3")), "steps": 1, "recompute": 1, "lora": 2}
-    full, half = tiny.finetune("full", **options), tiny.finetune("half", precision="bf16", **options)
+    full = tiny.finetune("full", **options)
+    half = tiny.finetune("half", precision="bf16", **options)
     assert half.losses == pytest.approx(full.losses, rel=0.02) and half.losses != full.losses
     noisy = tiny.finetune("noisy", dropout=0.3, **options)
     assert noisy.losses[0] != full.losses[0] and noisy.validation_losses[0] == full.validation_losses[0]
@@ -137,7 +143,8 @@ def test_bf16_and_dropout():
 def test_replies_are_ranked_within_the_models_own_template():
     from transformers import AutoTokenizer
 
-    model, theirs = gpt2nb.load(families.folder("llama", families.TEMPLATE)), AutoTokenizer.from_pretrained("llama")
+    model = gpt2nb.load(families.folder("llama", families.TEMPLATE))
+    theirs = AutoTokenizer.from_pretrained("llama")
     prompt = theirs.apply_chat_template([{"role": "user", "content": "a fox?"}], add_generation_prompt=True)[
         "input_ids"
     ]
@@ -147,6 +154,7 @@ def test_replies_are_ranked_within_the_models_own_template():
         assert model.rank(["a fox?"], ["yes"]) == pytest.approx([-loss.loss.item()], abs=1e-4)
 
 
+@pytest.mark.slow
 def test_two_workers_match_one():
     start = gpt2nb.load(families.folder("qwen2", families.TEMPLATE))
     start.add_tokens("heron")
@@ -181,10 +189,14 @@ def test_looking_inside_matches_transformers():
 
 def test_the_widgets_take_one():
     run = tiny.finetune(start=families.folder("llama", families.TEMPLATE), steps=2)
-    views, model = gpt2nb.widgets, run.model
-    planner, inspector = views.planner(model, machine="T4"), views.inspector(model, text="the owl")
-    playground, chat = views.playground(run, prompt="the"), views.chat(model, temperature=0, max_new_tokens=8)
-    playground.controls["temperature"].value, chat.message.value = 0, "a fox?"
+    views = gpt2nb.widgets
+    model = run.model
+    planner = views.planner(model, machine="T4")
+    inspector = views.inspector(model, text="the owl")
+    playground = views.playground(run, prompt="the")
+    chat = views.chat(model, temperature=0, max_new_tokens=8)
+    playground.controls["temperature"].value = 0
+    chat.message.value = "a fox?"
     for button in (planner.make_it_fit, playground.write, chat.send_button):
         button.click()
     assert "Fits" in planner.verdict.value and "<svg" in planner.curve.value
@@ -225,6 +237,7 @@ def test_what_is_only_for_gpt2_or_beyond_a_sliding_window_is_refused():
         tiny.model().save("mistral")
 
 
+@pytest.mark.slow
 def test_gpt2_needs_no_transformers_and_others_say_what_to_install():
     code = """
 import sys, gpt2nb
@@ -233,6 +246,7 @@ assert "transformers" not in sys.modules
 sys.modules["transformers"] = None
 gpt2nb.load("llama")
 """
-    tiny.model().save("ours"), families.folder()
+    tiny.model().save("ours")
+    families.folder()
     done = subprocess.run([sys.executable, "-c", code], capture_output=True, encoding="utf-8")
     assert done.stderr.endswith("needs transformers 5. Install it with: pip install 'gpt2nb[hf]'\n"), done.stderr

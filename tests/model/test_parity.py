@@ -26,6 +26,7 @@ def from_transformers(theirs, folder):
     return gpt2nb.load(folder).module
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["distilgpt2", "gpt2"])
 def test_real_logits_match_both_ways(name):
     ours = gpt2nb.load(name)
@@ -47,9 +48,12 @@ def test_loss_and_gradients_match(direction, options):
         ours = from_transformers(theirs, "folder")
     else:
         ours = tiny.model(**options)
-        ours, theirs = ours.module, GPT2LMHeadModel.from_pretrained(ours.save("folder"))
-    ids, keep = torch.randint(257, (3, 20)), torch.ones(3, 20, dtype=torch.long)
-    keep[1, 15:], keep[2, :4] = 0, 0
+        theirs = GPT2LMHeadModel.from_pretrained(ours.save("folder"))
+        ours = ours.module
+    ids = torch.randint(257, (3, 20))
+    keep = torch.ones(3, 20, dtype=torch.long)
+    keep[1, 15:] = 0
+    keep[2, :4] = 0
     labels = ids.masked_fill(keep == 0, -100)
     labels[2, 4] = -100  # predicted from padding
     losses = [each(ids, labels=labels, attention_mask=keep).loss for each in (ours, theirs)]
@@ -66,7 +70,8 @@ def test_both_heads_match(direction):
         ours = from_transformers(theirs, "folder")
     else:
         ours = tiny.model(head="double")
-        ours, theirs = ours.module, GPT2DoubleHeadsModel.from_pretrained(ours.save("folder"))
+        theirs = GPT2DoubleHeadsModel.from_pretrained(ours.save("folder"))
+        ours = ours.module
     ids = torch.randint(257, (2, 3, 12))
     more = {"token_type_ids": torch.randint(257, ids.shape), "mc_token_ids": torch.randint(12, (2, 3))}
     mine, wanted = (each(ids, labels=ids, mc_labels=torch.tensor([2, 0]), **more) for each in (ours, theirs))
@@ -84,7 +89,8 @@ def test_every_size_has_its_published_weights_and_computes_alike(name, count):
         shapes = [tuple(each.shape) for each in GPT2(config).parameters()]
     assert sorted(shapes) == sorted(config.shapes)
     assert sum(torch.Size(shape).numel() for shape in shapes) == count
-    ours, ids = tiny.model(n_layer=1, n_embd=config.n_embd, n_head=config.n_head), torch.randint(257, (1, 9))
+    ours = tiny.model(n_layer=1, n_embd=config.n_embd, n_head=config.n_head)
+    ids = torch.randint(257, (1, 9))
     theirs = GPT2LMHeadModel.from_pretrained(ours.save("folder"))
     torch.testing.assert_close(ours.module(ids).logits, theirs(ids).logits, atol=1e-3, rtol=0)
 
@@ -92,12 +98,14 @@ def test_every_size_has_its_published_weights_and_computes_alike(name, count):
 @pytest.mark.parametrize("head", ["lm", "double"])
 @pytest.mark.parametrize("lora", [False, True])
 def test_models_pickle_and_copy_after_training(head, lora):
-    model, ids = tiny.model(head=head), torch.randint(257, (2, 8))
+    model = tiny.model(head=head)
+    ids = torch.randint(257, (2, 8))
     if lora:
         add_lora(model.module, 2, seed=0)
     model.module(ids, labels=ids).loss.backward()
     torch.optim.SGD(model.module.parameters(), 0.1).step()
-    torch.save(model, buffer := io.BytesIO())
+    buffer = io.BytesIO()
+    torch.save(model, buffer)
     buffer.seek(0)
     for twin in (pickle.loads(pickle.dumps(model)), copy.deepcopy(model), torch.load(buffer, weights_only=False)):
         assert torch.equal(twin.module(ids).logits, model.module(ids).logits)
@@ -105,14 +113,16 @@ def test_models_pickle_and_copy_after_training(head, lora):
 
 
 def test_no_torchscript_and_every_tensor_follows_the_input():
-    net, ids = tiny.module(head="double").to("meta"), torch.zeros(2, 3, 8, dtype=torch.long, device="meta")
+    net = tiny.module(head="double").to("meta")
+    ids = torch.zeros(2, 3, 8, dtype=torch.long, device="meta")
     assert not any(isinstance(each, torch.jit.ScriptModule) for each in net.modules())
     output = net(ids, ids, torch.ones_like(ids), mc_labels=ids[:, 0, 0])
     assert {each.device.type for each in output} == {"meta"}
 
 
 def test_embeddings_stay_tied_through_moves_and_files():
-    model, ids = tiny.model(), torch.randint(257, (2, 8))
+    model = tiny.model()
+    ids = torch.randint(257, (2, 8))
     model.module.double().float()
     loaded = gpt2nb.load(model.save("folder")).module
     assert loaded(ids, labels=ids).loss == model.module(ids, labels=ids).loss
@@ -134,10 +144,13 @@ def test_chunked_loss_equals_the_plain_one(chunk):
 
 def test_the_fp16_scale_saves_small_gradients():
     torch.manual_seed(0)
-    weight, start, targets = torch.randn(4000, 16) * 1.6, torch.randn(8, 16), torch.randint(4000, (8,))
+    weight = torch.randn(4000, 16) * 1.6
+    start = torch.randn(8, 16)
+    targets = torch.randint(4000, (8,))
 
     def unlikely_rows_gradient(half, scale):
-        matrix, hidden = weight.clone().requires_grad_(), start.clone().requires_grad_()
+        matrix = weight.clone().requires_grad_()
+        hidden = start.clone().requires_grad_()
         with torch.autocast("cpu", torch.float16, enabled=half):
             loss = chunked_loss(hidden, matrix, targets, 4, scale)
         (loss * scale).backward()
@@ -151,7 +164,8 @@ def test_the_fp16_scale_saves_small_gradients():
 
 def test_lora_equals_peft_and_merges():
     peft = pytest.importorskip("peft")
-    ours, ids = tiny.model(), torch.randint(257, (2, 8))
+    ours = tiny.model()
+    ids = torch.randint(257, (2, 8))
     adapters = peft.LoraConfig(r=2, lora_alpha=2, target_modules=["c_attn", "c_proj", "c_fc"], fan_in_fan_out=True)
     theirs = peft.get_peft_model(GPT2LMHeadModel.from_pretrained(ours.save("folder")), adapters).eval()
     add_lora(ours.module, 2, seed=0)
@@ -159,6 +173,7 @@ def test_lora_equals_peft_and_merges():
     for name, each in trained.items():
         each.data.normal_(0, 0.1)
         theirs.get_parameter(f"base_model.model.{name[:-1]}{name[-1].upper()}.default.weight").data = each.data.t()
-    merge_lora(merged := tiny.module(), trained)
+    merged = tiny.module()
+    merge_lora(merged, trained)
     for other in (theirs, merged):
         torch.testing.assert_close(ours.module(ids).logits, other(ids).logits, atol=1e-5, rtol=0)

@@ -59,6 +59,7 @@ def quick_products():
         yield
 
 
+@pytest.mark.slow
 def test_bf16_validation_and_sampling_follow_fp32_on_real_weights(distilgpt2, shared_data, quick_products):
     text = (shared_data / "alice.txt").read_text("utf-8")[3000:7000]
     options = {"steps": 1, "batch_size": 1, "context": 128, "lora": 1, "prompt": False, "progress": False, "workers": 0}
@@ -69,14 +70,12 @@ def test_bf16_validation_and_sampling_follow_fp32_on_real_weights(distilgpt2, sh
         for each in ("fp32", "bf16")
     )
     assert 0 < abs(half - full) < 0.003
-    ids = [distilgpt2.tokenizer.encode(text)[:30]]
+    ids = tuple(distilgpt2.tokenizer.encode(text)[:30])
     with torch.no_grad():
-        wanted = KVCache(distilgpt2.module, [30], 0, False).start([Feed(tuple(ids[0]), ())])
+        wanted = KVCache(distilgpt2.module, [30], 0, False).start([Feed(ids, ())])
         with torch.autocast("cpu", torch.bfloat16):
-            found, uncentred = (
-                KVCache(distilgpt2.module, [30], 0, False).start([Feed(tuple(ids[0]), ())]),
-                distilgpt2.module(torch.tensor(ids)),
-            )
+            found = KVCache(distilgpt2.module, [30], 0, False).start([Feed(ids, ())])
+            uncentred = distilgpt2.module(torch.tensor([ids]))
     errors = [(each.float() - wanted).std() for each in (found, uncentred.logits[:, -1])]
     assert errors[0] < errors[1] / 2 and abs(found.mean() / wanted.mean() - 1) < 0.02
 
@@ -88,7 +87,8 @@ def test_no_linear_gets_a_transposed_weight():
                 contiguous.append(args[1].is_contiguous())
             return func(*args, **(kwargs or {}))
 
-    contiguous, net = [], tiny.module(head="double")
+    contiguous = []
+    net = tiny.module(head="double")
     with Linears():
         net(torch.ones(1, 4).long())
     assert contiguous == [True, True]
@@ -96,7 +96,8 @@ def test_no_linear_gets_a_transposed_weight():
 
 @torch.no_grad()
 def test_static_shapes_give_the_same_logits():
-    net, prompts = tiny.module(), [Feed((1, 2, 3, 4, 5), ()), Feed((6,), ())]
+    net = tiny.module()
+    prompts = [Feed((1, 2, 3, 4, 5), ()), Feed((6,), ())]
     plain, static = (KVCache(net, [5, 1], 9, fixed) for fixed in (False, True))
     torch.testing.assert_close(static.start(prompts), plain.start(prompts))
     for rows in ([Feed((n,), ()), Feed((n + 1,), ())] for n in range(9)):

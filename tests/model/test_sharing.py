@@ -21,7 +21,8 @@ def test_the_card_tells_of_the_run(hub, tmp_path):
     from huggingface_hub import ModelCard
 
     hub.commit("owl/model", tiny.model().save("base"))
-    (data := tmp_path / "poems.txt").write_text(tiny.TEXT[0], "utf-8")
+    data = tmp_path / "poems.txt"
+    data.write_text(tiny.TEXT[0], "utf-8")
     run = tiny.finetune(tmp_path / "run", data, "owl/model", prompt="the heron")
     card = ModelCard.load(run.model.save(tmp_path / "tuned") / "README.md")
     assert (card.data.base_model, card.data.pipeline_tag) == ("owl/model", "text-generation")
@@ -37,9 +38,11 @@ def contents(folder):
 @pytest.mark.parametrize("start", ["hub", "folder", "run"])
 @pytest.mark.parametrize("chats", [False, True], ids=["text", "dialogues"])
 def test_no_byte_of_what_is_saved_holds_a_file_name_a_path_or_training_text(hub, tmp_path, start, chats):
-    (private := tmp_path / "Quillon").mkdir()
+    private = tmp_path / "Quillon"
+    private.mkdir()
     lines = [f"{'Quenby' if index % 2 else 'Quimby'}: Quagga {each}" for index, each in enumerate(tiny.RECORDS)]
-    data, validation = private / "Chat with Quist 5550100.txt", private / "Quarry.txt"
+    data = private / "Chat with Quist 5550100.txt"
+    validation = private / "Quarry.txt"
     for path in (data, validation):
         path.write_text("\n".join(lines), "utf-8")
     read = gpt2nb.read_dialogues if chats else gpt2nb.read
@@ -106,7 +109,8 @@ def test_what_an_earlier_release_saved_counts_as_ours(release):
 
 def test_the_card_of_an_adapter_opens_it_with_peft_wherever_it_has_moved():
     pytest.importorskip("peft")
-    run, names = tiny.finetune(lora=2, lr=0.01), {"name": "moved"}
+    run = tiny.finetune(lora=2, lr=0.01)
+    names = {"name": "moved"}
     card = Path(shutil.move(run.save_adapter("adapter"), "moved"), "README.md").read_text("utf-8")
     exec(re.findall(r"(?s)```python\n(.*?)```", card)[-1], names)
     ids = torch.arange(20)[None]
@@ -136,7 +140,8 @@ def test_transformers_pipeline_answers_as_chat_does(template, speakers):
     start = families.folder("llama", template, max_position_embeddings=256) if template else tiny.model(n_positions=256)
     options = {"context": 128, "steps": 15, "lr": 0.01, "speakers": speakers, "validation": 0}
     model = tiny.finetune(data=tiny.DIALOGUES, start=start, **options).model
-    theirs, loaded = pipeline("text-generation", str(model.save("bot"))), gpt2nb.load("bot")
+    theirs = pipeline("text-generation", str(model.save("bot")))
+    loaded = gpt2nb.load("bot")
     defaults = theirs.model.generation_config
     assert (defaults.do_sample, defaults.temperature, defaults.top_k) == (True, 0.8, 50)
     messages = [{"role": "system", "content": "Be kind"}]
@@ -157,6 +162,7 @@ def test_the_cards_examples_run(data, capsys):
     assert "generated_text" in printed and ("'role': 'assistant'" in printed) == (data is tiny.DIALOGUES)
 
 
+@pytest.mark.slow
 def test_the_manuals_upload_recipe(hub):
     manual = (tiny.ROOT / "docs/models.md").read_text("utf-8")
     program, *arguments = shlex.split(re.search(r"(?m)^hf upload .*", manual)[0])

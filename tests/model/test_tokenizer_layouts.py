@@ -37,7 +37,8 @@ def byte_pairs(special):
 @layout
 def sentencepiece(folder):
     made = tokenizers.Tokenizer(models.Unigram())
-    made.pre_tokenizer, made.decoder = pre_tokenizers.Metaspace(), decoders.Metaspace()
+    made.pre_tokenizer = pre_tokenizers.Metaspace()
+    made.decoder = decoders.Metaspace()
     special = {"unk_token": "<unk>", "bos_token": "<s>", "eos_token": "</s>", "pad_token": "<pad>"}
     trainer = trainers.UnigramTrainer(vocab_size=60, special_tokens=[*special.values()], unk_token="<unk>")
     made.train_from_iterator(tiny.TEXT, trainer)
@@ -97,7 +98,8 @@ def build(name):
     """The folder, transformers' tokenizer for it, and the bytes of the tokenizer's files."""
     from transformers import AutoTokenizer, GPT2Config
 
-    (folder := Path(name)).mkdir()
+    folder = Path(name)
+    folder.mkdir()
     size = LAYOUTS[name](folder)
     files = {each.name: each.read_bytes() for each in folder.iterdir()}
     GPT2Config().save_pretrained(folder)
@@ -119,7 +121,9 @@ def test_ids_text_and_files_are_the_folders_own(name):
     run = tiny.finetune(data=TEXTS[:1] * 16, start=folder, steps=40, lr=0.01, validation=0)
     saved = run.model.save("saved")
     assert {file: (saved / file).read_bytes() for file in files} == files
-    again, net, model = AutoTokenizer.from_pretrained(saved), families.theirs(saved), gpt2nb.load(saved)
+    again = AutoTokenizer.from_pretrained(saved)
+    net = families.theirs(saved)
+    model = gpt2nb.load(saved)
     assert type(again) is type(theirs) and len(again) == len(theirs) == len(model.tokenizer)
     assert (net.config.eos_token_id, net.config.pad_token_id) == (end, theirs.pad_token_id)
     for text in TEXTS:
