@@ -63,6 +63,7 @@ class Inspection:
 
 @torch.no_grad()
 def inspect(module: CausalModel, tokenizer: Tokenizer, ids: list[int]) -> Inspection:
+    """Read `ids`, and collect each layer's attention and guesses on the way."""
     looks: list[Tensor] = []
     guesses: list[list[tuple[str, float]]] = []
 

@@ -208,6 +208,7 @@ def our_name(key: str) -> str:
 
 
 def read_weights(path: Path) -> Mapping[str, Tensor]:
+    """Open one file of weights, safetensors or pickle, without running any code from it."""
     if path.suffix == ".safetensors":
         return TensorFile(path)
     try:
