@@ -90,7 +90,7 @@ def training(name: str, device: str, text: str, precisions: list[str], rounds: i
     for precision in precisions:
         for batch, context in ((8, min(256, model.module.window)), (16, model.module.window)):
             forecast = gpt2nb.plan(name, batch_size=batch, context=context, precision=precision, device=device)
-            sides = name, device, forecast.work.settings, make_rows(tokens, context)
+            sides = name, device, forecast.job.settings, make_rows(tokens, context)
             times = alternate(our_step(*sides), their_step(*sides), rounds, calls=5)
             row(f"{precision}, {batch} x {context:,}", *compared(times, batch * context))
 

@@ -11,7 +11,7 @@ from racing import race, step_done
 
 import gpt2nb
 from gpt2nb.memory.naive import attention_kernel
-from gpt2nb.memory.profiler import random_training
+from gpt2nb.memory.profiler import stepper_of
 from gpt2nb.runtime.worker import Worker
 from gpt2nb.settings import as_arguments
 
@@ -32,13 +32,13 @@ CASES = [
 
 
 def steps(case: dict[str, Any], count: int) -> None:
-    work = gpt2nb.plan("distilgpt2", **DEFAULT, **case).work
+    job = gpt2nb.plan("distilgpt2", **DEFAULT, **case).job
 
     def train(worker: Worker) -> None:
-        stepper, examples = random_training(worker, work)
-        with attention_kernel(work.naive):
+        stepper = stepper_of(worker, job)
+        with attention_kernel(job.habits):
             for number in range(count):
-                stepper.step(examples, range(len(examples)), work.settings.lr, number)
+                stepper.step(job.training, range(job.settings.batch_size), job.settings.lr, number)
                 step_done()
 
     gpt2nb.launch(train, device="cpu")

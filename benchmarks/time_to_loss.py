@@ -37,7 +37,7 @@ Step = Callable[[int, float], object]
 
 def ours(name: str, **settings: object) -> tuple[torch.nn.Module, Step]:
     shape = {"batch_size": BATCH, "context": CONTEXT, "precision": options.precision, "device": "cpu"}
-    resolved, worker = gpt2nb.plan(name, **shape, **settings).resolved, Worker(0, 1, torch.device("cpu"))
+    resolved, worker = gpt2nb.plan(name, **shape, **settings).job.settings, Worker(0, 1, torch.device("cpu"))
     module = gpt2nb.load(name).module
     stepper = Stepper(worker, text_objective(worker, module, resolved), resolved)
     return module, lambda number, lr: stepper.step(rows, order.rows(number), lr, number).wait()

@@ -5,6 +5,7 @@ from functools import cache
 from pathlib import Path
 
 import torch
+from torch._guards import active_fake_mode
 
 import gpt2nb
 from gpt2nb.model.config import Config
@@ -53,6 +54,11 @@ def finetune(out=None, data=TEXT, start=None, **settings):
     usual = {"workers": 0, "device": "cpu", "batch_size": 4, "context": 32, "lr": 3e-3, "prompt": False}
     length = {} if settings.keys() & {"minutes", "epochs"} else {"steps": 6}
     return gpt2nb.finetune(start or model(), data, out, **{"progress": False, **usual, **length, **settings})
+
+
+def is_planning():
+    """Whether the step that is running is the planner's trace, which a test that spies on steps must let pass."""
+    return active_fake_mode() is not None
 
 
 def stop_at(step):

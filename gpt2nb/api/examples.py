@@ -22,7 +22,7 @@ from ..data.turn_format import SEGMENT_TOKENS
 from ..data.turns import Dialogue
 from ..display import counted
 from ..errors import Error, notice
-from ..memory.planner import with_head
+from ..memory.random_job import with_head
 from ..model.base import CausalModel
 from ..model.config import Config
 from ..model.hub import fetch

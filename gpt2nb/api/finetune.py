@@ -10,8 +10,8 @@ from ..data.dialogues import Dialogues
 from ..data.loading import Data, fingerprint, load_data
 from ..errors import Error, notice
 from ..files import Name
-from ..memory.planner import checked_context
-from ..memory.retreat import refuse_what_cannot_fit
+from ..memory.planner import refuse_what_cannot_fit
+from ..memory.random_job import checked_context
 from ..model.config import Config
 from ..model.hub import local_folder
 from ..runs.description import Description, Source

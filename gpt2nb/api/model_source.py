@@ -8,7 +8,7 @@ from pathlib import Path
 from ..data.templated import TemplateFormat, turn_format
 from ..errors import Error, notice
 from ..files import Name
-from ..memory.planner import describe
+from ..memory.random_job import describe
 from ..model.config import PUBLISHED, Config
 from ..model.folder import ADAPTER_CONFIG, read_config
 from ..model.grow import missing_tokens

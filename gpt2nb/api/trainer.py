@@ -11,8 +11,8 @@ from ..display import Shown
 from ..errors import Error, Interrupted, OutOfMemory, notice
 from ..events import History
 from ..files import Name
-from ..memory.retreat import planned_jobs
-from ..memory.timing import Expectation, step_seconds
+from ..memory.planner import planned_jobs, step_seconds
+from ..memory.timing import Expectation
 from ..runs import disks, lock
 from ..runs.checkpoints import Checkpoint
 from ..runs.description import Description, Identity

@@ -14,6 +14,7 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 from torch.utils.weak import WeakIdKeyDictionary
 
 from ..display import MiB
+from .costs import changed_in_place
 
 M = TypeVar("M", bound=nn.Module)
 
@@ -26,7 +27,7 @@ class UnknownValue(Exception):
 
 
 def fake_copy(module: M) -> M:
-    """Call it in a `FakeTensorMode`. The copy is on the CPU, wherever the module is."""
+    """Copy a module with fake tensors, on the CPU wherever the module is. Call it in a `FakeTensorMode`."""
     loose = [each for part in module.modules() for each in vars(part).values() if isinstance(each, Tensor)]
     fakes: dict[int, Tensor] = {}
     for each in (*loose, *module.buffers(), *module.parameters()):
@@ -41,7 +42,7 @@ def fake_copy(module: M) -> M:
 
 
 class KnownValues(TorchDispatchMode):
-    """Goes on top of a `FakeTensorMode`, and works out the small tensors that do not depend on the weights.
+    """Works out the small tensors that do not depend on the weights. It goes on top of a `FakeTensorMode`.
 
     So code may still look at its masks, lengths and labels. Asking for any other value raises `UnknownValue` while
     `strict` is set, and otherwise gives 0, which tells the update that the step was finite.
@@ -57,13 +58,15 @@ class KnownValues(TorchDispatchMode):
         if func is torch.ops.prim.device.default:
             return func(*args)
         inputs = [each for each in tree_leaves((args, kwargs)) if isinstance(each, Tensor)]
-        written = _written(func, args, kwargs)
+        written = changed_in_place(func, args, kwargs)
         if func.is_view and not isinstance(args[0], FakeTensor):
             with _disable_current_modes():
                 return func(*args, **kwargs)
         if func is aten.index.Tensor:
-            args = args[0], [each for index in args[1] for each in self._as_positions(index)]
-        read = inputs[1:] if func is aten.copy_.default and _is_whole(args[0]) else inputs
+            source, indices = args
+            args = source, [positions for index in indices for positions in self._as_positions(index)]
+        overwrites_all = func is aten.copy_.default and _is_whole(args[0])
+        read = inputs[1:] if overwrites_all else inputs
         known = all(map(self._is_known, read))
         try:
             result = func(*args, **kwargs)
@@ -80,7 +83,7 @@ class KnownValues(TorchDispatchMode):
         return result
 
     def _as_positions(self, index: Tensor | None) -> list[Tensor | None]:
-        """`scores[mask]` has a known shape if the mask is known, whatever the scores are."""
+        """Turn a known mask into positions, so that `scores[mask]` has a known shape whatever the scores are."""
         if index is None or index.dtype != torch.bool or not self._is_known(index):
             return [index]
         return list(self._really(partial(torch.nonzero, as_tuple=True), [index], {}))
@@ -90,16 +93,20 @@ class KnownValues(TorchDispatchMode):
         fakes = [each for each in outputs if isinstance(each, FakeTensor) and each.layout == torch.strided]
         small = all(each.untyped_storage().nbytes() <= _MOST_KNOWN for each in fakes)
         if not known or not small or len(fakes) < len(outputs) or "empty" in func.__name__:
-            for each in fakes if in_place else ():
-                self._values.pop(each.untyped_storage(), None)
+            if in_place:
+                for each in fakes:
+                    self._values.pop(each.untyped_storage(), None)
             return
         real = self._really(func, args, kwargs)
+        if in_place:  # which has changed the real values itself
+            return
         with _disable_current_modes():
-            for fake, value in () if in_place else zip(fakes, tree_leaves(real)):
+            for fake, value in zip(fakes, tree_leaves(real)):
                 if value is not None and value.shape == fake.shape:
                     self._real(fake).copy_(value)
 
     def _really(self, func: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+        """Call a function on the known values of its fake arguments."""
         with _disable_current_modes():
             args, kwargs = tree_map_only(FakeTensor, self._real, (args, kwargs))
             return func(*args, **kwargs)
@@ -117,26 +124,20 @@ class KnownValues(TorchDispatchMode):
         return torch.empty(0, dtype=fake.dtype).set_(self._values[storage], *view)
 
 
-def _written(func: Any, args: Any, kwargs: Any) -> list[Tensor]:
-    """The arguments that an operator changes in place."""
-    declared = func._schema.arguments
-    given = dict(zip((each.name for each in declared), args)) | kwargs
-    changed = [given.get(each.name) for each in declared if each.alias_info and each.alias_info.is_write]
-    return [each for each in tree_leaves(changed) if isinstance(each, Tensor)]
-
-
 def _is_whole(tensor: Tensor) -> bool:
     return tensor.nbytes == tensor.untyped_storage().nbytes()
 
 
 def _lstm_workspace(inputs: Tensor, outputs: Tensor) -> int:
-    """The bytes that oneDNN keeps for an LSTM layer's backward pass. The fake operator leaves them out."""
+    """Return the bytes that oneDNN keeps for an LSTM layer's backward pass. The fake operator leaves them out."""
 
     def padded(width: int) -> int:
+        """oneDNN fills rows up to whole cache lines of 16 floats, and avoids multiples of 256."""
         width = math.ceil(width / 16) * 16
         return width + 16 if width % 256 == 0 else width
 
-    (length, rows, width), hidden = inputs.shape, outputs.shape[-1]
+    length, rows, width = inputs.shape
+    hidden = outputs.shape[-1]
     gates = length * rows * (padded(4 * hidden) + padded(hidden))
     states = 2 * (length + 1) * rows * (3 * padded(max(width, hidden)) + 2 * hidden)
-    return 4 * (gates + states)
+    return torch.float32.itemsize * (gates + states)

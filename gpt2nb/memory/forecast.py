@@ -1,147 +1,124 @@
-"""What a training step will take, from sizes alone. docs/memory.md compares it with measurements."""
+"""What a job's step will take: its tensors and work from a trace, and the runtime's share from measured constants."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 
 from ..display import MiB
-from ..model.config import Config
 from ..runtime.backends import Backend
 from ..runtime.host import tunable_allocator
-from ..settings import Resolved
-from ..training import shortlist
-from ..training.text_job import text_sizes
-from .blocks import traced_block
+from ..training.job import Job
+from ..training.module_job import ModuleJob
+from ..training.text_job import TextJob
+from .costs import Cost
+from .module_tracing import ModuleTracer
+from .text_tracing import trace_text
+from .trace import Trace, Values
 
-_FLOAT = 4
-_CPU_TORCH, _CUDA_TORCH, _XLA = 350 * MiB, 660 * MiB, 500 * MiB  # resident in a worker before its first tensor
-_TRANSFORMERS = 100 * MiB  # more, once that is imported
+# Resident in a worker before its first tensor.
+_CPU_TORCH = 350 * MiB
+_CUDA_TORCH = 660 * MiB
 _CUDA_ON_HOST = 1500 * MiB  # more, once a GPU or TPU is in use
-_DEVICE_CONTEXT, _TPU_PROGRAMS = 500 * MiB, 100 * MiB
+_TRANSFORMERS = 100 * MiB
+_XLA = 500 * MiB
+_THREAD_BUFFERS = 24 * MiB  # for each thread of the matrix library
+_MOST_THREADS = 8
+
+# Taken on the device besides the tensors.
+_GPU_CONTEXT = 500 * MiB
+_TPU_PROGRAMS = 100 * MiB
+
+# What allocators waste, as shares of all tensors or of those that come and go within a step.
+_GPU_ROUNDING = 0.02
+_GPU_HOLES = 0.2
+_XLA_COPIES = 0.5
+_HEAP_HOLES = 1 / 6
+_LEAST_HEAP_HOLES = 40 * MiB
+
+_FLOAT_BYTES = 4
 
 
 @dataclass(frozen=True)
-class Workload:
-    """Everything that memory depends on."""
+class Forecaster:
+    """Forecasts a job, or the same job under other settings."""
 
-    config: Config
-    settings: Resolved
-    backend: Backend
-    width: int
-    """The tokens in the longest row."""
-    naive: frozenset[str] = frozenset()
-    keep_freed: bool = False
-    """Whether the CPU's allocator keeps what is freed, which is faster but leaves holes."""
+    module_tracer: ModuleTracer | None
+    """It keeps the traces of a user's module. Those of language models are shared by the whole process."""
 
+    @classmethod
+    def of(cls, job: Job) -> "Forecaster":
+        return cls(ModuleTracer(job) if isinstance(job, ModuleJob) else None)
 
-def scored_tokens(work: Workload) -> int:
-    """How much of the vocabulary a training step scores."""
-    return min(work.config.vocab_size, shortlist.SIZE) if work.settings.shortlist else work.config.vocab_size
+    def parts(self, job: Job) -> dict[str, int]:
+        """Return one worker's bytes at the step's worst moment, by part."""
+        tensors = self._tensors(job)
+        runtime = _runtime(job, tensors)
+        if self.module_tracer and job.backend.runtime.kind == "cpu":
+            runtime += self.module_tracer.examples.bytes_held
+        if job.settings.shortlist:  # validation scores the whole vocabulary, so it can take more than a step
+            whole = self._tensors(replace(job, settings=replace(job.settings, shortlist=False)))
+            runtime += max(0, whole["loss"] - passing(tensors))
+        return {**tensors, "runtime": runtime}
 
+    def peak(self, job: Job) -> int:
+        return sum(self.parts(job).values())
 
-def forecast(work: Workload, rows: int, chunk: int, recompute: int) -> dict[str, int]:
-    """The bytes of each part at the step's worst moment, for micro-batches of so many rows."""
-    config, settings, naive = work.config, work.settings, work.naive
-    own = text_sizes(config, settings)
-    tokens, half = rows * work.width, settings.precision != "fp32"
-    item = 2 if half else _FLOAT
-    stream = tokens * config.n_embd * _FLOAT  # one tensor between blocks
-    embedding = config.vocab_size * config.n_embd * _FLOAT
-    full = settings.trains_embeddings
+    def cost(self, job: Job) -> Cost:
+        """Return one worker's work in a step."""
+        trace, values = self._trace(job)
+        cost = trace.cost(values)
+        returns_freed = job.memory.keep_freed is False
+        return cost if returns_freed else cost._replace(fresh=0)
 
-    # What the forward pass leaves for the backward pass: a recomputed block leaves only its input.
-    block, scratch = _block(work, rows, item)
-    always = 2 * stream + _mask(work, rows) * item + (stream if settings.dropout else 0)
-    always += ("cache" in naive) * config.n_layer * 2 * tokens * config.n_embd * item
-    kept = always + recompute * stream + (config.n_layer - recompute) * block
-    in_backward = max(kept, always + (recompute - 1) * stream + block if recompute else 0) + scratch
+    def _trace(self, job: Job) -> tuple[Trace, Values]:
+        if isinstance(job, TextJob):
+            return trace_text(job)
+        assert self.module_tracer and isinstance(job, ModuleJob)
+        return self.module_tracer.trace(job)
 
-    if "logits" in naive:  # the logits, their log-softmax, and the gradient of each
-        held = tokens * config.vocab_size * item
-        loss = held + max(3 * tokens * config.vocab_size * _FLOAT, held + full * embedding) + half * embedding // 2
-        held += full * embedding
-    else:
-        chunk, held = min(chunk, tokens) * config.vocab_size, 0
-        in_place = work.backend.uses_host_allocator
-        loss = chunk * (_FLOAT if in_place else 2 * _FLOAT) + stream
-        if half:  # a chunk in both types, or beside the embedding's gradient; and the embedding's own copy
-            loss = max(loss, chunk * 6, chunk * 2 + full * embedding // 2, embedding // 2) + embedding // 2
-    validating = loss
-    if (drawn := scored_tokens(work)) < config.vocab_size:  # the scores, and three more on the way back
-        loss = tokens * drawn * (4 * _FLOAT + 1) + drawn * config.n_embd * item + 2 * stream
-
-    gradients, update = own.trained, own.trained * work.backend.gradient_copies
-    if settings.step_in_backward:
-        gradients = full * embedding
-    kept, loss, in_backward = (int(each * work.backend.activation_share) for each in (kept, loss, in_backward))
-    moments = [
-        {"optimizer": own.optimizer, "activations": kept, "loss": loss},
-        {"optimizer": own.optimizer, "activations": in_backward, "loss": held},
-        {"optimizer": own.optimizer + update, "activations": 0, "loss": 0},
-    ]
-    if "logits" in naive and full:  # the tied embedding gets a gradient from each of its uses, and then their sum
-        moments[1] |= {"gradients": gradients + embedding, "loss": held - embedding}
-        cache = ("cache" in naive) * config.n_layer * 2 * tokens * config.n_embd * item
-        moments.append(moments[1] | {"gradients": gradients + 3 * embedding, "activations": cache})
-    moments = [{"gradients": gradients, **each} for each in moments]
-    parts = {"weights": own.weights, **max(moments, key=lambda each: sum(each.values()))}
-    passing = parts["activations"] + parts["loss"]
-    # Validation scores the whole vocabulary, so it can take more than a step with a shortlist does.
-    beyond = max(0, validating + stream - passing) if drawn < config.vocab_size else 0
-    return {**parts, "runtime": runtime_size(work, sum(parts.values()), passing) + beyond}
+    def _tensors(self, job: Job) -> dict[str, int]:
+        trace, values = self._trace(job)
+        # How much a compiler saves by fusing is known for language models only.
+        share = job.backend.activation_share if isinstance(job, TextJob) else 1.0
+        in_the_trace = trace.parts_at_peak(values, {"activations": share, "loss": share})
+        if not job.backend.gradient_copies:
+            return in_the_trace
+        copies = job.backend.gradient_copies * job.checkpoint_sizes().trained
+        in_the_update = in_the_trace | {"optimizer": in_the_trace["optimizer"] + copies, "activations": 0, "loss": 0}
+        return max(in_the_trace, in_the_update, key=lambda parts: sum(parts.values()))
 
 
-def _block(work: Workload, rows: int, item: int) -> tuple[int, int]:
-    """The bytes that one block keeps, and the most that its backward pass needs on top of them."""
-    config, settings, kind = work.config, work.settings, work.backend.runtime.kind
-    fused = "attention" not in work.naive and work.backend.fuses_attention(bool(settings.dropout))
-    if config.kind != "gpt2":
-        return traced_block(config, rows, work.width, settings.precision, settings.lora, settings.dropout, fused)
-    tokens = rows * work.width
-    narrow, wide = tokens * config.n_embd, tokens * config.inner
-    # The inputs of both norms; their outputs, queries, keys, values and the attention's output; both sides of GELU.
-    kept = 2 * narrow * _FLOAT + (6 * narrow + 2 * wide) * item + 4 * tokens * settings.lora * item
-    if item != _FLOAT:
-        kept += sum(inputs * outputs for inputs, outputs in config.projections) * item
-    scratch = (narrow * _FLOAT + wide * item) + (
-        wide * item if settings.lora else config.n_embd * config.inner * _FLOAT
-    )
-    if settings.dropout:
-        kept += 2 * narrow * (1 if kind == "cuda" else item)
-    if not fused:  # the matrix is written out, in fp32
-        matrix = tokens * work.width * config.n_head * _FLOAT
-        kept += matrix * (3 if settings.dropout else 1) + 3 * narrow * (_FLOAT - item)
-        kept += 2 * narrow * _FLOAT if rows == 1 and item == _FLOAT else 0  # the values stay a view of all three
-        scratch = max(scratch, 2 * matrix - 2 * wide * item)
-    return kept, scratch
-
-
-def _mask(work: Workload, rows: int) -> int:
-    return rows * work.width**2 if work.config.head == "double" else 0
-
-
-def runtime_size(work: Workload, tensors: int, passing: int) -> int:
-    """Code, libraries and the allocator's waste. `passing` is the bytes that come and go within a step."""
-    if work.backend.runtime.kind == "tpu":  # whose compiler lays all tensors out beforehand
-        return _TPU_PROGRAMS
-    if work.backend.runtime.kind != "cpu":
-        return _DEVICE_CONTEXT + tensors // 50 + passing // 5
-    base = process_size(work.backend) + 24 * MiB * min(8, work.backend.runtime.host.cores // work.backend.workers)
-    if (
-        work.settings.precision != "fp32" and work.settings.trains_embeddings
-    ):  # the CPU widens a gradient before it adds it
-        base += work.config.vocab_size * work.config.n_embd * _FLOAT
-    if work.config.kind != "gpt2":
-        base += _TRANSFORMERS
-    if work.backend.compiles:
-        return base + _XLA + tensors // 2
-    if work.keep_freed or not tunable_allocator():
-        return base + 40 * MiB + passing // 6
-    return base
+def passing(parts: dict[str, int]) -> int:
+    """Return the bytes that come and go within a step."""
+    return parts["activations"] + parts["loss"]
 
 
 def process_size(backend: Backend) -> int:
-    """A worker's resident memory before it has any tensor."""
+    """Return a worker's resident memory before it has any tensor."""
     if backend.runtime.kind != "cpu":
         return _CUDA_TORCH + _CUDA_ON_HOST
     return _CUDA_TORCH if torch.version.cuda and backend.runtime.present else _CPU_TORCH
+
+
+def _runtime(job: Job, tensors: dict[str, int]) -> int:
+    """Return the bytes of code, libraries and the allocator's waste."""
+    backend = job.backend
+    total = sum(tensors.values())
+    if backend.runtime.kind == "tpu":  # whose compiler lays all tensors out beforehand
+        return _TPU_PROGRAMS
+    if backend.runtime.kind != "cpu":
+        return _GPU_CONTEXT + int(_GPU_ROUNDING * total + _GPU_HOLES * passing(tensors))
+
+    threads = min(_MOST_THREADS, backend.runtime.host.cores // backend.workers)
+    runtime = process_size(backend) + threads * _THREAD_BUFFERS
+    if isinstance(job, TextJob):
+        if job.config.kind != "gpt2":
+            runtime += _TRANSFORMERS
+        if job.settings.precision != "fp32" and job.settings.trains_embeddings:
+            # Within one operator, which no trace sees, the CPU widens the embedding's gradient before it adds it.
+            runtime += job.config.vocab_size * job.config.n_embd * _FLOAT_BYTES
+    if backend.compiles:
+        return runtime + _XLA + int(_XLA_COPIES * total)
+    if job.memory.keep_freed is False and tunable_allocator():
+        return runtime
+    return runtime + _LEAST_HEAP_HOLES + int(_HEAP_HOLES * passing(tensors))

@@ -18,6 +18,7 @@ HABITS = ("cache", "attention", "logits")
 
 
 def habits(naive: bool | str | Collection[str]) -> frozenset[str]:
+    """Return the habits that the argument `naive` asks for."""
     if isinstance(naive, bool):
         return frozenset(HABITS if naive else ())
     chosen = [naive] if isinstance(naive, str) or not isinstance(naive, Collection) else naive
@@ -26,8 +27,13 @@ def habits(naive: bool | str | Collection[str]) -> frozenset[str]:
     return frozenset(chosen)
 
 
+def with_habits(lean: NextToken, chosen: frozenset[str]) -> Objective:
+    """Return the same loss with the chosen habits. That of attention needs `attention_kernel` around the step."""
+    return _Naive(lean, chosen) if chosen - {"attention"} else lean
+
+
 def attention_kernel(chosen: frozenset[str]) -> AbstractContextManager[object]:
-    """It must span the backward pass too, where blocks are recomputed."""
+    """Return a context in which attention has the chosen habit. It must span the backward pass, which recomputes."""
     return sdpa_kernel(SDPBackend.MATH) if "attention" in chosen else nullcontext()
 
 
@@ -40,9 +46,11 @@ class _KeptCache:
         return keys, values
 
 
-class Naive(Objective):
+class _Naive(Objective):
     def __init__(self, lean: NextToken, chosen: frozenset[str]) -> None:
-        self.module, self._lean, self._chosen = lean.module, lean, chosen
+        self.module = lean.module
+        self._lean = lean
+        self._chosen = chosen
         self._output: list[object] = []  # a training script holds its model's output until the next call
 
     def begin_step(self, examples: Examples, number: int) -> None:

@@ -1,33 +1,32 @@
-"""A `Plan`: what follows from a forecast, whether that came from GPT-2's formula or from tracing a module."""
+"""A `Plan`: a job with the settings that the search chose, its forecast, and what follows from that."""
 
 import math
 import shutil
-from abc import ABC, abstractmethod
-from collections.abc import Iterator
-from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
-from typing import Any, ClassVar, NamedTuple
+from typing import NamedTuple
 
-from ..display import Card, Shown, size
+from ..display import Card, Shown, counted, size
 from ..errors import Error, OutOfMemory
-from ..runs.disks import Retention, Sizes
+from ..runs.disks import Retention
 from ..runtime.backends import Backend
-from ..settings import PLANNED, Resolved, Settings, as_arguments
-from .costs import Cost
-from .forecast import process_size
+from ..settings import as_arguments
+from ..training.job import Job
+from ..training.text_job import TextJob
+from .changes import Change, has_own_optimizer, leaner_changes, techniques, with_change
+from .forecast import Forecaster, passing, process_size
+from .naive import HABITS
 from .parts import bars, fine_size
+from .random_job import habits_of
+from .search import USABLE, limits, search, uses_batch_norm
 from .timing import about, rates_of
 
-_USABLE = 0.97  # of the free memory. A budget is taken as it is given.
-_DOUBT, _DOUBT_UNMEASURED = 0.04, 0.08  # the share of the limit that is left free, in case the forecast is low
 _SYSTEMS_SHARE = 0.2  # of a laptop's memory, which cannot be swapped out
 _FREE_DRIVE = 15 * 10**9
-_SAVES_TIME = -0.1
-
-Change = dict[str, Any]
-"""Settings by name."""
+_SAVES_TIME = -0.1  # a technique that saves no memory is listed if it changes a step's time by this share
+_WORTH_SUGGESTING = 1.25  # times as fast
+_SHORTLIST_PRICE = "That changes what is learned: at equal steps, distilgpt2's validation loss moved by up to 0.03."
 
 
 class Price(NamedTuple):
@@ -38,42 +37,48 @@ class Price(NamedTuple):
     """As a share of a step's time without it."""
 
 
-def limits(given: Settings, backend: Backend) -> tuple[int, int]:
-    """The most that a plan may take, and the less that the planner aims for."""
-    free = int(backend.free * _USABLE)
-    limit = given.memory or free
-    if backend.runtime.present:  # for a named machine, a budget may stand for a larger card of its kind
-        limit = min(limit, free)
-    if backend.forecast_caveat:
-        return limit, int(limit * (1 - _DOUBT_UNMEASURED))
-    return limit, limit if limit == given.memory else int(limit * (1 - _DOUBT))
-
-
-@dataclass(frozen=True, repr=False)
-class Plan(Shown, ABC):
+@dataclass(frozen=True, repr=False, eq=False)
+class Plan(Shown):
     """A forecast for one worker. Sizes are in bytes. docs/memory.md lists the members that are public."""
 
-    parts: dict[str, int]
-    limit: int
-    """The `memory` budget, or what is free."""
-    name: str
-    given: Settings
+    job: Job
+    forecaster: Forecaster
 
-    chosen: ClassVar[tuple[str, ...]]
-    """The settings that it fills in."""
+    @classmethod
+    def of(cls, job: Job, forecaster: Forecaster | None = None) -> "Plan":
+        """Plan a job with the fastest settings that fit, or with the leanest if none do."""
+        forecaster = forecaster or Forecaster.of(job)
+        return cls(search(job, forecaster), forecaster)
+
+    def changed(self, change: Change) -> "Plan":
+        """Plan anew, as if the user had made this change."""
+        return Plan.of(with_change(self.job, change), self.forecaster)
+
+    @property
+    def backend(self) -> Backend:
+        return self.job.backend
+
+    @property
+    def settings(self) -> Change:
+        """Keyword arguments for `finetune` or `train`: those given, and those chosen."""
+        names = ["batch_size", "context", "precision"] if isinstance(self.job, TextJob) else ["batch_size", "precision"]
+        chosen = {name: getattr(self.job.settings, name) for name in names}
+        return self.job.given.changed() | chosen | self.job.planned
+
+    # Memory
+
+    @cached_property
+    def parts(self) -> dict[str, int]:
+        return self.forecaster.parts(self.job)
 
     @property
     def peak(self) -> int:
         return sum(self.parts.values())
 
     @property
-    def fits(self) -> bool:
-        return self.peak <= self.limit and self.host <= self._host_limit
-
-    @property
-    def settings(self) -> Change:
-        """Keyword arguments for `finetune` or `train`: those given, and those chosen."""
-        return self.given.changed() | {name: getattr(self.resolved, name) for name in self.chosen}
+    def limit(self) -> int:
+        """The `memory` budget, or what is free."""
+        return limits(self.job.given, self.backend).most
 
     @property
     def host(self) -> int:
@@ -84,74 +89,30 @@ class Plan(Shown, ABC):
     @property
     def disk(self) -> int:
         """The most that the run's folder takes, with two full checkpoints and the best model."""
-        return Retention().bytes_needed(self.sizes)
-
-    @cached_property
-    def step_seconds(self) -> float | None:
-        """None for a device whose rates are neither published nor quick to measure."""
-        rates = rates_of(self.backend, self.resolved.precision)
-        return rates.seconds(self.cost) if rates else None
+        sizes = self.job.checkpoint_sizes()
+        if has_own_optimizer(self.job):
+            sizes = replace(sizes, optimizer=self.parts["optimizer"])
+        return Retention().bytes_needed(sizes)
 
     @property
-    def seconds(self) -> float | None:
-        """Of all the steps, if the run's length is known. Validating and saving come on top."""
-        if self.given.minutes:
-            return 60 * self.given.minutes
-        return self.steps * self.step_seconds if self.steps and self.step_seconds else None
-
-    @cached_property
-    def alternatives(self) -> list[Change]:
-        """If it does not fit, changes that would, the mildest first. Most change what is learned."""
-        found: list[Change] = []
-        for each in () if self.fits else self._changes():
-            change = {name: value for name, value in each.items() if getattr(self.given, name) != value}
-            has_a_milder = any(change.items() >= each.items() for each in found)
-            if change and not has_a_milder and self._fits_with(change):
-                found.append(change)
-        return found
-
-    # What each kind of forecast gives
+    def unmeasured(self) -> int:
+        """What the device's own gauge will leave out."""
+        return passing(self.parts) if self.backend.gauge_misses_activations else 0
 
     @property
-    @abstractmethod
-    def backend(self) -> Backend: ...
-
-    @property
-    @abstractmethod
-    def resolved(self) -> Resolved: ...
-
-    @property
-    @abstractmethod
-    def steps(self) -> int | None: ...
-
-    @property
-    @abstractmethod
-    def sizes(self) -> Sizes: ...
-
-    @property
-    @abstractmethod
-    def cost(self) -> Cost:
-        """One worker's work in a step."""
-
-    @property
-    @abstractmethod
-    def title(self) -> str: ...
-
-    @abstractmethod
-    def changed(self, change: Change) -> "Plan": ...
-
-    # For the trainer and the widgets
+    def fits(self) -> bool:
+        return self.peak <= self.limit and self.host <= self._host_limit
 
     @property
     def has_margin(self) -> bool:
         """Whether it would still fit if the forecast were as low as it may be."""
-        return self.fits and self.peak <= limits(self.given, self.backend)[1]
+        return self.fits and self.peak <= limits(self.job.given, self.backend).aim
 
     @property
     def fits_by_swapping(self) -> bool:
         """Whether only a laptop's other programs are in the way, which its system can compress or swap out."""
         runtime = self.backend.runtime
-        if runtime.host.limited or runtime.platform != "local" or self.peak > (self.given.memory or math.inf):
+        if runtime.host.limited or runtime.platform != "local" or self.peak > (self.job.given.memory or math.inf):
             return False
         on_device = self.peak <= (runtime.memory if self._in_host_memory else self.limit)
         return on_device and self.host <= (1 - _SYSTEMS_SHARE) * runtime.host.memory
@@ -161,33 +122,73 @@ class Plan(Shown, ABC):
             raise OutOfMemory(f"{self.title} on {self.backend.label}. {self.verdict()} {self.advice()}")
 
     @property
-    def unmeasured(self) -> int:
-        """What the device's own gauge will leave out."""
-        return self.parts["activations"] + self.parts["loss"] if self.backend.gauge_misses_activations else 0
+    def _in_host_memory(self) -> bool:
+        return self.backend.runtime.kind in ("cpu", "mps")
 
-    def techniques(self) -> dict[str, tuple[Change, Change]]:
-        """The settings without each way of saving memory, and with it."""
-        share, rows = self.backend.share(self.resolved.batch_size), self.resolved.micro_batch
-        rows = rows if rows < share else math.ceil(share / 2)
-        whole: Change = {"micro_batch": share, "step_in_backward": False}
-        return {
-            f"micro_batch={rows}": (whole, whole | {"micro_batch": rows}),
-            "step_in_backward=True": (whole, whole | {"step_in_backward": True}),
-            "optimizer='adafactor'": ({"optimizer": "adamw"}, {"optimizer": "adafactor"}),
-        }
+    @property
+    def _host_limit(self) -> int:
+        return int(self.backend.runtime.host.free * USABLE)
+
+    # Time
+
+    @cached_property
+    def step_seconds(self) -> float | None:
+        """The time of a step, or None for a device whose rates are neither published nor quick to measure."""
+        rates = rates_of(self.backend)
+        return rates.seconds(self.forecaster.cost(self.job), self.job.settings.precision) if rates else None
+
+    @property
+    def seconds(self) -> float | None:
+        """The time of all the steps, if the run's length is known. Validating and saving come on top."""
+        if self.job.given.minutes:
+            return 60 * self.job.given.minutes
+        # A language model is planned without its data, so only the user can have said how many steps it takes.
+        steps = self.job.given.steps if isinstance(self.job, TextJob) else self.job.settings.steps
+        return steps * self.step_seconds if steps and self.step_seconds else None
+
+    # Other settings
+
+    @cached_property
+    def alternatives(self) -> list[Change]:
+        """If it does not fit, changes that would, the mildest first. Most change what is learned."""
+        if self.fits:
+            return []
+        found: list[Change] = []
+        for ladder in leaner_changes(self.job):
+            for change in filter(None, ladder):
+                if any(change.items() >= milder.items() for milder in found):
+                    break
+                if self._fits_with(change):
+                    found.append(change)
+                    break
+        return found
+
+    def _fits_with(self, change: Change) -> bool:
+        try:
+            return self.changed(change).fits
+        except Error:  # the change conflicts with the settings that were given
+            return False
 
     def prices(self) -> dict[str, Price]:
-        """What each technique changes, with the other settings as they are."""
-        held = {name: getattr(self.resolved, name) for name in self.chosen if name in (*PLANNED, "precision")}
+        """Return what each technique that saves memory or time changes, with the other settings as they are."""
+        held = {**self.job.planned, "precision": self.job.settings.precision}
         prices = {}
-        for name, changes in self.techniques().items():
-            with suppress(Error):  # it conflicts with the other settings
-                before, after = (self.changed(held | each) for each in changes)
-                time = (
-                    after.step_seconds / before.step_seconds - 1 if after.step_seconds and before.step_seconds else None
-                )
+        for name, (without_it, with_it) in techniques(self.job).items():
+            try:
+                before = self.changed(held | without_it)
+                after = self.changed(held | with_it)
+            except Error:  # it conflicts with the other settings
+                continue
+            time = after.step_seconds / before.step_seconds - 1 if after.step_seconds and before.step_seconds else None
+            if after.peak < before.peak or (time or 0) < _SAVES_TIME:
                 prices[name] = Price(after.peak - before.peak, time)
-        return {name: price for name, price in prices.items() if price.bytes < 0 or (price.time or 0) < _SAVES_TIME}
+        return prices
+
+    # In words
+
+    @property
+    def title(self) -> str:
+        return title_of(self.job)
 
     def verdict(self) -> str:
         if self.peak > self.limit:
@@ -198,14 +199,15 @@ class Plan(Shown, ABC):
         return f"Fits: {size(self.peak)} of {size(self.limit)}.{doubt}"
 
     def advice(self) -> str:
+        """Say what to do about a plan that does not fit."""
         lines = [as_arguments(change) for change in self.alternatives]
         if lines:
             return "\n    ".join(["Any one of these would fit:", *lines])
         return "Close other programs." if self.fits_by_swapping else "Choose a smaller model."
 
     def timing(self) -> str:
-        """How long it takes, and where that figure comes from."""
-        rates = rates_of(self.backend, self.resolved.precision)
+        """Say how long it takes, and where that figure comes from."""
+        rates = rates_of(self.backend)
         if not rates or not self.step_seconds:
             return "not known for this device"
         whole = f", and {about(self.seconds)} in all" if self.seconds else ""
@@ -213,59 +215,51 @@ class Plan(Shown, ABC):
         return f"about {about(self.step_seconds)} a step{whole} ({source})"
 
     def caveats(self) -> list[str]:
-        return [self.backend.forecast_caveat]
+        """List the reasons why the forecast may be off."""
+        notes = [self.backend.forecast_caveat, self.batch_norm_warning()]
+        tracer = self.forecaster.module_tracer
+        if tracer and self.backend.runtime.kind != "cpu":
+            notes.append("The step was traced with the CPU's operators, and this device's may keep other tensors.")
+        if tracer and tracer.examples.vary:
+            notes.append("Items differ in size, so this is for the largest among a sample of them.")
+        return list(filter(None, notes))
 
-    @property
-    def _in_host_memory(self) -> bool:
-        return self.backend.runtime.kind in ("cpu", "mps")
+    def batch_norm_warning(self) -> str:
+        rows = self.job.settings.micro_batch
+        share = self.backend.share(self.job.settings.batch_size)
+        if not uses_batch_norm(self.job) or rows >= min(share, len(self.job.training)):
+            return ""
+        return f"Batch norm will see {rows} items at a time and not {share}, which changes what is learned."
 
-    @property
-    def _host_limit(self) -> int:
-        return int(self.backend.runtime.host.free * _USABLE)
-
-    @property
-    def _replanned(self) -> Change:
-        return {name: None for name in PLANNED if getattr(self.given, name) is not None}
-
-    def _fits_with(self, change: Change) -> bool:
-        try:
-            return self.changed(change).fits
-        except Error:  # these settings conflict with those given
-            return False
-
-    def _changes(self) -> Iterator[Change]:
-        alone: Change = {"workers": 1} if self.backend.workers > 1 and not self.backend.joined else {}
-        one_row: Change = {"batch_size": 1} if self.resolved.batch_size != 1 else {}
-        in_backward = {"step_in_backward": True, **alone}
-        leaner: list[Change] = [
-            {},
-            {"memory": None},
-            alone,
-            {"optimizer": "adafactor"},
-            in_backward,
-            in_backward | one_row,
-            {"optimizer": "adafactor"} | in_backward | one_row,
-        ]
-        return (self._replanned | each for each in leaner)
+    def _quicker(self) -> str:
+        """Suggest a shortlist and frozen embeddings, where they would save much of a CPU's time."""
+        job = self.job
+        if not isinstance(job, TextJob) or self.backend.runtime.kind != "cpu":
+            return ""
+        if habits_of(job) or job.config.untrained or job.settings.shortlist:
+            return ""
+        change: Change = {"shortlist": True}
+        if job.settings.trains_embeddings:
+            change["freeze"] = "embeddings"
+        before = self.step_seconds
+        after = self.changed(change).step_seconds
+        if not before or not after or before < _WORTH_SUGGESTING * after:
+            return ""
+        return f"With {as_arguments(change)}, a step would take about {about(after)}. {_SHORTLIST_PRICE}"
 
     def _notes(self) -> list[str]:
         backend = self.backend
         notes = ["" if self.fits else self.advice(), *self.caveats()]
-        if self.given.batch_size is None:
-            notes.append(backend.batch_advice(self.resolved.batch_size))
+        if self.job.given.batch_size is None:
+            notes.append(backend.batch_advice(self.job.settings.batch_size))
         if backend.runtime.platform == "colab" and self.disk > _FREE_DRIVE:
             notes.append("A free Google Drive has 15 GB, so a run there will keep fewer or lighter checkpoints.")
         elif backend.runtime.present and self.disk > shutil.disk_usage(Path.cwd()).free:
             notes.append("This disk has less than that free, so a run here will keep fewer or lighter checkpoints.")
-        return list(filter(None, notes))
-
-    def _how(self) -> list[str]:
-        settings = self.resolved
-        in_backward = "step in backward" if settings.step_in_backward else ""
-        return [settings.precision, settings.optimizer, in_backward, f"micro-batch {settings.micro_batch}"]
+        return list(filter(None, [*notes, self._quicker()]))
 
     def _card(self) -> Card:
-        rows = [("verdict", self.verdict()), ("how", ", ".join(filter(None, self._how())))]
+        rows = [("verdict", self.verdict()), ("how", _how(self.job))]
         rows += [(part, fine_size(count)) for part, count in self.parts.items()]
         if self.host != self.peak:
             rows.append(("host memory", size(self.host)))
@@ -274,3 +268,33 @@ class Plan(Shown, ABC):
 
     def _repr_html_(self) -> str:
         return self._card().html(bars({"": self.parts}, self.limit))
+
+
+def title_of(job: Job) -> str:
+    """Name the job's model and the size of its batch."""
+    settings = job.settings
+    if not isinstance(job, TextJob):
+        return f"{job.name}, batches of {settings.batch_size:,}"
+    title = f"{job.name}, {settings.batch_size} x {settings.context:,} tokens"
+    habits = habits_of(job)
+    if len(habits) == len(HABITS):
+        return f"{title}, naive"
+    return f"{title}, naive {' and '.join(sorted(habits))}" if habits else title
+
+
+def _how(job: Job) -> str:
+    """List the settings that decide the job's memory."""
+    settings = job.settings
+    has_chunks = isinstance(job, TextJob) and "logits" not in habits_of(job)
+    words = [
+        settings.precision,
+        "your optimizer" if has_own_optimizer(job) else settings.optimizer,
+        "step in backward" if settings.step_in_backward else "",
+        f"micro-batch {settings.micro_batch}",
+        f"LoRA of rank {settings.lora}" if settings.lora else "",
+        "embeddings frozen" if settings.freeze else "",
+        "shortlist" if settings.shortlist else "",
+        f"loss in chunks of {settings.loss_chunk:,}" if has_chunks else "",
+        f"{counted(settings.recompute, 'block')} recomputed" if settings.recompute else "",
+    ]
+    return ", ".join(filter(None, words))

@@ -1,33 +1,25 @@
 """`profile`: real training steps in a worker, with the code that `finetune` and `train` run."""
 
 import time
-from collections.abc import Collection, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Collection
+from dataclasses import replace
 from typing import Any
 
-import numpy as np
-import torch
-
-from ..data.batches import Choices, TextBatch
 from ..errors import Error
-from ..model.folder import random_module
-from ..runtime.backends import Backend
-from ..runtime.host import keep_freed_memory, returning_freed_memory
+from ..runtime.host import returning_freed_memory
 from ..runtime.launch import run_on
 from ..runtime.tpu_free import TpuFree
 from ..runtime.worker import Worker, own_random_state
-from ..settings import Resolved
+from ..training.job import Job
 from ..training.module_job import ModuleJob
-from ..training.objectives import Loss, NextToken, Objective
+from ..training.objectives import Loss
 from ..training.step import Stepper
-from ..training.text_job import text_objective
-from .forecast import Workload
-from .measured import Profile, child_of
-from .module_plan import ModulePlan
-from .naive import Naive, attention_kernel
+from .measured import Profile, block_of, child_of
+from .naive import attention_kernel
 from .parts import STEP_PARTS
-from .planner import TextPlan, module_call, plan
-from .plans import Plan
+from .planner import job_for
+from .plans import Plan, title_of
+from .random_job import habits_of
 from .steps import LargestFirst, tracker_of
 
 
@@ -46,102 +38,75 @@ def profile(
     """
     if "machine" in settings:
         raise Error("profile measures this machine. For another one, forecast with gpt2nb.plan(model, machine=...).")
-    call = module_call(model, dataset, loss, naive, settings)
-    if not call or call.given.memory:
-        return measure(plan(model, dataset, loss, naive=naive, **settings))
-    return _measure_module(call, call.settings, call.backend)
+    job = job_for(model, dataset, loss, None, naive, settings)
+    if isinstance(job, ModuleJob) and not job.given.memory:  # as in `train`, so a module need not be traceable
+        return _profile_module(job)
+    return measure(Plan.of(job))
 
 
-def measure(forecast: Plan) -> Profile:
-    forecast.require_fit()
-    if isinstance(forecast, ModulePlan):
-        return _measure_module(forecast.tracer.call, forecast.resolved, forecast.backend)
-    if forecast.backend.inline and forecast.backend.name == "eager":
-        return TpuFree(_measure_text)(forecast)
-    return _measure_text(forecast)
+def measure(plan: Plan) -> Profile:
+    """Profile the job of a plan that fits."""
+    plan.require_fit()
+    job = plan.job
+    if isinstance(job, ModuleJob):
+        return _profile_module(job)
+    in_this_process = job.backend.inline and job.backend.name == "eager"
+    found = TpuFree(_profile)(job) if in_this_process else _profile(job)
+    found.device_peak += plan.unmeasured
+    if job.backend.compiles:
+        found.parts = {part: plan.parts[part] for part in STEP_PARTS}
+        found.peak = sum(found.parts.values())
+        found.notes.append("The compiler decides which tensors exist, so their figures here are a forecast.")
+    return found
 
 
-def _measure_text(forecast: Plan) -> Profile:
-    return run_on(forecast.backend, _profile_steps, (forecast,))[0]
-
-
-def _measure_module(call: ModuleJob, settings: Resolved, backend: Backend) -> Profile:
-    if any(each.is_meta for each in call.module.parameters()):
+def _profile_module(job: ModuleJob) -> Profile:
+    if any(weight.is_meta for weight in job.module.parameters()):
         raise Error("A module on the 'meta' device has no weights to run. Forecast it with gpt2nb.plan.")
+    has_own_allocator = job.backend.uses_host_allocator and not job.backend.inline
+    memory = replace(job.memory, keep_freed=False if has_own_allocator else None)
     with own_random_state():
-        examples = LargestFirst.of(call.training)
-        return run_on(backend, _profile_module, (call.for_workers(True), examples, settings, backend))[0]
+        found = _profile(replace(job, memory=memory).for_workers(needs_start=True))
+    if job.backend.compiles:
+        found.notes.append("The compiler decides which tensors exist, so only the device's own figure is known.")
+    return found
 
 
-def _profile_module(
-    worker: Worker, task: ModuleJob, examples: LargestFirst, settings: Resolved, backend: Backend
-) -> Profile:
-    result = Profile(f"{type(task.module).__name__}, batches of {settings.batch_size:,}")
-    keep_freed_memory(False if backend.uses_host_allocator and not worker.in_caller else None)
-    model = task.build(worker, None)
-    stepper = Stepper(worker, model.objective, settings, model.make_optimizer)
-    rows = range(min(settings.batch_size, len(examples)))
-    stepper.step(examples, rows, settings.lr, 0).wait()
-    if worker.compiles:
-        result.notes.append("The compiler decides which tensors exist, so only the device's own figure is known.")
-    else:
-        tracker = tracker_of(stepper)
-        with tracker.watching():
-            stepper.step(examples, rows, settings.lr, 1).wait()
-        tracker.report(result, child_of(model.objective.module))
-    result.device_peak = worker.peak_memory()
-    return result
+def _profile(job: Job) -> Profile:
+    return run_on(job.backend, _profile_steps, (job,))[0]
 
 
-@dataclass
-class _RandomRows:
-    work: Workload
-    lengths: np.ndarray | None = None
-
-    def __len__(self) -> int:
-        return self.work.settings.batch_size
-
-    def batch(self, rows: Sequence[int], among: Sequence[int], fixed: bool) -> TextBatch:
-        shape = len(rows), self.work.width
-        batch = TextBatch(*torch.randint(self.work.config.vocab_size, (2, *shape)))
-        if self.work.config.head == "lm":
-            return batch
-        zeros, ones = torch.zeros(shape, dtype=torch.long), torch.ones(len(rows), 1)
-        ends = torch.randint(self.work.width, (len(rows), 1, self.work.settings.candidates))
-        return batch._replace(segments=zeros, choices=Choices(zeros, zeros, zeros, ends, ones, ones))
-
-
-def random_training(worker: Worker, work: Workload) -> tuple[Stepper, _RandomRows]:
-    """A model with random weights, ready for its first step, and one batch for it."""
-    own_allocator = work.backend.uses_host_allocator and not worker.in_caller
-    with returning_freed_memory(then_keep=work.keep_freed if own_allocator else None):
-        objective: Objective = text_objective(worker, random_module(work.config), work.settings)
-        if work.naive and isinstance(objective, NextToken):
-            objective = Naive(objective, work.naive)
-        stepper = Stepper(worker, objective, work.settings)
+def stepper_of(worker: Worker, job: Job) -> Stepper:
+    """Build the job's model and optimizer, ready for a first step."""
+    with returning_freed_memory(then_keep=job.memory.keep_freed):
+        model = job.build(worker, None)
+        stepper = Stepper(worker, model.objective, job.settings, model.make_optimizer)
     worker.sync()
-    return stepper, _RandomRows(work)
+    return stepper
 
 
-def _profile_steps(worker: Worker, forecast: TextPlan) -> Profile:
-    work, result = forecast.work, Profile(forecast.title)
-    stepper, examples = random_training(worker, work)
+def _profile_steps(worker: Worker, job: Job) -> Profile:
+    """Run two steps in a worker, and track the second."""
+    stepper = stepper_of(worker, job)
+    examples = job.training
+    rows = range(job.settings.batch_size)
+    grouping: Callable[[str], str] = block_of
+    if isinstance(job, ModuleJob):
+        examples = LargestFirst.of(job.training)
+        rows = rows[: len(examples)]
+        grouping = child_of(stepper.objective.module)
 
-    def step(number: int) -> None:
-        stepper.step(examples, range(len(examples)), work.settings.lr, number).wait()
-
-    with attention_kernel(work.naive):
-        step(0)
+    found = Profile(title_of(job))
+    with attention_kernel(habits_of(job)):
+        stepper.step(examples, rows, job.settings.lr, 0).wait()
         if worker.compiles:
             began = time.perf_counter()
-            step(1)
-            parts = {part: forecast.parts[part] for part in STEP_PARTS}
-            result = replace(result, parts=parts, peak=sum(parts.values()), seconds=time.perf_counter() - began)
-            result.notes.append("The compiler decides which tensors exist, so their figures here are a forecast.")
+            stepper.step(examples, rows, job.settings.lr, 1).wait()
+            found.seconds = time.perf_counter() - began
         else:
             tracker = tracker_of(stepper)
             with tracker.watching():
-                step(1)
-            tracker.report(result)
-    result.device_peak = worker.peak_memory() + forecast.unmeasured
-    return result
+                stepper.step(examples, rows, job.settings.lr, 1).wait()
+            tracker.report(found, grouping)
+    found.device_peak = worker.peak_memory()
+    return found

@@ -24,29 +24,28 @@ class LargestFirst:
 
     examples: DatasetExamples
     vary: bool
+    """Whether the items differ in size."""
     bytes_held: int
-    """By a dataset that is known to be in memory."""
+    """The size of the dataset, if it is known to be in memory. A worker has a copy of it."""
     lengths: np.ndarray | None = None
 
     @classmethod
     def of(cls, examples: DatasetExamples) -> "LargestFirst":
-        count, dataset = len(examples), examples.dataset
+        count = len(examples)
         sample = np.unique(np.linspace(0, count - 1, _SAMPLE).astype(int))
         with own_random_state(), _disable_current_modes():
             sizes = np.array([_bytes_in(examples.batch([row], [], False)) for row in sample])
-        order = np.concatenate([sample[np.argsort(-sizes, kind="stable")], np.setdiff1d(np.arange(count), sample)])
-        held = (
-            int(sizes.mean() * len(dataset))
-            if isinstance(dataset, list | tuple | Tensor | np.ndarray | TensorDataset)
-            else 0
-        )
-        return cls(replace(examples, indices=examples.indices[order]), len(set(sizes)) > 1, held)
+        largest_first = sample[np.argsort(-sizes, kind="stable")]
+        order = np.concatenate([largest_first, np.setdiff1d(np.arange(count), sample)])
+        is_in_memory = isinstance(examples.dataset, list | tuple | Tensor | np.ndarray | TensorDataset)
+        held = int(sizes.mean() * len(examples.dataset)) if is_in_memory else 0
+        return cls(replace(examples, indices=examples.indices[order]), vary=len(set(sizes)) > 1, bytes_held=held)
 
     def __len__(self) -> int:
         return len(self.examples)
 
     def batch(self, rows: Sequence[int], among: Sequence[int], fixed: bool) -> Any:
-        """Out of the tracker's sight, or one row of a tensor would make the whole dataset count."""
+        """Make a batch out of the tracker's sight, or one row of a tensor would make the whole dataset count."""
         with _disable_current_modes():
             return self.examples.batch(rows, among, fixed)
 
@@ -58,7 +57,9 @@ def _bytes_in(batch: object) -> int:
 
 
 def tracker_of(stepper: Stepper, fakes: bool = False) -> Tracker:
-    tracker, optimizer = Tracker(one_step=True, fakes=fakes), stepper.update.optimizer
+    """Make a tracker that knows the stepper's weights and optimizer state, and hears when the optimizer steps."""
+    tracker = Tracker(one_step=True, fakes=fakes)
+    optimizer = stepper.update.optimizer
     tracker.learn(stepper.objective.module)
     with _disable_current_modes():
         tracker.label(optimizer.state_dict(), "optimizer")

@@ -3,7 +3,6 @@
 import contextvars
 import hashlib
 import json
-import math
 import os
 import platform
 import statistics
@@ -11,152 +10,223 @@ import sys
 import time
 from collections.abc import Callable
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import cache
+from pathlib import Path
 from typing import NamedTuple
 
-import numpy as np
 import torch
 import torch.nn.functional as F
 from torch.utils._python_dispatch import _disable_current_modes
 
 from ..display import MiB, counted, duration
 from ..errors import Error
-from ..files import cache_folder, json_content, replace_file
+from ..files import MALFORMED, cache_folder, json_content, replace_file
 from ..runtime.backends import Backend
 from ..runtime.host import keep_freed_memory
 from ..runtime.launch import run_on
 from ..runtime.worker import HALF_TYPES, Worker, own_random_state
 from ..training.job import Job
 from ..training.text_job import TextJob
-from .bf16 import has_bf16
-from .costs import Cost, text_step_cost
-from .forecast import Workload
+from .costs import Cost
 
-_FORMAT, _KEPT_SECONDS = 1, 7 * 24 * 3600
+_FORMAT = 2
+_KEPT_SECONDS = 7 * 24 * 3600
 _PROBE_SECONDS = 0.15  # for each kind of work
-_REACHED = 0.45, 0.7  # the shares of a published rate and bandwidth that training is taken to reach
+_LEAST_TRIES = 3
+_PRECISIONS = {"fp32": torch.float32, **HALF_TYPES}
+
+_CPU_OPERAND_SWEEPS = 3  # a CPU reads an operand, writes it in its kernel's order, and reads that
+_OPERATOR_OVERHEAD = 3  # times a bare operator's, with its module and its place in the graph
+
+# Below these sizes, converting the weights to bf16 costs what the products save.
+_BF16_LEAST_WIDTH = 512
+_BF16_LEAST_TOKENS = 256
+_BF16_LEAST_GAIN = 1.4
+
+# The shares of a published rate and bandwidth that training is taken to reach.
+_RATE_REACHED = 0.45
+_BANDWIDTH_REACHED = 0.7
+_GPU_LAUNCH_SECONDS = 5e-6
 
 
 class _Published(NamedTuple):
-    """In 10^12 operations and 10^9 bytes a second."""
-
     half: float
+    """Operations a second, as is the next."""
     fp32: float
     bandwidth: float
+    """Bytes a second."""
 
 
 _PUBLISHED = {
-    "T4": _Published(65, 8.1, 320),
-    "L4": _Published(121, 30.3, 300),
-    "A100": _Published(312, 19.5, 1555),
-    "v5e": _Published(197, 197 / 6, 819),  # an exact product takes six passes
+    "T4": _Published(65e12, 8.1e12, 320e9),
+    "L4": _Published(121e12, 30.3e12, 300e9),
+    "A100": _Published(312e12, 19.5e12, 1555e9),
+    "v5e": _Published(197e12, 197e12 / 6, 819e9),  # an exact product takes six passes
 }
-_CORE = _Published(0.08, 0.08, 12)  # AVX2 at 2.5 GHz
+_CORE = _Published(80e9, 80e9, 12e9)  # AVX2 at 2.5 GHz
 
 
 class Rates(NamedTuple):
-    each: Cost
-    """The seconds for one unit of each kind of work."""
+    """The seconds that one unit of work takes."""
+
+    product: dict[str, float]
+    """One operation of a matrix product, by precision."""
+    others: Cost
     measured: bool
 
-    def seconds(self, cost: Cost) -> float:
-        return sum(amount * seconds for amount, seconds in zip(cost, self.each))
+    def seconds(self, cost: Cost, precision: str) -> float:
+        each = self.others._replace(products=self.product[precision])
+        return sum(amount * seconds for amount, seconds in zip(cost, each))
 
 
-_rates: dict[object, Rates | None] = {}
-
-
-def rates_of(backend: Backend, precision: str) -> Rates | None:
-    """Compiling would take longer than the estimate is worth, and ranks of a group cannot measure on their own."""
-    if not backend.runtime.present or backend.compiles or backend.joined:
-        return _published(backend, precision)
+def rates_of(backend: Backend) -> Rates | None:
+    """Return a device's rates, or None if they are neither published nor quick to measure."""
+    if not backend.runtime.present or backend.compiles:  # compiling would take longer than the estimate is worth
+        return _published(backend)
+    if backend.joined:  # under torchrun only one rank plans, so it measures alone
+        backend = replace(backend, workers=1)
     threads = torch.get_num_threads() if backend.inline else os.environ.get("OMP_NUM_THREADS")
-    facts = [_FORMAT, platform.node(), torch.__version__, backend.label, backend.workers, threads, precision]
+    facts = [_FORMAT, platform.node(), torch.__version__, backend.label, backend.workers, threads]
     path = cache_folder() / "rates" / f"{hashlib.sha256(json.dumps(facts).encode()).hexdigest()[:16]}.json"
     if path not in _rates:
-        with suppress(OSError, ValueError, TypeError):
-            if time.time() - path.stat().st_mtime < _KEPT_SECONDS:
-                _rates[path] = Rates(Cost(*map(float, json.loads(path.read_bytes()))), measured=True)
-    if path not in _rates:
-        try:
-            with own_random_state(), _disable_current_modes():  # and in a context of its own, so `track` sees nothing
-                each = contextvars.Context().run(run_on, backend, _measure, (precision,))[0]
-        except Error:  # the device is taken or full, which training will report
-            return _rates.setdefault(path, _published(backend, precision))
-        _rates[path] = Rates(each, measured=True)
-        with suppress(OSError):
-            path.parent.mkdir(parents=True, exist_ok=True)
-            replace_file(path, json_content(each))
+        _rates[path] = _stored(path) or _measured(backend, path) or _published(backend)
     return _rates[path]
 
 
-def _published(backend: Backend, precision: str) -> Rates | None:
-    runtime = backend.runtime
-    if runtime.kind == "cpu":
-        cores = max(1, runtime.host.cores // backend.workers)
-        product, byte = 1e-12 / (_CORE.fp32 * _REACHED[0] * cores), 1e-9 / _CORE.bandwidth
-        return Rates(Cost(product, byte, 3 * byte, 3e-9 / cores, 1e-8, 1e-5), measured=False)
-    words = runtime.name.replace("-", " ").split()
-    if not (card := next((each for name, each in _PUBLISHED.items() if name in words), None)):
+_rates: dict[Path, Rates | None] = {}
+
+
+def may_take_bf16(job: Job) -> bool:
+    """Return True if the planner chooses between fp32 and bf16: for a language model, on a CPU with bf16."""
+    backend = job.backend
+    on_this_cpu = backend.runtime.kind == "cpu" and backend.runtime.present and not backend.compiles
+    return isinstance(job, TextJob) and on_this_cpu and has_bf16()
+
+
+def bf16_pays(job: Job) -> bool:
+    """Return True if the job's products are large, and this CPU makes them much faster in bf16."""
+    if not isinstance(job, TextJob) or not may_take_bf16(job):
+        return False
+    if job.config.n_embd < _BF16_LEAST_WIDTH or job.settings.micro_batch * job.width < _BF16_LEAST_TOKENS:
+        return False
+    rates = rates_of(job.backend)
+    return rates is not None and rates.product["fp32"] >= _BF16_LEAST_GAIN * rates.product["bf16"]
+
+
+@cache
+def has_bf16() -> bool:
+    """Return True if the CPU has instructions for bf16. Others emulate it, up to a hundred times more slowly."""
+    return bool(torch.cpu._is_avx512_bf16_supported() or torch.cpu._is_amx_tile_supported())
+
+
+def _stored(path: Path) -> Rates | None:
+    """Read rates that were measured within the last week."""
+    with suppress(OSError, *MALFORMED):
+        if time.time() - path.stat().st_mtime < _KEPT_SECONDS:
+            product, others = json.loads(path.read_bytes())
+            return Rates({name: float(product[name]) for name in _PRECISIONS}, Cost(*map(float, others)), True)
+    return None
+
+
+def _measured(backend: Backend, path: Path) -> Rates | None:
+    """Measure the rates in a worker, and store them."""
+    try:
+        with own_random_state(), _disable_current_modes():  # and in a context of its own, so `track` sees nothing
+            rates = contextvars.Context().run(run_on, backend, _measure, ())[0]
+    except Error:  # the device is taken or full, which training will report
         return None
-    rate = card.fp32 if precision == "fp32" else card.half
-    launch = 0 if backend.compiles else 5e-6
-    return Rates(Cost(1e-12 / (rate * _REACHED[0]), 1e-9 / (card.bandwidth * _REACHED[1]), operators=launch), False)
+    with suppress(OSError):
+        path.parent.mkdir(parents=True, exist_ok=True)
+        replace_file(path, json_content([rates.product, rates.others]))
+    return rates
+
+
+def _published(backend: Backend) -> Rates | None:
+    if backend.runtime.kind == "cpu":
+        cores = max(1, backend.runtime.host.cores // backend.workers)
+        byte = 1 / _CORE.bandwidth
+        product = 1 / (_CORE.fp32 * _RATE_REACHED * cores)
+        others = Cost(
+            operands=_CPU_OPERAND_SWEEPS * byte,
+            moved=byte,
+            fresh=3 * byte,
+            transcendental=3e-9 / cores,
+            serial=1e-8,
+            operators=1e-5,
+        )
+        return Rates(dict.fromkeys(_PRECISIONS, product), others, measured=False)
+
+    words = backend.runtime.name.replace("-", " ").split()
+    card = next((_PUBLISHED[word] for word in words if word in _PUBLISHED), None)
+    if card is None:
+        return None
+    products = {name: 1 / (_RATE_REACHED * (card.fp32 if name == "fp32" else card.half)) for name in _PRECISIONS}
+    byte = 1 / (_BANDWIDTH_REACHED * card.bandwidth)
+    others = Cost(operands=byte, moved=byte, operators=0 if backend.compiles else _GPU_LAUNCH_SECONDS)
+    return Rates(products, others, measured=False)
 
 
 @torch.no_grad()
-def _measure(worker: Worker, precision: str) -> Cost:
+def _measure(worker: Worker) -> Rates:
     """Time a little of each kind of work."""
-    device, on_cpu = worker.device, worker.device.type == "cpu"
+    device = worker.device
+    on_cpu = device.type == "cpu"
     own_allocator = on_cpu and not worker.in_caller
-    rows, width, count = (256, 768, 2**20) if on_cpu else (4096, 2048, 2**24)
-    if on_cpu and precision != "fp32" and not (precision == "bf16" and has_bf16()):
-        rows = 32
-    # A thread's own time leaves out that of other programs. On Windows it is too coarse.
-    clock = time.thread_time if on_cpu and sys.platform != "win32" else time.perf_counter
     keep_freed_memory(True if own_allocator else None)
 
-    def seconds(action: Callable[[], object], repeats: int = 1) -> float:
-        """The median of a few tries."""
-        tries: list[float] = []
-        deadline = time.perf_counter() + _PROBE_SECONDS
-        while len(tries) < 3 or time.perf_counter() < deadline:
-            began = clock()
-            for _ in range(repeats):
-                action()
-            few[0].item()  # which waits for the device
-            tries.append((clock() - began) / repeats)
-        return statistics.median(tries)
-
-    few, some, large = (torch.ones(each, device=device) for each in (8, count, 48 * MiB))  # past any cache
-    numbers, dtype = torch.randn(count, device=device), HALF_TYPES.get(precision, torch.float32)
-    left, right = (torch.randn(shape, device=device).to(dtype) for shape in ((rows, width), (width, 2 * width)))
+    large = torch.ones(48 * MiB, device=device)  # numbers, which are more than any cache holds
     first, second = large.chunk(2)
-    byte = seconds(lambda: first.add_(second)) / (3 * first.nbytes)
-    product = seconds(lambda: left @ right) / (4 * rows * width**2)
-    curve = seconds(lambda: F.gelu(numbers, approximate="tanh")) / count
-    draw = seconds(lambda: some.bernoulli_(0.9)) / count
-    operator = 3 * seconds(lambda: few + few, repeats=100)  # with its module and its place in the graph
-    fault = 0.0
+    byte = _seconds(lambda: first.add_(second), device) / (3 * first.nbytes)  # two are read, and one is written
+    numbers = torch.randn(2**20 if on_cpu else 2**24, device=device)
+    few = torch.ones(8, device=device)
+    others = Cost(
+        operands=byte * (_CPU_OPERAND_SWEEPS if on_cpu else 1),
+        moved=byte,
+        transcendental=_seconds(lambda: F.gelu(numbers, approximate="tanh"), device) / len(numbers),
+        serial=_seconds(lambda: numbers.bernoulli_(0.9), device) / len(numbers),
+        operators=_OPERATOR_OVERHEAD * _seconds(lambda: few + few, device, repeats=100),
+    )
+    products = {name: _product_seconds(name, device) for name in _PRECISIONS}
     if on_cpu:
         keep_freed_memory(False if own_allocator else None)
-        fault = max(0.0, seconds(lambda: torch.ones(10 * MiB)) / (40 * MiB) - byte)
-    return Cost(product, byte, fault, curve, draw, operator)
+        fresh_byte = _seconds(lambda: torch.ones(40 * MiB, dtype=torch.uint8), device) / (40 * MiB)
+        others = others._replace(fresh=max(0.0, fresh_byte - byte))
+    return Rates(products, others, measured=True)
 
 
-def step_seconds(job: Job) -> float | None:
-    """For a step of `finetune` on its rows, which are batched with others of like length."""
-    if not isinstance(job, TextJob):
-        return None
-    rows, backend = job.training, job.backend
-    width = rows.width if rows.lengths is None or backend.compiles else math.ceil(np.mean(rows.lengths))
-    work = Workload(job.config, job.settings, backend, width, keep_freed=bool(job.memory.keep_freed))
-    rates = rates_of(backend, job.settings.precision)
-    return rates.seconds(text_step_cost(work)) if rates else None
+def _product_seconds(precision: str, device: torch.device) -> float:
+    """Time one operation of a matrix product."""
+    rows = 4096
+    width = 2048
+    if device.type == "cpu":
+        is_native = precision == "fp32" or (precision == "bf16" and has_bf16())
+        rows = 512 if is_native else 8
+        width = 768
+    left = torch.randn(rows, width, device=device).to(_PRECISIONS[precision])
+    right = torch.randn(width, 2 * width, device=device).to(_PRECISIONS[precision])
+    with torch.autocast(device.type, enabled=False):
+        return _seconds(lambda: left @ right, device) / (2 * rows * right.numel())
+
+
+def _seconds(action: Callable[[], object], device: torch.device, repeats: int = 1) -> float:
+    """Return the median time of a few tries."""
+    # A thread's own time leaves out that of other programs. On Windows it is too coarse.
+    clock = time.thread_time if device.type == "cpu" and sys.platform != "win32" else time.perf_counter
+    marker = torch.ones((), device=device)
+    tries: list[float] = []
+    deadline = time.perf_counter() + _PROBE_SECONDS
+    while len(tries) < _LEAST_TRIES or time.perf_counter() < deadline:
+        began = clock()
+        for _ in range(repeats):
+            action()
+        marker.item()  # which waits for the device
+        tries.append((clock() - began) / repeats)
+    return statistics.median(tries)
 
 
 def about(seconds: float) -> str:
-    """An estimated time, with no more digits than it deserves."""
+    """Write an estimated time, with no more digits than it deserves."""
     rounded = float(f"{seconds:.2g}")
     if rounded >= 120:
         return duration(round(rounded / 60) * 60).removesuffix(" 0 s")

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 from typing import Any
 
 import ipywidgets
@@ -9,26 +10,34 @@ from torch.utils.data import default_collate
 
 from ..display import html_text
 from ..errors import Error
-from ..memory.machines import MACHINES, machine_key, named_machine
-from ..memory.module_plan import ModulePlan, plan_module
+from ..memory.changes import Change, has_own_optimizer
+from ..memory.machines import MACHINES, machine_key
+from ..memory.naive import habits
 from ..memory.parts import bars, fine_size
-from ..memory.planner import TextPlan, describe, module_call, plan
-from ..memory.plans import Change, Plan
+from ..memory.planner import job_for
+from ..memory.plans import Plan
 from ..memory.profiler import measure
+from ..memory.random_job import random_job, with_width
 from ..memory.timing import about
-from ..memory.tracing import Tracer
 from ..model.config import PUBLISHED
-from ..runtime.choice import choose_backend
 from ..settings import PLANNED, Settings, as_arguments
 from ..training.module_job import ModuleJob
 from ..training.objectives import Loss
 from ..training.optimizers import OPTIMIZERS
+from ..training.text_job import TextJob
 from .charts import FIRST, SECOND, Chart, Series, blocks_chart, unit_for
 from .pieces import Panel, busy, column, control, problem, wrapping_row
 from .svg import svg
 
 _USUAL_WINDOW = 1024  # newer models read far more than anyone fine-tunes at
-_POWERS = [2**k for k in range(13)]
+_CONTEXTS = (32, 64, 128, 256, 384, 512, 768, 1024)
+_BATCH_SIZES = (1, 2, 4, 8, 16, 32, 64, 128, 256)
+_CHUNKS = (32, 64, 128, 256, 512, 1024, 2048, 4096)
+_RANKS = (4, 8, 16, 64)
+_ORDER = ("model", "machine", "precision", "batch_size", "context", "optimizer", "micro_batch", "loss_chunk", "lora",
+          "recompute", "step_in_backward")  # fmt: skip
+_CURVE_SEGMENTS = 8
+_OFF = ""  # a menu's value for a setting that is left out
 
 
 def planner(
@@ -40,8 +49,7 @@ def planner(
     **settings: Any,
 ) -> Panel:
     """Try settings against a machine's memory. The arguments are `plan`'s, and give the controls their first values."""
-    call = module_call(model, dataset, loss, False, settings, named_machine(machine))
-    return ModulePlanner(call, machine) if call else TextPlanner(model, machine, settings)
+    return PlannerPanel(model, dataset, loss, machine, settings)
 
 
 class PlannerPanel(Panel):
@@ -49,94 +57,122 @@ class PlannerPanel(Panel):
 
     label = "planner"
 
-    def __init__(self, controls: dict[str, ipywidgets.Widget], asked: Settings) -> None:
-        self.controls = controls
-        self._others = {name: value for name, value in asked.changed().items() if name not in controls}
+    def __init__(self, model: object, dataset: Any, loss: Loss | None, machine: str | None, settings: Change) -> None:
+        job = job_for(model, dataset, loss, machine, False, settings)
+        if isinstance(job, TextJob) and not job.given.context:
+            context = min(job.config.n_positions, _USUAL_WINDOW)
+            job = job_for(model, dataset, loss, machine, False, settings | {"context": context})
+        self.plan = Plan.of(job)
+        self._name = model if isinstance(model, str) else job.name
+        self._models = {name: name for name in PUBLISHED} | {self._name: model}
+        self._dataset = dataset
+        self._loss = loss
+        self._is_quiet = False
+
+        self.controls = _controls(self.plan, machine, list(self._models), self._name)
+        asked = settings | job.given.changed()
+        self._without_a_control = {name: value for name, value in asked.items() if name not in self.controls}
         self.make_it_fit = ipywidgets.Button(description="Make it fit", button_style="primary")
         self.measure = ipywidgets.Button(description="Measure", tooltip="Run two real steps on this machine")
-        self.verdict, self.messages, self.call = ipywidgets.HTML(), ipywidgets.HTML(), ipywidgets.HTML()
-        self.bars, self.prices, self.curve = ipywidgets.HTML(), ipywidgets.HTML(), ipywidgets.HTML(layout=column(400))
-        self._settling = False
-        rows = [wrapping_row(*controls.values()), wrapping_row(self.make_it_fit, self.measure, self.verdict)]
+        self.verdict = ipywidgets.HTML()
+        self.messages = ipywidgets.HTML()
+        self.bars = ipywidgets.HTML()
+        self.prices = ipywidgets.HTML()
+        self.curve = ipywidgets.HTML(layout=column(400))
+        self.call = ipywidgets.HTML()
         figures = ipywidgets.VBox([self.bars, self.prices], layout=column(400))
-        super().__init__([*rows, self.messages, wrapping_row(figures, self.curve), self.call])
-        for each in controls.values():
-            each.observe(self._redraw, "value")
+        super().__init__(
+            [
+                wrapping_row(*self.controls.values()),
+                wrapping_row(self.make_it_fit, self.measure, self.verdict),
+                self.messages,
+                wrapping_row(figures, self.curve),
+                self.call,
+            ]
+        )
+
+        for widget in self.controls.values():
+            widget.observe(self._redraw, "value")
         self.make_it_fit.on_click(self._make_it_fit)
         self.measure.on_click(self._measure)
         self._redraw()
 
-    def _forecast(self, values: Change) -> Plan:
-        raise NotImplementedError
-
-    def _comparisons(self) -> dict[str, dict[str, int]]:
-        """More bars, below that of `plan`."""
-        return {}
-
-    def _chart(self) -> Chart:
-        raise NotImplementedError
-
-    def _call(self) -> str:
-        raise NotImplementedError
+    @property
+    def _model(self) -> object:
+        return self._models[self.controls["model"].value if "model" in self.controls else self._name]
 
     def _plan(self, **changes: Any) -> Plan:
-        values: Change = {name: None if each.value == "" else each.value for name, each in self.controls.items()}
+        """Plan for the controls as they stand, but for these changes."""
+        values = {name: None if widget.value == _OFF else widget.value for name, widget in self.controls.items()}
         if values.get("step_in_backward"):  # which cannot accumulate
             values["micro_batch"] = None
-        return self._forecast(values | self._others | changes)
+        settings = values | self._without_a_control | changes
+        settings.pop("model", None)
+        machine = settings.pop("machine")
+        return Plan.of(job_for(self._model, self._dataset, self._loss, machine, False, settings), self.plan.forecaster)
 
     def _redraw(self, _change: object = None) -> None:
-        if self._settling:
+        if self._is_quiet:
             return
         self.messages.value = ""
         try:
-            self.plan = chosen = self._plan()
+            self.plan = self._plan()
         except Error as error:
-            self.verdict.value, self.messages.value = "", problem(error)
-            self.bars.value = self.prices.value = self.curve.value = self.call.value = ""
+            self.messages.value = problem(error)
+            for output in (self.verdict, self.bars, self.prices, self.curve, self.call):
+                output.value = ""
             return
-        self._follow_the_plan()
-        self.verdict.value = f'<b style="margin-left:8px">{"✓" if chosen.fits else "✗"} {chosen.verdict()}</b>'
-        self._draw_bars({}, chosen.caveats())
-        self.prices.value = _prices(chosen)
-        self.curve.value = svg(self._chart(), 480, 220)
+        self._limit_sliders()
+        mark = "✓" if self.plan.fits else "✗"
+        self.verdict.value = f'<b style="margin-left:8px">{mark} {self.plan.verdict()}</b>'
+        self._draw_bars({}, self.plan.caveats())
+        self.prices.value = _prices(self.plan)
+        self.curve.value = svg(_chart(self.plan), 480, 220)
         style = "white-space:pre-wrap;user-select:all;line-height:1.4;padding:8px;max-width:960px;background:#8882"
-        self.call.value = f'<pre style="{style};word-break:normal">{html_text(self._call())}</pre>'
+        self.call.value = f'<pre style="{style};word-break:normal">{html_text(_call(self.plan, self._model))}</pre>'
 
     def _draw_bars(self, measured: dict[str, dict[str, int]], notes: list[str]) -> None:
-        rows = {"these settings": self.plan.parts, **measured, **self._comparisons()}
+        rows = {"these settings": self.plan.parts, **measured}
+        if isinstance(self.plan.job, TextJob):
+            rows["naive recipe"] = _naive_plan(self.plan.job).parts
         self.bars.value = bars(rows, self.plan.limit) + _small(" ".join(notes))
 
-    def _follow_the_plan(self) -> None:
-        """A micro-batch is at most a worker's share of the batch, so its slider ends there."""
-        settings, slider = self.plan.resolved, self.controls["micro_batch"]
-        share = self.plan.backend.share(settings.batch_size)
-        options = tuple(sorted({*(each for each in _POWERS if each < share), share, settings.micro_batch}))
+    def _limit_sliders(self) -> None:
+        """End the micro-batch's slider at a worker's share of the batch, and that of `recompute` at the last block."""
+        job = self.plan.job
+        share = job.backend.share(job.settings.batch_size)
+        smaller = [rows for rows in _BATCH_SIZES if rows < share]
+        options = tuple(sorted({*smaller, share, job.settings.micro_batch}))
+        slider = self.controls["micro_batch"]
         with self._quietly(), slider.hold_sync():
             if slider.options != options:
                 slider.options = options
-            slider.value, slider.disabled = settings.micro_batch, settings.step_in_backward or share == 1
+            slider.value = job.settings.micro_batch
+            slider.disabled = job.settings.step_in_backward or share == 1
+            if isinstance(job, TextJob):
+                self.controls["recompute"].max = job.config.n_layer
 
     @contextmanager
     def _quietly(self) -> Iterator[None]:
         """Controls that are moved in this block cause no drawing."""
-        self._settling = True
+        self._is_quiet = True
         try:
             yield
         finally:
-            self._settling = False
+            self._is_quiet = False
 
     def _make_it_fit(self, _button: object) -> None:
+        """Move the controls to the planner's choice. If that does not fit, take the mildest change that does."""
         with busy(self.make_it_fit, self.messages):
-            best, change = self._plan(**dict.fromkeys(PLANNED)), Change()
-            if not best.fits:
-                offered = [each for each in best.alternatives if each.keys() <= self.controls.keys()]
-                if not (change := min(offered, key=lambda each: not best.changed(each).has_margin, default={})):
-                    best.require_fit()
-                best = best.changed(change)
-            self._set({name: value for name, value in best.settings.items() if name in PLANNED} | change)
-            if change:
-                self.messages.value = _small(f"That took {as_arguments(change)}, which changes what is learned.")
+            best = self._plan(**dict.fromkeys(PLANNED))
+            offered = [change for change in best.alternatives if change.keys() <= self.controls.keys()]
+            if not offered:
+                best.require_fit()
+                self._set(best.job.planned)
+                return
+            change = next((change for change in offered if best.changed(change).has_margin), offered[0])
+            self._set(best.changed(change).job.planned | change)
+            self.messages.value = _small(f"That took {as_arguments(change)}, which changes what is learned.")
 
     def _set(self, values: Change) -> None:
         with self._quietly():
@@ -163,127 +199,112 @@ class PlannerPanel(Panel):
             self.messages.value = ""
 
 
-class TextPlanner(PlannerPanel):
-    plan: TextPlan
-
-    def __init__(self, model: object, machine: str | None, settings: Change) -> None:
-        name, config = describe(model)
-        asked = Settings.of({"context": min(config.n_positions, _USUAL_WINDOW), **settings})
-        first = _first_values(plan(model, machine=machine, **asked.changed()))
-        name = model if isinstance(model, str) else name
-        self._models = {each: each for each in PUBLISHED} | {name: model}
-        ranks = [("off", ""), *((f"rank {rank}", rank) for rank in sorted({4, 8, 16, 64, first["lora"] or 8}))]
-        contexts = [each for each in (32, 64, 128, 256, 384, 512, 768, 1024) if each <= config.n_positions]
-        controls = _controls(first, machine) | {
-            "model": control(ipywidgets.Dropdown, "model", options=list(self._models), value=name),
-            "context": _slider("context", contexts, first["context"]),
-            "loss_chunk": _slider("loss chunk", _POWERS[5:], first["loss_chunk"]),
-            "lora": control(ipywidgets.Dropdown, "LoRA", options=ranks, value=first["lora"] or ""),
-            "recompute": control(ipywidgets.IntSlider, "recompute", max=config.n_layer, value=first["recompute"]),
-        }
-        order = ["model", "machine", "precision", "batch_size", "context", "optimizer", "micro_batch", "loss_chunk"]
-        super().__init__({name: controls[name] for name in (*order, "lora", "recompute", "step_in_backward")}, asked)
-
-    def _forecast(self, values: Change) -> Plan:
-        return plan(self._models[values.pop("model")], **values)
-
-    def _follow_the_plan(self) -> None:
-        super()._follow_the_plan()
-        with self._quietly():
-            self.controls["recompute"].max = self.plan.work.config.n_layer
-
-    def _comparisons(self) -> dict[str, dict[str, int]]:
-        return {"naive recipe": self.plan.naive().parts}
-
-    def _chart(self) -> Chart:
-        return _curve(self.plan)
-
-    def _call(self) -> str:
-        model = self._models[self.controls["model"].value]
-        named = repr(model) if isinstance(model, str) else "model"
-        return f"run = gpt2nb.finetune({named}, data, {as_arguments(self.plan.settings)})"
-
-
-class ModulePlanner(PlannerPanel):
-    plan: ModulePlan
-
-    def __init__(self, call: ModuleJob, machine: str | None) -> None:
-        self._tracer = Tracer(call)
-        controls = _controls(_first_values(self._forecast({"machine": machine, **call.given.changed()})), machine)
-        for name in ("batch_size", "micro_batch"):  # each new size takes a trace
-            controls[name].continuous_update = False
-        if call.optimizer:
-            del controls["optimizer"], controls["step_in_backward"]
-        super().__init__(controls, call.given)
-
-    def _forecast(self, values: Change) -> Plan:
-        machine, given = named_machine(values.pop("machine")), Settings.of(values)
-        return plan_module(self._tracer, given, choose_backend(given.device, given.workers, machine))
-
-    def _chart(self) -> Chart:
-        traced = self.plan.traced
-        return blocks_chart(traced, max(sum(parts.values()) for parts in traced.blocks.values()))
-
-    def _call(self) -> str:
-        call, settings = self._tracer.call, self.plan.settings
-        own: Change = {"collate": None if call.collate is default_collate else call.collate}
-        own |= {"optimizer": call.optimizer, "schedule": call.schedule}
-        own |= {"metrics": call.metrics}
-        if not isinstance(settings.get("validation"), float | None):
-            own["validation"] = settings.pop("validation")
-        named = "".join(f"{name}={name}, " for name, value in own.items() if value is not None)
-        return f"run = gpt2nb.train(module, dataset, loss, {named}{as_arguments(settings)})"
-
-
-def _first_values(first: Plan) -> Change:
-    """What was asked for, and no saving that was not."""
-    untuned = {"micro_batch": first.resolved.batch_size, "recompute": 0, "precision": None}
-    return vars(first.given) | first.settings | untuned | first.given.changed()
-
-
-def _controls(first: Change, machine: str | None) -> dict[str, ipywidgets.Widget]:
-    """Those that every model has."""
-    machines = [("this machine", ""), *((runtime.name, key) for key, runtime in MACHINES.items())]
-    precisions = [("automatic", ""), *((each, each) for each in ("fp32", "bf16", "fp16"))]
-    return {
-        "machine": control(ipywidgets.Dropdown, "device", options=machines, value=machine_key(machine) or ""),
-        "precision": control(ipywidgets.Dropdown, "precision", options=precisions, value=first["precision"] or ""),
-        "optimizer": control(ipywidgets.Dropdown, "optimizer", options=list(OPTIMIZERS), value=first["optimizer"]),
-        "batch_size": _slider("batch", _POWERS[:9], first["batch_size"]),
-        "micro_batch": _slider("micro-batch", _POWERS[:9], first["micro_batch"]),
-        "step_in_backward": control(ipywidgets.Checkbox, "step in backward", value=first["step_in_backward"]),
+def _controls(plan: Plan, machine: str | None, models: list[str], model: str) -> dict[str, ipywidgets.Widget]:
+    """Make the controls. They start with what was asked for, and with no saving that was not."""
+    job = plan.job
+    untuned: Change = {"micro_batch": job.settings.batch_size, "recompute": 0, "precision": None}
+    first = vars(job.given) | plan.settings | untuned | job.given.changed()
+    machines = [("this machine", _OFF), *((runtime.name, key) for key, runtime in MACHINES.items())]
+    precisions = [("automatic", _OFF), *((name, name) for name in ("fp32", "bf16", "fp16"))]
+    controls = {
+        "machine": _menu("device", machines, machine_key(machine)),
+        "precision": _menu("precision", precisions, first["precision"]),
+        "batch_size": _slider("batch", _BATCH_SIZES, first["batch_size"]),
+        "micro_batch": _slider("micro-batch", _BATCH_SIZES, first["micro_batch"]),
     }
+    if not has_own_optimizer(job):
+        controls["optimizer"] = _menu("optimizer", list(OPTIMIZERS), first["optimizer"])
+        controls["step_in_backward"] = control(ipywidgets.Checkbox, "step in backward", value=first["step_in_backward"])
+
+    if isinstance(job, TextJob):
+        contexts = tuple(context for context in _CONTEXTS if context <= job.config.n_positions)
+        ranks = sorted({*_RANKS, first["lora"] or _RANKS[0]})
+        controls |= {
+            "model": _menu("model", models, model),
+            "context": _slider("context", contexts, first["context"]),
+            "loss_chunk": _slider("loss chunk", _CHUNKS, first["loss_chunk"]),
+            "lora": _menu("LoRA", [("off", _OFF), *((f"rank {rank}", rank) for rank in ranks)], first["lora"]),
+            "recompute": control(ipywidgets.IntSlider, "recompute", max=job.config.n_layer, value=first["recompute"]),
+        }
+    else:  # a module is traced anew for each size, which is too slow to follow a slider while it is dragged
+        controls["batch_size"].continuous_update = False
+        controls["micro_batch"].continuous_update = False
+    return {name: controls[name] for name in _ORDER if name in controls}
 
 
-def _slider(label: str, values: list[int], first: int) -> ipywidgets.Widget:
+def _menu(label: str, options: list[Any], first: object) -> ipywidgets.Widget:
+    return control(ipywidgets.Dropdown, label, options=options, value=first or _OFF)
+
+
+def _slider(label: str, values: tuple[int, ...], first: int) -> ipywidgets.Widget:
     return control(ipywidgets.SelectionSlider, label, options=sorted({*values, first}), value=first)
 
 
-def _prices(chosen: Plan) -> str:
-    """The time of a step, and a table of what each saving costs."""
+def _naive_plan(job: TextJob) -> Plan:
+    """Plan the same model, batch and precision with none of the techniques."""
+    plain = Settings(batch_size=job.settings.batch_size, context=job.width, precision=job.settings.precision)
+    return Plan.of(random_job(job.name, replace(job.config, head="lm"), plain, job.backend, habits=habits(True)))
+
+
+def _chart(plan: Plan) -> Chart:
+    """Chart a module's memory by block, or a language model's peak against its context, beside the naive recipe's."""
+    job = plan.job
+    if isinstance(job, ModuleJob) and plan.forecaster.module_tracer:
+        traced = plan.forecaster.module_tracer.profile(job)
+        return blocks_chart(traced, max(sum(parts.values()) for parts in traced.blocks.values()))
+
+    assert isinstance(job, TextJob)
+    longest = min(job.config.n_positions, max(_USUAL_WINDOW, job.width))
+    contexts = [max(1, longest * point // _CURVE_SEGMENTS) for point in range(_CURVE_SEGMENTS + 1)]
+    naive_job = _naive_plan(job).job
+    assert isinstance(naive_job, TextJob)
+    ours = [plan.forecaster.peak(with_width(job, context)) for context in contexts]
+    naive = [plan.forecaster.peak(with_width(naive_job, context)) for context in contexts]
+
+    # The naive line may leave the chart, or it would flatten the other.
+    top = max(min(naive[-1], 2.5 * plan.limit), ours[-1], 1.1 * plan.limit)
+    unit_name, unit = unit_for(top)
+    chart = Chart("context (tokens)", f"peak memory ({unit_name})", limit=plan.limit / unit, top=top / unit)
+    chart.lines.append(Series("these settings", FIRST, contexts, [peak / unit for peak in ours]))
+    chart.lines.append(Series("naive recipe", SECOND, contexts, [peak / unit for peak in naive]))
+    chart.cursor = job.settings.context
+    return chart
+
+
+def _call(plan: Plan, model: object) -> str:
+    """Write the call that would train with the plan's settings."""
+    job = plan.job
+    settings = plan.settings
+    if not isinstance(job, ModuleJob):
+        name = repr(model) if isinstance(model, str) else "model"
+        return f"run = gpt2nb.finetune({name}, data, {as_arguments(settings)})"
+
+    # What cannot be typed out goes by its name.
+    objects: dict[str, object] = {
+        "collate": None if job.collate is default_collate else job.collate,
+        "optimizer": job.optimizer,
+        "schedule": job.schedule,
+        "metrics": job.metrics,
+    }
+    if not isinstance(settings.get("validation"), float | None):
+        objects["validation"] = settings.pop("validation")
+    named = "".join(f"{name}={name}, " for name, value in objects.items() if value is not None)
+    return f"run = gpt2nb.train(module, dataset, loss, {named}{as_arguments(settings)})"
+
+
+def _prices(plan: Plan) -> str:
+    """Return HTML of the time of a step, and of a table of what each saving costs."""
     rows = [("saving, against not using it", "memory", "time")]
-    for name, price in chosen.prices().items():
+    for name, price in plan.prices().items():
+        sign = "−" if price.bytes < 0 else "+"
         time = "" if price.time is None else f"{round(100 * price.time):+d}%".replace("-", "−")
-        rows.append((name, f"{'−' if price.bytes < 0 else '+'}{fine_size(abs(price.bytes))}", time))
+        rows.append((name, sign + fine_size(abs(price.bytes)), time))
     number = '<td style="text-align:right;padding-left:18px;white-space:nowrap">'
     cells = "".join(
         f"<tr><td>{html_text(name)}</td>{number}{saved}</td>{number}{time}</td></tr>" for name, saved, time in rows
     )
     table = f'<table style="font-size:.92em;margin-top:4px">{cells}</table>' if rows[1:] else ""
-    return f'<div style="line-height:1.5"><b>Time:</b> {html_text(chosen.timing())}{table}</div>'
-
-
-def _curve(chosen: TextPlan) -> Chart:
-    longest = min(chosen.work.config.n_positions, max(_USUAL_WINDOW, chosen.work.width))
-    contexts = [max(1, longest * eighths // 8) for eighths in range(9)]
-    ours, naive = ([each.peak_at(context) for context in contexts] for each in (chosen, chosen.naive()))
-    top = max(min(naive[-1], 2.5 * chosen.limit), ours[-1], 1.1 * chosen.limit)
-    name, unit = unit_for(top)
-    chart = Chart("context (tokens)", f"peak memory ({name})", limit=chosen.limit / unit, top=top / unit)
-    for label, colour, peaks in (("these settings", FIRST, ours), ("naive recipe", SECOND, naive)):
-        chart.lines.append(Series(label, colour, contexts, [peak / unit for peak in peaks]))
-    chart.cursor = chosen.settings["context"]
-    return chart
+    return f'<div style="line-height:1.5"><b>Time:</b> {html_text(plan.timing())}{table}</div>'
 
 
 def _small(text: str) -> str:

@@ -57,7 +57,7 @@ def trained_on(monkeypatch):
     rows, call = [], objectives.NextToken.__call__
 
     def watched(self, batch, *args):
-        if self.module.training:
+        if self.module.training and not tiny.is_planning():
             rows.extend(zip(batch.ids.tolist(), batch.targets.tolist()))
         return call(self, batch, *args)
 

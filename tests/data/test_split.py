@@ -18,7 +18,7 @@ def split_of(monkeypatch):
     learned, call = {True: [], False: []}, objectives.NextToken.__call__
 
     def watched(self, batch, *args):
-        if self.module.training or not learned[True]:  # the first validation alone
+        if not tiny.is_planning() and (self.module.training or not learned[True]):  # the first validation alone
             learned[self.module.training] += [tiny.tokenizer().decode(row[row >= 0]) for row in batch.targets]
         return call(self, batch, *args)
 

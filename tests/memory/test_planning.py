@@ -7,7 +7,8 @@ import tiny
 import torch
 
 import gpt2nb
-from gpt2nb.api import start, trainer
+from gpt2nb.api import model_source, trainer
+from gpt2nb.memory import search, text_tracing
 from gpt2nb.model.config import PUBLISHED
 from gpt2nb.training import step
 
@@ -52,7 +53,7 @@ def profile(model, **settings):
 def test_the_forecast_matches_the_measured_tensors(small, settings):
     forecast = gpt2nb.plan(small, **{"batch_size": 2, "context": 256, "device": "cpu", **settings})
     found = profile(small, **settings)
-    assert forecast.peak - forecast.parts["runtime"] == pytest.approx(found.peak, rel=0.05), (forecast, found)
+    assert forecast.peak - forecast.parts["runtime"] == pytest.approx(found.peak, rel=0.02), (forecast.parts, found)
     assert sum(found.parts.values()) == found.peak == max(point["total"] for point in found.timeline)
 
 
@@ -66,6 +67,34 @@ def test_training_keeps_no_cache_no_full_logits_and_one_embedding_gradient(small
     assert list(lean.phases) == ["forward", "loss", "backward", "update"]
     assert list(lean.blocks) == [*(f"transformer.h.{index}" for index in range(4)), "other"]
     assert lean.blocks["transformer.h.1"]["activations"] == pytest.approx(16 * 4 * 3 * 256 * 128, rel=0.02)
+
+
+def test_one_trace_serves_every_size_and_depth(monkeypatch):
+    gpt2nb.plan(tiny.model(**SHAPE), device="cpu")
+    monkeypatch.setattr(text_tracing, "Recorder", pytest.fail)
+    for layers, rows, context, chunk, recompute in ((1, 1, 7, 3, 1), (5, 3, 200, 70, 2), (3, 5, 31, 4096, 0)):
+        model = tiny.model(**SHAPE | {"n_layer": layers})
+        settings = {"batch_size": rows, "micro_batch": rows, "context": context}
+        settings |= {"loss_chunk": chunk, "recompute": recompute}
+        forecast, found = gpt2nb.plan(model, device="cpu", **settings), profile(model, **settings)
+        assert forecast.parts["weights"] == found.parts["weights"]
+        assert forecast.peak - forecast.parts["runtime"] == pytest.approx(found.peak, rel=0.01)
+
+
+@pytest.mark.parametrize("machine", ["binder", "colab-t4"])
+def test_no_candidate_takes_more_memory_than_the_one_before(machine):
+    forecast = gpt2nb.plan("gpt2", machine=machine, batch_size=64, context=256)
+    jobs = [search.with_settings(forecast.job, **each) for each in search.candidates(forecast.job)]
+    peaks = [forecast.forecaster.peak(job) for job in jobs]
+    assert peaks == sorted(peaks, reverse=True) and jobs[-1].planned["micro_batch"] == 1
+
+
+def test_a_gpu_keeps_dropouts_masks_but_no_attention_matrix():
+    def activations(**settings):
+        shape = {"batch_size": 8, "context": 1024, "micro_batch": 8, "loss_chunk": 128, "recompute": 0}
+        return gpt2nb.plan("gpt2", machine="colab-t4", **shape, **settings).parts["activations"]
+
+    assert activations() < activations(dropout=0.1) < 1.15 * activations() < activations(naive="attention") / 2
 
 
 def test_as_few_blocks_as_the_budget_needs_are_recomputed():
@@ -108,12 +137,13 @@ def test_host_memory_and_disk_are_checked():
 
 
 def test_what_cannot_fit_is_refused_before_any_download(monkeypatch):
-    monkeypatch.setattr(start, "fetch", pytest.fail)
+    monkeypatch.setattr(model_source, "fetch", pytest.fail)
     with pytest.raises(gpt2nb.OutOfMemory, match="(?s)Does not fit.*lora=8"):
         gpt2nb.finetune("gpt2-large", tiny.TEXT, memory="5GiB", device="cpu")
     assert not os.listdir()
 
 
+@pytest.mark.slow
 def test_a_run_keeps_its_budget_and_the_caller_holds_no_weights():
     budget = gpt2nb.plan("distilgpt2", lora=4, batch_size=1, context=512, device="cpu", memory="1MiB").peak + GiB // 20
     options = {"lora": 4, "batch_size": 2, "context": 512, "steps": 2, "validation": 0, "device": "cpu"}
@@ -122,6 +152,7 @@ def test_a_run_keeps_its_budget_and_the_caller_holds_no_weights():
     assert 0.85 * budget < run.peak_memory < budget and caller.peak < 2**20
 
 
+@pytest.mark.slow
 def test_loading_holds_one_copy_of_the_weights():
     def growth(worker):
         import gpt2nb.api.loading
@@ -136,15 +167,15 @@ def test_loading_holds_one_copy_of_the_weights():
 @pytest.fixture
 def scarce(monkeypatch):
     """From the third step on, a micro-batch of more than one row asks torch for more than any machine has."""
-    plain, calls = step.Stepper._measure, iter(range(10**6))
+    plain, calls = step.Stepper._forward, iter(range(10**6))
 
     def greedy(self, batch):
         measure = plain(self, batch)
-        if next(calls) > 2 and self.settings.micro_batch > 1:
+        if not tiny.is_planning() and next(calls) > 2 and self.settings.micro_batch > 1:
             torch.empty(2**60, dtype=torch.uint8)
         return measure
 
-    monkeypatch.setattr(step.Stepper, "_measure", greedy)
+    monkeypatch.setattr(step.Stepper, "_forward", greedy)
 
 
 def test_when_memory_runs_out_it_plans_smaller_and_carries_on(scarce, monkeypatch):

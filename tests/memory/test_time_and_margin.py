@@ -7,7 +7,8 @@ import torch
 
 import gpt2nb
 from gpt2nb.files import cache_folder
-from gpt2nb.memory import retreat, timing
+from gpt2nb.memory import planner, timing
+from gpt2nb.memory.costs import Cost
 from gpt2nb.runtime.host import tunable_allocator
 from gpt2nb.training.job import MemoryUse
 
@@ -41,6 +42,47 @@ def test_this_machine_is_measured_once_and_a_damaged_cache_again(monkeypatch, tm
     assert in_a_new_kernel() > 0 and len(calls) == 2
 
 
+@pytest.fixture
+def bf16_gain(monkeypatch):
+    """Give this CPU bf16 instructions, which make its products so many times as fast."""
+
+    def set_gain(gain):
+        rates = timing.Rates({"fp32": 1e-11, "bf16": 1e-11 / gain}, Cost(), measured=True)
+        monkeypatch.setattr(timing, "rates_of", lambda backend: rates)
+
+    monkeypatch.setattr(timing, "has_bf16", lambda: True)
+    return set_gain
+
+
+def test_bf16_is_finetunes_default_only_where_it_pays_and_fits(bf16_gain):
+    def chosen(model="gpt2", **settings):
+        return gpt2nb.plan(model, **{"device": "cpu", "batch_size": 1, "context": 512} | settings).settings["precision"]
+
+    bf16_gain(2.0)
+    least = gpt2nb.plan("gpt2", device="cpu", batch_size=1, context=512, precision="fp32", recompute=12).peak
+    assert chosen() == "bf16"
+    others = {"precision": "fp32"}, {"context": 64}, {"model": tiny.model(n_positions=512)}, {"machine": "binder"}
+    assert {chosen(**each) for each in (*others, {"memory": least - 200 * 2**20})} == {"fp32"}
+    x, net = torch.randn(512, 512), torch.nn.Linear(512, 512)
+    own = gpt2nb.plan(net, x, lambda net, x: net(x).sum(), batch_size=512, device="cpu")
+    assert own.settings["precision"] == "fp32"
+    bf16_gain(1.1)
+    assert chosen() == "fp32"
+
+
+def test_a_resumed_run_keeps_its_precision_when_the_rates_change(bf16_gain):
+    wide = {"start": tiny.model(n_embd=512, n_layer=1), "context": 64, "validation": 0}
+    losses = {}
+    for precision, first_gain, later_gain in (("bf16", 2.0, 1.1), ("fp32", 1.1, 2.0)):
+        bf16_gain(first_gain)
+        tiny.finetune(precision, steps=1, **wide)
+        bf16_gain(later_gain)
+        losses[precision] = tiny.finetune(precision, steps=2, **wide).losses
+        tiny.finetune(f"given-{precision}", steps=1, precision=precision, **wide)
+        assert losses[precision] == tiny.finetune(f"given-{precision}", steps=2, precision=precision, **wide).losses
+    assert losses["bf16"] != losses["fp32"]
+
+
 def test_finetune_says_how_long_before_its_first_step(capsys):
     said = []
     tiny.finetune("run", progress=True, on_event=lambda event: said.append(capsys.readouterr().err))
@@ -58,7 +100,7 @@ def test_the_planner_leaves_a_margin(name, more):
 
 
 def test_gradients_that_come_and_go_get_no_heap_that_keeps_holes():
-    assert not gpt2nb.plan("distilgpt2", device="cpu", step_in_backward=True).work.keep_freed
+    assert not gpt2nb.plan("distilgpt2", device="cpu", step_in_backward=True).job.memory.keep_freed
 
 
 def test_the_naive_recipe_at_a_short_context_peaks_on_the_embeddings_gradients():
@@ -71,7 +113,7 @@ def test_the_naive_recipe_at_a_short_context_peaks_on_the_embeddings_gradients()
 
 @pytest.mark.skipif(not tunable_allocator(), reason="only glibc's allocator is tuned")
 def test_steps_keep_freed_memory_and_validation_gives_it_back(tmp_path, monkeypatch):
-    monkeypatch.setattr(retreat, "MemoryUse", lambda limit: MemoryUse(limit, limit, True))
+    monkeypatch.setattr(planner, "MemoryUse", lambda limit: MemoryUse(limit, limit, True))
     log = tmp_path / "returned"
 
     def loss(net, batch):

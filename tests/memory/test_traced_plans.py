@@ -93,7 +93,7 @@ def test_a_model_on_meta_that_no_machine_holds():
         gpt2nb.profile(net, *mlp()[1:])
 
 
-def test_tracing_gpt2_agrees_with_its_formula():
+def test_tracing_a_whole_gpt2_agrees_with_replaying_two_blocks():
     model, shape = (
         tiny.model(n_layer=3, n_embd=64, n_positions=128, vocab_size=2000),
         {"batch_size": 4, "device": "cpu"},
@@ -104,9 +104,10 @@ def test_tracing_gpt2_agrees_with_its_formula():
         return net.output.loss
 
     traced = gpt2nb.plan(model.module, torch.randint(2000, (20, 128)), loss, **shape)
-    formula = gpt2nb.plan(model, context=128, naive="logits", **shape)
-    assert tensors(traced) == pytest.approx(tensors(formula), rel=0.05)
-    assert traced.cost.products == pytest.approx(formula.cost.products, rel=0.02)
+    replayed = gpt2nb.plan(model, context=128, naive="logits", **shape)
+    assert tensors(traced) == pytest.approx(tensors(replayed), rel=0.05)
+    products = [each.forecaster.cost(each.job).products for each in (traced, replayed)]
+    assert products[0] == pytest.approx(products[1], rel=0.001)
 
 
 def test_code_may_look_at_its_masks_and_lengths():
@@ -160,6 +161,15 @@ def test_train_keeps_to_a_budget_from_its_first_step():
     assert caller.peak < MiB and caller.workers == [pytest.approx(run.peak_memory, rel=0.02)]
     with pytest.raises(gpt2nb.OutOfMemory, match="Does not fit"):
         gpt2nb.train(*call, "other", memory="2MiB", **options)
+
+
+def test_running_out_of_memory_never_cuts_up_a_batch_norm():
+    def greedy(net, batch):
+        return torch.empty(2**60, dtype=torch.uint8)
+
+    net, data, _ = convolutional()
+    with pytest.raises(gpt2nb.OutOfMemory, match="with 16 items at a time.*micro_batch=8"):
+        gpt2nb.train(net, data, greedy, "run", steps=1, progress=False, validation=0, **HERE)
 
 
 def test_cutting_up_a_batch_norm_is_never_silent():

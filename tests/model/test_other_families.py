@@ -169,11 +169,11 @@ def test_two_workers_match_one():
 )
 def test_the_traced_plan_matches_a_measurement(kind, settings):
     path = families.folder(kind, hidden_size=128, intermediate_size=384, vocab_size=2000, num_hidden_layers=3)
-    options = {"batch_size": 4, "micro_batch": 4, "context": 128, "device": "cpu", "workers": 0, **settings}
-    plan, measured = gpt2nb.plan(path, **options), gpt2nb.profile(path, **options)
+    shape = {"batch_size": 4, "micro_batch": 4, "context": 128, "device": "cpu", "workers": 0}
+    plan, measured = gpt2nb.plan(path, **shape, **settings), gpt2nb.profile(path, **shape, **settings)
     assert plan.parts["weights"] == pytest.approx(measured.parts["weights"], rel=0.01)
-    assert plan.peak - plan.parts["runtime"] == pytest.approx(measured.peak, rel=0.1)
-    assert plan.naive().peak > plan.peak and plan.step_seconds > 0
+    assert plan.peak - plan.parts["runtime"] == pytest.approx(measured.peak, rel=0.02)
+    assert gpt2nb.plan(path, naive=True, **shape).peak > plan.peak and plan.step_seconds > 0
 
 
 def test_looking_inside_matches_transformers():

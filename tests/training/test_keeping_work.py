@@ -228,14 +228,14 @@ def test_frozen_weights_stay_as_they_are_also_after_resuming():
 
 
 def test_the_history_keeps_every_save_and_an_interrupt_ends_the_step_under_way(monkeypatch):
-    plain, calls = step.Stepper._measure, iter(range(1, 1000))
+    plain, calls = step.Stepper._forward, iter(range(1, 1000))
 
     def interrupted_in_step_3(self, batch):
-        if next(calls) == 3:
+        if not tiny.is_planning() and next(calls) == 3:
             signal.raise_signal(signal.SIGINT)
         return plain(self, batch)
 
-    monkeypatch.setattr(step.Stepper, "_measure", interrupted_in_step_3)
+    monkeypatch.setattr(step.Stepper, "_forward", interrupted_in_step_3)
     with pytest.raises(KeyboardInterrupt, match="saved up to step 3"):
         tiny.finetune("run", validation=0)
     assert tiny.field(tiny.finetune("run", validation=0), "step", "save") == [3, 6]

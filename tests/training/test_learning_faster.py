@@ -12,7 +12,7 @@ import torch.nn.functional as F
 import gpt2nb
 from gpt2nb.data.rows import make_rows
 from gpt2nb.data.tokens import tokenize
-from gpt2nb.memory import bf16
+from gpt2nb.memory import timing
 from gpt2nb.training.shortlist import SIZE, Draw, Shortlist, sampled_loss
 
 VOCABULARY = 12000
@@ -127,28 +127,7 @@ def test_the_planner_suggests_both_with_their_price_and_chooses_neither():
     assert "shortlist" not in repr(gpt2nb.plan("gpt2-xl", machine="binder"))
 
 
-def test_bf16_is_finetunes_default_only_where_it_pays_and_fits(monkeypatch):
-    def chosen(model="gpt2", **settings):
-        return gpt2nb.plan(model, **{"device": "cpu", "batch_size": 1, "context": 512} | settings).settings["precision"]
-
-    monkeypatch.setattr(bf16, "has_bf16", lambda: True)
-    monkeypatch.setattr(bf16, "_gain", lambda: 2.0)
-    least = gpt2nb.plan("gpt2", device="cpu", batch_size=1, context=512, precision="fp32", recompute=12).peak
-    assert chosen() == "bf16"
-    others = {"precision": "fp32"}, {"context": 64}, {"model": tiny.model(n_positions=512)}, {"machine": "binder"}
-    assert {chosen(**each) for each in (*others, {"memory": least - 200 * 2**20})} == {"fp32"}
-    wide = {"start": tiny.model(n_embd=512, n_layer=1), "steps": 1, "context": 64, "validation": 0}
-    half, full = tiny.finetune(**wide), tiny.finetune(precision="fp32", **wide)
-    assert half.losses != full.losses and half.losses == tiny.finetune(precision="bf16", **wide).losses
-    x, net = torch.randn(512, 512), torch.nn.Linear(512, 512)
-    assert (
-        gpt2nb.plan(net, x, lambda net, x: net(x).sum(), batch_size=512, device="cpu").settings["precision"] == "fp32"
-    )
-    monkeypatch.setattr(bf16, "_gain", lambda: 1.1)
-    assert chosen() == "fp32"
-
-
-@pytest.mark.skipif(not bf16.has_bf16(), reason="needs a CPU with bf16")
+@pytest.mark.skipif(not timing.has_bf16(), reason="needs a CPU with bf16")
 def test_bf16_on_ever_new_shapes_takes_bounded_memory():
     def growth(worker):
         worker.set_precision("bf16")
@@ -159,11 +138,3 @@ def test_bf16_on_ever_new_shapes_takes_bounded_memory():
         return resident[-1] - resident[100]
 
     assert gpt2nb.launch(growth, device="cpu", workers=1)[0] < 40 * 2**20
-
-
-def test_the_gain_is_measured_once(monkeypatch, tmp_path):
-    monkeypatch.setenv("GPT2NB_CACHE", str(tmp_path))
-    monkeypatch.setattr(bf16, "_seconds", {torch.float32: 3.0, torch.bfloat16: 1.5}.get)
-    assert bf16._gain.__wrapped__() == 2
-    monkeypatch.setattr(bf16, "_seconds", pytest.fail)
-    assert bf16._gain.__wrapped__() == 2
