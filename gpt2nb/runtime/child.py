@@ -19,7 +19,7 @@ import torch
 from . import pickling
 from .backends import Backend
 from .mailbox import FOLDER_LOST, Outbox
-from .worker import Worker
+from .worker import Link, Worker
 
 
 @dataclass(frozen=True)
@@ -29,18 +29,8 @@ class Orders:
     seed: int
     stoppable: bool
     """Whether the work is a training run, which heeds a request to stop. SIGTERM is then one."""
-
-
-class _FileLink:
-    def __init__(self, outbox: Outbox, folder: Path) -> None:
-        self._outbox, self._stop = outbox, folder / "stop"
-
-    def send(self, message: object) -> None:
-        self._outbox.put("message", message)
-
-    def stop_requested(self) -> bool:
-        """With no way to reach the caller, all that is left to do is to save."""
-        return self._outbox.broken or self._stop.exists()
+    reports_peak: bool
+    """Whether each worker says at the end how much memory it took."""
 
 
 def main(folder: str, index: str) -> None:
@@ -63,13 +53,16 @@ def _leave_if(finished: threading.Event) -> None:
 
 def _work(orders: Orders, worker: Worker) -> None:
     outbox = Outbox(orders.folder / f"messages-{worker.rank}")
-    worker.link = _FileLink(outbox, orders.folder)
+    # With no way to reach the caller, all that is left to do is to save and stop.
+    worker.link = Link(partial(outbox.put, "message"), lambda: outbox.broken or (orders.folder / "stop").exists())
     warnings.showwarning = partial(_forward_warning, outbox)
     try:
-        with nullcontext() if orders.stoppable else worker.running_user_code():
+        with nullcontext() if orders.stoppable else orders.backend.running_user_code(orders.folder):
             (function, *arguments), classes = pickling.load(orders.folder / "work")
             worker.seed(orders.seed + worker.rank)
             result = function(worker, *arguments)
+        if orders.reports_peak:
+            outbox.put("peak", worker.peak_memory())
         worker.sync()
         with outbox.writing():
             pickling.dump({"The result": result}, orders.folder / f"result-{worker.rank}", classes)

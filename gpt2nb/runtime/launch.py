@@ -9,8 +9,6 @@ import traceback
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from contextvars import ContextVar
-from dataclasses import dataclass
-from functools import partial
 from pathlib import Path
 from typing import Any, TypeVar, cast
 
@@ -53,11 +51,9 @@ def run_on(
     """`on_message` gets what workers send, on this thread. Setting `stop` asks them to finish early."""
     stoppable, stop = stop is not None, stop or threading.Event()
     if backend.inline:
-        return _run_here(backend, fn, args, _DirectLink(on_message, stop.is_set))
+        return _run_here(backend, fn, args, Link(on_message, stop.is_set))
     backend.check_device_is_free()
     names = _argument_names(fn, len(args))
-    if _peak_lists.get():
-        fn, on_message = partial(_then_send_peak, fn), partial(_note_peak, on_message)
     parts = dict(zip(names, [fn, *args]))
     with ExitStack() as stack:
         try:
@@ -67,7 +63,9 @@ def run_on(
             classes = pickling.dump(parts, folder / "work")
         except OSError as error:
             raise Error(f"Could not write the workers' arguments: {error}. Free some disk, or set TMPDIR.") from error
-        WorkerPool(Orders(backend, folder, seed, stoppable), on_message).run(stop, on_idle)
+        pool = WorkerPool(Orders(backend, folder, seed, stoppable, bool(_peak_lists.get())), on_message)
+        pool.run(stop, on_idle)
+        _note_peaks(pool.peaks)
         return [pickling.load(folder / f"result-{rank}", classes)[0][0] for rank in range(backend.workers)]
 
 
@@ -81,24 +79,11 @@ def worker_peaks(peaks: list[int]) -> Iterator[None]:
         _peak_lists.reset(token)
 
 
-@dataclass(frozen=True)
-class _Peak:
-    rank: int
-    bytes: int
-
-
-def _then_send_peak(fn: Callable[..., T], worker: Worker, *args: object) -> T:
-    result = fn(worker, *args)
-    worker.link.send(_Peak(worker.rank, worker.peak_memory()))
-    return result
-
-
-def _note_peak(on_message: Callable[[Any], None], message: object) -> None:
-    if not isinstance(message, _Peak):
-        return on_message(message)
+def _note_peaks(by_rank: dict[int, int]) -> None:
     for peaks in _peak_lists.get():
-        peaks += [0] * (message.rank + 1 - len(peaks))
-        peaks[message.rank] = max(peaks[message.rank], message.bytes)
+        peaks += [0] * (len(by_rank) - len(peaks))
+        for rank, peak in by_rank.items():
+            peaks[rank] = max(peaks[rank], peak)
 
 
 def on_rank_zero(backend: Backend, fn: Callable[[], T]) -> T:
@@ -116,18 +101,6 @@ def on_rank_zero(backend: Backend, fn: Callable[[], T]) -> T:
     if isinstance(outcome, Error):
         raise outcome
     return cast(T, outcome)
-
-
-@dataclass
-class _DirectLink:
-    on_message: Callable[[object], None]
-    is_stopped: Callable[[], bool]
-
-    def send(self, message: object) -> None:
-        self.on_message(message)
-
-    def stop_requested(self) -> bool:
-        return self.is_stopped()
 
 
 def _run_here(backend: Backend, fn: Callable[..., T], args: Sequence[object], link: Link) -> list[T]:

@@ -107,10 +107,7 @@ def load(path: Path, known: Sequence[type] = ()) -> tuple[list[Any], list[type]]
 
 def to_bytes(obj: object) -> bytes:
     """A small object as one message, with its tensors on the CPU."""
-    pickler = _Pickler(buffer := io.BytesIO())
-    pickler.dump(obj)
-    tensors = {key: tensor.detach().to("cpu", copy=True) for key, tensor in pickler.tensors.items()}
-    return pickle.dumps((buffer.getvalue(), tensors))
+    return pickle.dumps(_pickled(obj))
 
 
 def from_bytes(message: bytes) -> Any:
@@ -123,10 +120,16 @@ def copied(obj: object) -> Any:
     """Copy `obj` as for a worker, with the variables that its functions read. Classes stay the same objects."""
     survey = _Pickler(io.BytesIO())
     survey.dump(obj)
-    pickler = _Pickler(buffer := io.BytesIO(), known=survey.classes)
+    code, tensors = _pickled(obj, survey.classes)
+    return _Unpickler(io.BytesIO(code), tensors, survey.classes).load()
+
+
+def _pickled(obj: object, known: Sequence[type] = ()) -> tuple[bytes, dict[str, Tensor]]:
+    """Pickle `obj` in memory. Return the pickle, and CPU copies of the tensors that it refers to."""
+    buffer = io.BytesIO()
+    pickler = _Pickler(buffer, known)
     pickler.dump(obj)
-    tensors = {key: tensor.detach().to("cpu", copy=True) for key, tensor in pickler.tensors.items()}
-    return _Unpickler(io.BytesIO(buffer.getvalue()), tensors, survey.classes).load()
+    return buffer.getvalue(), {key: tensor.detach().to("cpu", copy=True) for key, tensor in pickler.tensors.items()}
 
 
 def _culprit(parts: Mapping[str, object]) -> str | None:

@@ -15,19 +15,11 @@ from typing import Any
 
 import psutil
 
-from . import failures, watchdog
+from . import child, failures, watchdog
 from .backends import Backend
 from .child import Orders
 from .mailbox import Echo, Inbox
 
-# Started with -c, a worker has no main module to import again, so a script needs no main guard.
-_START = (
-    "import sys; sys.path[:] = sys.argv.pop().splitlines(); from gpt2nb.runtime.child import main; main(*sys.argv[1:])"
-)
-_WATCH = (  # by its file, since importing gpt2nb.runtime could import torch
-    "import sys; sys.path[:] = sys.argv.pop().splitlines(); "
-    "import runpy; runpy.run_path(sys.argv.pop(), run_name='__main__')"
-)
 _POLL_SECONDS = 0.01
 _SECONDS_TO_EXIT = 10
 
@@ -42,6 +34,7 @@ class WorkerPool:
         self._done: set[int] = set()
         self._errors: list[tuple[float, int, str, bytes | None]] = []
         self._warned: set[object] = set()
+        self.peaks: dict[int, int] = {}
 
     def run(self, stop: threading.Event, on_idle: Callable[[], None]) -> None:
         """Start the processes and relay what they say until all are done. However this ends, none is left."""
@@ -69,10 +62,10 @@ class WorkerPool:
             self._echoes.append((Echo(out), Echo(err, backend.noise)))
             with out.open("ab") as stdout, err.open("ab") as stderr:
                 options = {"stdout": stdout, "stderr": stderr, "env": _for_a_worker(environment, backend)}
-                self._processes.append(start_python(_START, folder, index, **options))
+                self._processes.append(start_python(child.main, folder, index, **options))
         ids = [process.pid for process in self._processes]
         quiet = {"stdout": subprocess.DEVNULL, "stderr": subprocess.DEVNULL}
-        self._watchdogs.append(start_python(_WATCH, folder, os.getpid(), *ids, watchdog.__file__, **quiet))
+        self._watchdogs.append(start_python(watchdog.main, folder, os.getpid(), *ids, **quiet))
 
     def _check(self) -> None:
         codes = [process.poll() for process in self._processes]  # first, so that their last words get read
@@ -99,6 +92,8 @@ class WorkerPool:
                     self._on_message(body)
                 elif kind == "error":
                     self._errors.append((body[0], rank, body[1], body[2]))
+                elif kind == "peak":
+                    self.peaks[rank] = body
                 elif kind == "done":
                     self._done.add(rank)
                 elif body not in self._warned:  # every rank gives the same warnings
@@ -111,28 +106,27 @@ class WorkerPool:
             err.relay(sys.stderr, flush)
 
     def _kill(self) -> None:
-        descendants: list[psutil.Process] = []
+        killed: list[psutil.Process] = []
         for process in self._processes:
             if process.poll() is None:
                 with suppress(psutil.Error):
-                    descendants += psutil.Process(process.pid).children(recursive=True)
+                    killed += watchdog.kill_tree(psutil.Process(process.pid))
             if sys.platform != "win32":  # also reaches those whose parent has died
                 with suppress(OSError):
                     os.killpg(process.pid, signal.SIGKILL)
             process.kill()
-        for descendant in descendants:
-            with suppress(psutil.Error):
-                descendant.kill()
         for process in self._watchdogs:
             process.kill()
         for process in (*self._processes, *self._watchdogs):
             process.wait()
         deadline = time.monotonic() + _SECONDS_TO_EXIT
-        while any(map(_alive, descendants)) and time.monotonic() < deadline:  # they hold the device until they are gone
+        while (
+            any(map(watchdog.is_alive, killed)) and time.monotonic() < deadline
+        ):  # they hold the device until they are gone
             time.sleep(_POLL_SECONDS)
 
 
-def start_python(code: str, *arguments: object, **options: Any) -> subprocess.Popen[bytes]:
+def start_python(function: Callable[..., None], *arguments: object, **options: Any) -> subprocess.Popen[bytes]:
     """Start a new interpreter with the caller's modules. The standard library comes before the user's own files."""
     standard = sysconfig.get_path("stdlib")
     search_path = sorted((str(entry) or os.curdir for entry in sys.path), key=lambda entry: entry != standard)
@@ -141,6 +135,11 @@ def start_python(code: str, *arguments: object, **options: Any) -> subprocess.Po
         options["creationflags"] = subprocess.CREATE_NEW_PROCESS_GROUP
     else:
         options["start_new_session"] = True
+    # Started with -c, a worker has no main module to import again, so a script needs no main guard.
+    code = (
+        "import sys; sys.path[:] = sys.argv.pop().splitlines(); "
+        f"from {function.__module__} import {function.__name__} as main; main(*sys.argv[1:])"
+    )
     command = [sys.executable, "-c", code, *map(str, arguments), "\n".join(search_path)]
     options.setdefault("stdin", subprocess.DEVNULL)
     return subprocess.Popen(command, **options)
@@ -156,9 +155,3 @@ def _for_a_worker(environment: dict[str, str], backend: Backend) -> dict[str, st
     if "inline" in result.get("MPLBACKEND", ""):  # the kernel's, which needs a kernel
         result["MPLBACKEND"] = "agg"
     return result
-
-
-def _alive(process: psutil.Process) -> bool:
-    with suppress(psutil.Error):
-        return process.status() != psutil.STATUS_ZOMBIE
-    return False

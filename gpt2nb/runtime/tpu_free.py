@@ -12,7 +12,6 @@ import subprocess
 import sys
 import tempfile
 import threading
-import warnings
 import weakref
 from collections.abc import Callable
 from contextlib import suppress
@@ -24,20 +23,17 @@ import torch
 
 from ..errors import Error
 from . import pickling
+from .backends import TorchTpuBackend
 from .pool import start_python
 
 T = TypeVar("T")
 
-_SERVE = "import sys; sys.path[:] = sys.argv.pop().splitlines(); from gpt2nb.runtime.tpu_free import serve; serve()"
 _one_at_a_time = threading.Lock()
 
 
 def backward_would_claim_tpu() -> bool:
     """Return True if this process has loaded TorchTPU and does not hold the chip yet."""
-    tpu = getattr(torch, "tpu", None)
-    with warnings.catch_warnings():
-        warnings.simplefilter("ignore")  # TorchTPU calls this function experimental
-        return tpu is not None and not tpu.is_initialized()
+    return hasattr(torch, "tpu") and not TorchTpuBackend.caller_holds_chip()
 
 
 class TpuFree(Generic[T]):
@@ -72,7 +68,7 @@ class TpuFree(Generic[T]):
 def _second_process() -> subprocess.Popen[bytes]:
     environment = os.environ | {"TORCH_DEVICE_BACKEND_AUTOLOAD": "0", "MPLBACKEND": "agg"}
     streams = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": subprocess.DEVNULL}
-    return start_python(_SERVE, env=environment, **streams)
+    return start_python(serve, env=environment, **streams)
 
 
 def _ask(file: Path, arguments: tuple[object, ...]) -> tuple[Any, str | None]:

@@ -1,11 +1,9 @@
 """Ends the workers when their caller is gone, since a killed kernel cannot clean up.
 
-It is a process of its own, because a thread in a worker would wait for the GIL. It is run as a script, with the
-launch's folder, the caller's process id and the workers'.
+It is a process of its own, because a thread in a worker would wait for the GIL.
 """
 
 import shutil
-import sys
 import time
 from contextlib import suppress
 
@@ -19,15 +17,24 @@ def main(folder: str, caller_id: str, *worker_ids: str) -> None:
             workers.append(psutil.Process(int(each)))
     with suppress(psutil.NoSuchProcess):
         caller = psutil.Process(int(caller_id))
-        while caller.is_running() and caller.status() != psutil.STATUS_ZOMBIE:
+        while is_alive(caller):
             time.sleep(0.2)
     for worker in workers:
         with suppress(psutil.Error):
-            for process in [*worker.children(recursive=True), worker]:
-                with suppress(psutil.Error):
-                    process.kill()
+            kill_tree(worker)
     shutil.rmtree(folder, ignore_errors=True)
 
 
-if __name__ == "__main__":
-    main(*sys.argv[1:])
+def kill_tree(root: psutil.Process) -> list[psutil.Process]:
+    """Kill a process and all its descendants, and return them."""
+    processes = [root, *root.children(recursive=True)]
+    for process in processes:
+        with suppress(psutil.Error):
+            process.kill()
+    return processes
+
+
+def is_alive(process: psutil.Process) -> bool:
+    with suppress(psutil.Error):
+        return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
+    return False

@@ -5,9 +5,10 @@ import random
 import weakref
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence, Sized
 from contextlib import AbstractContextManager, contextmanager, nullcontext
+from dataclasses import dataclass
 from functools import partial
 from itertools import islice
-from typing import Any, Protocol, TypeVar, cast
+from typing import Any, TypeVar, cast
 
 import numpy as np
 import torch
@@ -24,12 +25,12 @@ T = TypeVar("T")
 HALF_TYPES = {"bf16": torch.bfloat16, "fp16": torch.float16}
 
 
-class Link(Protocol):
+@dataclass
+class Link:
     """A worker's line to whoever started it."""
 
-    def send(self, message: object) -> None: ...
-
-    def stop_requested(self) -> bool: ...
+    send: Callable[[Any], None]
+    stop_requested: Callable[[], bool]
 
 
 @contextmanager
@@ -151,9 +152,6 @@ class Worker:
     def compilations(self) -> int:
         """How many programs it has compiled."""
         return 0
-
-    def running_user_code(self) -> AbstractContextManager[object]:
-        return nullcontext()
 
     def numbers(self, values: Sequence[float]) -> Tensor:
         """Values that change from step to step, as a tensor. Give two or more: XLA compiles a lone 0 or 1 in."""

@@ -4,6 +4,7 @@ import math
 import os
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from importlib import metadata
 from pathlib import Path
@@ -72,6 +73,10 @@ class Backend(ABC):
     @abstractmethod
     def run(self, index: int, folder: Path | None, work: Work) -> None:
         """In process `index`, call `work` with each of its workers. With no `folder`, this is the caller itself."""
+
+    def running_user_code(self, folder: Path) -> AbstractContextManager[object]:
+        """Return the context in which a worker process calls a launched function. Training does without it."""
+        return nullcontext()
 
     # What the planner asks
 

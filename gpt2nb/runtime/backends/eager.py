@@ -59,12 +59,17 @@ class EagerBackend(Backend):
     def run(self, index: int, folder: Path | None, work: Work) -> None:
         device = self._take_gpu(index) if self.runtime.kind == "cuda" else torch.device(self.runtime.kind)
         if self.workers == 1:
-            return work(SingleWorker(device, folder))
+            return work(Worker(0, 1, device))
         if not distributed.is_initialized():
             nccl = device.type == "cuda" and distributed.is_nccl_available()
             group.join("cpu:gloo,cuda:nccl" if nccl else "gloo", index, self.workers, folder)
             atexit.register(group.leave)
         return work(GroupWorker(distributed.get_rank(), self.workers, device))
+
+    def running_user_code(self, folder: Path) -> AbstractContextManager[object]:
+        if self.workers == 1 and distributed.is_available() and not _gloo_is_broken():
+            return group.group_of_one(folder)
+        return nullcontext()
 
     def _take_gpu(self, index: int) -> torch.device:
         if self.inline:
@@ -89,17 +94,6 @@ class EagerBackend(Backend):
 
 def _gloo_is_broken() -> bool:
     return sys.platform == "win32" and release_of("torch") == (2, 8)
-
-
-class SingleWorker(Worker):
-    def __init__(self, device: torch.device, folder: Path | None) -> None:
-        super().__init__(0, 1, device)
-        self._folder = folder
-
-    def running_user_code(self) -> AbstractContextManager[object]:
-        if self._folder and distributed.is_available() and not _gloo_is_broken():
-            return group.group_of_one(self._folder)
-        return nullcontext()
 
 
 class GroupWorker(Worker):

@@ -50,10 +50,11 @@ class TorchTpuBackend(TpuBackend):
             return Trouble("there is no TPU, and XLA's CPU plugin is not installed", f"pip install --no-deps {_PLUGIN}")
         return None
 
-    def caller_holds_chip(self) -> bool:
+    @staticmethod
+    def caller_holds_chip() -> bool:
         tpu = getattr(torch, "tpu", None)
         with warnings.catch_warnings():
-            warnings.simplefilter("ignore")
+            warnings.simplefilter("ignore")  # TorchTPU calls this function experimental
             return bool(tpu and tpu.is_initialized())
 
     def environments(self, environ: Mapping[str, str]) -> list[Environment]:

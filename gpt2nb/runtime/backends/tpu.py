@@ -34,8 +34,9 @@ class TpuBackend(Backend):
     def suits_torch(cls) -> bool:
         """Whether some release of it works with the torch that is installed."""
 
+    @staticmethod
     @abstractmethod
-    def caller_holds_chip(self) -> bool: ...
+    def caller_holds_chip() -> bool: ...
 
     @property
     def on_tpu(self) -> bool:

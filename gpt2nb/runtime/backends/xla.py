@@ -49,7 +49,8 @@ class XlaBackend(TpuBackend):
         last = _dotted(_RELEASES[-1])
         return Trouble(problem, f'pip install "torch=={last}.*" "{package}=={last}.*", in an environment of its own')
 
-    def caller_holds_chip(self) -> bool:
+    @staticmethod
+    def caller_holds_chip() -> bool:
         torch_xla = sys.modules.get("torch_xla")
         return bool(torch_xla and torch_xla._XLAC._xla_runtime_is_initialized())
 
