@@ -1,4 +1,4 @@
-"""The seconds from calling a launcher to its return, for 2 CPU workers that add up one number. The two alternate."""
+"""Time `gpt2nb.launch` and accelerate's `notebook_launcher` in turns, with 2 CPU workers that add up one number."""
 
 import os
 import socket
@@ -19,7 +19,8 @@ def ours() -> float:
 
 def _add_up() -> None:
     torch.distributed.init_process_group("gloo")
-    torch.distributed.all_reduce(total := torch.ones(()))
+    total = torch.ones(())
+    torch.distributed.all_reduce(total)
     assert total == 2
 
 
@@ -37,6 +38,10 @@ def theirs() -> float:
 if __name__ == "__main__":
     options = arguments(__doc__, rounds=5)
     introduce("accelerate")
-    mine, peer = zip(*((in_fresh_process(ours), in_fresh_process(theirs)) for _ in range(options.rounds)))
+    mine = []
+    peer = []
+    for _ in range(options.rounds):
+        mine.append(in_fresh_process(ours))
+        peer.append(in_fresh_process(theirs))
     print(f"gpt2nb.launch: {median(mine):.2f} s ({spread(mine)}); under 4 s: {verdict(median(mine) < 4)}")
     print(f"notebook_launcher, which forks: {median(peer):.2f} s ({spread(peer)})")

@@ -6,15 +6,15 @@ from dataclasses import replace
 from ..errors import Error, notice
 from ..settings import Settings
 from . import kept
-from .backends import BACKENDS, BY_DEVICE, DEVICES, Backend
+from .backends import BACKENDS, DEVICES, TPU_BACKENDS, Backend
 from .backends.group import group_size
 from .detect import detect
 from .hardware import Runtime
 
 
 def choose_backend(device: str | None, workers: int | None, runtime: Runtime | None = None) -> Backend:
-    """`runtime` describes another machine, for planning."""
-    workers = Settings(workers=workers).workers
+    """Return the back end for `device` and `workers`. Pass a `runtime` to plan for another machine than this one."""
+    workers = Settings(workers=workers).workers  # which refuses a bad value
     if runtime is not None:
         return _backend(choose_runtime(device, runtime), workers, group=None)
     kept.release()  # so that the room which generation holds counts as free
@@ -23,11 +23,13 @@ def choose_backend(device: str | None, workers: int | None, runtime: Runtime | N
 
 
 def choose_runtime(device: str | None, found: Runtime) -> Runtime:
+    """Return the part of the `found` hardware that `device` asks for, or refuse if it cannot be used."""
     if device is not None and device not in DEVICES:
         raise Error(f"device must be one of {', '.join(map(repr, DEVICES))}, not {device!r}.")
-    if device in BY_DEVICE:
+    if device in TPU_BACKENDS:
         chosen = found if found.kind == "tpu" else found.on_cpu()
-        if found.present and (trouble := BY_DEVICE[device].trouble(chosen.kind)):
+        trouble = TPU_BACKENDS[device].trouble(chosen.kind)
+        if trouble and found.present:
             raise Error(f"device={device!r} cannot work, as {trouble.problem}. Fix it with: {trouble.fix}")
         return replace(chosen, backend=device)
     if device == "cpu":
@@ -43,12 +45,13 @@ def choose_runtime(device: str | None, found: Runtime) -> Runtime:
 
 
 def _backend(runtime: Runtime, workers: int | None, group: int | None) -> Backend:
-    kind = BACKENDS[runtime.backend]
+    """Make the back end and check it. `group` is the size of the process group that the caller is in, if any."""
+    backend_class = BACKENDS[runtime.backend]
     if group is None:
-        count = kind.default_workers(runtime) if workers is None else max(workers, 1)
-        backend = kind(runtime, count, inline=workers == 0)
+        count = backend_class.default_workers(runtime) if workers is None else max(workers, 1)
+        backend = backend_class(runtime, count, inline=workers == 0)
     elif workers in (None, group):
-        backend = kind(runtime, group, inline=True)
+        backend = backend_class(runtime, group, inline=True)
     else:
         raise Error(f"workers={workers}, but this process is one of a group of {group}. Leave `workers` out.")
     backend.check()

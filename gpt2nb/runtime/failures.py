@@ -2,14 +2,19 @@
 
 import pickle
 import signal
+import time
+import traceback
 from collections.abc import Iterable
 from contextlib import suppress
+from typing import NamedTuple
+
+import cloudpickle
 
 from ..errors import Error, OutOfMemory, WorkerError
 from .backends import Backend
 from .mailbox import FOLDER_LOST
 
-_SIGKILL = 9
+_SIGKILL = 9  # Windows has no signal.SIGKILL
 _NATIVE_CRASHES = ("SIGSEGV", "SIGABRT", "SIGBUS", "SIGILL")
 _WINDOWS_CODES = {
     0xC0000005: "crashed in native code (an access violation)",
@@ -28,30 +33,54 @@ class FolderLost(WorkerError):
     """The workers could no longer write to the temporary folder through which they talk to the caller."""
 
 
-def raised(backend: Backend, rank: int, traceback: str, pickled: bytes | None) -> Error:
-    """The error for an exception in a worker, with that exception as its cause if it survives the trip."""
+class Failure(NamedTuple):
+    """An exception in a worker, as it travels to the caller. Failures sort by time."""
+
+    time: float
+    rank: int
+    traceback: str
+    pickled: bytes
+    """The exception itself. Empty if it cannot be pickled."""
+
+    @classmethod
+    def of(cls, error: BaseException, rank: int) -> "Failure":
+        pickled = b""
+        with suppress(Exception):
+            pickled = cloudpickle.dumps(error)
+        frames = error.__traceback__.tb_next if error.__traceback__ else None  # without our own frame
+        return cls(time.time(), rank, "".join(traceback.format_exception(type(error), error, frames)), pickled)
+
+
+def raised(backend: Backend, failure: Failure) -> Error:
+    """Return the error for an exception in a worker, with that exception as its cause if it can be unpickled."""
     original = None
     with suppress(Exception):
-        original = pickle.loads(pickled or b"")
-    if isinstance(original, Error):  # ours already say what to do
-        return type(original)(str(original), rank) if isinstance(original, WorkerError) else original
-    kind = OutOfMemory if backend.is_out_of_memory(traceback if original is None else repr(original)) else WorkerError
-    error = kind(f"The worker of rank {rank} failed.\n\n{traceback.rstrip()}", rank)
+        original = pickle.loads(failure.pickled)
+    if isinstance(original, WorkerError):
+        return type(original)(str(original), failure.rank)
+    if isinstance(original, Error):  # our own errors already say what to do
+        return original
+    description = failure.traceback if original is None else repr(original)
+    kind = OutOfMemory if backend.is_out_of_memory(description) else WorkerError
+    error = kind(f"The worker of rank {failure.rank} failed.\n\n{failure.traceback.rstrip()}", failure.rank)
     error.__cause__ = original
     return error
 
 
 def died(backend: Backend, rank: int | None, code: int, last_lines: Iterable[str]) -> WorkerError:
-    """The error for a process that ended without a word. `code` is negative for a signal."""
+    """Return the error for a process that ended before it was done. `code` is negative for a signal."""
     who = "A worker" if rank is None else f"The worker of rank {rank}"
     if code == FOLDER_LOST:
         return FolderLost(f"{who} found the temporary folder full or gone. Free some disk, or set TMPDIR.", rank)
-    said = "\n".join(last_lines)
-    message = f"{who} {_fate(code)}." + (f"\n\nIts last output:\n{said}" if said else "")
-    return (OutOfMemory if backend.is_out_of_memory(message) else WorkerError)(message, rank)
+    message = f"{who} {_describe_exit(code)}."
+    output = "\n".join(last_lines)
+    if output:
+        message += f"\n\nIts last output:\n{output}"
+    kind = OutOfMemory if backend.is_out_of_memory(message) else WorkerError
+    return kind(message, rank)
 
 
-def _fate(code: int) -> str:
+def _describe_exit(code: int) -> str:
     if code == -_SIGKILL:
         return (
             "was killed by the system (SIGKILL), most likely because the machine ran out of memory. "

@@ -7,13 +7,14 @@ from torch import Tensor
 
 
 class GradientSum:
-    """The plain way: autograd adds into each `.grad`, and one collective follows. Back ends have faster ones.
+    """Lets autograd add into each `.grad`, then sums over the workers at once. Back ends have faster subclasses.
 
     A step is `begin`, then `backward` for each micro-batch, then `reduce`, and `clear` once the gradients are used.
     """
 
     def __init__(self, parameters: Mapping[str, Tensor], all_reduce: Callable[[Sequence[Tensor]], None]) -> None:
-        self.parameters, self._all_reduce = parameters, all_reduce
+        self.parameters = parameters
+        self._all_reduce = all_reduce
         self._allocate()
 
     def _allocate(self) -> None:
@@ -24,16 +25,18 @@ class GradientSum:
         return {name: each.grad for name, each in self.parameters.items() if each.grad is not None}
 
     def begin(self, totals: Tensor) -> None:
-        """`totals` is zeros, to which each micro-batch adds its figures."""
+        """Start a step. `totals` is a vector of zeros, to which each micro-batch adds its figures, such as its loss."""
         self._totals = totals
 
     def backward(self, loss: Tensor, figures: Tensor, last: bool) -> None:
+        """Add one micro-batch's gradients and figures. `last` says that no other follows in this step."""
         loss.backward()
         self._totals = self._totals + figures
 
     def reduce(self, signals: Tensor) -> tuple[dict[str, Tensor], Tensor]:
-        """The gradients by name, and the totals followed by `signals`, all summed over the workers."""
-        gradients, totals = self._gradients(), torch.cat([self._totals, signals])
+        """Return the gradients by name, and the totals followed by `signals`, all summed over the workers."""
+        gradients = self._gradients()
+        totals = torch.cat([self._totals, signals])
         self._all_reduce([*gradients.values(), totals])
         return gradients, totals
 

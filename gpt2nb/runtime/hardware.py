@@ -30,6 +30,7 @@ class Runtime(Shown):
     precision: str
     """What training uses unless told otherwise."""
     free: int
+    """Bytes a device that are not in use."""
     host: Host
     fix: str | None = None
     """If the installed packages cannot use this hardware, what mends that."""
@@ -39,16 +40,18 @@ class Runtime(Shown):
     """What drives it: "eager", "xla" or "torchtpu"."""
 
     def on_cpu(self) -> "Runtime":
-        """The same machine without its accelerator."""
+        """Return the same machine without its accelerator."""
         return replace(cpu_runtime(self.platform, self.host), present=self.present)
 
     def unusable(self, trouble: Trouble) -> "Runtime":
+        """Return this hardware, marked as one that the installed packages cannot use."""
         reason = f"{self.reason} But {trouble.problem}. Fix it with: {trouble.fix}"
         return replace(self, reason=reason, fix=trouble.fix)
 
     def _card(self) -> Card:
         title = self.name if self.devices == 1 else f"{self.devices} x {self.name}"
-        rows = [("memory", f"{size(self.memory)}{' each' if self.devices > 1 else ''}, {size(self.free)} free")]
+        memory = size(self.memory) if self.devices == 1 else f"{size(self.memory)} each"
+        rows = [("memory", f"{memory}, {size(self.free)} free")]
         if self.kind != "cpu":
             rows.append(("host", f"{counted(self.host.cores, 'core')}, {size(self.host.memory)}"))
             rows.append(("back end", self.backend))

@@ -14,9 +14,14 @@ import psutil
 
 from ..display import MiB
 
+_M_TRIM_THRESHOLD = -1  # glibc's option: free memory at the top of the heap goes back to the system above this size
+_M_MMAP_THRESHOLD = -3  # and this one: a larger block bypasses the heap, and goes back as soon as it is freed
+
 
 @dataclass(frozen=True)
 class Host:
+    """The machine's RAM in bytes, and its physical cores."""
+
     memory: int
     free: int
     cores: int
@@ -25,37 +30,46 @@ class Host:
 
 
 def inspect_host(root: Path, environ: Mapping[str, str]) -> Host:
-    """The machine's figures, cut down to the limits of its container."""
+    """Return the machine's memory and cores, cut down to the limits of its container."""
     machine = psutil.virtual_memory()
-    memory, free = machine.total, machine.available
+    memory = machine.total
+    free = machine.available
     cores = min(psutil.cpu_count(logical=False) or math.inf, os.cpu_count() or 1)
     if sys.platform == "linux":
         cores = min(cores, len(os.sched_getaffinity(0)))
     for group in _control_groups(root):
-        if limit := _numbers(group, "memory.max", "memory.limit_in_bytes"):
-            stat = dict(line.split()[:2] for line in _text(group / "memory.stat").splitlines())
-            # The page cache counts as used, but gives way.
-            cache = sum(int(stat.get(f"total_{key}", stat.get(key, 0))) for key in ("active_file", "inactive_file"))
-            used = sum(_numbers(group, "memory.current", "memory.usage_in_bytes")) - cache
-            memory, free = min(memory, limit[0]), min(free, limit[0] - max(used, 0))
-        quota = _numbers(group, "cpu.max", "cpu.cfs_quota_us", "cpu.cfs_period_us")
-        if len(quota) == 2:
-            cores = min(cores, math.ceil(quota[0] / quota[1]))
-    if (stated := environ.get("MEM_LIMIT", "")).isdigit() and 0 < int(stated) < memory:
-        # JupyterHub and Binder state their limit here. The kernel and its server count against it.
-        me = psutil.Process()
-        used = sum(process.memory_info().rss for process in (me, me.parent()) if process)
-        memory, free = int(stated), min(free, int(stated) - used)
+        limits = _numbers(group, "memory.max", "memory.limit_in_bytes")
+        if limits:
+            memory = min(memory, limits[0])
+            free = min(free, limits[0] - _memory_used(group))
+        cpu_limit = _numbers(group, "cpu.max", "cpu.cfs_quota_us", "cpu.cfs_period_us")
+        if len(cpu_limit) == 2:
+            quota, period = cpu_limit
+            cores = min(cores, math.ceil(quota / period))
+    stated = environ.get("MEM_LIMIT", "")  # by JupyterHub and Binder
+    if stated.isdigit() and 0 < int(stated) < memory:
+        memory = int(stated)
+        kernel = psutil.Process()  # it and its server both count against the limit
+        used = sum(process.memory_info().rss for process in (kernel, kernel.parent()) if process)
+        free = min(free, memory - used)
     return Host(memory, max(free, 0), int(cores), limited=memory < machine.total)
 
 
 def _control_groups(root: Path) -> Iterator[Path]:
-    """Every cgroup folder, version 1 or 2, whose limits bind this process."""
+    """Yield every cgroup folder, version 1 or 2, whose limits bind this process."""
     for line in _text(root / "proc/self/cgroup").splitlines():
         _, controllers, path = line.split(":", 2)
         own = Path(path.lstrip("/"))
         for group in (own, *own.parents):
             yield root / "sys/fs/cgroup" / controllers / group
+
+
+def _memory_used(group: Path) -> int:
+    """Return the bytes that a cgroup uses, without the page cache, which gives way when memory is needed."""
+    stat = dict(line.split()[:2] for line in _text(group / "memory.stat").splitlines())
+    cache = sum(int(stat.get(f"total_{key}", stat.get(key, 0))) for key in ("active_file", "inactive_file"))
+    used = sum(_numbers(group, "memory.current", "memory.usage_in_bytes"))
+    return max(used - cache, 0)
 
 
 def _text(path: Path) -> str:
@@ -66,12 +80,12 @@ def _text(path: Path) -> str:
 
 
 def _numbers(group: Path, *files: str) -> list[int]:
-    """The numbers in these files. No limit is written "max" or "-1", and so is left out."""
+    """Return the numbers in these files. No limit is written "max" or "-1", and so is left out."""
     return [int(word) for file in files for word in _text(group / file).split() if word.isdigit()]
 
 
 def resident_peak() -> int:
-    """The most memory that this process has had resident, in bytes."""
+    """Return the most memory that this process has had resident, in bytes."""
     if sys.platform == "win32":
         return int(psutil.Process().memory_info().peak_wset)
     else:
@@ -81,22 +95,27 @@ def resident_peak() -> int:
                 return int(line.split()[1]) * 1024
         import resource
 
-        return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
+        unit = 1 if sys.platform == "darwin" else 1024
+        return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * unit
 
 
 def tunable_allocator() -> bool:
+    """Return True if `keep_freed_memory` has any effect here."""
     return platform.libc_ver()[0] == "glibc"
 
 
 def return_holes_above(resident: int) -> None:
-    """Shapes that vary leave ever more holes in a heap that keeps what is freed."""
+    """Give the heap's holes back once the process is larger than `resident` bytes. Varying shapes leave ever more."""
     if psutil.Process().memory_info().rss > resident:
         keep_freed_memory(True)
 
 
 @contextmanager
 def returning_freed_memory(then_keep: bool | None) -> Iterator[None]:
-    """For work that is no training step: its tensors do not fit the holes that steps leave, and would grow the heap."""
+    """Return freed memory at once within this block, then call `keep_freed_memory(then_keep)`. None changes nothing.
+
+    This is for work between training steps, whose tensors do not fit the holes that steps leave in the heap.
+    """
     keep_freed_memory(None if then_keep is None else False)
     yield
     keep_freed_memory(then_keep)
@@ -109,9 +128,8 @@ def keep_freed_memory(keep: bool | None) -> None:
     Returning it makes resident memory follow the live tensors.
     """
     if keep is not None and tunable_allocator():
-        trim_threshold, mmap_threshold = -1, -3
         with suppress(OSError, AttributeError):
             libc = ctypes.CDLL(None)
-            libc.mallopt(mmap_threshold, 1024 * MiB if keep else MiB // 4)
-            libc.mallopt(trim_threshold, 2047 * MiB if keep else MiB)
+            libc.mallopt(_M_MMAP_THRESHOLD, 1024 * MiB if keep else MiB // 4)
+            libc.mallopt(_M_TRIM_THRESHOLD, 2047 * MiB if keep else MiB)
             libc.malloc_trim(0)

@@ -17,14 +17,14 @@ import torch
 from ..errors import Error, OutOfMemory
 from . import pickling
 from .backends import Backend
-from .child import Orders
+from .child import LaunchConfig
 from .choice import choose_backend
 from .placement import move
 from .pool import WorkerPool
 from .worker import Link, Worker
 
 T = TypeVar("T")
-_peak_lists: ContextVar[tuple[list[int], ...]] = ContextVar("peak_lists", default=())
+_peak_lists: ContextVar[tuple[list[int], ...]] = ContextVar("peak_lists", default=())  # see `worker_peaks`
 
 
 def launch(fn: Callable[..., T], *args: Any, workers: int | None = None, device: str | None = None) -> list[T]:
@@ -48,30 +48,37 @@ def run_on(
     on_idle: Callable[[], None] = lambda: None,
     stop: threading.Event | None = None,
 ) -> list[T]:
-    """`on_message` gets what workers send, on this thread. Setting `stop` asks them to finish early."""
-    stoppable, stop = stop is not None, stop or threading.Event()
+    """Call `fn(worker, *args)` on the workers of `backend`, and return the results by rank.
+
+    `on_message` gets what workers send, on this thread, and `on_idle` is called between messages. Setting `stop` asks
+    the workers to finish early.
+    """
+    stoppable = stop is not None
+    stop = stop or threading.Event()
     if backend.inline:
         return _run_here(backend, fn, args, Link(on_message, stop.is_set))
     backend.check_device_is_free()
-    names = _argument_names(fn, len(args))
-    parts = dict(zip(names, [fn, *args]))
     with ExitStack() as stack:
         try:
-            folder = Path(
-                stack.enter_context(tempfile.TemporaryDirectory(prefix="gpt2nb-", ignore_cleanup_errors=True))
-            )
-            classes = pickling.dump(parts, folder / "work")
+            temporary = tempfile.TemporaryDirectory(prefix="gpt2nb-", ignore_cleanup_errors=True)
+            folder = Path(stack.enter_context(temporary))
+            classes = pickling.dump(_named_for_errors(fn, args), folder / "work")
         except OSError as error:
             raise Error(f"Could not write the workers' arguments: {error}. Free some disk, or set TMPDIR.") from error
-        pool = WorkerPool(Orders(backend, folder, seed, stoppable, bool(_peak_lists.get())), on_message)
+        config = LaunchConfig(backend, folder, seed, stoppable, reports_peak=bool(_peak_lists.get()))
+        pool = WorkerPool(config, on_message)
         pool.run(stop, on_idle)
         _note_peaks(pool.peaks)
-        return [pickling.load(folder / f"result-{rank}", classes)[0][0] for rank in range(backend.workers)]
+        results = []
+        for rank in range(backend.workers):
+            (result,), _ = pickling.load(folder / f"result-{rank}", classes)
+            results.append(result)
+        return results
 
 
 @contextmanager
 def worker_peaks(peaks: list[int]) -> Iterator[None]:
-    """Within this block, `peaks` collects the most memory that the worker process of each rank has taken."""
+    """Collect in `peaks`, by rank, the most bytes that any worker started within this block has taken."""
     token = _peak_lists.set((*_peak_lists.get(), peaks))
     try:
         yield
@@ -104,12 +111,17 @@ def on_rank_zero(backend: Backend, fn: Callable[[], T]) -> T:
 
 
 def _run_here(backend: Backend, fn: Callable[..., T], args: Sequence[object], link: Link) -> list[T]:
+    """Call `fn` with this process as the worker, under `workers=0` or torchrun."""
     results: list[T] = []
 
     def work(worker: Worker) -> None:
-        worker.link, worker.in_caller = link, True
+        worker.link = link
+        worker.in_caller = True
         result = fn(worker, *args)
-        results.extend(worker.gather(result) if backend.joined else [move(result, torch.device("cpu"))])
+        if backend.joined:
+            results.extend(worker.gather(result))
+        else:
+            results.append(move(result, torch.device("cpu")))
 
     if not backend.joined:
         os.environ.update(backend.environments(os.environ)[0])
@@ -126,12 +138,15 @@ def _run_here(backend: Backend, fn: Callable[..., T], args: Sequence[object], li
     raise OutOfMemory(f"Memory ran out.\n\n{text.rstrip()}", 0)
 
 
-def _argument_names(fn: Callable[..., object], count: int) -> list[str]:
-    """What an error should call the function, and each of its arguments after the worker."""
+def _named_for_errors(fn: Callable[..., object], args: Sequence[object]) -> dict[str, object]:
+    """Return the function and its arguments, each under the name by which an error should call it."""
     try:
-        parameters = list(inspect.signature(fn).parameters.values())[1:]
+        parameters = list(inspect.signature(fn).parameters.values())[1:]  # the first is the worker
     except (TypeError, ValueError):
         parameters = []
     names = [each.name for each in parameters if each.kind in (each.POSITIONAL_ONLY, each.POSITIONAL_OR_KEYWORD)]
-    names += [f"number {index + 1}" for index in range(len(names), count)]
-    return [f"The function {getattr(fn, '__name__', type(fn).__name__)}", *(f"The argument {name}" for name in names)]
+    named: dict[str, object] = {f"The function {getattr(fn, '__name__', type(fn).__name__)}": fn}
+    for index, argument in enumerate(args):
+        name = names[index] if index < len(names) else f"number {index + 1}"
+        named[f"The argument {name}"] = argument
+    return named

@@ -6,7 +6,7 @@ import linecache
 import marshal
 import pickle
 import threading
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from types import CodeType
 from typing import IO, Any
@@ -23,6 +23,11 @@ _loading = threading.Lock()  # replicas that are threads would rebuild the same 
 
 
 class _Pickler(cloudpickle.Pickler):
+    """Sets tensors aside, and notes the source of functions and the classes that go by value.
+
+    A class in `known` goes as its index there, since the other side has it already.
+    """
+
     def __init__(self, file: IO[bytes], known: Sequence[type] = ()) -> None:
         super().__init__(file)
         self.tensors: dict[str, Tensor] = {}
@@ -40,23 +45,29 @@ class _Pickler(cloudpickle.Pickler):
         return marshal.loads, (marshal.dumps(obj),)
 
     def persistent_id(self, obj: Any) -> tuple[object, ...] | None:
+        """Return a reference to write in the place of `obj`, or None to pickle it as usual."""
         if isinstance(obj, type):
             if obj in self._known:
                 return "class", self._known[obj]
-            if (obj.__module__ == "__main__" or "<locals>" in obj.__qualname__) and obj not in self.classes:
+            by_value = obj.__module__ == "__main__" or "<locals>" in obj.__qualname__
+            if by_value and obj not in self.classes:
                 self.classes.append(obj)
-        elif type(obj) in (Tensor, nn.Parameter) and obj.layout == torch.strided and obj.dtype in DTYPES:
-            if obj.is_meta:
-                return None
-            self.tensors[str(id(obj))] = obj
-            return "tensor", str(id(obj)), type(obj) is nn.Parameter, obj.requires_grad, obj.__dict__
+        elif type(obj) in (Tensor, nn.Parameter) and _fits_safetensors(obj):
+            key = str(id(obj))
+            self.tensors[key] = obj
+            return "tensor", key, type(obj) is nn.Parameter, obj.requires_grad, obj.__dict__
         return None
+
+
+def _fits_safetensors(tensor: Tensor) -> bool:
+    return tensor.layout == torch.strided and tensor.dtype in DTYPES and not tensor.is_meta
 
 
 class _Unpickler(pickle.Unpickler):
     def __init__(self, file: IO[bytes], tensors: Mapping[str, Tensor], known: Sequence[type] = ()) -> None:
         super().__init__(file)
-        self._stored, self._known = tensors, known
+        self._stored = tensors
+        self._known = known
         self._loaded: dict[str, Tensor] = {}
 
     def persistent_load(self, reference: tuple[Any, ...]) -> Any:
@@ -72,9 +83,9 @@ class _Unpickler(pickle.Unpickler):
 
 
 def dump(parts: Mapping[str, object], path: Path, known: Sequence[type] = ()) -> list[type]:
-    """Store `parts`, whose keys say what each is in an error. Returns the classes that went by value.
+    """Store `parts`, whose keys say what each is in an error. Return the classes that went by value.
 
-    An answer should name those as `known`, on both sides. Sent back by value, they would overwrite the methods of
+    A reply should name those as `known`, on both sides. Sent back by value, they would overwrite the methods of
     the caller's own classes with copies that no longer see the notebook's variables.
     """
     with path.open("wb") as file:
@@ -96,17 +107,18 @@ def dump(parts: Mapping[str, object], path: Path, known: Sequence[type] = ()) ->
 
 
 def load(path: Path, known: Sequence[type] = ()) -> tuple[list[Any], list[type]]:
-    """The values that `dump` stored, with tensors on the CPU, and the classes that came by value."""
+    """Return the values that `dump` stored, with tensors on the CPU, and the classes that came by value."""
     with _loading, path.open("rb") as file:
         unpickler = _Unpickler(file, TensorFile(path.with_suffix(".safetensors")), known)
-        values, (classes, sources) = unpickler.load(), unpickler.load()
+        values = unpickler.load()
+        classes, sources = unpickler.load()
     for name, lines in sources.items():
         linecache.cache.setdefault(name, (0, None, lines, name))
     return values, classes
 
 
 def to_bytes(obj: object) -> bytes:
-    """A small object as one message, with its tensors on the CPU."""
+    """Pickle a small object as one message, with its tensors on the CPU."""
     return pickle.dumps(_pickled(obj))
 
 
@@ -118,7 +130,7 @@ def from_bytes(message: bytes) -> Any:
 
 def copied(obj: object) -> Any:
     """Copy `obj` as for a worker, with the variables that its functions read. Classes stay the same objects."""
-    survey = _Pickler(io.BytesIO())
+    survey = _Pickler(io.BytesIO())  # a first pass, to find the classes
     survey.dump(obj)
     code, tensors = _pickled(obj, survey.classes)
     return _Unpickler(io.BytesIO(code), tensors, survey.classes).load()
@@ -132,16 +144,17 @@ def _pickled(obj: object, known: Sequence[type] = ()) -> tuple[bytes, dict[str, 
     return buffer.getvalue(), {key: tensor.detach().to("cpu", copy=True) for key, tensor in pickler.tensors.items()}
 
 
-def _culprit(parts: Mapping[str, object]) -> str | None:
-    """Follow the failure down to the innermost object that causes it."""
+def _culprit(parts: Mapping[str, object]) -> str:
+    """Return the path to the innermost object that cannot be pickled, such as "The argument net.lock"."""
     seen: set[int] = set()
-    trail: list[str] = []
-    candidates = iter(parts.items())
-    while found := next(((name, obj) for name, obj in candidates if id(obj) not in seen and _fails(obj)), None):
-        seen.add(id(found[1]))
-        trail.append(found[0])
-        candidates = _contents(found[1])
-    return "".join(trail).replace("._modules", "") or None
+    path = ""
+    while True:
+        name = next((name for name, obj in parts.items() if id(obj) not in seen and _fails(obj)), None)
+        if name is None:
+            return path.replace("._modules", "")
+        path += name
+        seen.add(id(parts[name]))
+        parts = _contents(parts[name])
 
 
 def _fails(obj: object) -> bool:
@@ -152,13 +165,13 @@ def _fails(obj: object) -> bool:
     return False
 
 
-def _contents(obj: object) -> Iterator[tuple[str, object]]:
+def _contents(obj: object) -> dict[str, object]:
+    """Return the objects that `obj` refers to, each under the words that lead to it from `obj`."""
     if inspect.isfunction(obj):
         used = inspect.getclosurevars(obj)
-        yield from ((f" -> its variable {name}", value) for name, value in {**used.globals, **used.nonlocals}.items())
-    elif isinstance(obj, Mapping):
-        yield from ((f"[{key!r}]", value) for key, value in obj.items())
-    elif isinstance(obj, list | tuple):
-        yield from ((f"[{index}]", value) for index, value in enumerate(obj))
-    else:
-        yield from ((f".{name}", value) for name, value in getattr(obj, "__dict__", {}).items())
+        return {f" -> its variable {name}": value for name, value in {**used.globals, **used.nonlocals}.items()}
+    if isinstance(obj, Mapping):
+        return {f"[{key!r}]": value for key, value in obj.items()}
+    if isinstance(obj, list | tuple):
+        return {f"[{index}]": value for index, value in enumerate(obj)}
+    return {f".{name}": value for name, value in getattr(obj, "__dict__", {}).items()}

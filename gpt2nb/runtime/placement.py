@@ -16,11 +16,13 @@ M = TypeVar("M", bound=nn.Module)
 
 
 def move(obj: object, device: torch.device) -> Any:
-    """`obj` with its tensors and modules on `device`. Containers are copied; modules move in place and stay tied."""
+    """Put the tensors and modules in `obj` on `device`. Containers are copied; modules move in place and stay tied."""
     moved: dict[int, tuple[Tensor, Tensor]] = {}  # holds each original too, so that its id is not reused
 
     def once(original: Tensor, result: Tensor) -> Tensor:
-        return moved.setdefault(id(original), (original, result))[1]
+        """Return what `original` became when it was first seen, so that a shared tensor stays shared."""
+        _, first_result = moved.setdefault(id(original), (original, result))
+        return first_result
 
     def visit(item: object) -> object:
         if isinstance(item, Tensor):
@@ -38,7 +40,7 @@ def move(obj: object, device: torch.device) -> Any:
 
 
 def copy_on_cpu(module: M) -> M:
-    """A deep copy that never has a second set of weights on the device."""
+    """Return a deep copy of `module` on the CPU, without ever making a second set of weights on the device."""
     memo: dict[int, Tensor] = {id(each): each.detach().to("cpu", copy=True) for each in module.buffers()}
     for each in module.parameters():
         memo[id(each)] = nn.Parameter(each.detach().to("cpu", copy=True), each.requires_grad)
@@ -50,7 +52,7 @@ def copy_on_cpu(module: M) -> M:
 
 
 def as_tensors(data: object, device: torch.device, dtype: torch.dtype | None = None) -> Any:
-    """`data` with its numbers, lists of numbers and arrays as tensors on `device`."""
+    """Turn the numbers, lists of numbers and arrays in `data` into tensors on `device`."""
     if isinstance(data, str | bytes):
         raise Error("A string cannot become a tensor. Turn it into ids first, with model.tokenizer.encode(text).")
 
@@ -62,35 +64,38 @@ def as_tensors(data: object, device: torch.device, dtype: torch.dtype | None = N
         if _shape_of_numbers(item) is None:
             return _rebuilt(item, visit)
         tensor = torch.from_numpy(np.array(item))
-        # Python's and NumPy's floats are 64-bit, which models, TPUs and MPS do not want.
-        return tensor.to(device, dtype or (torch.get_default_dtype() if tensor.dtype == torch.float64 else None))
+        if dtype is None and tensor.dtype == torch.float64:  # as Python's floats are, but not a model's or a TPU's
+            return tensor.to(device, torch.get_default_dtype())
+        return tensor.to(device, dtype)
 
     return visit(data)
 
 
 def _shape_of_numbers(item: Any) -> tuple[int, ...] | None:
-    """The shape of a number or a rectangular nest of them, else None."""
+    """Return the shape of a number or of a rectangular nest of numbers, and None for anything else."""
     if isinstance(item, np.ndarray | np.generic):
-        return item.shape if item.dtype.kind in "biufc" else None
+        return item.shape if item.dtype.kind in "biufc" else None  # bool, int, unsigned, float, complex
     if isinstance(item, Number):
         return ()
     if type(item) not in (list, tuple, range):
         return None
-    inner = {_shape_of_numbers(each) for each in item} or {()}
-    shape = inner.pop()
-    return None if inner or shape is None else (len(item), *shape)
+    shapes = {_shape_of_numbers(each) for each in item}
+    if len(shapes) > 1:
+        return None
+    inner = shapes.pop() if shapes else ()
+    return None if inner is None else (len(item), *inner)
 
 
 def _rebuilt(item: Any, visit: Callable[[object], Any]) -> object:
-    """A container of the same type with `visit` applied to its contents. Anything else comes back as it is."""
+    """Copy a container, with `visit` applied to its contents. Anything else comes back as it is."""
     if isinstance(item, MutableMapping):
-        twin = copy.copy(item)
+        mapping = copy.copy(item)
         for key in item:
-            twin[key] = visit(item[key])
-        return twin
+            mapping[key] = visit(item[key])
+        return mapping
     if isinstance(item, Mapping):
         return {key: visit(value) for key, value in item.items()}
-    if isinstance(item, tuple) and hasattr(item, "_fields"):
+    if isinstance(item, tuple) and hasattr(item, "_fields"):  # a named tuple
         return type(item)(*map(visit, item))
     if isinstance(item, list | tuple):
         return type(item)(map(visit, item))

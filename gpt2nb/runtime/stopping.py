@@ -12,10 +12,11 @@ def stopping_gently(stop: threading.Event, can_save: Callable[[], bool]) -> Iter
 
     A second interrupt, or one that comes before there is anything to save, ends the work at once.
     """
-    if threading.current_thread() is not threading.main_thread():
+    if threading.current_thread() is not threading.main_thread():  # only that thread can handle signals
         yield
         return
-    interrupted, terminated = threading.Event(), threading.Event()
+    interrupted = threading.Event()
+    terminated = threading.Event()
 
     def interrupt(*_: object) -> None:
         interrupted.set()
@@ -27,12 +28,13 @@ def stopping_gently(stop: threading.Event, can_save: Callable[[], bool]) -> Iter
         terminated.set()
         stop.set()
 
-    on_interrupt, on_terminate = signal.signal(signal.SIGINT, interrupt), signal.signal(signal.SIGTERM, terminate)
+    old_interrupt = signal.signal(signal.SIGINT, interrupt)
+    old_terminate = signal.signal(signal.SIGTERM, terminate)
     try:
         yield
     finally:  # None stands for a handler that was not installed from Python
-        signal.signal(signal.SIGINT, signal.default_int_handler if on_interrupt is None else on_interrupt)
-        signal.signal(signal.SIGTERM, signal.SIG_DFL if on_terminate is None else on_terminate)
+        signal.signal(signal.SIGINT, signal.default_int_handler if old_interrupt is None else old_interrupt)
+        signal.signal(signal.SIGTERM, signal.SIG_DFL if old_terminate is None else old_terminate)
         if terminated.is_set():
             signal.raise_signal(signal.SIGTERM)
     if interrupted.is_set():

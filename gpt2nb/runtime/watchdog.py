@@ -1,4 +1,4 @@
-"""Ends the workers when their caller is gone, since a killed kernel cannot clean up.
+"""Ending the workers when their caller is gone, since a killed kernel cannot clean up.
 
 It is a process of its own, because a thread in a worker would wait for the GIL.
 """
@@ -9,8 +9,11 @@ from contextlib import suppress
 
 import psutil
 
+_POLL_SECONDS = 0.2
+
 
 def main(folder: str, caller_id: str, *worker_ids: str) -> None:
+    """Wait until the caller has gone, then kill the workers and remove the launch's folder."""
     workers = []
     for each in worker_ids:
         with suppress(psutil.Error):
@@ -18,7 +21,7 @@ def main(folder: str, caller_id: str, *worker_ids: str) -> None:
     with suppress(psutil.NoSuchProcess):
         caller = psutil.Process(int(caller_id))
         while is_alive(caller):
-            time.sleep(0.2)
+            time.sleep(_POLL_SECONDS)
     for worker in workers:
         with suppress(psutil.Error):
             kill_tree(worker)

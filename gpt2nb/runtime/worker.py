@@ -1,4 +1,4 @@
-"""What a launched function is given. This class is one ordinary device; back ends override what differs."""
+"""The `Worker` that a launched function is given. It stands for one plain device; back ends override what differs."""
 
 import os
 import random
@@ -35,8 +35,10 @@ class Link:
 
 @contextmanager
 def own_random_state() -> Iterator[None]:
-    """Training seeds every step. In the caller's process, that must not decide what the caller draws next."""
-    python, numpy, cpu = random.getstate(), np.random.get_state(), torch.get_rng_state()
+    """Restore the RNG state after this block, so that training's seeds do not decide what the caller draws next."""
+    python = random.getstate()
+    numpy = np.random.get_state()
+    cpu = torch.get_rng_state()
     cuda = torch.cuda.get_rng_state_all() if torch.cuda.is_initialized() else []
     try:
         yield
@@ -64,35 +66,38 @@ class Worker:
     """How many steps late their results are best read, so that the device works while the host records the next."""
 
     def __init__(self, rank: int, size: int, device: torch.device) -> None:
-        self.rank, self.size, self.device = rank, size, device
+        self.rank = rank
+        self.size = size
+        self.device = device
         self.fixed_shapes = device.type == "mps"  # which keeps a graph for each shape that it has seen
-        self._aligned: weakref.WeakSet[torch.optim.Optimizer] = weakref.WeakSet()
+        self._has_stepped: weakref.WeakSet[torch.optim.Optimizer] = weakref.WeakSet()
 
     def __repr__(self) -> str:
         return f"Worker(rank={self.rank}, size={self.size}, device='{self.device}')"
 
     def tensor(self, data: object, dtype: torch.dtype | None = None) -> Any:
-        """Numbers, lists or arrays as a tensor on this device, also inside containers. Integers stay integers."""
+        """Turn numbers, lists or arrays into tensors on this device, also inside containers. Integers stay integers."""
         return placement.as_tensors(data, self.device, dtype)
 
     def move(self, obj: T) -> T:
-        """A tensor, a module or any nest of them, on this device. Tied weights stay tied."""
+        """Put a tensor, a module or any nest of them on this device. Tied weights stay tied."""
         return placement.move(obj, self.device)
 
     def sum(self, tensor: object) -> Tensor:
-        """The sum of every worker's tensor, as a new one."""
+        """Return the sum of every worker's tensor, as a new tensor."""
         total: Tensor = self.tensor(tensor).detach().clone(memory_format=torch.contiguous_format)
-        total = total.long() if total.dtype == torch.bool else total
+        if total.dtype == torch.bool:
+            total = total.long()
         self.barrier()  # a device's own collective would not wait long for a worker that is busy
         self.all_reduce([total])
         return total
 
     def gather(self, obj: T) -> list[T]:
-        """Every worker's object, by rank, with tensors on the CPU."""
+        """Return every worker's object, by rank, with tensors on the CPU."""
         return [from_bytes(each) for each in self.all_gather_bytes(to_bytes(obj))]
 
     def shard(self, items: Iterable[T]) -> Sequence[T]:
-        """This worker's part of a sequence, tensor or dataset: every `size`th item, so that none is repeated or lost.
+        """Return this worker's part of a sequence, tensor or dataset: every `size`th item, none repeated or lost.
 
         Parts can differ in length by one, so do not call `step` once an item.
         """
@@ -116,21 +121,26 @@ class Worker:
             )
         if self.size > 1:
             with torch.no_grad():
-                if optimizer not in self._aligned:
-                    self._aligned.add(optimizer)
-                    self.barrier()
-                    self.all_reduce([each.detach().mul_(float(self.rank == 0)) for each in parameters])
+                if optimizer not in self._has_stepped:
+                    self._has_stepped.add(optimizer)
+                    self._copy_from_rank_zero(parameters)
                 self._average_gradients(parameters)
         optimizer.step()
         self.sync()
 
+    def _copy_from_rank_zero(self, parameters: list[Tensor]) -> None:
+        """Give every worker rank 0's weights, by a sum to which the others add zeros."""
+        self.barrier()
+        self.all_reduce([each.detach().mul_(float(self.rank == 0)) for each in parameters])
+
     def _average_gradients(self, parameters: list[Tensor]) -> None:
         # A weight that only some workers used still needs a gradient on all of them.
-        used = self.all_gather_bytes(bytes(each.grad is not None for each in parameters))
+        used_by_rank = self.all_gather_bytes(bytes(each.grad is not None for each in parameters))
         gradients = []
-        for parameter, *users in zip(parameters, *used):
-            if any(users):
-                parameter.grad = torch.zeros_like(parameter) if parameter.grad is None else parameter.grad
+        for index, parameter in enumerate(parameters):
+            if any(used[index] for used in used_by_rank):
+                if parameter.grad is None:
+                    parameter.grad = torch.zeros_like(parameter)
                 gradients.append(parameter.grad.div_(self.size))
         self.all_reduce(gradients)
 
@@ -140,25 +150,26 @@ class Worker:
         """Replace each tensor by its sum over the workers."""
 
     def all_gather_bytes(self, data: bytes) -> list[bytes]:
+        """Return every worker's bytes, by rank."""
         return [data]
 
     def gradient_sum(self, parameters: Mapping[str, Tensor], one_backward: bool) -> GradientSum:
-        """`one_backward` promises that a backward pass reaches each weight once at most."""
+        """Return what adds up a step's gradients. `one_backward` promises that a pass reaches no weight twice."""
         return GradientSum(parameters, self.all_reduce)
 
     def sync(self) -> None:
         """Run whatever the device has only recorded so far."""
 
     def compilations(self) -> int:
-        """How many programs it has compiled."""
+        """Count the programs that it has compiled."""
         return 0
 
     def numbers(self, values: Sequence[float]) -> Tensor:
-        """Values that change from step to step, as a tensor. Give two or more: XLA compiles a lone 0 or 1 in."""
+        """Put values that change every step on the device. Give two or more: XLA makes a lone 0 or 1 a constant."""
         return torch.tensor(values, dtype=torch.float32).to(self.device, non_blocking=self.device.type == "cuda")
 
     def scalar(self, value: float) -> Tensor | float:
-        """One such value, in the form that this device takes without compiling again."""
+        """Return a value that changes every step, in the form that this device takes without compiling again."""
         return self.numbers([value, 0.0])[0] if self.compiles else value
 
     @property
@@ -167,7 +178,7 @@ class Worker:
         return self.device.type != "mps"
 
     def set_precision(self, precision: str) -> None:
-        """Before the first product. On a device where fp32 products are not exact by default, "fp32" makes them so."""
+        """Prepare the device for `precision`, before the first matrix product. "fp32" makes a TPU's products exact."""
         if precision != "fp32" and self.device.type == "cpu" and not self.in_caller:
             # oneDNN keeps half a MiB for each shape of product, up to 1,024 of them, and dialogues have many shapes.
             for name in ("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "LRU_CACHE_CAPACITY"):
@@ -180,12 +191,13 @@ class Worker:
         return torch.autocast(self.device.type, HALF_TYPES[precision], cache_enabled=False)
 
     def recomputed(self, block: nn.Module) -> Callable[..., Tensor]:
-        """`block`, keeping only its input and running again in the backward pass."""
+        """Wrap `block` so that it keeps only its input, and runs again in the backward pass."""
         from torch.utils.checkpoint import checkpoint
 
         return partial(checkpoint, block, use_reentrant=False)
 
     def seed(self, seed: int) -> None:
+        """Seed the RNGs of Python, NumPy, the CPU and this device."""
         self.seed_host(seed)
         if self.device.type != "cpu":
             torch.get_device_module(self.device).manual_seed(seed)
@@ -193,10 +205,12 @@ class Worker:
     def seed_host(self, seed: int) -> None:
         random.seed(seed)
         np.random.seed(seed % 2**32)
-        torch.default_generator.manual_seed(seed)
+        torch.default_generator.manual_seed(seed)  # torch.manual_seed would claim a TPU
 
     def peak_memory(self) -> int:
-        """The most bytes that this worker has taken from its device."""
+        """Return the most bytes that this worker has taken from its device."""
         if self.device.type == "cuda":
             return torch.cuda.max_memory_reserved(self.device)
-        return torch.mps.driver_allocated_memory() if self.device.type == "mps" else resident_peak()
+        if self.device.type == "mps":
+            return torch.mps.driver_allocated_memory()
+        return resident_peak()

@@ -2,7 +2,6 @@
 
 import contextlib
 import os
-import pickle
 import shutil
 import signal
 import subprocess
@@ -47,7 +46,7 @@ WITH_TINY = os.environ | {"PYTHONPATH": str(tiny.ROOT / "tests")}
     ],
 )
 def test_a_tpus_ways_to_run_out_of_memory(name, error, kind):
-    assert type(failures.raised(BACKENDS[name](CPU, 1), 0, "", pickle.dumps(error))) is kind
+    assert type(failures.raised(BACKENDS[name](CPU, 1), failures.Failure.of(error, 0))) is kind
 
 
 def test_the_compilers_value_error_starts_replanning_in_the_caller_too():
@@ -91,7 +90,7 @@ def test_nccl_gives_up_in_minutes_while_ranks_still_wait_hours_for_a_save(monkey
     monkeypatch.setattr(distributed, "new_group", lambda timeout: timeout)
     monkeypatch.setattr(distributed, "get_backend", lambda: "cpu:gloo,cuda:nccl")
     monkeypatch.setattr(distributed, "all_reduce", lambda _, group, async_op: timeouts.append(group) or Mock())
-    monkeypatch.setattr(group, "_impatient", {})
+    monkeypatch.setattr(group, "_groups_for_sums", {})
     group.join("cpu:gloo,cuda:nccl", 0, 2, tmp_path)
     eager.GroupWorker(0, 2, torch.device("cpu")).all_reduce([torch.ones(2)])
     assert timeouts == [timedelta(hours=6), timedelta(minutes=5)]

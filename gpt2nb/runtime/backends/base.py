@@ -13,17 +13,19 @@ from typing import ClassVar
 import torch.distributed as distributed
 
 from ...display import counted
-from ..hardware import Runtime, Trouble
+from ..hardware import Runtime
 from ..worker import Worker
 from .group import in_group
 
 Environment = dict[str, str]
 Work = Callable[[Worker], None]
 
+_ROWS_FOR_A_BUSY_DEVICE = 8
+
 
 @dataclass(frozen=True)
 class Backend(ABC):
-    """So many workers on some hardware, and how to run them there."""
+    """A number of workers on some hardware, and how to run them there."""
 
     runtime: Runtime
     workers: int
@@ -46,11 +48,6 @@ class Backend(ABC):
     # Whether it can run
 
     @classmethod
-    def trouble(cls, kind: str) -> Trouble | None:
-        """Why the installed packages cannot run it on this kind of hardware."""
-        return None
-
-    @classmethod
     def default_workers(cls, runtime: Runtime) -> int:
         return runtime.devices
 
@@ -68,11 +65,11 @@ class Backend(ABC):
 
     @abstractmethod
     def environments(self, environ: Mapping[str, str]) -> list[Environment]:
-        """The variables of each process to start. That is one for each worker, or one that starts the rest."""
+        """Return the variables of each process to start: one for each worker, or one that starts the rest."""
 
     @abstractmethod
     def run(self, index: int, folder: Path | None, work: Work) -> None:
-        """In process `index`, call `work` with each of its workers. With no `folder`, this is the caller itself."""
+        """Call `work` with each worker of process number `index`. With no `folder`, that process is the caller."""
 
     def running_user_code(self, folder: Path) -> AbstractContextManager[object]:
         """Return the context in which a worker process calls a launched function. Training does without it."""
@@ -82,11 +79,11 @@ class Backend(ABC):
 
     @property
     def precisions(self) -> tuple[str, ...]:
-        """The default comes first."""
+        """The precisions that it can train in, with the default first."""
         return self.runtime.precision, "fp32", "bf16", "fp16"
 
     def fuses_attention(self, dropout: bool) -> bool:
-        """If not, the attention matrix is written out."""
+        """Return True if attention is one fused kernel, which never stores the whole attention matrix."""
         return False
 
     @property
@@ -96,7 +93,7 @@ class Backend(ABC):
 
     @property
     def activation_share(self) -> float:
-        """What is left of the activations and the loss once a compiler has fused them."""
+        """The share of the memory of the activations and the loss that is left once a compiler has fused them."""
         return 1.0
 
     @property
@@ -122,7 +119,7 @@ class Backend(ABC):
 
     @property
     def joined(self) -> bool:
-        """Whether every rank runs the user's script."""
+        """Whether every rank runs the user's script, as under torchrun."""
         return self.inline and self.workers > 1
 
     @property
@@ -140,24 +137,26 @@ class Backend(ABC):
     @property
     def free(self) -> int:
         """The bytes that are free for each worker. Those on a CPU share its memory."""
-        return self.runtime.free // (self.local_workers if self.runtime.kind == "cpu" else 1)
+        sharers = self.local_workers if self.runtime.kind == "cpu" else 1
+        return self.runtime.free // sharers
 
     def share(self, batch_size: int) -> int:
-        """The most rows of a batch that one worker gets."""
+        """Return the most rows of a batch that one worker gets."""
         return math.ceil(batch_size / self.workers)
 
     def batch_advice(self, batch_size: int) -> str:
-        """What to say of a default batch that leaves the devices nearly idle."""
+        """Return advice if the default batch leaves the devices nearly idle, and otherwise an empty string."""
         if self.runtime.kind == "cpu" or self.workers == 1 or self.share(batch_size) > 1:
             return ""
+        busy = _ROWS_FOR_A_BUSY_DEVICE * self.workers
         return (
             f"The default batch of {counted(batch_size, 'row')} gives each of {self.workers} devices one row at most. "
-            f"batch_size={8 * self.workers} would keep them busy, but changes what is learned, so the choice is yours."
+            f"batch_size={busy} would keep them busy, but changes what is learned, so the choice is yours."
         )
 
 
 def release_of(package: str) -> tuple[int, ...] | None:
-    """The first two numbers of an installed package's version."""
+    """Return the first two numbers of a package's version, or None if it is not installed."""
     try:
         return tuple(int(each) for each in metadata.version(package).split(".")[:2])
     except metadata.PackageNotFoundError:

@@ -20,7 +20,7 @@ from ..worker import Worker
 from . import group
 from .base import Backend, Environment, Work, release_of
 
-_SMALL = 2**14  # numbers in a tensor that is not worth a collective of its own
+_SMALL_TENSOR = 2**14  # a tensor with fewer numbers is not worth a collective of its own
 _BROKEN_GLOO = "Workers cannot talk to each other on Windows with torch 2.8. `pip install --upgrade torch` mends that."
 
 
@@ -52,7 +52,7 @@ class EagerBackend(Backend):
             environment |= group.on_loopback()
         if self.runtime.kind == "cuda":
             environment.setdefault("CUDA_DEVICE_ORDER", "PCI_BUS_ID")  # nvidia-smi's order, which `detect` went by
-        if release_of("torch-tpu") and not self.inline:  # which `import torch` would load, for a chip that is not ours
+        if release_of("torch-tpu") and not self.inline:  # `import torch` would load it, and these workers use no TPU
             environment["TORCH_DEVICE_BACKEND_AUTOLOAD"] = "0"
         return [environment] * self.workers
 
@@ -75,7 +75,8 @@ class EagerBackend(Backend):
         if self.inline:
             index = int(os.environ.get("LOCAL_RANK", torch.cuda.current_device()))
         torch.cuda.set_device(index)
-        if sys.platform == "win32" and not self.inline:  # whose driver would spill into RAM and crawl, and not fail
+        if sys.platform == "win32" and not self.inline:
+            # When the GPU is full, Windows' driver spills into RAM and crawls. With a cap, it raises an error.
             free, total = torch.cuda.mem_get_info()
             torch.cuda.set_per_process_memory_fraction(free / total)
         return torch.device("cuda", index)
@@ -97,9 +98,11 @@ def _gloo_is_broken() -> bool:
 
 
 class GroupWorker(Worker):
+    """One of several workers in a torch.distributed process group."""
+
     def __init__(self, rank: int, size: int, device: torch.device) -> None:
         super().__init__(rank, size, device)
-        self._group = group.impatient()
+        self._group = group.group_for_sums()
 
     def _start_sum(self, tensor: Tensor) -> distributed.Work:
         return distributed.all_reduce(tensor, group=self._group, async_op=True)
@@ -128,7 +131,7 @@ class GroupWorker(Worker):
 
 
 def _is_small(tensor: Tensor) -> bool:
-    return tensor.numel() < _SMALL and tensor.dtype == torch.float32
+    return tensor.numel() < _SMALL_TENSOR and tensor.dtype == torch.float32
 
 
 class OverlappedSum(GradientSum):
@@ -146,7 +149,7 @@ class OverlappedSum(GradientSum):
         super().__init__(parameters, all_reduce)
         self._start_sum = start_sum
         self._large = [each for each in parameters.values() if not _is_small(each)]
-        self._last = False
+        self._in_last_pass = False
         for parameter in self._large:
             parameter.register_post_accumulate_grad_hook(self._send_ready)
 
@@ -157,11 +160,11 @@ class OverlappedSum(GradientSum):
         self._pending: list[distributed.Work] = []
 
     def backward(self, loss: Tensor, figures: Tensor, last: bool) -> None:
-        self._last = last
+        self._in_last_pass = last
         super().backward(loss, figures, last)
 
     def _send_ready(self, parameter: Tensor) -> None:
-        if self._last:
+        if self._in_last_pass:
             self._ready.add(parameter)
             while self._queue and self._queue[-1] in self._ready:
                 self._send_next()
@@ -172,7 +175,8 @@ class OverlappedSum(GradientSum):
     def reduce(self, signals: Tensor) -> tuple[dict[str, Tensor], Tensor]:
         while self._queue:
             self._send_next()
-        gradients, totals = self._gradients(), torch.cat([self._totals, signals])
+        gradients = self._gradients()
+        totals = torch.cat([self._totals, signals])
         self._all_reduce([*filter(_is_small, gradients.values()), totals])
         for each in self._pending:
             each.wait()

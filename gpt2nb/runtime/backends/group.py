@@ -12,18 +12,18 @@ from weakref import WeakKeyDictionary
 import psutil
 import torch.distributed as distributed
 
-PATIENCE = timedelta(hours=6)
-"""The others wait while rank 0 saves to a slow disk. gloo sees a dead peer at once all the same."""
+TIMEOUT = timedelta(hours=6)
+"""Long, since the other ranks wait while rank 0 saves to a slow disk. gloo sees a dead peer at once all the same."""
 
-DEVICE_PATIENCE = timedelta(minutes=5)
+NCCL_TIMEOUT = timedelta(minutes=5)
 """For our own sums through NCCL, which learns of a dead peer only by waiting for it."""
 
-_stand_ins: list[object] = []
-_impatient: WeakKeyDictionary[distributed.ProcessGroup, distributed.ProcessGroup] = WeakKeyDictionary()
+_groups_of_one: list[object] = []
+_groups_for_sums: WeakKeyDictionary[distributed.ProcessGroup, distributed.ProcessGroup] = WeakKeyDictionary()
 
 
 def on_loopback() -> dict[str, str]:
-    """The variables that keep gloo and NCCL off the network."""
+    """Return the variables that keep gloo and NCCL off the network."""
     for interface, addresses in psutil.net_if_addrs().items():
         if any(each.address == "127.0.0.1" for each in addresses):
             return {"GLOO_SOCKET_IFNAME": interface, "NCCL_SOCKET_IFNAME": interface, "NCCL_IB_DISABLE": "1"}
@@ -31,30 +31,32 @@ def on_loopback() -> dict[str, str]:
 
 
 def join(transport: str, rank: int, size: int, folder: Path | None) -> None:
-    """Our own ranks meet through a file. With no `folder` they are torchrun's, which meet by its variables."""
-    import_module("torch.distributed.nn")  # optimizers import it, and it keeps for good any group that exists by then
+    """Join the process group. Our own ranks meet through a file in `folder`; torchrun's meet by its variables."""
+    # Optimizers import this module, and it keeps a reference to any group that exists by then. See `leave`.
+    import_module("torch.distributed.nn")
     if folder is None:
-        distributed.init_process_group(transport, timeout=PATIENCE)
+        distributed.init_process_group(transport, timeout=TIMEOUT)
     else:
         store = distributed.FileStore(str(folder / "meeting"), size)
-        distributed.init_process_group(transport, timeout=PATIENCE, store=store, rank=rank, world_size=size)
+        distributed.init_process_group(transport, timeout=TIMEOUT, store=store, rank=rank, world_size=size)
 
 
-def impatient() -> distributed.ProcessGroup | None:
-    """The same ranks, for sums that follow at once on waiting for each other. Every rank must call this.
+def group_for_sums() -> distributed.ProcessGroup | None:
+    """Return a group of the same ranks with a short timeout, for sums that all start together. Every rank must call it.
 
-    For gloo it is None, which to torch means the default group.
+    gloo needs no such group, and gets None, which to torch means the default group.
     """
     world = cast(distributed.ProcessGroup, distributed.group.WORLD)
-    if distributed.get_backend() != "gloo" and world not in _impatient:
-        _impatient[world] = distributed.new_group(timeout=DEVICE_PATIENCE)
-    return _impatient.get(world)
+    if distributed.get_backend() != "gloo" and world not in _groups_for_sums:
+        _groups_for_sums[world] = distributed.new_group(timeout=NCCL_TIMEOUT)
+    return _groups_for_sums.get(world)
 
 
 def leave() -> None:
-    """gloo's threads end only with the last reference to their group, so keep none.
+    """Leave the process group, so that gloo's threads end before Python shuts down.
 
-    A thread that is still letting go of a tensor when Python shuts down aborts the process.
+    A thread that is still freeing a tensor by then aborts the process. They end only with the last reference to their
+    group, so nothing may keep one.
     """
     if distributed.is_initialized():
         distributed.destroy_process_group()
@@ -62,37 +64,40 @@ def leave() -> None:
 
 @contextmanager
 def group_of_one(folder: Path) -> Iterator[None]:
-    """So that code written for several workers, with a DistributedSampler say, also runs on one.
+    """Give a lone worker a process group, so that code written for several, with a DistributedSampler say, runs.
 
-    It gives way to a group that the code makes for itself.
+    If that code makes a group of its own, this one is destroyed first.
     """
-    plain = distributed.init_process_group
+    original = distributed.init_process_group
 
     def install(function: Callable[..., None]) -> None:
-        distributed.init_process_group = distributed.distributed_c10d.init_process_group = function
+        distributed.init_process_group = function
+        distributed.distributed_c10d.init_process_group = function
 
     def replacing(*args: Any, **kwargs: Any) -> None:
-        install(plain)
+        install(original)
         leave()
-        plain(*args, **kwargs)
+        original(*args, **kwargs)
 
     with suppress(RuntimeError):  # most code needs no group
         join("gloo", 0, 1, folder)
-        _stand_ins.append(distributed.group.WORLD)
+        _groups_of_one.append(distributed.group.WORLD)
     install(replacing)
     try:
         yield
     finally:
-        install(plain)
+        install(original)
 
 
 def in_group() -> bool:
-    """The group of one does not count, so a lone worker can still start workers of its own."""
-    return distributed.is_available() and distributed.is_initialized() and distributed.group.WORLD not in _stand_ins
+    """Return True inside a process group. `group_of_one` does not count, so a lone worker can start workers."""
+    if not distributed.is_available() or not distributed.is_initialized():
+        return False
+    return distributed.group.WORLD not in _groups_of_one
 
 
 def group_size() -> int | None:
-    """The size of the process group that the caller is in, or that torchrun started it for."""
+    """Return the size of the process group that the caller is in, or that torchrun started it for."""
     if in_group():
         return distributed.get_world_size()
     return int(os.environ["WORLD_SIZE"]) if "TORCHELASTIC_RUN_ID" in os.environ else None

@@ -1,4 +1,7 @@
-"""Making replicas that are threads behave like processes: their own random numbers, and their own printed lines."""
+"""Making replicas that are threads behave like processes, with their own random numbers and their own printed lines.
+
+torch-xla's replicas are threads on its CPU devices, and on TPU v2 and v3.
+"""
 
 import builtins
 import io
@@ -10,12 +13,13 @@ from typing import Any
 import torch
 from torch.overrides import TorchFunctionMode
 
-_DRAWS = re.compile(
+_RANDOM_FUNCTIONS = re.compile(
     "rand|normal|uniform|bernoulli|multinomial|dropout|poisson|exponential|cauchy|geometric|gamma|rrelu"
 )
-_turn = threading.RLock()
+_rng_lock = threading.RLock()
 _current = threading.local()
-_shared_manual_seed, _shared_print = torch.manual_seed, builtins.print
+_shared_manual_seed = torch.manual_seed
+_shared_print = builtins.print
 
 
 def _manual_seed(seed: int) -> torch.Generator:
@@ -24,7 +28,7 @@ def _manual_seed(seed: int) -> torch.Generator:
 
 
 class ThreadRandom(TorchFunctionMode):
-    """While entered, this thread's draws and `torch.manual_seed` use `generator`.
+    """Makes this thread's random functions and `torch.manual_seed` use its own `generator`, while entered.
 
     torch has one CPU generator a process. Without this, replicas that each call `torch.manual_seed(0)` and build a
     model would interleave their draws and start from different weights.
@@ -32,13 +36,14 @@ class ThreadRandom(TorchFunctionMode):
 
     def __init__(self) -> None:
         super().__init__()
-        self.generator = _current.generator = torch.Generator()
+        self.generator = torch.Generator()
+        _current.generator = self.generator
         torch.manual_seed = _manual_seed
 
     def __torch_function__(self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if not _DRAWS.search(getattr(func, "__name__", "")):
+        if not _RANDOM_FUNCTIONS.search(getattr(func, "__name__", "")):
             return func(*args, **(kwargs or {}))
-        with _turn:
+        with _rng_lock:
             torch.set_rng_state(self.generator.get_state())
             try:
                 return func(*args, **(kwargs or {}))
@@ -47,10 +52,11 @@ class ThreadRandom(TorchFunctionMode):
 
 
 def keep_lines_whole() -> None:
-    """`print` writes each of its arguments apart, so another thread could cut in between them."""
+    """Make `print` write all its arguments at once, so that another thread cannot cut in between them."""
 
     def whole_print(*values: object, file: Any = None, flush: bool = False, **options: Any) -> None:
-        _shared_print(*values, file=(line := io.StringIO()), **options)
+        line = io.StringIO()
+        _shared_print(*values, file=line, **options)
         _shared_print(line.getvalue(), end="", file=file, flush=flush)
 
     builtins.print = whole_print  # type: ignore[assignment]

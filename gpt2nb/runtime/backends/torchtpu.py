@@ -23,8 +23,10 @@ from . import group
 from .base import Environment, Work, release_of
 from .tpu import TpuBackend, TpuWorker
 
-_FIRST_TORCH, _LAST_TORCH = (2, 11), (2, 15)
-_PLUGIN, _PLUGIN_FILE = "xla-cpu-pjrt", "xla_plugins/xla_cpu_pjrt/xla_cpu_pjrt.so"
+_FIRST_TORCH = (2, 11)
+_LAST_TORCH = (2, 15)
+_PLUGIN = "xla-cpu-pjrt"  # XLA's CPU plugin, which takes libtpu's place where there is no TPU
+_PLUGIN_FILE = "xla_plugins/xla_cpu_pjrt/xla_cpu_pjrt.so"
 _ASK_FOR_LAUNCH_VARIABLES = (
     "import json, os, sys, torch; torch.tpu.distributed.set_tpu_launch_env(nproc_per_node=int(sys.argv[1]));"
     "print(json.dumps({name: value for name, value in os.environ.items() if name.startswith('TORCH_TPU_')}))"
@@ -32,7 +34,9 @@ _ASK_FOR_LAUNCH_VARIABLES = (
 
 
 class TorchTpuBackend(TpuBackend):
-    name, title, device_type = "torchtpu", "TorchTPU", "tpu"
+    name = "torchtpu"
+    title = "TorchTPU"
+    device_type = "tpu"
     noise = ("<TorchTpu/",)
 
     @classmethod
@@ -78,7 +82,7 @@ class TorchTpuBackend(TpuBackend):
         return [environment | {"RANK": str(rank), "LOCAL_RANK": str(rank)} for rank in range(self.workers)]
 
     def _launch_variables(self, environment: Environment) -> Environment:
-        """TorchTPU sets these in the process that asks, and only once. So a new process asks for each launch."""
+        """Get the variables by which several chips meet. TorchTPU sets them once a process, so a new one asks."""
         command = [sys.executable, "-P", "-c", _ASK_FOR_LAUNCH_VARIABLES, str(self.workers)]
         loading = environment | {"TORCH_DEVICE_BACKEND_AUTOLOAD": "1"}
         done = subprocess.run(command, env=loading, capture_output=True, encoding="utf-8", errors="replace")
@@ -87,7 +91,7 @@ class TorchTpuBackend(TpuBackend):
             raise Error(f"TorchTPU cannot start {self.workers} chips: {reason}. Pass workers=1 to use one.")
         with socket.create_server(("127.0.0.1", 0)) as probe:
             meeting = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(probe.getsockname()[1])}
-        sizes = dict.fromkeys(("WORLD_SIZE", "LOCAL_WORLD_SIZE"), str(self.workers))
+        sizes = {"WORLD_SIZE": str(self.workers), "LOCAL_WORLD_SIZE": str(self.workers)}
         return json.loads(done.stdout.splitlines()[-1]) | meeting | sizes
 
     def run(self, index: int, folder: Path | None, work: Work) -> None:
@@ -104,7 +108,8 @@ class TorchTpuBackend(TpuBackend):
             group.join("tpu_dist" if self.on_tpu else "gloo", index, self.workers, folder)
         # Its fused attention is a call that only a TPU has.
         with nullcontext() if self.on_tpu else sdpa_kernel(SDPBackend.MATH):
-            work(TorchTpuWorker(index, self.workers, torch.empty(0, device="tpu").device, self.on_tpu, folder))
+            device = torch.empty(0, device="tpu").device
+            work(TorchTpuWorker(index, self.workers, device, self.on_tpu, folder))
 
     @property
     def gradient_copies(self) -> int:
@@ -120,7 +125,8 @@ class TorchTpuWorker(TpuWorker):
             if self.on_tpu:
                 distributed.all_reduce(tensor)
             else:
-                distributed.all_reduce(on_host := tensor.cpu())
+                on_host = tensor.cpu()
+                distributed.all_reduce(on_host)
                 tensor.copy_(on_host)
 
     def gradient_sum(self, parameters: Mapping[str, Tensor], one_backward: bool) -> GradientSum:
@@ -156,6 +162,7 @@ class FlatSum(GradientSum):
         self._flat: Tensor | None = None
 
     def _allocate(self) -> None:
+        """Keep no `.grad`, since the flat tensor takes their place."""
         for parameter in self.parameters.values():
             parameter.grad = None
 
@@ -164,6 +171,7 @@ class FlatSum(GradientSum):
         self._add(figures)
 
     def _add(self, figures: Tensor) -> None:
+        """Move each `.grad`, and `figures`, into the flat tensor."""
         gradients = [torch.zeros_like(each) if each.grad is None else each.grad for each in self.parameters.values()]
         flat = torch.cat([*(each.flatten().float() for each in gradients), figures])
         self._flat = flat if self._flat is None else self._flat + flat
@@ -175,10 +183,11 @@ class FlatSum(GradientSum):
         assert self._flat is not None
         self._sync()
         self._all_reduce([self._flat, signals])
-        *parts, totals = self._flat.split([*(each.numel() for each in self.parameters.values()), len(self._totals)])
-        gradients = {
-            name: part.view_as(each).to(each.dtype) for (name, each), part in zip(self.parameters.items(), parts)
-        }
+        sizes = [each.numel() for each in self.parameters.values()]
+        *parts, totals = self._flat.split([*sizes, len(self._totals)])
+        gradients = {}
+        for (name, parameter), part in zip(self.parameters.items(), parts):
+            gradients[name] = part.view_as(parameter).to(parameter.dtype)
         return gradients, torch.cat([totals, signals])
 
     def clear(self) -> None:

@@ -11,10 +11,13 @@ import torch
 
 from ...errors import Error
 from ...files import cache_folder
+from ..hardware import Trouble
 from ..worker import Worker
 from .base import Backend, Environment
 
 _LAUNCH_BARRIER = "--xla_tpu_use_enhanced_launch_barrier"
+_POLL_SECONDS = 0.001
+_ACTIVATION_SHARE = 0.6  # docs/benchmarks.md has the compiler's figures
 
 
 class TpuBackend(Backend):
@@ -26,17 +29,24 @@ class TpuBackend(Backend):
         "Error allocating device buffer",
     )
     title: ClassVar[str]
+    """The runtime's name in messages."""
     device_type: ClassVar[str]
-    """Of its tensors."""
+    """The `device.type` of its tensors."""
+
+    @classmethod
+    @abstractmethod
+    def trouble(cls, kind: str) -> Trouble | None:
+        """Say why the installed packages cannot run it on this kind of hardware, or return None if they can."""
 
     @classmethod
     @abstractmethod
     def suits_torch(cls) -> bool:
-        """Whether some release of it works with the torch that is installed."""
+        """Return True if some release of the runtime works with the torch that is installed."""
 
     @staticmethod
     @abstractmethod
-    def caller_holds_chip() -> bool: ...
+    def caller_holds_chip() -> bool:
+        """Return True if this process has started the runtime, without starting it."""
 
     @property
     def on_tpu(self) -> bool:
@@ -62,6 +72,7 @@ class TpuBackend(Backend):
             )
 
     def base_environment(self, environ: Mapping[str, str]) -> Environment:
+        """Return `environ` with the variables that both runtimes need."""
         environment = dict(environ)
         if not self.on_tpu:
             # XNNPACK keeps a packed matrix by its address, and uses it again for the next one that lies there.
@@ -88,7 +99,7 @@ class TpuBackend(Backend):
 
     @property
     def activation_share(self) -> float:
-        return 0.6 if self.on_tpu else 1.0  # docs/benchmarks.md has the compiler's figures
+        return _ACTIVATION_SHARE if self.on_tpu else 1.0
 
     @property
     def forecast_caveat(self) -> str:
@@ -106,19 +117,22 @@ class TpuWorker(Worker):
 
     def __init__(self, rank: int, size: int, device: torch.device, on_tpu: bool, folder: Path | None) -> None:
         super().__init__(rank, size, device)
-        self.on_tpu, self.fixed_shapes = on_tpu, True
-        self._folder, self._rounds = folder, itertools.count()
+        self.on_tpu = on_tpu
+        self.fixed_shapes = True
+        self._folder = folder
+        self._rounds = itertools.count()
 
     def all_gather_bytes(self, data: bytes) -> list[bytes]:
-        """Through files, which compiles nothing."""
+        """Exchange bytes through files, since a collective on the device would compile a program."""
         if self.size == 1 or self._folder is None:
             return [data]
-        folder, now = self._folder, next(self._rounds)
-        aside = folder / f"exchange-{self.rank}"
-        aside.write_bytes(data)
-        aside.replace(folder / f"exchange-{now}-{self.rank}")
-        paths = [folder / f"exchange-{now}-{rank}" for rank in range(self.size)]
+        number = next(self._rounds)
+        paths = [self._folder / f"exchange-{number}-{rank}" for rank in range(self.size)]
+        unfinished = self._folder / f"exchange-{self.rank}"
+        unfinished.write_bytes(data)
+        unfinished.replace(paths[self.rank])
         while not all(path.exists() for path in paths):
-            time.sleep(0.001)
-        (folder / f"exchange-{now - 1}-{self.rank}").unlink(missing_ok=True)  # everyone has read it by now
+            time.sleep(_POLL_SECONDS)
+        previous = self._folder / f"exchange-{number - 1}-{self.rank}"
+        previous.unlink(missing_ok=True)  # everyone has read it by now
         return [path.read_bytes() for path in paths]

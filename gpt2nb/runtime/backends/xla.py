@@ -24,10 +24,14 @@ from .threads import ThreadRandom, keep_lines_whole
 from .tpu import TpuBackend, TpuWorker
 
 _RELEASES = ((2, 8), (2, 9))  # each works only with the torch of the same number
+_POLL_SECONDS = 0.05
+_SECONDS_TO_FIND_THE_DEAD_RANK = 5
 
 
 class XlaBackend(TpuBackend):
-    name, title, device_type = "xla", "XLA", "xla"
+    name = "xla"
+    title = "XLA"
+    device_type = "xla"
 
     @classmethod
     def suits_torch(cls) -> bool:
@@ -35,7 +39,8 @@ class XlaBackend(TpuBackend):
 
     @classmethod
     def trouble(cls, kind: str) -> Trouble | None:
-        torch_release, xla_release = release_of("torch"), release_of("torch-xla")
+        torch_release = release_of("torch")
+        xla_release = release_of("torch-xla")
         if xla_release and xla_release == torch_release:
             return None
         problem = "torch-xla is not installed"
@@ -79,7 +84,7 @@ class XlaBackend(TpuBackend):
         try:
             xmp.spawn(_replica, args=(self, folder, work))
         except BrokenProcessPool:
-            watcher.join(5)
+            watcher.join(_SECONDS_TO_FIND_THE_DEAD_RANK)
             raise
 
     @property
@@ -92,12 +97,18 @@ def _dotted(release: tuple[int, ...] | None) -> str:
 
 
 def _end_as_the_first_failing_child() -> None:
-    """xmp.spawn's pool does not say how a rank died, and may wait for the others. The caller sees only this process."""
+    """Wait until a rank dies, and end this process with the same signal or exit code.
+
+    The caller sees only this process, and xmp.spawn's pool neither says how a rank died nor always stops waiting.
+    """
     children: set[multiprocessing.process.BaseProcess] = set()
-    while not (codes := [code for each in children if (code := each.exitcode)]):
+    codes: list[int] = []
+    while not codes:
         children.update(multiprocessing.active_children())
-        time.sleep(0.05)
-    code = min(codes, key=lambda each: each == -signal.SIGTERM)  # the pool sends that to the innocent
+        time.sleep(_POLL_SECONDS)
+        codes = [child.exitcode for child in children if child.exitcode]
+    # The pool ends the other ranks with SIGTERM, so any other code is the cause.
+    code = next((each for each in codes if each != -signal.SIGTERM), -signal.SIGTERM)
     if code < 0:
         faulthandler.disable()
         signal.raise_signal(-code)
@@ -105,12 +116,14 @@ def _end_as_the_first_failing_child() -> None:
 
 
 def _replica(rank: int, backend: XlaBackend, folder: Path | None, work: Work) -> None:
+    """Make the worker of one rank, and call `work` with it. xmp.spawn calls this in each of its replicas."""
     import torch_xla
     import torch_xla.runtime as xr
 
     if backend.on_tpu and "XLA_PERSISTENT_CACHE_PATH" not in os.environ:  # XLA's CPU devices cannot store programs
         with suppress(OSError, AssertionError):  # it is too late where the caller has computed, under workers=0
-            (cache := backend.compile_cache() / f"rank-{rank}").mkdir(parents=True, exist_ok=True)
+            cache = backend.compile_cache() / f"rank-{rank}"
+            cache.mkdir(parents=True, exist_ok=True)
             xr.initialize_cache(str(cache))
     worker = XlaWorker(rank, backend.workers, torch_xla.device(), backend.on_tpu, folder)
     if backend.workers > 1 and xr.addressable_runtime_device_count() > 1:  # the replicas are threads
@@ -143,7 +156,7 @@ class XlaWorker(TpuWorker):
             self._sum_by_gathering([tensor for tensor in tensors if tensor.dtype == dtype])
 
     def _sum_by_gathering(self, tensors: list[Tensor]) -> None:
-        """On XLA's CPU devices all_reduce aborts: each thread compiles its own module, and their ids differ."""
+        """Sum by all_gather. On XLA's CPU devices all_reduce aborts, as each thread's module has another id."""
         import torch_xla.core.xla_model as xm
 
         flat = torch.cat([tensor.reshape(-1) for tensor in tensors])
@@ -164,7 +177,8 @@ class XlaWorker(TpuWorker):
     def compilations(self) -> int:
         import torch_xla.debug.metrics as metrics
 
-        return int((metrics.metric_data("CompileTime") or [0])[0])
+        timings = metrics.metric_data("CompileTime")  # their count comes first
+        return int(timings[0]) if timings else 0
 
     def set_precision(self, precision: str) -> None:
         import torch_xla
@@ -178,7 +192,9 @@ class XlaWorker(TpuWorker):
         def call(x: Tensor, *rest: object) -> Tensor:
             # This checkpoint is reentrant, so it reaches the block's weights only if an input needs a gradient.
             # From a bound method it finds those weights, to keep XLA from merging the two passes again.
-            return checkpoint(block.__call__, x if x.requires_grad else x.requires_grad_(), *rest)
+            if not x.requires_grad:
+                x.requires_grad_()
+            return checkpoint(block.__call__, x, *rest)
 
         return call
 
@@ -186,7 +202,7 @@ class XlaWorker(TpuWorker):
         import torch_xla.core.xla_model as xm
 
         xm.set_rng_state(seed)
-        if self.random:
+        if self.random:  # the replicas are threads, which share the process's RNGs
             self.random.generator.manual_seed(seed)
         else:
             self.seed_host(seed)
