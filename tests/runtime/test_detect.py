@@ -2,6 +2,7 @@
 
 import subprocess
 import sys
+from dataclasses import replace
 
 import pytest
 import tiny
@@ -12,6 +13,7 @@ from gpt2nb.api import trainer
 from gpt2nb.generation import placing
 from gpt2nb.runtime import choice, detect
 from gpt2nb.runtime.backends import base
+from gpt2nb.runtime.host import Host
 
 GiB = 2**30
 COLAB = {"COLAB_RELEASE_TAG": "release", "COLAB_TPU_1VM": ""}
@@ -24,6 +26,7 @@ KAGGLE_TPU = KAGGLE | {
     "CLOUD_TPU_TASK_ID": "0",
     "TPU_SKIP_MDS_QUERY": "1",
 }
+KAGGLE_TPU_HOST = Host(350 * GiB, 340 * GiB, cores=48)  # eight workers would not fit in a laptop's RAM
 NO_BARRIER = "--xla_tpu_use_enhanced_launch_barrier=false"
 NEW_BUILD = "sm_75 sm_80 sm_86 sm_90 sm_100 compute_120"
 P100, GTX = "Tesla P100-PCIE-16GB, 16384, 16270, 6.0", "NVIDIA GeForce GTX 1660 Ti, 6144, 5900, 7.5"
@@ -209,7 +212,7 @@ def test_jaxs_launch_barrier_is_turned_off_and_the_users_flags_stay(machine, ver
 
 
 def test_a_default_batch_that_starves_eight_chips_is_named_and_kept(machine, monkeypatch):
-    found = machine(KAGGLE_TPU, ["0x0063"] * 8)
+    found = replace(machine(KAGGLE_TPU, ["0x0063"] * 8), host=KAGGLE_TPU_HOST)
     monkeypatch.setattr(choice, "detect", lambda: found)
     forecast = gpt2nb.plan("gpt2")
     assert forecast.settings["batch_size"] == 8 and "batch_size=64 would" in repr(forecast)
@@ -261,7 +264,7 @@ def test_importing_and_detecting_touch_no_device_and_no_network():
     code = """
 import sys
 sys.addaudithook(lambda event, _: event.startswith(("socket.connect", "socket.getaddrinfo")) and sys.exit(event))
-import gpt2nb
+import gpt2nb, gpt2nb.runtime.watchdog
 assert "torch" not in sys.modules
 gpt2nb.detect(), gpt2nb.plan("gpt2"), gpt2nb.finetune, gpt2nb.train
 assert not {"torch_xla", "ipywidgets", "matplotlib", "IPython", "transformers"} & sys.modules.keys()

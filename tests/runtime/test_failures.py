@@ -1,13 +1,11 @@
 """What becomes of workers when things around them go wrong."""
 
-import contextlib
 import os
 import shutil
 import signal
 import subprocess
 import sys
 import tempfile
-import time
 from dataclasses import replace
 from datetime import timedelta
 from pathlib import Path
@@ -18,7 +16,6 @@ import pytest
 import tiny
 import torch
 import torch.distributed as distributed
-from torch.distributed import init_process_group
 
 import gpt2nb
 from gpt2nb.api import trainer
@@ -117,24 +114,6 @@ def test_large_gradients_leave_during_the_backward_pass_to_the_same_result(monke
     assert int(Path("early-2-0").read_bytes()) >= 6 * 2 * 4  # steps, blocks, matrices
 
 
-def test_one_worker_has_a_group_takes_shards_and_ignores_the_users_json_py(monkeypatch):
-    def work(worker):
-        sampled = list(torch.utils.data.DistributedSampler(range(3), shuffle=False))
-        init_process_group("gloo", store=distributed.HashStore(), rank=0, world_size=1)  # one's own, too
-        return sampled
-
-    for name in ("json", "random"):
-        Path(f"{name}.py").write_text("raise SystemExit('this is my own file')", "utf-8")
-    monkeypatch.setattr(sys, "path", ["", *sys.path])
-    assert gpt2nb.launch(work, workers=1, device="cpu") == [[0, 1, 2]]
-
-
-@pytest.mark.parametrize("make", [list, iter, torch.tensor, lambda x: torch.utils.data.Subset(x, x), tuple])
-def test_shards_hold_each_item_once(make):
-    parts = [eager.Worker(rank, 3, torch.device("cpu")).shard(make(list(range(7)))) for rank in range(3)]
-    assert [[int(each) for each in part] for part in parts] == [[0, 3, 6], [1, 4], [2, 5]]
-
-
 @posix
 @pytest.mark.parametrize("whom", ["the caller", "everyone"])
 def test_sigterm_saves_and_then_ends_the_process(whom):
@@ -150,22 +129,6 @@ def test_sigterm_saves_and_then_ends_the_process(whom):
         last = int(caller.stdout.read().split()[-1])
     assert caller.returncode == -signal.SIGTERM
     assert tiny.finetune("run", steps=last + 1).resumed_from == last >= 3
-
-
-@posix
-def test_a_worker_that_holds_the_gil_ends_with_a_killed_caller():
-    script = "import gpt2nb, os\n"
-    script += (
-        "gpt2nb.launch(lambda worker: (print(os.getpid()), __import__('ctypes').PyDLL(None).sleep(300)), device='cpu')"
-    )
-    with subprocess.Popen([sys.executable, "-c", script], stdout=subprocess.PIPE) as caller:
-        worker = psutil.Process(int(caller.stdout.readline()))
-        caller.kill()
-    deadline = time.monotonic() + 30
-    with contextlib.suppress(psutil.NoSuchProcess):
-        while worker.status() != psutil.STATUS_ZOMBIE:
-            assert time.monotonic() < deadline
-            time.sleep(0.05)
 
 
 @pytest.mark.parametrize("fault", ["removed", "full"])

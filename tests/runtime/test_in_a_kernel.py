@@ -1,5 +1,7 @@
+import pytest
 from live_kernel import kernel, shown
 
+pytestmark = pytest.mark.slow
 LAUNCH = "assert [each.rank for each in gpt2nb.launch(work, Note, workers=2, device='cpu')] == [0, 1]"
 TRAIN = "run = tiny.finetune('run', workers=1, progress=True, steps={}, on_event=lambda e: print('step', e.step))"
 

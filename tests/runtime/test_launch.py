@@ -15,6 +15,7 @@ import pytest
 import tiny
 import torch
 from torch import nn
+from torch.distributed import init_process_group
 
 import gpt2nb
 from gpt2nb.runtime.worker import Worker
@@ -30,7 +31,7 @@ def gone(pid):
     return not psutil.pid_exists(pid) or psutil.Process(pid).status() == psutil.STATUS_ZOMBIE
 
 
-def test_closures_classes_collectives_prints_and_warnings(capsys):
+def test_closures_classes_collectives_threads_prints_and_warnings(capsys, monkeypatch):
     offset = 10
 
     @dataclasses.dataclass
@@ -44,22 +45,31 @@ def test_closures_classes_collectives_prints_and_warnings(capsys):
         numbers += worker.rank
         sockets = {each.laddr.ip for each in psutil.Process().net_connections()}
         worker.barrier()
-        return Answer(
-            worker.sum(numbers + offset), worker.gather((float(torch.rand(())), torch.get_num_threads(), sockets))
-        )
+        threads = torch.get_num_threads(), os.environ.get("GOMP_SPINCOUNT")
+        return Answer(worker.sum(numbers + offset), worker.gather((float(torch.rand(())), threads, sockets)))
 
+    for name in ("OMP_NUM_THREADS", "OMP_WAIT_POLICY", "GOMP_SPINCOUNT"):
+        monkeypatch.delenv(name, raising=False)
+    numbers = torch.zeros(2)
     with pytest.warns(UserWarning, match="careful") as caught:
-        first, second = launch(work, numbers := torch.zeros(2))
+        first, second = launch(work, numbers)
     assert type(first) is Answer and first.total.tolist() == second.total.tolist() == [21, 21] and not numbers.any()
     draws, threads, sockets = zip(*first.facts)
     assert draws[0] != draws[1] and set().union(*sockets) == {"127.0.0.1"} and len(caught) == 1
-    assert threads[0] == int(os.environ.get("OMP_NUM_THREADS", max(1, gpt2nb.detect().host.cores // 2)))
+    assert list(threads) == [(max(1, gpt2nb.detect().host.cores // 2), "10000")] * 2
     assert sorted(capsys.readouterr().out.splitlines()) == ["rank 0 says ñ", "rank 1 says ñ"]
 
 
 def test_a_script_needs_no_main_guard_prints_live_and_takes_its_workers_with_it():
-    script = "import gpt2nb, os, time\n"
-    script += "gpt2nb.launch(lambda worker: (print(os.getpid()), time.sleep(300)), workers=2, device='cpu')"
+    script = """
+import ctypes, gpt2nb, os, sys, time
+def work(worker):
+    print(os.getpid())
+    if worker.rank == 0 or sys.platform == "win32":
+        time.sleep(300)
+    ctypes.PyDLL(None).sleep(300)  # which holds the GIL
+gpt2nb.launch(work, workers=2, device="cpu")
+"""
     Path("script.py").write_text(script, "utf-8")
     with subprocess.Popen([sys.executable, "script.py"], stdout=subprocess.PIPE) as caller:
         workers = [int(caller.stdout.readline()) for _ in range(2)]
@@ -97,16 +107,25 @@ def test_a_dead_worker_is_reported_with_its_likely_cause(end, kind, message):
         launch(lambda worker: end() if worker.rank else worker.barrier())
 
 
-def test_workers_divide_the_cores_and_the_users_own_variables_win(monkeypatch):
-    def threads(worker):
-        return torch.get_num_threads(), os.environ.get("GOMP_SPINCOUNT")
+def test_one_worker_has_a_group_obeys_the_users_variables_and_ignores_their_json_py(monkeypatch):
+    def work(worker):
+        sampled = list(torch.utils.data.DistributedSampler(range(3), shuffle=False))
+        init_process_group("gloo", store=torch.distributed.HashStore(), rank=0, world_size=1)  # one's own, too
+        return sampled, torch.get_num_threads(), os.environ.get("GOMP_SPINCOUNT")
 
-    for name in ("OMP_NUM_THREADS", "OMP_WAIT_POLICY", "GOMP_SPINCOUNT"):
-        monkeypatch.delenv(name, raising=False)
-    assert launch(threads) == [(max(1, gpt2nb.detect().host.cores // 2), "10000")] * 2
+    for name in ("json", "random"):
+        Path(f"{name}.py").write_text("raise SystemExit('this is my own file')", "utf-8")
+    monkeypatch.setattr(sys, "path", ["", *sys.path])
+    monkeypatch.delenv("GOMP_SPINCOUNT", raising=False)
     monkeypatch.setenv("OMP_NUM_THREADS", "1")
     monkeypatch.setenv("OMP_WAIT_POLICY", "ACTIVE")
-    assert launch(threads, workers=1) == [(1, None)]
+    assert launch(work, workers=1) == [([0, 1, 2], 1, None)]
+
+
+@pytest.mark.parametrize("make", [list, iter, torch.tensor, lambda x: torch.utils.data.Subset(x, x), tuple])
+def test_shards_hold_each_item_once(make):
+    parts = [Worker(rank, 3, torch.device("cpu")).shard(make(list(range(7)))) for rank in range(3)]
+    assert [[int(each) for each in part] for part in parts] == [[0, 3, 6], [1, 4], [2, 5]]
 
 
 def test_what_cannot_be_pickled_is_named():
@@ -137,13 +156,17 @@ def test_tensor_and_move_keep_types_shapes_and_ties():
     )
 
 
-@pytest.mark.parametrize(("workers", "more"), [(2, {}), (3, {"micro_batch": 1, "recompute": 1})])
+@pytest.mark.parametrize(
+    ("workers", "more"), [(2, {}), pytest.param(3, {"micro_batch": 1, "recompute": 1}, marks=pytest.mark.slow)]
+)
 def test_workers_match_one(workers, more):
     options = {"data": tiny.RECORDS, "batch_size": 5, "context": 48, "validation": 0.2}
-    tiny.assert_same_run(run := tiny.finetune(workers=workers, **options, **more), tiny.finetune(**options))
+    run = tiny.finetune(workers=workers, **options, **more)
+    tiny.assert_same_run(run, tiny.finetune(**options))
     assert len(set(tiny.field(run, "tokens"))) > 2 and len(run.history[-1]["memory"]) == workers
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "device", ["cpu", *(pytest.param(each, marks=getattr(pytest.mark, each)) for each in ("xla", "torchtpu"))]
 )

@@ -11,6 +11,7 @@ import torch
 
 import gpt2nb
 
+pytestmark = pytest.mark.slow
 TORCHRUN = """
 import atexit, os, pathlib, psutil, tiny, torch, gpt2nb
 def note_threads(when):

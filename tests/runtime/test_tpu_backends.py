@@ -15,17 +15,55 @@ import torch
 
 import gpt2nb
 from gpt2nb.api import trainer
+from gpt2nb.generation.decode import Prompt, write
+from gpt2nb.generation.sampling import Sampling
 from gpt2nb.runtime.choice import choose_backend
 from gpt2nb.runtime.launch import run_on
 from gpt2nb.training.loop import run_job
 
 UNEVEN = {"data": tiny.RECORDS, "batch_size": 5, "context": 48, "validation": 0.2}
-xla, torchtpu = pytest.mark.xla, pytest.mark.torchtpu
+TECHNIQUES = {
+    "lora": {"recompute": 2, "loss_chunk": 40, "lora": 2},
+    "step_in_backward": {"recompute": 1, "step_in_backward": True},
+    "adafactor": {"optimizer": "adafactor"},
+}
+xla = pytest.mark.xla
+torchtpu = pytest.mark.torchtpu
 
 
-@pytest.fixture(params=[pytest.param("xla", marks=xla), pytest.param("torchtpu", marks=torchtpu)])
+@pytest.fixture(scope="module", params=[pytest.param("xla", marks=xla), pytest.param("torchtpu", marks=torchtpu)])
 def device(request):
     return request.param
+
+
+@pytest.fixture(scope="module")
+def one_worker(device, tmp_path_factory):
+    """What one worker found for several tests, which so share its start and the programs that it compiled."""
+    folder = tmp_path_factory.mktemp(device)
+
+    def work(worker, model):
+        found = {"sample": sample(worker, model)}  # first, as it counts all compiled programs
+        with gpt2nb.track() as measured:
+            (worker.move(torch.ones(1024)) * 2).sum().item()
+        found["tracked"] = measured
+        for name, technique in TECHNIQUES.items():
+            tiny.finetune(folder / name, device=device, steps=4, **UNEVEN, **technique)
+        tiny.finetune(folder / "bf16", device=device, steps=4, precision="bf16", recompute=1)
+        return found
+
+    (found,) = gpt2nb.launch(work, tiny.model(), workers=1, device=device)
+    return found | {name: gpt2nb.open_run(folder / name) for name in [*TECHNIQUES, "bf16"]}
+
+
+def sample(worker, model):
+    """Return a text, and the number of compiled programs after each of its pieces."""
+    module = worker.move(model.module)
+    text = ""
+    compiled = []
+    for _, piece in write(module, model.tokenizer, [Prompt([5, 6])], Sampling(30, 1.5, seed=0), sync=worker.sync):
+        text += piece
+        compiled.append(worker.compilations())
+    return text, compiled
 
 
 @pytest.fixture
@@ -102,18 +140,11 @@ def test_losses_are_read_a_step_late():
     assert Path("log").read_text("utf-8").split()[1:7] == ["forward", "forward", "step", "forward", "step", "step"]
 
 
-@pytest.mark.parametrize(
-    "technique",
-    [
-        {"recompute": 2, "loss_chunk": 40, "lora": 2},
-        {"recompute": 1, "step_in_backward": True},
-        {"optimizer": "adafactor"},
-    ],
-    ids=str,
-)
-def test_techniques_match_the_cpu(device, technique):
-    run = tiny.finetune(device=device, workers=1, steps=4, **UNEVEN, **technique)
-    plain = tiny.finetune(steps=4, **UNEVEN, **technique | {"recompute": 0, "loss_chunk": None})
+@pytest.mark.parametrize("technique", TECHNIQUES)
+def test_techniques_match_the_cpu(one_worker, technique):
+    run = one_worker[technique]
+    plain = tiny.finetune(steps=4, **UNEVEN, **TECHNIQUES[technique] | {"recompute": 0, "loss_chunk": None})
+    assert tiny.field(run, "text", "start") in (["xla"], ["tpu"])
     for name in ("loss", "grad_norm"):
         torch.testing.assert_close(tiny.field(run, name), tiny.field(plain, name), rtol=1e-4, atol=0)
 
@@ -125,8 +156,9 @@ def test_a_shortlist_and_frozen_embeddings_match_the_cpu_and_stop_compiling(devi
     tiny.assert_same_run(run, tiny.finetune(**options), options["start"])
 
 
-def test_bf16(device):
-    half, full = tiny.finetune(device=device, workers=1, precision="bf16", recompute=1, steps=4), tiny.finetune(steps=4)
+def test_bf16(one_worker):
+    half = one_worker["bf16"]
+    full = tiny.finetune(steps=4)
     torch.testing.assert_close(half.losses, full.losses, rtol=0.02, atol=0)
     assert max(abs(a - b) for a, b in zip(half.losses, full.losses)) > 1e-5
 
@@ -192,53 +224,35 @@ def test_a_rank_that_dies_inside_xmp_spawn_is_named_by_its_signal_and_keeps_its_
 
 
 @xla
-def test_fp32_is_exact_and_a_tpus_programs_are_kept_for_each_rank(monkeypatch):
+def test_on_a_tpu_fp32_is_exact_a_sum_is_one_all_reduce_and_programs_are_kept_for_each_rank(monkeypatch):
     def work(worker):
         import torch_xla
 
         worker.set_precision("fp32")
         x = worker.tensor([[1.0, 2.0], [3.0, 4.0]])
-        return torch_xla._XLAC._get_xla_tensors_hlo([x @ x]), os.environ["XLA_PERSISTENT_CACHE_PATH"]
+        product = torch_xla._XLAC._get_xla_tensors_hlo([x @ x])
 
+        worker.size = 8
+        tensors = [worker.tensor([1.0, 2.0]), worker.tensor([[3.0]])]
+        worker.all_reduce(tensors)
+        summed = torch_xla._XLAC._get_xla_tensors_hlo(tensors)
+        worker.size = 1
+        torch_xla._XLAC._clear_pending_irs(str(worker.device))  # there are not really eight replicas to run it
+        return product, summed, Path(os.environ["XLA_PERSISTENT_CACHE_PATH"])
+
+    monkeypatch.setenv("XLA_ALWAYS_ALLREDUCE", "1")  # torch-xla skips it on a single device
     on_cpu = choose_backend("xla", 1)
     environments = on_cpu.environments(os.environ)
     monkeypatch.setattr(type(on_cpu), "environments", lambda *_: environments)
-    hlo, cache = run_on(replace(on_cpu, runtime=replace(on_cpu.runtime, kind="tpu")), work, ())[0]
-    assert "operand_precision={highest,highest}" in hlo
-    assert Path(cache).is_relative_to(os.environ["GPT2NB_CACHE"]) and Path(cache).name == "rank-0"
+    product, summed, cache = run_on(replace(on_cpu, runtime=replace(on_cpu.runtime, kind="tpu")), work, ())[0]
+    assert "operand_precision={highest,highest}" in product
+    assert summed.count(" all-reduce(") == 1 and "all-gather" not in summed
+    assert cache.is_relative_to(os.environ["GPT2NB_CACHE"]) and cache.name == "rank-0"
 
 
-@xla
-def test_a_tpus_sum_lowers_to_one_all_reduce(monkeypatch):
-    monkeypatch.setenv("XLA_ALWAYS_ALLREDUCE", "1")  # torch-xla skips it on a single device
-
-    def lowered(worker):
-        import torch_xla
-
-        worker.on_tpu, worker.size = True, 8
-        tensors = [worker.tensor([1.0, 2.0]), worker.tensor([[3.0]])]
-        worker.all_reduce(tensors)
-        hlo, worker.size = torch_xla._XLAC._get_xla_tensors_hlo(tensors), 1
-        torch_xla._XLAC._clear_pending_irs(str(worker.device))  # there are not really eight replicas to run it
-        return hlo
-
-    hlo = gpt2nb.launch(lowered, workers=1, device="xla")[0]
-    assert hlo.count(" all-reduce(") == 1 and "all-gather" not in hlo
-
-
-def test_sampling_does_not_compile_for_each_token(device):
-    def work(worker, model):
-        from gpt2nb.generation.decode import Prompt, write
-        from gpt2nb.generation.sampling import Sampling
-
-        module, compiled, text = worker.move(model.module), [], ""
-        for _, piece in write(module, model.tokenizer, [Prompt([5, 6])], Sampling(30, 1.5, seed=0), sync=worker.sync):
-            text += piece
-            compiled.append(worker.compilations())
-        return text, compiled
-
+def test_sampling_does_not_compile_for_each_token(device, one_worker):
     model = tiny.model()
-    text, compiled = gpt2nb.launch(work, model, workers=1, device=device)[0]
+    text, compiled = one_worker["sample"]
     assert len(compiled) > 10 and compiled[2] == compiled[-1] and (device != "xla" or 0 < compiled[-1] <= 3)
     assert text == model.generate(model.tokenizer.decode([5, 6]), temperature=1.5, seed=0, max_new_tokens=30)
     options = {"seed": 1, "max_new_tokens": 8}
@@ -263,17 +277,12 @@ def test_train_takes_any_module_and_skips_a_step_that_is_not_finite(device):
     torch.testing.assert_close(*(tiny.flat(run.last) for run in runs), rtol=1e-4, atol=1e-6)
 
 
-def test_a_profile_and_track_say_what_is_only_forecast(device):
-    def tracked(worker):
-        with gpt2nb.track() as measured:
-            (worker.move(torch.ones(1024)) * 2).sum().item()
-        return measured
-
+def test_a_profile_and_track_say_what_is_only_forecast(device, one_worker):
     found = gpt2nb.profile(tiny.model(), device=device, batch_size=2, context=16)
     forecast = gpt2nb.plan(tiny.model(), device=device, batch_size=2, context=16)
     assert found.peak == forecast.peak - forecast.parts["runtime"] > 0 and not found.timeline
     assert 0.5 * forecast.peak < found.device_peak < 1.15 * forecast.peak and "forecast" in found.notes[0]
-    measured = gpt2nb.launch(tracked, device=device)[0]
+    measured = one_worker["tracked"]
     assert measured.peak == 4096 and "not counted" in measured.notes[-1]
 
 
