@@ -217,11 +217,11 @@ def test_a_default_batch_that_starves_eight_chips_is_named_and_kept(machine, mon
     forecast = gpt2nb.plan("gpt2")
     assert forecast.settings["batch_size"] == 8 and "batch_size=64 would" in repr(forecast)
     assert "would keep them busy" not in repr(gpt2nb.plan("gpt2", batch_size=8))
-    plans = []
-    monkeypatch.setattr(trainer.Trainer, "launch", lambda self, plan, *_: plans.append(plan))
+    jobs = []
+    monkeypatch.setattr(trainer.Trainer, "launch", lambda self, job, *_: jobs.append(job))
     with pytest.warns(gpt2nb.Notice, match="each of 8 devices one row"):
         gpt2nb.finetune(tiny.model(), [tiny.TEXT[0] * 3], context=32)
-    assert plans[0].settings.batch_size == 8 and plans[0].unmeasured > 0  # the gauge gets the activations added
+    assert jobs[0].settings.batch_size == 8 and jobs[0].memory.unmeasured > 0  # the gauge gets the activations added
 
 
 def test_an_old_card_names_kaggles_remedy_and_generation_takes_the_cpu(machine, monkeypatch):
