@@ -14,7 +14,7 @@ from live_kernel import kernel, shown
 
 import gpt2nb
 from gpt2nb.runs import disks, saving
-from gpt2nb.training import clock, loop
+from gpt2nb.training import clock, job
 
 HELD = "abab ab? aabb"
 OVERFITS = {"data": ["abababab" * 20], "validation": [HELD], "steps": 20, "lr": 0.02, "eval_every": 1}
@@ -92,9 +92,9 @@ def test_the_best_outlives_an_error_and_whatever_the_run_does_next(change, monke
             raise ZeroDivisionError
         return plain(state, warmup)
 
-    plain = loop.lr_factor
+    plain = job.lr_factor
     with monkeypatch.context() as patch, pytest.raises(ZeroDivisionError):
-        patch.setattr(loop, "lr_factor", fails_in_step_19)
+        patch.setattr(job, "lr_factor", fails_in_step_19)
         tiny.finetune("run", **OVERFITS)
     best = min(gpt2nb.open_run("run").validation_losses.values())
     assert best == loss_of(gpt2nb.load("run"))
