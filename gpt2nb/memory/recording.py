@@ -102,7 +102,7 @@ class Recorder(TorchDispatchMode):
         kwargs = kwargs or {}
         if func is torch.ops.prim.device.default:  # a fake tensor is only being asked where it is
             return func(*args)
-        began = self._tracker._now()
+        began = self._tracker.now()
         result = func(*args, **kwargs)
         self.operators.append(Operator(began, self.section, list(work_of(func, args, kwargs, result))))
         return result

@@ -86,6 +86,9 @@ def _structure_of(job: TextJob) -> _Structure:
     habits = habits_of(job)
     if not job.backend.fuses_attention(bool(settings.dropout)):
         habits |= {"attention"}
+    on_cpu = job.backend.uses_host_allocator
+    # Written-out attention copies the values of several rows, but keeps those of one row as a view of a larger tensor.
+    one_row = settings.micro_batch == 1 and "attention" in habits and on_cpu
     traced_settings = Settings(
         precision=settings.precision,
         optimizer=settings.optimizer,
@@ -95,12 +98,12 @@ def _structure_of(job: TextJob) -> _Structure:
         shortlist=settings.shortlist,
         candidates=settings.candidates,
         dropout=settings.dropout,
-        batch_size=_PRIMES["rows"],
+        batch_size=1 if one_row else _PRIMES["rows"],
         loss_chunk=_PRIMES["scored"],
         recompute=1,
     )
     config = replace(job.config, n_layer=len(_BLOCKS), untrained=False, single_turn=False)
-    return _Structure(config, traced_settings, habits, job.backend.uses_host_allocator)
+    return _Structure(config, traced_settings, habits, on_cpu)
 
 
 def _record(structure: _Structure) -> TextTrace:

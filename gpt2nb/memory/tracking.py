@@ -103,7 +103,7 @@ class Tracker(TorchDispatchMode):
     def report(self, profile: Profile, block_of: Callable[[str], str] = block_of) -> None:
         """Fill in `profile` with what was seen."""
         self._label_gradients()
-        seconds = self._now()
+        seconds = self.now()
         if not self._one_step:
             self._label_survivors()
         self._live.clear()
@@ -185,7 +185,7 @@ class Tracker(TorchDispatchMode):
         else:
             phase = self._phase
         if phase != self.phase:
-            self._phases.append((self._now(), phase))
+            self._phases.append((self.now(), phase))
         return phase
 
     def _owner(self) -> str:
@@ -270,7 +270,7 @@ class Tracker(TorchDispatchMode):
             record, _ = self._live[key]
             record.bytes = max(record.bytes, storage.nbytes())
             return record
-        born = self._now() if new else 0.0
+        born = self.now() if new else 0.0
         dtype = str(tensor.dtype).removeprefix("torch.")
         record = Allocation(storage.nbytes(), tuple(tensor.shape), dtype, part, owner, born, operation=operation)
         self._live[key] = (record, weakref.ref(storage, partial(self._freed, key)))
@@ -282,12 +282,12 @@ class Tracker(TorchDispatchMode):
     def _freed(self, key: int, _: object) -> None:
         if key in self._live:
             record, _ = self._live.pop(key)
-            record.died = self._now()
+            record.died = self.now()
 
     def _forget_small(self) -> None:
         """Drop small dead records outside the peak so far, so that a long loop does not fill the memory."""
         so_far = Profile("")
-        so_far.fill(self._records, self._phases, self._now())
+        so_far.fill(self._records, self._phases, self.now())
         needed = {id(each) for each in so_far.alive_at(so_far.peak_time)}
         self._records.sort(key=lambda each: (each.died < math.inf and id(each) not in needed, -each.bytes))
         del self._records[max(_MOST_RECORDS // 2, len(self._live) + len(needed)) :]
@@ -296,7 +296,7 @@ class Tracker(TorchDispatchMode):
         self._origin = time.perf_counter()
         self._last = 0.0
 
-    def _now(self) -> float:
+    def now(self) -> float:
         """Return the seconds so far, but never the same twice, as some clocks tick slowly and order matters."""
         self._last = max(time.perf_counter() - self._origin, self._last + _LEAST_TICK)
         return self._last

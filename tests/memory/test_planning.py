@@ -39,6 +39,7 @@ def profile(model, **settings):
         {"step_in_backward": True},
         {"step_in_backward": True, "optimizer": "adafactor", "recompute": 4, "loss_chunk": 32},
         {"dropout": 0.1},
+        {"dropout": 0.1, "micro_batch": 1},
         {"dropout": 0.1, "recompute": 4, "loss_chunk": 32},
         {"head": "double"},
         {"precision": "bf16", "context": 64},
@@ -53,7 +54,7 @@ def profile(model, **settings):
 def test_the_forecast_matches_the_measured_tensors(small, settings):
     forecast = gpt2nb.plan(small, **{"batch_size": 2, "context": 256, "device": "cpu", **settings})
     found = profile(small, **settings)
-    assert forecast.peak - forecast.parts["runtime"] == pytest.approx(found.peak, rel=0.02), (forecast.parts, found)
+    assert forecast.peak - forecast.parts["runtime"] == pytest.approx(found.peak, rel=0.01), (forecast.parts, found)
     assert sum(found.parts.values()) == found.peak == max(point["total"] for point in found.timeline)
 
 

@@ -150,6 +150,7 @@ def test_bad_arguments_are_refused(arguments, settings, message):
         gpt2nb.plan(*arguments(*mlp()), **settings)
 
 
+@pytest.mark.slow
 def test_train_keeps_to_a_budget_from_its_first_step():
     net = nn.Sequential(nn.Linear(1, 2048), nn.Tanh(), nn.Tanh(), nn.Tanh(), nn.Linear(2048, 1))
     call, options = (net, torch.randn(16, 512, 1), lambda net, x: net(x).square().mean()), {"device": "cpu"}

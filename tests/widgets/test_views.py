@@ -57,6 +57,7 @@ def test_the_planner_follows_its_controls_and_makes_it_fit():
     assert eval(call.replace("data", "machine='colab-t4'")).parts == panel.plan.parts
 
 
+@pytest.mark.slow
 def test_every_choice_of_the_planner_draws_or_explains():
     panel = widgets.planner(tiny.model())
     panel.controls["step_in_backward"].value = True
