@@ -258,11 +258,10 @@ def _held_out(
         return []
     if stored is None:
         return choose_held_out(examples, validation, seed)
-    if "held_out" not in stored:
-        return format1.held_out_spans(examples, validation, seed)
+    spans = format1.held_out_spans(stored, examples, validation, seed)
     # Where the data has changed, the call is refused later. Until then the spans must lie within it.
     ((_, last),) = the_rest(examples, [])
-    return [(start, end) for start, end in json.loads(stored["held_out"]) if end <= last and end - start < last]
+    return [(start, end) for start, end in spans if end <= last and end - start < last]
 
 
 def _text_context(tokens: Tokens) -> int:

@@ -178,9 +178,7 @@ def _as_an_earlier_run_had_it(
 
 
 def _began_from(identity: Identity, model: Path) -> bool:
-    if identity.kind == "finetune" and not identity.details:
-        return format1.began_from(model, *identity.sources["model"])
-    return identity.origin == _origin(model)
+    return identity.origin == _origin(model) or format1.began_from(model, identity.details, *identity.sources["model"])
 
 
 def _is_adapter(model: Name) -> bool:

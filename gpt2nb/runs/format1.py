@@ -1,5 +1,6 @@
 """All that is known of format 1, in which earlier releases stored runs. Other files know only the newest format."""
 
+import json
 from collections.abc import Mapping, Sequence
 from itertools import pairwise
 from pathlib import Path
@@ -41,14 +42,18 @@ def second_folder_name(name: str, hashed: list[object], details: dict[str, str])
     return f"{name.rpartition('-')[0]}-{of_json([*hashed, details])[:8]}"
 
 
-def began_from(folder: Path, name: str, fingerprint: str) -> bool:
-    """Return True if a run that has no `origin`, but a model of this name and fingerprint, began from `folder`."""
+def began_from(folder: Path, details: dict[str, str], name: str, fingerprint: str) -> bool:
+    """Return True if a run from before `details` and `origin`, with a model of this name, began from `folder`."""
     is_from_the_hub = fingerprint.rpartition("/")[2] == name
-    return folder.name == name and not is_from_the_hub
+    return not details and folder.name == name and not is_from_the_hub
 
 
-def held_out_spans(examples: Tokens | Sequence[Dialogue], share: float | None, seed: int) -> list[Span]:
-    """Return what a format 1 run held out. It stored no split, so this repeats the rule that it followed."""
+def held_out_spans(
+    rows: Mapping[str, str], examples: Tokens | Sequence[Dialogue], share: float | None, seed: int
+) -> list[Span]:
+    """Return what a run held out, from its stored `rows`. Format 1 stored no split, so this repeats its rule."""
+    if "held_out" in rows:
+        return json.loads(rows["held_out"])
     if isinstance(examples, Tokens):
         return _held_out_text(examples, share, seed)
     share = min(0.1, 100 / len(examples)) if share is None else share
