@@ -44,8 +44,7 @@ def finetune(
     """
     given = Settings.of(settings)
     backend = choose_backend(given.device, given.workers)
-    if isinstance(model, str | os.PathLike) and Path(model).is_file():
-        local_folder(model)  # raises the error that the model comes first, and the data second
+    _refuse_swapped_arguments(model)
 
     # Find the run that the call means. No weights are read for that.
     data, validation = _read(data, given)
@@ -77,6 +76,12 @@ def finetune(
     description = Description.of(identity, given, job.settings, prepared.record()).continuing(stored, folder.path)
     first_row = preview(data, job.training, job.tokenizer)
     return Trainer(job, folder, description, on_event, progress, data, first_row).run()
+
+
+def _refuse_swapped_arguments(model: object) -> None:
+    """Say that the model comes first if a file is in its place, before the model's name is tried as data."""
+    if isinstance(model, str | os.PathLike) and Path(model).is_file():
+        local_folder(model)  # which refuses a file, with that message
 
 
 def _read(raw_data: object, given: Settings) -> tuple[Data, Data | float | None]:

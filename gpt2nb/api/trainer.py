@@ -42,9 +42,9 @@ def find_run(
     """Find the run's folder, without writing to it. Also return the description of any run that has begun there."""
     if out is None:
         folder = on_rank_zero(backend, lambda: RunFolder.default(identity, given))
-        return folder, _once(backend, folder, folder.started_run)
+        return folder, _on_folder(backend, folder, folder.started_run)
     folder = RunFolder.at(out)
-    return folder, _once(backend, folder, folder.started_run)
+    return folder, _on_folder(backend, folder, folder.started_run)
 
 
 class Trainer:
@@ -76,7 +76,9 @@ class Trainer:
     def run(self) -> Run:
         """Train from the last checkpoint, unless the run is finished already."""
         with own_random_state(), ExitStack() as claim:
-            checkpoint = self.once(self.finished_checkpoint) or self.once(partial(self.open_folder, claim))
+            checkpoint = self.on_rank_zero(self.finished_checkpoint)
+            if checkpoint is None:
+                checkpoint = self.on_rank_zero(lambda: self.open_folder(claim))
             state = self.state_at(checkpoint)
             if state.finished:
                 self.recall_finished(state.step)
@@ -93,8 +95,8 @@ class Trainer:
     def train(self, checkpoint: Checkpoint | None) -> None:
         """Run the workers. If memory runs out or their folder is lost, run them again from the last checkpoint."""
         plans = planned_jobs(self.job, self.description.plan)  # the fastest that should fit, then ever leaner ones
-        job = self.agreed(plans)
-        retention = self.once(
+        job = self.take_first_plan(plans)
+        retention = self.on_rank_zero(
             lambda: disks.choose_retention(self.folder.path, job.checkpoint_sizes(), bool(job.validation))
         )
         self.announce(job, checkpoint)
@@ -111,7 +113,7 @@ class Trainer:
                 job = leaner
                 checkpoint = self.folder.checkpoints.resume_point()
                 changes = as_arguments(_plan_of(job))
-                notice(f"Memory ran out ({_reason(error)}). The run goes on with {changes}, to the same result.")
+                notice(f"Memory ran out ({_reason(error)}). The run goes on with {changes}.")
             except FolderLost as error:
                 saved = self.folder.checkpoints.resume_point()
                 if saved is None or saved == checkpoint:
@@ -123,14 +125,14 @@ class Trainer:
                     self.folder.write_history(self.recorder.events)
                     return
 
-    def agreed(self, plans: Iterator[Job]) -> Job:
-        """Return the first of the planned jobs. Under torchrun, rank 0 plans for all ranks."""
+    def take_first_plan(self, plans: Iterator[Job]) -> Job:
+        """Take the first of the planned jobs. Under torchrun, rank 0 plans for all ranks."""
 
         def first_plan() -> tuple[Resolved, MemoryUse]:
             job = next(plans)
             return job.settings, job.memory
 
-        settings, memory = self.once(first_plan)
+        settings, memory = self.on_rank_zero(first_plan)
         return replace(self.job, settings=settings, memory=memory)
 
     def launch(self, job: Job, retention: disks.Retention, checkpoint: Checkpoint | None) -> None:
@@ -138,8 +140,8 @@ class Trainer:
         recorder = self.recorder
         self.description = replace(self.description, plan=_plan_of(job))
         job = job.for_workers(needs_start=checkpoint is None)
-        recorder.events = self.once(lambda: self.folder.history(until=checkpoint)) if checkpoint else []
-        self.once(lambda: self.folder.begin(self.description, recorder.events))
+        recorder.events = self.on_rank_zero(lambda: self.folder.history(until=checkpoint)) if checkpoint else []
+        self.on_rank_zero(lambda: self.folder.begin(self.description, recorder.events))
         if checkpoint and not checkpoint.optimizer_file:
             notice("This checkpoint has only the weights, so the optimizer starts afresh and resuming is inexact.")
         saver = Saver(self.folder, self.description, retention)
@@ -161,8 +163,10 @@ class Trainer:
             )
             self.was_rescued = folders[0] != self.folder
             self.folder = folders[0]
-            self.once(lambda: self.folder.write_history(recorder.events))
-        recorder.events = self.once(lambda: recorder.events)  # under torchrun, this gives them to the other ranks
+            self.on_rank_zero(lambda: self.folder.write_history(recorder.events))
+        recorder.events = self.on_rank_zero(
+            lambda: recorder.events
+        )  # under torchrun, this gives them to the other ranks
 
     # The run's folder
 
@@ -206,8 +210,8 @@ class Trainer:
             return checkpoint.state.with_length(steps, minutes)
         return checkpoint.state
 
-    def once(self, action: Callable[[], T]) -> T:
-        return _once(self.backend, self.folder, action)
+    def on_rank_zero(self, action: Callable[[], T]) -> T:
+        return _on_folder(self.backend, self.folder, action)
 
     # What the user is told
 
@@ -238,7 +242,7 @@ class Trainer:
 
     def recall_finished(self, step: int) -> None:
         """Read the events of a run that was finished earlier, and show its summary."""
-        self.recorder.events = self.once(self.folder.history)
+        self.recorder.events = self.on_rank_zero(self.folder.history)
         if not self.shown:
             return
         history = self.history()
@@ -272,7 +276,7 @@ class Trainer:
             )
 
 
-def _once(backend: Backend, folder: RunFolder, action: Callable[[], T]) -> T:
+def _on_folder(backend: Backend, folder: RunFolder, action: Callable[[], T]) -> T:
     """Do something to the run's folder once, and give the result to every rank that makes the call."""
 
     def guarded() -> T:

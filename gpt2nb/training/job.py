@@ -1,4 +1,4 @@
-"""A `Job`: one call of `finetune` or `train`, with every choice made. Training, `plan` and `profile` all work from it.
+"""A `Job`: the model, data and settings of one `finetune` or `train` call. `plan` and `profile` make one too.
 
 There are two kinds. `TextJob` trains a language model on tokens, and `ModuleJob` any module with the user's own loss.
 """

@@ -84,7 +84,7 @@ class Loop:
         self.clock = Clock(self.state.seconds, self.worker.compilations)
         while not self.ending:
             before = self.state
-            self.step()
+            self.take_step()
             if self.skipped_in_a_row and not self.ending:
                 continue  # the weights are in doubt, so they must not push a good checkpoint out
             loss = self.validate() if self.validation_due(before) else None
@@ -102,7 +102,7 @@ class Loop:
             return "finished"
         return "interrupted" if self.stop_requested else ""
 
-    def step(self) -> None:
+    def take_step(self) -> None:
         """Take one optimizer step, and report it."""
         before = self.state
         began = time.monotonic()
@@ -160,7 +160,7 @@ class Loop:
             )
         text = f"Step {step} was skipped: its loss or gradient was not finite."
         if self.settings.step_in_backward:
-            text += " If its loss was finite, the weights whose own gradient was have moved all the same."
+            text += " If its loss was finite, the weights with finite gradients have moved all the same."
         self.emit("notice", step, text=text)
 
     def validation_due(self, before: TrainState) -> bool:

@@ -50,8 +50,8 @@ class Objective(ABC):
     """Whether every rank runs the same operations."""
     one_backward = True
     """Whether a backward pass reaches each weight once at most."""
-    needs_company = False
-    """Whether a row cannot be trained on alone, as with batch norm."""
+    has_batch_norm = False
+    """Whether the module has batch norm, and so cannot be trained on one row alone."""
 
     def begin_step(self, examples: Examples, number: int) -> None:  # noqa: B027
         """Prepare whatever the micro-batches of step `number` share."""
@@ -116,6 +116,7 @@ class NextToken(Objective):
         if self._uses_shortlist and torch.is_grad_enabled():
             loss = shortlist.sampled_loss(hidden, targets, self._draw, partial(_rows, new, weight))
         else:
+            # The summed cross-entropy. It computes the output layer's gradient at once, so that no logits are kept.
             loss = chunked_loss(hidden, weight, targets, self._chunk, scale, in_place=True, new=new)
         return Measure(loss, (targets != IGNORED).sum().float())
 
@@ -171,7 +172,7 @@ class UserLoss(Objective):
         self.module = module
         self._loss = loss
         self._metrics = metrics
-        self.needs_company = has_batch_norm(module)
+        self.has_batch_norm = has_batch_norm(module)
 
     def __call__(self, batch: tuple[object, int], scale: float) -> Measure:
         data, rows = batch

@@ -124,7 +124,8 @@ class Stepper:
                 self.update.backward(self._forward(batch), last=index == len(parts) - 1)
 
         # The gradients are summed over the workers and clipped, and the optimizer steps: see updates.py.
-        packed = self.update.step(worker.numbers(signals().pack(worker)))
+        own_signals = worker.numbers(signals().pack(worker))
+        packed = self.update.step(own_signals)
         worker.sync()
         return StepResult(packed)
 
@@ -157,15 +158,15 @@ class Stepper:
             missing = self.settings.batch_size - len(rows)
             rows = [*rows, *[PADDING] * missing]
         parts = self._micro_batches(rows)
-        if self.objective.needs_company:
-            return [self._in_company(part, count) for part in parts]
+        if self.objective.has_batch_norm:
+            return [self._fill_single_row(part, count) for part in parts]
         return parts
 
     def _micro_batches(self, rows: Sequence[int]) -> list[list[int]]:
         worker = self.worker
         return micro_batches(rows, worker.rank, worker.size, self.settings.micro_batch, worker.fixed_shapes)
 
-    def _in_company(self, part: list[int], count: int) -> list[int]:
+    def _fill_single_row(self, part: list[int], count: int) -> list[int]:
         """Fill up a micro-batch of one row, which batch norm cannot take, with the rows that follow it in the data."""
         rows = [row for row in part if row != PADDING]
         if len(rows) != 1:

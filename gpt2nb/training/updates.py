@@ -89,7 +89,7 @@ class Update:
         self._prepare(objective)
 
     def _prepare(self, objective: Objective) -> None:
-        self._sum = self._worker.gradient_sum(self.parameters, objective.one_backward)
+        self._gradient_sum = self._worker.gradient_sum(self.parameters, objective.one_backward)
 
     def restore(self, checkpoint: Checkpoint) -> None:
         """Load the state of the optimizer and the loss scaler, if the checkpoint has them."""
@@ -106,25 +106,28 @@ class Update:
         self._start_sums()
 
     def _start_sums(self) -> None:
-        self._sum.begin(self._worker.numbers([0, 0]))  # the loss and its count
+        self._gradient_sum.begin(self._worker.numbers([0, 0]))  # the loss and its count
 
     def backward(self, measure: Measure, last: bool) -> None:
         """Add one micro-batch's gradients, loss and count to the step's sums."""
-        self._sum.backward(measure.loss * self.scaler.scale, torch.stack([measure.loss.detach(), measure.count]), last)
+        scaled_loss = measure.loss * self.scaler.scale
+        totals = torch.stack([measure.loss.detach(), measure.count])
+        self._gradient_sum.backward(scaled_loss, totals, last)  # scaled_loss.backward(), as this device does it best
 
     @torch.no_grad()
     def step(self, signals: Tensor) -> Tensor:
         """Move the weights. Return the fields of `Totals`, followed by the `signals` of all workers, summed."""
-        gradients, totals = self._sum.reduce(signals)
+        gradients, totals = self._gradient_sum.reduce(signals)
         loss = totals[0]
         count = totals[1]
-        divisor = count * self.scaler.scale
+        divisor = count * self.scaler.scale  # turns summed, scaled gradients into their mean
         norm = _total_norm(gradients.values()) / divisor
         skip = _not_finite(loss + norm)
-        if self._clip:  # clipping is dividing by more
-            divisor = divisor * ((norm + _CLIP_EPSILON) / self._clip).clamp(min=1)
+        if self._clip:
+            clip_factor = ((norm + _CLIP_EPSILON) / self._clip).clamp(min=1)
+            divisor = divisor * clip_factor
         self.optimizer.step(gradients, self._lr, divisor, skip)
-        self._sum.clear()
+        self._gradient_sum.clear()
         return self._finish(skip, norm, totals)
 
     def _finish(self, skip: Tensor, norm: Tensor, totals: Tensor) -> Tensor:
