@@ -98,19 +98,18 @@ _rates: dict[Path, Rates | None] = {}
 
 
 def may_take_bf16(job: Job) -> bool:
-    """Return True if the planner chooses between fp32 and bf16: for a language model, on a CPU with bf16."""
+    """Return True if the planner chooses between fp32 and bf16: for a large language model, on a CPU with bf16."""
+    if not isinstance(job, TextJob):
+        return False
     backend = job.backend
     on_this_cpu = backend.runtime.kind == "cpu" and backend.runtime.present and not backend.compiles
-    return isinstance(job, TextJob) and on_this_cpu and has_bf16()
+    is_large = job.config.n_embd >= _BF16_LEAST_WIDTH and job.settings.micro_batch * job.width >= _BF16_LEAST_TOKENS
+    return on_this_cpu and is_large and has_bf16()
 
 
 def bf16_pays(job: Job) -> bool:
-    """Return True if the job's products are large, and this CPU makes them much faster in bf16."""
-    if not isinstance(job, TextJob) or not may_take_bf16(job):
-        return False
-    if job.config.n_embd < _BF16_LEAST_WIDTH or job.settings.micro_batch * job.width < _BF16_LEAST_TOKENS:
-        return False
-    rates = rates_of(job.backend)
+    """Return True if the job may take bf16, and this CPU's products are much faster in it."""
+    rates = rates_of(job.backend) if may_take_bf16(job) else None
     return rates is not None and rates.product["fp32"] >= _BF16_LEAST_GAIN * rates.product["bf16"]
 
 
