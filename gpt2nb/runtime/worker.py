@@ -112,7 +112,10 @@ class Worker:
         self.all_gather_bytes(b"")
 
     def step(self, optimizer: torch.optim.Optimizer) -> None:
-        """Average the gradients over the workers, step, and sync. The first call also hands out rank 0's weights."""
+        """Average the gradients over the workers, step, and sync. The first call also hands out rank 0's weights.
+
+        This is for a user's own loop under `launch`. `finetune` and `train` step in training/updates.py.
+        """
         parameters = [each for group in optimizer.param_groups for each in group["params"] if each.requires_grad]
         if any(each.device.type != self.device.type for each in parameters):
             raise Error(
