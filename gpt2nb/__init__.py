@@ -24,6 +24,7 @@ if TYPE_CHECKING:
     from .api.train import train
     from .data.corpus import read
     from .data.dialogues import read_dialogues
+    from .memory.holders import clear_traceback, held
     from .memory.planner import plan
     from .memory.profiler import profile
     from .memory.tracking import track
@@ -39,8 +40,10 @@ __all__ = [
     "OutOfMemory",
     "Run",
     "WorkerError",
+    "clear_traceback",
     "detect",
     "finetune",
+    "held",
     "launch",
     "load",
     "new",
@@ -61,6 +64,8 @@ _HOMES = {
     "read": "data.corpus",
     "read_dialogues": "data.dialogues",
     "track": "memory.tracking",
+    "held": "memory.holders",
+    "clear_traceback": "memory.holders",
     "finetune": "api.finetune",
     "train": "api.train",
     "load": "api.loading",

@@ -1,11 +1,16 @@
 """The errors and the warning that users can meet. Each message names a cause and a remedy."""
 
 import difflib
+import os
 import sys
 import traceback
 import warnings
 from collections.abc import Iterable
-from types import FrameType
+from functools import lru_cache
+
+_LIBRARY_FOLDERS = (os.path.dirname(__file__) + os.sep, os.path.dirname(os.__file__) + os.sep)  # ours, and Python's
+_PACKAGE_FOLDERS = {"site-packages", "dist-packages"}
+_GENERATED_CODE = ("<frozen", "<string>", "<decorator", "<eval_with_key>")
 
 
 class Error(Exception):
@@ -13,7 +18,7 @@ class Error(Exception):
 
     def _render_traceback_(self) -> list[str]:
         """Return what IPython shows: the user's own lines and the message, which our source would bury."""
-        frames = [(frame, line) for frame, line in traceback.walk_tb(self.__traceback__) if _is_the_users(frame)]
+        frames = [each for each in traceback.walk_tb(self.__traceback__) if is_the_users(each[0].f_code.co_filename)]
         lines = [text.rstrip() for text in traceback.StackSummary.extract(frames).format()]
         return [*lines, f"gpt2nb.{type(self).__name__}: {self}"]
 
@@ -45,14 +50,18 @@ class Notice(UserWarning):
 def notice(text: str) -> None:
     """Warn, at the user's own line."""
     frame = sys._getframe()
-    while frame.f_back and not _is_the_users(frame):
+    while frame.f_back and not is_the_users(frame.f_code.co_filename):
         frame = frame.f_back
     # With no registry, the same notice shows again when a cell is run again.
     warnings.warn_explicit(text, Notice, frame.f_code.co_filename, frame.f_lineno, frame.f_globals.get("__name__", ""))
 
 
-def _is_the_users(frame: FrameType) -> bool:
-    return frame.f_globals.get("__name__", "").partition(".")[0] not in ("gpt2nb", "contextlib", "functools", "IPython")
+@lru_cache(maxsize=4096)
+def is_the_users(filename: str) -> bool:
+    """Return True for a cell or a file of the user's, and False for one of gpt2nb, Python or an installed package."""
+    if filename.startswith((*_LIBRARY_FOLDERS, *_GENERATED_CODE)):
+        return False
+    return _PACKAGE_FOLDERS.isdisjoint(filename.split(os.sep))
 
 
 def did_you_mean(word: str, choices: Iterable[str]) -> str:

@@ -1,60 +1,20 @@
 """A `Profile`: the tensors that some code made, and what follows from their births and deaths."""
 
-import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
-from torch import nn
 
 from ..display import Card, Shown, counted, size
+from .advice import Advice, advise
+from .allocations import Allocation, Place, block_of, levels_of
+from .lines import Line, cell_listing, lines_of, listing_html
 from .parts import TENSOR_PARTS, bars, fine_size
 
 PHASES = ("forward", "loss", "backward", "update")
 _MOST_POINTS = 1500
-
-
-@dataclass(slots=True)
-class Allocation:
-    """The memory of one tensor and its views, from its birth to its death."""
-
-    bytes: int
-    shape: tuple[int, ...]
-    dtype: str
-    part: str
-    owner: str
-    """The module or weight that it belongs to."""
-    born: float
-    """Seconds since tracking began, or 0 if it was there before."""
-    died: float = math.inf
-    operation: str = ""
-    """The torch operator that made it, if that was seen."""
-
-    @property
-    def name(self) -> str:
-        """Its module and the operator that made it, such as "h.3.mlp.act: gelu"."""
-        return ": ".join(filter(None, (self.owner, self.operation))) or "unnamed"
-
-
-def block_of(owner: str) -> str:
-    """Find the numbered layer that a module or weight is in, such as "transformer.h.3", or "other"."""
-    words = owner.split(".")
-    for index, word in enumerate(words):
-        if word.isdigit():
-            return ".".join(words[: index + 1])
-    return "other"
-
-
-def child_of(module: nn.Module) -> Callable[[str], str]:
-    """Return a function like `block_of` that finds the top-level child of `module` that something is in."""
-    children = {name for name, _ in module.named_children()}
-
-    def child(owner: str) -> str:
-        first = owner.partition(".")[0]
-        return first if first in children else "other"
-
-    return child
+_MOST_LINES_IN_TEXT = 3
 
 
 @dataclass(repr=False, eq=False)
@@ -79,14 +39,22 @@ class Profile(Shown):
     peak_time: float = 0.0
     workers: list[int] = field(default_factory=list)
     """If tracked code started workers, the peak of each by rank, with its runtime."""
+    lines: list[Line] = field(default_factory=list)
+    """The user's lines, with what each had made and was still alive at the peak, largest first."""
+    advice: list[Advice] = field(default_factory=list)
+    failed_at: Line | None = None
+    """The user's line at which the code raised an exception, if it did."""
+    _cell: Sequence[Line] = ()
 
     def largest(self, seconds: float | None = None, count: int = 8) -> list[dict[str, Any]]:
         """Return the largest tensors that are alive at a time, by default that of the peak."""
         if seconds is None:
             seconds = self.peak_time
         alive = sorted(self.alive_at(seconds), key=lambda each: -each.bytes)
-        names = ("bytes", "shape", "dtype", "part", "owner", "operation", "name")
-        return [{name: getattr(each, name) for name in names} for each in alive[:count]]
+        names = ("bytes", "shape", "dtype", "owner", "operation", "name")
+        return [
+            {name: getattr(each, name) for name in names} | {"part": each.part_at(seconds)} for each in alive[:count]
+        ]
 
     def alive_at(self, seconds: float) -> list[Allocation]:
         return [each for each in self._allocations if each.born <= seconds < each.died]
@@ -103,7 +71,7 @@ class Profile(Shown):
         self._allocations = allocations
         self.seconds = seconds
         phase_starts = [start for start, _ in phases]
-        times, levels = _levels(allocations, parts, [0.0, *phase_starts, seconds])
+        times, levels = levels_of(allocations, parts, [0.0, *phase_starts, seconds])
         totals = levels.sum(axis=1)
         phase_names = np.array([name for _, name in phases])
         phase_at = phase_names[np.searchsorted(phase_starts, times, "right") - 1]
@@ -116,7 +84,7 @@ class Profile(Shown):
 
         for each in self.alive_at(self.peak_time):
             block = self.blocks.setdefault(block_of(each.owner), dict.fromkeys(parts, 0))
-            block[each.part] += each.bytes
+            block[each.part_at(self.peak_time)] += each.bytes
         self.blocks = {name: self.blocks[name] for name in sorted(self.blocks, key=_in_layer_order)}
 
         self.timeline = []
@@ -124,7 +92,35 @@ class Profile(Shown):
             point = {"seconds": float(times[index]), "phase": str(phase_at[index]), "total": int(totals[index])}
             self.timeline.append(point | dict(zip(parts, levels[index].tolist())))
 
+    def explain(self, start: Place | None, failure: Place | None = None, out_of_memory: bool = False) -> None:
+        """Work out the lines and the advice. Only the process that ran the cells can read their source.
+
+        `start` is where the user began the measuring. It is charged with what a worker made outside the user's code.
+        """
+        for each in self._allocations:
+            if each.born and each.place is None:
+                each.place = start
+        self.lines = lines_of(self.alive_at(self.peak_time), self.peak_time)
+        self._cell = cell_listing(start, self.lines)
+        self.failed_at = Line.at(failure) if failure else None
+        self.advice = advise(self._allocations, self.peak_time, failure is not None, out_of_memory)
+
+    def lines_html(self) -> str:
+        """Return HTML of the source, with a bar beside each line."""
+        earlier = sum(each.bytes for each in self.alive_at(self.peak_time) if not each.born)
+        return listing_html(self._cell, self.lines, earlier, self.failed_at)
+
+    def advice_html(self) -> str:
+        return "".join(each.html() for each in self.advice)
+
     def _card(self) -> Card:
+        """Return the figures, and the findings as text."""
+        card = self._figures()
+        largest = self.lines[:_MOST_LINES_IN_TEXT]
+        rows = [(each.place, f"{fine_size(each.bytes)}: {each.text.strip()}") for each in largest]
+        return Card(card.title, [*card.rows, *rows], [*map(str, self.advice), *card.notes])
+
+    def _figures(self) -> Card:
         rows = [(f"worker {rank}", f"{size(count)} with its runtime") for rank, count in enumerate(self.workers)]
         rows += [(part, fine_size(count)) for part, count in self.parts.items() if count]
         if len(self.phases) > 1:
@@ -133,6 +129,8 @@ class Profile(Shown):
         if self.device_peak:
             rows.append(("with the runtime", size(self.device_peak)))
         rows.append(("time", f"{self.seconds:.2f} s"))
+        if self.failed_at:
+            rows.append(("stopped at", f"{self.failed_at.place}: {self.failed_at.text.strip()}"))
         title = f"tensors peak at {fine_size(self.peak)}"
         if self.workers:
             title = f"{counted(len(self.workers), 'worker')} took up to {size(max(self.workers))}; here, {title}"
@@ -142,22 +140,7 @@ class Profile(Shown):
         rows = {f"worker {rank}": {"other": count} for rank, count in enumerate(self.workers)}
         label = "this process" if self.workers else ""
         rows[label] = {part: count for part, count in self.parts.items() if count}
-        return self._card().html(bars(rows))
-
-
-def _levels(
-    allocations: Sequence[Allocation], parts: Sequence[str], more_times: Sequence[float]
-) -> tuple[np.ndarray, np.ndarray]:
-    """Return every time at which something happened, and the live bytes at those times, as (times, parts)."""
-    born = np.array([each.born for each in allocations], float)
-    died = np.array([each.died for each in allocations], float)
-    sizes = np.array([each.bytes for each in allocations], np.int64)
-    columns = np.array([parts.index(each.part) for each in allocations], int)
-    times = np.unique(np.concatenate([born, died[died < math.inf], more_times]))
-    changes = np.zeros((len(times) + 1, len(parts)), np.int64)  # the last row takes the deaths that never came
-    np.add.at(changes, (np.searchsorted(times, born), columns), sizes)
-    np.add.at(changes, (np.searchsorted(times, died), columns), -sizes)
-    return times, changes[:-1].cumsum(axis=0)
+        return self._figures().html(bars(rows), self.lines_html() + self.advice_html())
 
 
 def _in_layer_order(block: str) -> tuple[bool, str, int]:

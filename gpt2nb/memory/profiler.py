@@ -14,7 +14,9 @@ from ..training.job import Job
 from ..training.module_job import ModuleJob
 from ..training.objectives import Loss
 from ..training.step import Stepper
-from .measured import Profile, block_of, child_of
+from .allocations import block_of, child_of
+from .lines import current_place
+from .measured import Profile
 from .naive import attention_kernel
 from .parts import STEP_PARTS
 from .planner import job_for
@@ -52,6 +54,7 @@ def measure(plan: Plan) -> Profile:
         return _profile_module(job)
     in_this_process = job.backend.inline and job.backend.name == "eager"
     found = TpuFree(_profile)(job) if in_this_process else _profile(job)
+    found.explain(current_place())
     found.device_peak += plan.unmeasured
     if job.backend.compiles:
         found.parts = {part: plan.parts[part] for part in STEP_PARTS}
@@ -67,6 +70,7 @@ def _profile_module(job: ModuleJob) -> Profile:
     memory = replace(job.memory, keep_freed=False if has_own_allocator else None)
     with own_random_state():
         found = _profile(replace(job, memory=memory).for_workers(needs_start=True))
+    found.explain(current_place())
     if job.backend.compiles:
         found.notes.append("The compiler decides which tensors exist, so only the device's own figure is known.")
     return found

@@ -15,8 +15,9 @@ from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_mod
 from ..data.batches import Examples
 from ..runtime.worker import own_random_state
 from ..training.step import Stepper
+from .allocations import Allocation, child_of
 from .costs import work_of
-from .measured import Allocation, Profile, child_of
+from .measured import Profile
 from .steps import tracker_of
 from .trace import Amount, Event
 
@@ -102,7 +103,7 @@ class Recorder(TorchDispatchMode):
         kwargs = kwargs or {}
         if func is torch.ops.prim.device.default:  # a fake tensor is only being asked where it is
             return func(*args)
-        began = self._tracker.now()
+        began = self._tracker.storages.clock.now()
         result = func(*args, **kwargs)
         self.operators.append(Operator(began, self.section, list(work_of(func, args, kwargs, result))))
         return result

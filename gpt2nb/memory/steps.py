@@ -57,19 +57,8 @@ def _bytes_in(batch: object) -> int:
 
 
 def tracker_of(stepper: Stepper, fakes: bool = False) -> Tracker:
-    """Make a tracker that knows the stepper's weights and optimizer state, and hears when the optimizer steps."""
+    """Make a tracker that knows the stepper's weights and optimizer state from the start."""
     tracker = Tracker(one_step=True, fakes=fakes)
-    optimizer = stepper.update.optimizer
     tracker.learn(stepper.objective.module)
-    with _disable_current_modes():
-        tracker.label(optimizer.state_dict(), "optimizer")
-    plain_step = optimizer.step
-
-    def announced_step(gradients: Mapping[str, Tensor], lr: Tensor | float, divisor: Tensor, skip: Tensor) -> None:
-        tracker.updating(True)
-        tracker.label(gradients, "gradients")
-        plain_step(gradients, lr, divisor, skip)
-        tracker.updating(not stepper.settings.step_in_backward)
-
-    optimizer.step = announced_step  # type: ignore[method-assign]
+    tracker.labels.our_state(stepper.update.optimizer)
     return tracker

@@ -28,8 +28,8 @@ from ..runtime.worker import Worker
 from ..settings import Settings, resolve
 from ..training.step import Stepper
 from ..training.text_job import TextJob, text_objective
+from .allocations import Allocation, block_of
 from .fakes import fake_copy
-from .measured import Allocation, block_of
 from .naive import attention_kernel, with_habits
 from .random_job import RandomRows, habits_of
 from .recording import PASS, PLAIN_BLOCK, RECOMPUTED_BLOCK, UPDATE, Recorder, on_fake_tensors

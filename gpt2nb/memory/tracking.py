@@ -1,13 +1,10 @@
 """Counting live tensors on any device that runs operators one by one, by watching every operator that torch runs."""
 
-import gc
-import math
-import time
+import threading
 import weakref
 from bisect import bisect_right
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import ExitStack, contextmanager
-from functools import partial
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from typing import Any
 
 import torch
@@ -15,76 +12,93 @@ from torch import Tensor, nn
 from torch.nn.modules.module import register_module_forward_hook, register_module_forward_pre_hook
 from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_leaves
 
-from ..runtime.backends import LAZY_DEVICE_TYPES
+from ..errors import OutOfMemory
+from ..runtime.backends import LAZY_DEVICE_TYPES, Backend
 from ..runtime.host import resident_peak
 from ..runtime.launch import worker_peaks
-from .measured import Allocation, Profile, block_of
-from .parts import STEP_PARTS, TENSOR_PARTS
+from ..settings import Settings
+from ..training.optimizers import STEP_HOOKS, Optimizer
+from .allocations import Allocation, Call, Place, block_of
+from .graphs import Graphs
+from .labels import Labels, is_trained_leaf
+from .lines import current_place, place_of_error
+from .measured import Profile
+from .parts import STEP_PARTS, TENSOR_PARTS, fine_size
+from .storages import Storages
 
-_MOST_RECORDS = 200_000
-_LEAST_TICK = 1e-9  # seconds
 _IN_WORKERS = (
     "Workers are processes of their own, so only their totals are known here. gpt2nb.profile splits a worker's step "
     "into parts."
 )
 
 
-@contextmanager
-def track() -> Iterator[Profile]:
+def track(*, memory: int | str | None = None) -> AbstractContextManager[Profile]:
     """Measure the tensors that a block of code makes or uses in this process, and the peak of any workers it starts.
 
     with gpt2nb.track() as measured:
         model(batch).sum().backward()
     print(measured.peak)
+
+    With a budget such as `memory="200MiB"`, the operator that takes the tensors past it raises `OutOfMemory`.
     """
-    profile = Profile("Tracked code")
-    tracker = Tracker()
+    return tracked("Tracked code", current_place(), memory)
+
+
+@contextmanager
+def tracked(title: str, start: Place | None, memory: int | str | None) -> Iterator[Profile]:
+    """Do the work of `track`, for code that begins at the line `start`."""
+    profile = Profile(title)
+    tracker = Tracker(budget=Settings.of({"memory": memory}).memory)
+    failure = None
+    out_of_memory = False
     if torch.cuda.is_initialized():
         torch.cuda.reset_peak_memory_stats()
     try:
         with worker_peaks(profile.workers), tracker.watching():
             yield profile
+    except BaseException as error:
+        failure = place_of_error(error) or start
+        out_of_memory = any(sign in repr(error) for sign in ("OutOfMemory", *Backend.out_of_memory_signs))
+        raise
     finally:
         tracker.report(profile)
-        on_gpu = "cuda" in tracker.devices
-        profile.device_peak = torch.cuda.max_memory_reserved() if on_gpu else resident_peak()
-        if profile.workers:
-            profile.notes.append(_IN_WORKERS)
-        if not on_gpu:
-            profile.notes.append("The figure with the runtime is this process's highest since it started.")
-        if tracker.devices & LAZY_DEVICE_TYPES:
-            profile.notes.append(
-                "Tensors on XLA or a TPU are not counted: the compiler decides which of them ever exist."
-            )
+        profile.explain(start, failure, out_of_memory)
+        _add_device_figures(profile, tracker.storages.devices)
+
+
+def _add_device_figures(profile: Profile, devices: set[str]) -> None:
+    on_gpu = "cuda" in devices
+    profile.device_peak = torch.cuda.max_memory_reserved() if on_gpu else resident_peak()
+    if profile.workers:
+        profile.notes.append(_IN_WORKERS)
+    if not on_gpu:
+        profile.notes.append("The figure with the runtime is this process's highest since it started.")
+    if devices & LAZY_DEVICE_TYPES:
+        profile.notes.append("Tensors on XLA or a TPU are not counted: the compiler decides which of them ever exist.")
 
 
 class Tracker(TorchDispatchMode):
-    """Keeps one `Allocation` for each storage. Modules and optimizers that run tell it what their tensors are.
+    """Records each storage that an operator takes or makes, with its line, its module and its phase.
 
-    In `one_step` of training, whatever is not labelled beforehand belongs to the batch, so nothing is "other".
-    Tensors that have a size but no memory count only if `fakes` do.
+    `one_step` is for a step of our own training loop, whose stages are known. There nothing is "other": a tensor that
+    is no weight, gradient or state is charged to the stage that makes it.
     """
 
-    def __init__(self, one_step: bool = False, fakes: bool = False) -> None:
+    def __init__(self, one_step: bool = False, fakes: bool = False, budget: int | None = None) -> None:
         super().__init__()
-        self.devices: set[str] = set()
+        self.storages = Storages(fakes)
+        self.labels = Labels(self.storages)
+        self._graphs = Graphs(self.storages)
         self._one_step = one_step
-        self._fakes = fakes
-        self._unknown = "activations" if one_step else "other"
-        self._records: list[Allocation] = []
-        self._live: dict[int, tuple[Allocation, weakref.ref[Any]]] = {}
+        self._budget = budget
+        self._thread = threading.get_ident()
         self._names: weakref.WeakKeyDictionary[nn.Module, str] = weakref.WeakKeyDictionary()
-        self._roots: weakref.WeakSet[nn.Module] = weakref.WeakSet()
         self._stack: list[str] = []  # the names of the modules that are running, the innermost last
+        self._call: Call | None = None
         self._phase = "forward"
         self._phases = [(0.0, "forward")]
-        # Autograd numbers its nodes in order, so a node's number tells which module made it.
-        self._node_numbers = [-1]
-        self._node_owners = [""]
         self._updating = False
-        self._start_clock()
 
     @contextmanager
     def watching(self) -> Iterator[None]:
@@ -92,216 +106,154 @@ class Tracker(TorchDispatchMode):
         with ExitStack() as hooks:
             hooks.enter_context(register_module_forward_pre_hook(self._enter))
             hooks.enter_context(register_module_forward_hook(self._leave, always_call=True))
-            hooks.enter_context(register_optimizer_step_pre_hook(lambda *_: self.updating(True)))
-            hooks.enter_context(register_optimizer_step_post_hook(self._stepped))
+            hooks.enter_context(register_optimizer_step_pre_hook(self._before_step))
+            hooks.enter_context(register_optimizer_step_post_hook(self._after_step))
+            STEP_HOOKS.append(self._our_step)
+            hooks.callback(STEP_HOOKS.remove, self._our_step)
+            hooks.callback(self.labels.remove_hooks)
+            hooks.callback(self._graphs.enter, None)
+            hooks.callback(self._graphs.catch_up)
             with self:
                 torch.empty(0)  # torch imports more on the first call, which must not show as time
-                self._records.pop()
-                self._start_clock()
+                self.storages.records.pop()
+                self.storages.clock.restart()
                 yield
+
+    def learn(self, root: nn.Module) -> None:
+        """Note the names of a model's modules, and label its weights and gradients."""
+        self._names.update({module: name or type(root).__name__ for name, module in root.named_modules()})
+        self.labels.module(root)
 
     def report(self, profile: Profile, block_of: Callable[[str], str] = block_of) -> None:
         """Fill in `profile` with what was seen."""
-        self._label_gradients()
-        seconds = self.now()
+        seconds = self.storages.clock.now()
         if not self._one_step:
-            self._label_survivors()
-        self._live.clear()
-        for record in self._records:
-            if record.died > seconds:  # it was freed during the search for survivors, so it outlived the code
-                record.died = math.inf
+            self.labels.survivors()
+        self.storages.close(seconds)
         parts = STEP_PARTS if self._one_step else TENSOR_PARTS
-        profile.fill(self._records, self._phases, seconds, parts, block_of)
+        profile.fill(self.storages.records, self._phases, seconds, parts, block_of)
 
-    def label(self, tensors: Mapping[str, Tensor | None], part: str) -> None:
-        """Say which part some named tensors belong to."""
-        for name, tensor in tensors.items():
-            record = self._record(tensor, new=False)
-            if record and tensor is not None:
-                record.part = part
-                record.owner = name
-                record.shape = tuple(tensor.shape)
-                record.operation = ""
-
-    def learn(self, root: nn.Module, prefix: str = "") -> None:
-        """Note the names of a model's modules, and label its weights and gradients."""
-        self._roots.add(root)
-        self._names.update({module: name or type(root).__name__ for name, module in root.named_modules(prefix=prefix)})
-        self.label({**dict(root.named_buffers(prefix)), **dict(root.named_parameters(prefix))}, "weights")
-        self._label_gradients()
-
-    @property
-    def phase(self) -> str:
-        return self._phases[-1][1]
-
-    def updating(self, now: bool) -> None:
-        """Say whether an optimizer is at work, so that new tensors count as its own."""
-        self._updating = now
-        if now:
-            self._label_gradients()
+    # Operators
 
     def __torch_dispatch__(self, func: Any, types: object, args: Any = (), kwargs: Any = None) -> Any:
         """Run one operator, and record the tensors that it takes and makes."""
+        kwargs = kwargs or {}
         if func is torch.ops.prim.device.default:  # a fake tensor is only being asked where it is
             return func(*args)
+        if not func.is_view:  # autograd takes views while it is still filling in the last operator's node
+            self._graphs.catch_up()
+        began = self.storages.clock.now()
         node = torch._C._current_autograd_node()  # None outside the backward pass
-        owner = self._owner()
-        if node is not None and not self._stack:
-            owner = self._node_owners[bisect_right(self._node_numbers, node._sequence_nr()) - 1]
-        phase = self._note_phase(in_backward=node is not None)
+        inputs = _tensors_in([*args, *kwargs.values()])
+        recorded = torch.is_grad_enabled() and any(each.requires_grad for each in inputs)
+        in_backward = node is not None and not torch.is_grad_enabled()  # and not a forward pass that is run again
+        phase = self._note_phase(node is not None, recorded)
+        owner = self._owner(self._graphs.enter(node), phase)
 
-        inputs = [each for each in tree_leaves((args, kwargs)) if isinstance(each, Tensor)]
         # torch.tensor and torch.from_numpy make their storage unseen, and then announce it with this operator.
-        announced = func is torch.ops.aten.lift_fresh.default
-        for tensor in inputs:
-            record = self._record(tensor, new=announced or self._one_step, part=self._unknown, owner="input")
-            if record:
-                self._label_if_a_weight(tensor, record)
+        born_now = self._one_step or func is torch.ops.aten.lift_fresh.default
+        sources = self._note_inputs(inputs, born_now, node is not None)
+        if in_backward and not self._updating:
+            for tensor, record in sources:
+                self._graphs.read_in_backward(tensor, record)
 
-        result = func(*args, **(kwargs or {}))
+        result = func(*args, **kwargs)
 
-        part = self._part(phase, owner, inputs)
-        operation = func.__name__.partition(".")[0].strip("_")
-        if phase == "update":
-            owner = "update"
-        # A node with several inputs also takes views of what it saved, which may have a weight's shape by chance.
-        is_output = not func.is_view or len(getattr(node, "next_functions", ())) <= 1
-        for tensor in tree_leaves(result):
-            record = self._record(tensor, new=True, part=part, owner=owner, operation=operation)
-            if record is None:
-                continue
-            if "empty" in record.operation and func._schema.is_mutable:
-                record.operation = operation  # what fills a tensor says more than what reserved it
-            if phase == "backward" and is_output and record.part in ("activations", "loss", "other"):
-                self._label_if_a_gradient(tensor, record, node)
+        outputs = _tensors_in([result])
+        batched = not sources or any(record.batched for _, record in sources)
+        made = self._note_outputs(func, outputs, owner, phase, batched, in_backward)
+        if recorded and outputs and not func.is_view:
+            self._graphs.recorded(inputs, outputs, owner, began)
+        if node is None:
+            now = self.storages.clock.now()
+            for record in [*made, *(record for _, record in sources)]:
+                record.last_used = now
+                record.last_user = owner
+        self._keep_within_bounds()
         return result
 
-    def _note_phase(self, in_backward: bool) -> str:
-        """Return the phase of the operator that is about to run, and note the time if that phase is new."""
-        if self._updating:
-            phase = "update"
-        elif in_backward:
-            phase = self._phase = "backward"
-        else:
-            phase = self._phase
-        if phase != self.phase:
-            self._phases.append((self.now(), phase))
-        return phase
+    def _note_inputs(self, inputs: list[Tensor], born: bool, in_node: bool) -> list[tuple[Tensor, Allocation]]:
+        """Record an operator's inputs, and return those that count, each with its record."""
+        sources = []
+        for tensor in inputs:
+            record, _ = self.storages.record(tensor, born, "activations" if self._one_step else "other", "input")
+            if record is None:
+                continue
+            record.place = record.place or self._place()
+            # In the backward pass a leaf may be an activation, which `checkpoint` has detached.
+            may_be_weight = not in_node and not self._one_step
+            if isinstance(tensor, nn.Parameter) or (may_be_weight and is_trained_leaf(tensor)):
+                self.labels.weight(tensor, record)
+            sources.append((tensor, record))
+        return sources
 
-    def _owner(self) -> str:
-        if self._stack:
-            return self._stack[-1]
-        return "loss" if self._phase == "loss" else ""
+    def _note_outputs(
+        self, func: Any, outputs: list[Tensor], owner: str, phase: str, batched: bool, in_backward: bool
+    ) -> list[Allocation]:
+        """Record an operator's results, and return the records that are new."""
+        operation = func.__name__.partition(".")[0].strip("_")
+        made = []
+        for tensor in outputs:
+            record, is_new = self.storages.record(tensor, True, self._part(phase, owner), owner)
+            if record and is_new:
+                record.operation = operation
+                record.place = self._place()
+                record.call = self._call
+                record.batched = batched
+                record.made_in_backward = in_backward
+                made.append(record)
+            elif record and "empty" in record.operation and func._schema.is_mutable:
+                record.operation = operation  # what fills a tensor says more than what reserved it
+        return made
 
-    def _part(self, phase: str, owner: str, inputs: list[Tensor]) -> str:
-        """Guess which part an operator's results belong to, as far as can be told when they are made."""
+    def _part(self, phase: str, owner: str) -> str:
+        """Return the part of a tensor that is no weight, gradient or state."""
+        if not self._one_step:
+            return "other"
         if phase == "update":
             return "optimizer"
-        differentiated = torch.is_grad_enabled() and any(each.requires_grad for each in inputs)
-        if self._one_step or self._stack or differentiated or phase == "backward":
-            return "loss" if owner == "loss" else "activations"
-        return "other"
+        return "loss" if owner == "loss" else "activations"
 
-    def _label_if_a_weight(self, tensor: Tensor, record: Allocation) -> None:
-        if record.part == "weights":
-            return
-        is_trained = tensor.requires_grad and tensor.is_leaf
-        if isinstance(tensor, nn.Parameter) or (is_trained and record.part == "other"):
-            record.part = "weights"
-            record.owner = ""
+    def _owner(self, owner_of_node: str, phase: str) -> str:
+        if phase == "update":
+            return "update"
+        if self._stack:
+            return self._stack[-1]
+        return "loss" if phase == "loss" else owner_of_node
 
-    def _label_if_a_gradient(self, tensor: Tensor, record: Allocation, node: Any) -> None:
-        """Label a tensor that autograd is about to hand to a weight of the same shape.
+    def _place(self) -> Place | None:
+        """Return the user's line that is running. A GPU's backward pass has a thread of its own, so we ask ours."""
+        return current_place(self._thread)
 
-        A gradient may never get to `.grad`: a tied weight has one for each use, and they are added on the way.
-        """
-        next_nodes = [each for each, _ in getattr(node, "next_functions", ())]
-        for each in (node, *next_nodes):
-            weight = getattr(each, "variable", None)
-            if not isinstance(weight, Tensor) or weight.shape != tensor.shape:
-                continue
-            known = self._known(weight)
-            if known and known.part == "weights":
-                record.part = "gradients"
-                record.owner = known.owner
+    def _note_phase(self, in_node: bool, recorded: bool) -> str:
+        """Return the phase of the operator that is about to run, and note the time if that phase is new."""
+        if in_node:
+            self._phase = "backward"
+        elif recorded and self._phase in ("backward", "update"):
+            self._phase = "forward"
+        phase = "update" if self._updating else self._phase
+        if phase != self._phases[-1][1]:
+            self._phases.append((self.storages.clock.now(), phase))
+        return phase
 
-    def _label_survivors(self) -> None:
-        """Search all objects for weights that were made but never used, as those gave no sign of what they are."""
-        for each in gc.get_objects():
-            if issubclass(type(each), nn.Module):
-                for buffer in vars(each).get("_buffers", {}).values():
-                    self._relabel(buffer, "weights")
-            elif type(each) in (Tensor, nn.Parameter) and each.is_leaf:
-                record = self._known(each)
-                if record:
-                    self._label_if_a_weight(each, record)
-                    self._relabel(each.grad, "gradients")
+    def _keep_within_bounds(self) -> None:
+        """Keep the code's tensors within the budget, and our own records few."""
+        if self._budget and self.storages.live_bytes > self._budget:
+            budget = self._budget
+            self._budget = None  # so that code which cleans up after the error may run
+            raise OutOfMemory(
+                f"Tensors take {fine_size(self.storages.live_bytes)} here, and the budget is {fine_size(budget)}. "
+                "The profile's lines and advice say where that went, and what to change."
+            )
+        if self.storages.is_crowded() and not self._one_step:
+            self.storages.forget_small()
+            starts = [start for start, _ in self._phases]
+            needed = {bisect_right(starts, record.born) - 1 for record in self.storages.records}
+            self._phases = [self._phases[index] for index in sorted({*needed, 0, len(starts) - 1})]
 
-    def _relabel(self, tensor: Tensor | None, part: str) -> None:
-        record = self._known(tensor)
-        if record:
-            record.part = part
+    # Modules
 
-    def _counts(self, tensor: object) -> bool:
-        """Return True for a tensor whose memory can be counted."""
-        if not isinstance(tensor, Tensor) or tensor.layout != torch.strided or tensor.device.type in LAZY_DEVICE_TYPES:
-            return False
-        try:
-            return self._fakes or tensor.untyped_storage().device.type != "meta"
-        except RuntimeError:  # a wrapper, such as vmap's, has no storage of its own
-            return False
-
-    def _known(self, tensor: Any) -> Allocation | None:
-        known = self._live.get(id(tensor.untyped_storage())) if self._counts(tensor) else None
-        return known[0] if known else None
-
-    def _record(
-        self, tensor: object, new: bool, part: str = "weights", owner: str = "", operation: str = ""
-    ) -> Allocation | None:
-        """Find or make the record of a tensor's storage. One that is not `new` counts from the start."""
-        if not isinstance(tensor, Tensor):
-            return None
-        self.devices.add(tensor.device.type)
-        if not self._counts(tensor):
-            return None
-        storage = tensor.untyped_storage()
-        key = id(storage)
-        if key in self._live:
-            record, _ = self._live[key]
-            record.bytes = max(record.bytes, storage.nbytes())
-            return record
-        born = self.now() if new else 0.0
-        dtype = str(tensor.dtype).removeprefix("torch.")
-        record = Allocation(storage.nbytes(), tuple(tensor.shape), dtype, part, owner, born, operation=operation)
-        self._live[key] = (record, weakref.ref(storage, partial(self._freed, key)))
-        self._records.append(record)
-        if len(self._records) > _MOST_RECORDS + 2 * len(self._live):
-            self._forget_small()
-        return record
-
-    def _freed(self, key: int, _: object) -> None:
-        if key in self._live:
-            record, _ = self._live.pop(key)
-            record.died = self.now()
-
-    def _forget_small(self) -> None:
-        """Drop small dead records outside the peak so far, so that a long loop does not fill the memory."""
-        so_far = Profile("")
-        so_far.fill(self._records, self._phases, self.now())
-        needed = {id(each) for each in so_far.alive_at(so_far.peak_time)}
-        self._records.sort(key=lambda each: (each.died < math.inf and id(each) not in needed, -each.bytes))
-        del self._records[max(_MOST_RECORDS // 2, len(self._live) + len(needed)) :]
-
-    def _start_clock(self) -> None:
-        self._origin = time.perf_counter()
-        self._last = 0.0
-
-    def now(self) -> float:
-        """Return the seconds so far, but never the same twice, as some clocks tick slowly and order matters."""
-        self._last = max(time.perf_counter() - self._origin, self._last + _LEAST_TICK)
-        return self._last
-
-    def _enter(self, module: nn.Module, inputs: object) -> None:
+    def _enter(self, module: nn.Module, inputs: tuple[object, ...]) -> None:
         if module not in self._names:
             self.learn(module)
         # A module without weights that is called on its own, after the model, is a loss.
@@ -309,30 +261,46 @@ class Tracker(TorchDispatchMode):
         if not self._stack and not is_loss and torch._C._current_autograd_node() is None:
             self._phase = "forward"
             self._updating = False
-            self._label_gradients()
+            first = next((each for each in _tensors_in(inputs) if each.dim()), ())
+            self._call = Call(self._place(), len(first), module.training)
         self._stack.append("loss" if is_loss else self._names[module])
-        self._mark()
 
     def _leave(self, module: nn.Module, inputs: object, output: object) -> None:
         del self._stack[-1:]
         if not self._stack and self._phase == "forward":
             self._phase = "loss"
-        self._mark()
 
-    def _mark(self) -> None:
-        """Note which module owns the autograd nodes that are made from now on."""
-        if torch.is_grad_enabled() and torch._C._current_autograd_node() is None:
-            self._node_numbers.append(torch.autograd._get_sequence_nr())
-            self._node_owners.append(self._owner())
+    # Optimizers
 
-    def _stepped(self, optimizer: torch.optim.Optimizer, *_: object) -> None:
-        for weight, state in optimizer.state.items():
-            record = self._record(weight, new=False)
-            name = record.owner if record else ""
-            self.label({f"{name}.{key}": tensor for key, tensor in state.items()}, "optimizer")
+    def _before_step(self, optimizer: torch.optim.Optimizer, *_: object) -> None:
+        self._updating = True
+        self.labels.torch_state(optimizer)
+
+    def _after_step(self, optimizer: torch.optim.Optimizer, *_: object) -> None:
+        self.labels.torch_state(optimizer)
+        self._end_update()
+
+    @contextmanager
+    def _our_step(self, optimizer: Optimizer, gradients: Mapping[str, Tensor]) -> Iterator[None]:
+        self._updating = True
+        self.labels.label(gradients, "gradients")
+        if not self._one_step:  # where it is known from the start
+            self.labels.our_state(optimizer)
+        yield
+        self._end_update()
+
+    def _end_update(self) -> None:
         self._updating = False
-        self._phase = "forward"
+        self._call = None
+        self._phase = "update" if self._one_step else "forward"
 
-    def _label_gradients(self) -> None:
-        for root in self._roots:
-            self.label({name: each.grad for name, each in root.named_parameters()}, "gradients")
+
+def _tensors_in(values: Iterable[object]) -> list[Tensor]:
+    """List the tensors among some values, and in their lists and tuples."""
+    tensors = []
+    for value in values:
+        if isinstance(value, Tensor):
+            tensors.append(value)
+        elif isinstance(value, list | tuple):
+            tensors += _tensors_in(value)
+    return tensors

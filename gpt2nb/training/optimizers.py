@@ -4,6 +4,7 @@ import json
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import AbstractContextManager, ExitStack
 
 import torch
 from torch import Tensor, nn
@@ -23,6 +24,9 @@ _EPSILON = 1e-8
 # Adafactor's, from the paper
 _DECAY_POWER = -0.8
 _LEAST_SQUARE = 1e-30
+
+STEP_HOOKS: list[Callable[["Optimizer", Mapping[str, Tensor]], AbstractContextManager[None]]] = []
+"""Each gets the optimizer and its gradients, and is entered around every step. The memory tracker adds itself here."""
 
 
 class Optimizer(ABC):
@@ -57,9 +61,13 @@ class Optimizer(ABC):
     def step(self, gradients: Mapping[str, Tensor], lr: Rate, divisor: Tensor, skip: Tensor) -> None:
         """Move each named weight by its `gradient / divisor`, unless `skip` is 1. It overwrites `gradients`."""
         halves = [name for name in gradients if name in self._halves]
-        self._step({**gradients, **{name: gradients[name].float() for name in halves}}, lr, divisor, skip)
-        for name in halves:
-            self._halves[name].copy_(self.weights[name])
+        with ExitStack() as hooks:
+            for hook in STEP_HOOKS:
+                hooks.enter_context(hook(self, gradients))
+            widened = {name: gradients[name].float() for name in halves}
+            self._step({**gradients, **widened}, lr, divisor, skip)
+            for name in halves:
+                self._halves[name].copy_(self.weights[name])
 
     @abstractmethod
     def _step(self, gradients: Mapping[str, Tensor], lr: Rate, divisor: Tensor, skip: Tensor) -> None: ...

@@ -2,31 +2,48 @@
 
 import ast
 
+from ..errors import Error
+
 
 def memory(line: str, cell: str) -> object:
-    """Run the cell and show the memory that it took. `%%memory name` also keeps the `Profile` as `name`."""
+    """Run the cell and show the memory that it took, even if it fails.
+
+    `%%memory name` also keeps the `Profile` as `name`, and `%%memory memory=200MiB` sets a budget for its tensors.
+    """
     from IPython.core.getipython import get_ipython
     from IPython.display import display
 
-    from ..errors import Error
-    from ..memory.tracking import track
+    from ..memory.allocations import Place
+    from ..memory.tracking import tracked
 
-    name = line.strip()
-    if name and not name.isidentifier():
-        raise Error(f"%%memory takes a variable's name or nothing, not {name!r}.")
+    name, budget = _arguments(line)
     shell = get_ipython()
     assert shell is not None
-    code = shell.transform_cell(cell)
-    filename = shell.compile.cache(code)
+    # The code keeps its line numbers: the magic is line 1, and IPython drops the empty lines after it.
+    first_line = cell[: len(cell) - len(cell.lstrip())].count("\n") + 2
+    code = "\n" * (first_line - 1) + shell.transform_cell(cell)
+    typed = f"%%memory {line}\n{cell}"
+    filename = shell.compile.cache(typed, len(shell.user_ns["_ih"]) - 1)
     statements, last = _split_off_last_expression(code, filename)
-    with track() as measured:
-        if name:
-            shell.user_ns[name] = measured
-        measured.title = "This cell"
-        exec(compile(statements, filename, "exec"), shell.user_global_ns, shell.user_ns)
-        value = eval(compile(last, filename, "eval"), shell.user_global_ns, shell.user_ns) if last else None
-    display(measured)
-    return value
+    measured = None
+    try:
+        with tracked("This cell", Place(filename, 1), budget) as measured:
+            if name:
+                shell.user_ns[name] = measured
+            exec(compile(statements, filename, "exec"), shell.user_global_ns, shell.user_ns)
+            return eval(compile(last, filename, "eval"), shell.user_global_ns, shell.user_ns) if last else None
+    finally:
+        if measured is not None:
+            display(measured)
+
+
+def _arguments(line: str) -> tuple[str, str | None]:
+    """Return the variable's name and the budget, from a line such as "cell memory=200MiB"."""
+    name, has_budget, budget = line.partition("memory=")
+    name = name.strip()
+    if name and not name.isidentifier():
+        raise Error(f"%%memory takes a variable's name, then a budget such as memory=200MiB, or neither. Not {name!r}.")
+    return name, budget.strip(" '\"") if has_budget else None
 
 
 def _split_off_last_expression(code: str, filename: str) -> tuple[ast.Module, ast.Expression | None]:

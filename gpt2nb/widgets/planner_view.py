@@ -1,16 +1,17 @@
 """Will it fit? Controls over `plan` and `profile`."""
 
+import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
 from typing import Any
 
 import ipywidgets
-from torch.utils.data import default_collate
 
 from ..display import html_text
 from ..errors import Error
 from ..memory.changes import Change, has_own_optimizer
+from ..memory.holders import variables_of
 from ..memory.machines import MACHINES, machine_key
 from ..memory.naive import habits
 from ..memory.parts import bars, fine_size
@@ -25,6 +26,7 @@ from ..training.module_job import ModuleJob
 from ..training.objectives import Loss
 from ..training.optimizers import OPTIMIZERS
 from ..training.text_job import TextJob
+from .calls import training_call
 from .charts import FIRST, SECOND, Chart, Series, blocks_chart, unit_for
 from .pieces import Panel, busy, column, control, problem, wrapping_row
 from .svg import svg
@@ -49,15 +51,29 @@ def planner(
     **settings: Any,
 ) -> Panel:
     """Try settings against a machine's memory. The arguments are `plan`'s, and give the controls their first values."""
-    return PlannerPanel(model, dataset, loss, machine, settings)
+    given = {id(each) for each in (model, dataset, loss, *settings.values())}
+    variables = variables_of(sys._getframe(1))
+    names = {id(value): name for name, value in variables.items() if id(value) in given}
+    return PlannerPanel(model, dataset, loss, machine, settings, names)
 
 
 class PlannerPanel(Panel):
-    """`plan` is the forecast for the controls, as they last stood without a conflict."""
+    """`plan` is the forecast for the controls, as they last stood without a conflict.
+
+    `names` has the user's variable for each argument, by the argument's id.
+    """
 
     label = "planner"
 
-    def __init__(self, model: object, dataset: Any, loss: Loss | None, machine: str | None, settings: Change) -> None:
+    def __init__(
+        self,
+        model: object,
+        dataset: Any,
+        loss: Loss | None,
+        machine: str | None,
+        settings: Change,
+        names: dict[int, str],
+    ) -> None:
         job = job_for(model, dataset, loss, machine, False, settings)
         if isinstance(job, TextJob) and not job.given.context:
             context = min(job.config.n_positions, _USUAL_WINDOW)
@@ -67,6 +83,8 @@ class PlannerPanel(Panel):
         self._models = {name: name for name in PUBLISHED} | {self._name: model}
         self._dataset = dataset
         self._loss = loss
+        self._settings = settings
+        self._names = names
         self._is_quiet = False
 
         self.controls = _controls(self.plan, machine, list(self._models), self._name)
@@ -123,13 +141,13 @@ class PlannerPanel(Panel):
                 output.value = ""
             return
         self._limit_sliders()
-        mark = "✓" if self.plan.fits else "✗"
-        self.verdict.value = f'<b style="margin-left:8px">{mark} {self.plan.verdict()}</b>'
+        self.verdict.value = f'<b style="margin-left:8px">{_verdict(self.plan)}</b>'
         self._draw_bars({}, self.plan.caveats())
         self.prices.value = _prices(self.plan)
         self.curve.value = svg(_chart(self.plan), 480, 220)
         style = "white-space:pre-wrap;user-select:all;line-height:1.4;padding:8px;max-width:960px;background:#8882"
-        self.call.value = f'<pre style="{style};word-break:normal">{html_text(_call(self.plan, self._model))}</pre>'
+        call = training_call(self.plan, self._model, self._dataset, self._loss, self._settings, self._names)
+        self.call.value = f'<pre style="{style};word-break:normal">{html_text(call)}</pre>'
 
     def _draw_bars(self, measured: dict[str, dict[str, int]], notes: list[str]) -> None:
         rows = {"these settings": self.plan.parts, **measured}
@@ -197,6 +215,15 @@ class PlannerPanel(Panel):
             rows["measured on this machine"] = found.parts | {"runtime": max(0, found.device_peak - found.peak)}
             self._draw_bars(rows, [f"Under the profiler, a step took {about(found.seconds)} here.", *found.notes])
             self.messages.value = ""
+
+
+def _verdict(plan: Plan) -> str:
+    """Say what `finetune` would do with the plan: train, train with a notice, or refuse."""
+    if plan.fits:
+        return f"✓ {plan.verdict()}"
+    if plan.fits_by_swapping:
+        return f"⚠ {plan.verdict()} It will train, but the system must swap."
+    return f"✗ {plan.verdict()}"
 
 
 def _controls(plan: Plan, machine: str | None, models: list[str], model: str) -> dict[str, ipywidgets.Widget]:
@@ -269,27 +296,6 @@ def _chart(plan: Plan) -> Chart:
     chart.lines.append(Series("naive recipe", SECOND, contexts, [peak / unit for peak in naive]))
     chart.cursor = job.settings.context
     return chart
-
-
-def _call(plan: Plan, model: object) -> str:
-    """Write the call that would train with the plan's settings."""
-    job = plan.job
-    settings = plan.settings
-    if not isinstance(job, ModuleJob):
-        name = repr(model) if isinstance(model, str) else "model"
-        return f"run = gpt2nb.finetune({name}, data, {as_arguments(settings)})"
-
-    # What cannot be typed out goes by its name.
-    objects: dict[str, object] = {
-        "collate": None if job.collate is default_collate else job.collate,
-        "optimizer": job.optimizer,
-        "schedule": job.schedule,
-        "metrics": job.metrics,
-    }
-    if not isinstance(settings.get("validation"), float | None):
-        objects["validation"] = settings.pop("validation")
-    named = "".join(f"{name}={name}, " for name, value in objects.items() if value is not None)
-    return f"run = gpt2nb.train(module, dataset, loss, {named}{as_arguments(settings)})"
 
 
 def _prices(plan: Plan) -> str:

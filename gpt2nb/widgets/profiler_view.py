@@ -36,7 +36,7 @@ class ProfilerPanel(Panel):
     label = "profiler"
 
     def __init__(self, profiles: tuple[Profile, ...]) -> None:
-        self.view = ipywidgets.ToggleButtons(options=["Timeline", "Blocks"])
+        self.view = ipywidgets.ToggleButtons(options=["Timeline", "Blocks", "Lines"])
         top = max(each.peak for each in profiles)
         block_top = max((sum(parts.values()) for each in profiles for parts in each.blocks.values()), default=0)
         self.columns = [_Column(each, self.view, top, block_top) for each in profiles]
@@ -58,7 +58,8 @@ class _Column(ipywidgets.VBox):
         self.slider = ipywidgets.IntSlider(peak_stop, max=_SLIDER_STOPS, readout=False)
         self.slider.layout = ipywidgets.Layout(width="auto", max_width="428px", margin="0 12px 0 50px")
         self.tensors = ipywidgets.HTML()
-        super().__init__([heading, self.chart, self.slider, self.tensors], layout=column(400))
+        self.advice = ipywidgets.HTML(f'<div style="line-height:1.5">{profile.advice_html()}</div>')
+        super().__init__([heading, self.chart, self.slider, self.tensors, self.advice], layout=column(400))
         if not profile.timeline:  # as on XLA
             heading.value = profile._repr_html_()
             self.children = [heading]
@@ -72,10 +73,15 @@ class _Column(ipywidgets.VBox):
         self._redraw()
 
     def _redraw(self, _change: object = None) -> None:
+        self.slider.disabled = self._view.value != "Timeline"
+        self.slider.layout.display = "none" if self._view.value == "Lines" else None
+        if self._view.value == "Lines":
+            self.chart.value = self._profile.lines_html()
+            self.tensors.value = ""
+            return
         by_block = self._view.value == "Blocks"
         now = self._profile.peak_time if by_block else self._moments[self.slider.value]
         self._timeline.cursor = now
-        self.slider.disabled = by_block
         self.chart.value = svg(self._blocks if by_block else self._timeline, 490, 250)
         self.tensors.value = _largest_tensors(self._profile, now)
 

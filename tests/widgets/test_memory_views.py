@@ -1,7 +1,10 @@
+import html
+import random
 import re
 
 import pytest
 import tiny
+import torch
 from live_browser import chromium, jupyterlab
 
 import gpt2nb
@@ -13,12 +16,15 @@ net = nn.Sequential(nn.Linear(64, 256), nn.GELU())
 net.add_module('$out$ <b>', nn.Linear(256, 1))
 data, loss = torch.randn(64, 32, 64), lambda net, x: net(x).square().mean()
 """
+NASTY = "<img src=x>$a$ \\(b\\) <script>window.hacked = 1</script>"
 CELLS = [
     OWN + "gpt2nb.widgets.planner('gpt2-medium', machine='colab-t4', batch_size=32)",
     "gpt2nb.widgets.planner(net, data, loss, batch_size=16, workers=0, device='cpu')",
     "gpt2nb.widgets.profiler(gpt2nb.profile(tiny.model(), naive=True, workers=0, device='cpu'))",
     "%%memory\nw = torch.randn(600, 600, requires_grad=True)\n(torch.ones(8, 600) @ w).sum().backward()\nw.grad.shape",
     "%%memory\ngpt2nb.launch(lambda worker: len(torch.ones(2**27 * worker.rank)), workers=2, device='cpu');",
+    f"%%memory memory=20MiB\nkept = []\nwhile True:\n    kept.append(net(data).mean())  # {NASTY}",
+    f"kept = {{{NASTY[:22]!r}: kept}}\ngpt2nb.held()",
 ]
 
 
@@ -30,6 +36,50 @@ def test_the_timeline_holds_its_peak_long_enough_to_be_seen():
     at = totals.index(max(totals))
     assert max(totals) == pytest.approx(chart.top) and edges[at + 1] - edges[at] > found.seconds / 400
     assert edges[at] <= found.peak_time <= edges[at + 1]
+
+
+def shown_call(panel):
+    return html.unescape(re.sub("<.*?>", "", panel.call.value))
+
+
+@pytest.mark.widgets
+def test_the_planners_call_runs_in_the_users_own_names():
+    def mean_square(net, x):
+        return net(x).square().mean()
+
+    def sgd(weights):
+        return torch.optim.SGD(weights, 0.1)
+
+    net, points, others = torch.nn.Linear(4, 1), torch.randn(32, 4), torch.randn(8, 4)
+    settings = {"steps": 2, "workers": 0, "device": "cpu"}
+    panel = gpt2nb.widgets.planner(net, points, mean_square, optimizer=sgd, validation=others, **settings)
+    names = {"gpt2nb": gpt2nb, "net": net, "points": points, "others": others, "mean_square": mean_square, "sgd": sgd}
+    exec(shown_call(panel), names)
+    assert len(names["run"].losses) == 2 and "validation=others" in shown_call(panel)
+
+
+@pytest.mark.slow
+@pytest.mark.filterwarnings("ignore::gpt2nb.Notice")
+def test_the_planners_call_trains_if_and_only_if_its_verdict_says_so():
+    small = tiny.model(n_embd=64)
+    settings = {"steps": 1, "workers": 0, "device": "cpu", "prompt": False}
+    budget = gpt2nb.plan(small, batch_size=16, micro_batch=16, context=64, recompute=0, **settings).peak
+    panel = gpt2nb.widgets.planner(small, memory=budget, **settings)
+    draw, verdicts = random.Random(0), []
+    for turn in range(16):
+        for name in ("batch_size", "context", "optimizer", "loss_chunk", "lora", "micro_batch"):
+            control = panel.controls[name]
+            control.index = len(control.options) - 1 if draw.random() < 0.5 else draw.randrange(len(control.options))
+        panel.controls["step_in_backward"].value = turn % 4 == 0
+        names = {"gpt2nb": gpt2nb, "small": small, "data": [tiny.TEXT[0] * 30]}
+        verdicts.append("✓" in panel.verdict.value)
+        if verdicts[-1]:
+            exec(shown_call(panel), names)
+            assert len(names["run"].losses) == 1
+        else:
+            with pytest.raises(gpt2nb.OutOfMemory):
+                exec(shown_call(panel), names)
+    assert set(verdicts) == {True, False}
 
 
 @pytest.mark.browser
@@ -56,7 +106,9 @@ def test_the_memory_views_in_jupyterlab(tmp_path):
         assert limit - taken > 0.5
 
         own = lab.run(1)
-        expect(own).to_contain_text(re.compile(r"\$out\$ <b>.*gpt2nb.train\(.*micro_batch=16", re.DOTALL))
+        expect(own).to_contain_text(
+            re.compile(r"\$out\$ <b>.*gpt2nb.train\(net, data, loss, .*micro_batch=16", re.DOTALL)
+        )
         for batch, share in ((4, 2 / 8), (32, 5 / 8)):  # the micro-batch comes down with the batch, and stays
             drag(own, "batch", share)
             expect(own).to_contain_text(f"batch_size={batch},")
@@ -82,4 +134,11 @@ def test_the_memory_views_in_jupyterlab(tmp_path):
         expect(launched := lab.run(4)).to_contain_text("2 workers took up to")
         first, second = map(int, re.findall(r"(\d+) MiB with its runtime", launched.inner_text()))
         assert second - first == pytest.approx(512, abs=30) and "134217728" not in launched.inner_text()
+
+        profiler.get_by_role("button", name="Lines").click()
+        expect(profiler).to_contain_text(re.compile(r"What each line held.*cell 3, line 1", re.DOTALL))
+        expect(failed := lab.run(5)).to_contain_text(f"{NASTY} ◀ stopped here")
+        expect(failed).to_contain_text(re.compile(r"To save .*loss.item.*OutOfMemory", re.DOTALL))
+        expect(lab.run(6)).to_contain_text(re.compile(r"kept\['<img src=x>\$a\$.*del kept", re.DOTALL))
+        assert not lab.page.evaluate("window.hacked") and not lab.page.locator("img[src=x]").count()
         assert not lab.page.locator("mjx-container").count()

@@ -54,7 +54,7 @@ def test_the_planner_follows_its_controls_and_makes_it_fit():
     panel.make_it_fit.click()
     assert "Fits" in panel.verdict.value and "changes what is learned" in panel.messages.value
     call = re.sub("<.*?>", "", panel.call.value).replace("&#x27;", "'").replace("run = gpt2nb.finetune", "gpt2nb.plan")
-    assert eval(call.replace("data", "machine='colab-t4'")).parts == panel.plan.parts
+    assert eval(call.replace("data,", "machine='colab-t4',")).parts == panel.plan.parts
 
 
 @pytest.mark.slow
