@@ -1,4 +1,4 @@
-"""The command line: gpt2nb demo | finetune | generate | plan | doctor | fetch | lab."""
+"""The command line: gpt2nb demo | finetune | generate | chat | plan | doctor | fetch | lab."""
 
 import argparse
 import ast
@@ -32,14 +32,14 @@ _SAMPLING = (
     "seed",
 )
 # Options that are on or off, and options that stay text even if they look like a number.
-_SWITCHES = ("step_in_backward", "replies_only", "shortlist")
-_WORDS = ("prompt", "optimizer", "head", "device", "precision", "freeze", "out", "encoding", "machine")
+_SWITCHES = ("step_in_backward", "replies_only", "shortlist", "thinking")
+_WORDS = ("prompt", "persona", "optimizer", "head", "device", "precision", "freeze", "out", "encoding", "machine")
 _SETTINGS = tuple(field.name for field in fields(Settings))
 _FOR_TEXT = ("column", "separator", "template")
 _FOR_DIALOGUES = ("response", "bot", "system")
 _MODEL = "distilgpt2"
 _QUICKER: dict[str, object] = {"shortlist": True, "freeze": "embeddings"}
-_WORKSHOP_MODELS = (_MODEL, "gpt2")
+_WORKSHOP_MODELS = (_MODEL, "gpt2", "HuggingFaceTB/SmolLM2-135M-Instruct")
 _DEMO_MINUTES = 3
 _EXIT_INTERRUPTED = 130  # as shells report Ctrl-C
 
@@ -151,6 +151,9 @@ def _read(file: str, settings: dict[str, Any]) -> tuple[object, object]:
 
 
 def _say_where(run: "gpt2nb.Run") -> None:
+    if run.description.identity.chats:
+        print(f'\nTo talk with it: gpt2nb chat "{run.out}"')
+        return
     print(f'\nTo write more: gpt2nb generate --model "{run.out}" "Your prompt"')
 
 
@@ -168,6 +171,32 @@ def generate(prompt: str, model: str, samples: int | None = None, **options: Any
     for piece in pieces:
         print(piece, end="", flush=True)
     print()
+
+
+def chat(model: str, **options: Any) -> None:
+    """Talk with a model, a saved model or a run's folder. /reset forgets the conversation, and /quit or Ctrl-D ends."""
+    from .generation.chat import Conversation
+
+    loaded = gpt2nb.load(model)
+    conversation = Conversation(options.pop("persona", None))
+    is_typed = sys.stdin.isatty()
+    if is_typed:
+        print(f"Talking with {loaded.name}. /reset forgets the conversation, and /quit ends it.")
+    while True:
+        try:
+            message = input("you: " if is_typed else "").strip()
+        except EOFError:
+            return
+        if message == "/quit":
+            return
+        if message == "/reset":
+            conversation.reset()
+        elif message:
+            print("bot: " if is_typed else "", end="")
+            with suppress(KeyboardInterrupt):  # which ends this reply, and leaves it out of the conversation
+                for piece in loaded.stream_reply(conversation, message, **options):
+                    print(piece, end="", flush=True)
+            print(flush=True)
 
 
 def plan(model: str, **settings: Any) -> int:
@@ -267,6 +296,9 @@ def _parser() -> argparse.ArgumentParser:
     sub.add_argument("prompt", nargs="?", default="")
     sub.add_argument("--model", default=_MODEL, help="a name, a folder or a run (default: %(default)s)")
     sub.add_argument("--stop", action="append", type=_unescaped)
+
+    sub = command(chat, [*_SAMPLING, "persona", "thinking", "best_of", "device", "precision"])
+    sub.add_argument("model")
 
     sub = command(plan, ["machine", *_SETTINGS])
     sub.add_argument("model")

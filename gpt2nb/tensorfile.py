@@ -40,21 +40,22 @@ def _bytes_of(tensor: torch.Tensor) -> memoryview:
     return plain.as_strided([plain.numel()], [1]).view(torch.uint8).numpy().data
 
 
-def tensor_content(tensors: Mapping[str, torch.Tensor]) -> Content:
-    """Yield the bytes of a safetensors file that holds `tensors`."""
-    names = sorted(tensors, key=lambda name: -tensors[name].element_size())  # widest first keeps each one aligned
+def tensor_content(tensors: Mapping[str, torch.Tensor], dtype: torch.dtype | None = None) -> Content:
+    """Yield the bytes of a safetensors file that holds `tensors`. Given a `dtype`, each is converted in its turn."""
+    dtypes = {name: dtype or tensor.dtype for name, tensor in tensors.items()}
+    names = sorted(tensors, key=lambda name: -dtypes[name].itemsize)  # widest first keeps each one aligned
     header: dict[str, object] = {"__metadata__": {"format": "pt"}}
     end = 0
     for name in names:
         tensor = tensors[name]
         start = end
-        end += tensor.numel() * tensor.element_size()
-        header[name] = {"dtype": DTYPES[tensor.dtype], "shape": list(tensor.shape), "data_offsets": [start, end]}
+        end += tensor.numel() * dtypes[name].itemsize
+        header[name] = {"dtype": DTYPES[dtypes[name]], "shape": list(tensor.shape), "data_offsets": [start, end]}
     encoded = json.dumps(header, separators=(",", ":")).encode()
     encoded += b" " * (-len(encoded) % _ALIGNMENT)
     yield len(encoded).to_bytes(8, "little") + encoded
     for name in names:
-        data = _bytes_of(tensors[name])
+        data = _bytes_of(tensors[name].to(dtypes[name]))
         for start in range(0, len(data), _WRITTEN_AT_ONCE):
             yield data[start : start + _WRITTEN_AT_ONCE]
 

@@ -30,6 +30,7 @@ from ..model.untrained import untrained_tokens
 from ..runs import format1
 from ..runs.description import Description
 from ..runs.folder import RunFolder
+from ..runs.held_out import MOST_DIALOGUES, MOST_TOKENS, HeldOut, exchanges
 from ..settings import CONTEXT, SHORTEST_CONTEXT, Settings
 from ..tokenizer import Tokenizer
 from ..widgets.progress import tokenizing
@@ -61,6 +62,7 @@ class Prepared:
     validation: Rows
     context: int
     held_out: list[Span]
+    to_evaluate: HeldOut
     config: Config
     """The model's, with any head and tokens that this data adds."""
     tokenizer: Tokenizer
@@ -134,6 +136,7 @@ def _prepare_text(
         validation=held,
         context=context,
         held_out=held_out,
+        to_evaluate=_held_out_text(held),
         config=config,
         tokenizer=tokenizer,
         # Samples start from nothing where the model sees many beginnings, and else from a passage of the text.
@@ -141,6 +144,12 @@ def _prepare_text(
         prose_tokens=len(tokens.ids) if is_prose else 0,
         first_date=_first_date(recorded),
     )
+
+
+def _held_out_text(rows: Rows) -> HeldOut:
+    if len(rows) * rows.width > MOST_TOKENS:
+        return HeldOut(is_too_large=True)
+    return HeldOut(rows=[rows.ids_of(index) for index in range(len(rows))])
 
 
 def _prepare_dialogues(
@@ -186,6 +195,7 @@ def _prepare_dialogues(
         validation=held,
         context=context,
         held_out=held_out,
+        to_evaluate=HeldOut(dialogues=to_validate, trained=exchanges(to_train[:MOST_DIALOGUES])),
         config=config,
         tokenizer=tokenizer,
         prompt=(to_validate or to_train)[0].turns[0],

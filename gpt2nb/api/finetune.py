@@ -23,7 +23,7 @@ from .examples import Prepared, is_small, prepare, preview
 from .language_model import LanguageModel
 from .model_source import find_model
 from .recorder import OnEvent
-from .run import Run
+from .run import Inputs, Run
 from .trainer import Trainer, find_run
 
 
@@ -75,7 +75,18 @@ def finetune(
     identity = replace(source.identity(data_sources), chats=job.chats)
     description = Description.of(identity, given, job.settings, prepared.record()).continuing(stored, folder.path)
     first_row = preview(data, job.training, job.tokenizer)
-    return Trainer(job, folder, description, on_event, progress, data, first_row).run()
+    inputs = _inputs(model, data, prepared, job.settings)
+    return Trainer(job, folder, description, on_event, progress, inputs, first_row).run()
+
+
+def _inputs(model: Name | LanguageModel | Run, data: Data, prepared: Prepared, settings: Resolved) -> Inputs:
+    """Gather what `run.evaluate` will need: the held-out data, and the starting model or its folder."""
+    if isinstance(model, LanguageModel):
+        return Inputs(data, prepared.to_evaluate, None if settings.lora else model)
+    path = model.out if isinstance(model, Run) else Path(model).expanduser()
+    start = str(path.resolve()) if path.is_dir() else ""
+    in_memory = model.model if isinstance(model, Run) and not settings.lora else None
+    return Inputs(data, replace(prepared.to_evaluate, start=start), in_memory)
 
 
 def _refuse_swapped_arguments(model: object) -> None:

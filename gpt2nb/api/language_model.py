@@ -1,6 +1,9 @@
 """`LanguageModel`: a model with its tokenizer, as `load` and a run give it."""
 
+import math
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from functools import partial
 from numbers import Integral
 from pathlib import Path
 from typing import Any
@@ -16,20 +19,17 @@ from ..data.turn_format import History, TurnFormat
 from ..display import Card, Shown, counted, size
 from ..errors import Error, notice
 from ..files import Name
-from ..generation import inside, scoring
+from ..generation import asking, inside, scoring
 from ..generation.chat import Conversation, answer, sentences
-from ..generation.decode import Prompt, joined, random_seed, require_feasible, write
+from ..generation.decode import ROWS_AT_ONCE, Prompt, joined, require_feasible, write
 from ..generation.placing import last_read, placed
 from ..generation.sampling import PLAIN, Sampling
 from ..model.base import CausalModel
 from ..model.folder import save_folder
 from ..model.grow import add_new_tokens
-from ..runtime.backends import needs_worker
-from ..runtime.choice import choose_backend
-from ..runtime.launch import run_on
-from ..runtime.worker import Worker
 from ..tokenizer import Tokenizer
-from .sharing import Provenance, companions, destination
+from .computing import computed
+from .sharing import Provenance, companions, destination, saved_dtype
 
 _USUAL_REPLY = 20  # tokens, by which to judge whether repacking the weights would pay
 _REPLY_WITH_REASONING = 1024  # tokens at most, by default
@@ -70,12 +70,11 @@ class LanguageModel(Shown):
         prompts = []
         for text in given:
             prompts += [Prompt.of(text, self.tokenizer)] * count
-        if needs_worker(device):
-            work = self.module, self.tokenizer, prompts, sampling
-            texts = run_on(choose_backend(device, 1), _generate_on_worker, work, seed=random_seed())[0]
-        else:
-            with placed(self.module, device, len(prompts), sampling.max_new_tokens, sampling.precision) as module:
-                texts = joined(write(module, self.tokenizer, prompts, sampling), len(prompts))
+        work = partial(_continuations, tokenizer=self.tokenizer, prompts=prompts, sampling=sampling)
+        rows = len(prompts)
+        texts = computed(
+            self.module, work, rows, device, rows=rows, tokens=sampling.max_new_tokens, precision=sampling.precision
+        )
         results: list[Any] = texts if samples is None else [texts[i : i + count] for i in range(0, len(texts), count)]
         return results[0] if isinstance(prompt, str) else results
 
@@ -111,6 +110,53 @@ class LanguageModel(Shown):
         reply = "".join(self.stream_reply(conversation, message, best_of, device, thinking, **options)).rstrip()
         vars(self.conversation).update(vars(conversation))  # only now, so that a failed call changes nothing
         return reply
+
+    def ask(
+        self,
+        questions: str | Sequence[str],
+        *,
+        choices: Sequence[str] | None = None,
+        persona: str | Sequence[str] | None = None,
+        device: str | None = None,
+        **options: Any,
+    ) -> Any:
+        """Answer each question as `chat` would after a reset: a string for a string, and a list for a list.
+
+        It is greedy unless you pass a `temperature`, and leaves `conversation` alone. With `choices`, each answer is
+        the one of them that the model is likeliest to give.
+        """
+        instructions = self.conversation.persona if persona is None else sentences(persona, "persona")
+        histories = [History.of(instructions, [each]) for each in sentences(questions, "questions")]
+        if choices is None:
+            found = self.replies_to(histories, options, device)
+        else:
+            turns = self._format_for(options.pop("thinking", None))
+            choose = partial(
+                asking.likeliest_choices, turns=turns, histories=histories, choices=_checked_choices(choices, options)
+            )
+            found = computed(self.module, choose, len(histories), device, "Answers")
+        return found[0] if isinstance(questions, str) else found
+
+    def replies_to(
+        self,
+        histories: Sequence[History],
+        options: dict[str, Any],
+        device: str | None,
+        label: str = "Answers",
+        room: int = 0,
+    ) -> list[str]:
+        """Do the work of `ask`, for histories of any length. By default a reply may take at least `room` tokens."""
+        options = dict(options)
+        if options.get("temperature") is None:
+            options["temperature"] = 0
+        turns, sampling = self._for_replies(options.pop("thinking", None), options)
+        if options.get("max_new_tokens") is None:
+            sampling = replace(sampling, max_new_tokens=max(sampling.max_new_tokens, room))
+        require_feasible(len(histories), min(sampling.max_new_tokens, self.module.window))
+        work = partial(asking.answers, turns=turns, histories=histories, sampling=sampling)
+        count = len(histories)
+        tokens = _USUAL_REPLY * math.ceil(count / ROWS_AT_ONCE)
+        return computed(self.module, work, count, device, label, min(count, ROWS_AT_ONCE), tokens, sampling.precision)
 
     def rank(
         self,
@@ -183,10 +229,14 @@ class LanguageModel(Shown):
         add_new_tokens(self.module, range(known, len(self.tokenizer)))
         return [self.tokenizer.encode(token)[0] for token in wanted]
 
-    def save(self, folder: Name) -> Path:
-        """Write a folder that `load` and transformers open, with a model card. It replaces only what gpt2nb saved."""
+    def save(self, folder: Name, dtype: str | None = None) -> Path:
+        """Write a folder that `load` and transformers open, with a model card. It replaces only what gpt2nb saved.
+
+        `dtype="bf16"` or `"fp16"` rounds the weights to 16 bits, which halves their size.
+        """
         path = destination(folder)
-        files = self.module.files(self.tokenizer) | companions(path, self._turn_format, self.provenance)
+        files = self.module.files(self.tokenizer, saved_dtype(dtype, self.module))
+        files |= companions(path, self._turn_format, self.provenance)
         save_folder(path, files, self.module.config.kind)
         return path
 
@@ -203,13 +253,7 @@ class LanguageModel(Shown):
         **options: Any,
     ) -> Iterator[str]:
         """Yield the reply that `chat` would give in pieces, for a conversation that need not be the model's own."""
-        if "enable_thinking" in options:
-            raise Error("There is no option 'enable_thinking'. Here it is 'thinking'.")
-        turns = self._turn_format if thinking is None else self._with_thinking(thinking)
-        may_reason = self.module.config.thinking or turns.takes_reasoning
-        if may_reason and thinking is not False and options.get("max_new_tokens") is None:
-            options["max_new_tokens"] = _REPLY_WITH_REASONING
-        sampling = Sampling.of(options)
+        turns, sampling = self._for_replies(thinking, options)
         if not isinstance(message, str):
             raise Error(f"A message is one string, not {type(message).__name__}.")
         best_of = _at_least_one(best_of, "best_of")
@@ -228,8 +272,20 @@ class LanguageModel(Shown):
         config = self.module.config
         return turn_format(self.tokenizer, config.speakers, config.segments, config.thinking or None)
 
-    def _with_thinking(self, thinking: bool) -> TurnFormat:
-        """Return the turn format with reasoning on or off, and warn if it has no such switch."""
+    def _for_replies(self, thinking: bool | None, options: dict[str, Any]) -> tuple[TurnFormat, Sampling]:
+        """Return the turn format and the sampling that the options of `chat` or `ask` mean."""
+        if "enable_thinking" in options:
+            raise Error("There is no option 'enable_thinking'. Here it is 'thinking'.")
+        turns = self._format_for(thinking)
+        may_reason = self.module.config.thinking or turns.takes_reasoning
+        if may_reason and thinking is not False and options.get("max_new_tokens") is None:
+            options = options | {"max_new_tokens": _REPLY_WITH_REASONING}
+        return turns, Sampling.of(options)
+
+    def _format_for(self, thinking: bool | None) -> TurnFormat:
+        """Return the turn format with reasoning on, off or as it is, and warn if it has no such switch."""
+        if thinking is None:
+            return self._turn_format
         if not isinstance(thinking, bool):
             raise Error(f"thinking must be True or False, not {thinking!r}.")
         wanted = turn_format(self.tokenizer, self.module.speakers, self.module.segments, thinking)
@@ -281,8 +337,16 @@ def _at_least_one(count: object, name: str) -> int:
     return int(count)
 
 
-def _generate_on_worker(
-    worker: Worker, module: CausalModel, tokenizer: Tokenizer, prompts: list[Prompt], sampling: Sampling
-) -> list[str]:
-    worker.set_precision("fp32")
-    return joined(write(worker.move(module).eval(), tokenizer, prompts, sampling, sync=worker.sync), len(prompts))
+def _checked_choices(choices: Sequence[str], options: dict[str, Any]) -> list[str]:
+    found = sentences(choices, "choices")
+    if isinstance(choices, str) or not found:
+        raise Error(f"choices must be a list of the allowed answers, such as ['yes', 'no'], not {choices!r:.80}.")
+    if options:
+        raise Error(f"With choices nothing is sampled, so {next(iter(options))} would have no effect. Leave it out.")
+    return list(dict.fromkeys(found))
+
+
+def _continuations(
+    module: CausalModel, tokenizer: Tokenizer, prompts: list[Prompt], sampling: Sampling, sync: asking.Sync = None
+) -> Iterator[tuple[int, str]]:
+    return enumerate(joined(write(module, tokenizer, prompts, sampling, sync=sync), len(prompts)))

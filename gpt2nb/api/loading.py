@@ -99,4 +99,4 @@ def open_run(out: Name, module: nn.Module | type | None = None) -> Run:
     description = folder.description() if folder.looks_like_run() else None
     if description is None:
         raise Error(f"There is no run in {folder.path}. Pass the `out` of a run; for a saved model, use gpt2nb.load.")
-    return Run(folder, description, folder.history(), module)
+    return Run(folder, description, folder.history(), load, module)

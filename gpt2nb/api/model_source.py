@@ -20,6 +20,7 @@ from ..runs.weights import model_folder, sound_description
 from ..settings import Settings
 from ..tokenizer import Tokenizer
 from ..training.text_job import StartingWeights
+from .base_model import fingerprint_of
 from .language_model import LanguageModel
 from .loading import checkpoint_at, load
 from .run import Run
@@ -133,7 +134,7 @@ def _in_memory(model: LanguageModel) -> ModelSource:
         frozen = []  # that is done for inference, and is no choice among the weights
     return ModelSource(
         name=model.name,
-        fingerprint=f"{fingerprints.of_weights(module.state_dict()):08x}-{model.tokenizer.fingerprint[:8]}",
+        fingerprint=fingerprint_of(model),
         details={"model": fingerprints.digest([module.config.computation, frozen])},
         config=module.current_config(),
         weights=module,

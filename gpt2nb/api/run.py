@@ -4,7 +4,7 @@ import math
 from contextlib import suppress
 from functools import cached_property
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from torch import nn
 
@@ -17,13 +17,26 @@ from ..runs import weights
 from ..runs.checkpoints import Checkpoint
 from ..runs.description import Description
 from ..runs.folder import RunFolder
+from ..runs.held_out import HeldOut
 from ..runtime.worker import own_random_state
 from ..tokenizer import Tokenizer
+from .base_model import Load, as_before_training, starting_model, without_adapter
+from .evaluation import Evaluation
+from .judging import Exam, Score, judge
 from .language_model import LanguageModel
 from .sharing import Provenance, destination, write_adapter
 
 if TYPE_CHECKING:
     from ..widgets.figures import Picture
+
+
+class Inputs(NamedTuple):
+    """What `finetune` was given. A run that is opened later has only what its folder holds."""
+
+    data: Data
+    held_out: HeldOut
+    model: LanguageModel | None
+    """The starting model, if that was in memory and the run's folder has no copy."""
 
 
 class Run(Shown):
@@ -34,14 +47,17 @@ class Run(Shown):
         folder: RunFolder,
         description: Description,
         events: list[Event],
+        load: Load,
         module: nn.Module | type | None = None,
         resumed_from: int | None = None,
-        data: Data | None = None,
+        inputs: Inputs | None = None,
     ) -> None:
         self._folder = folder
         self._description = description
         self._module = module
-        self._data = data
+        self._load = load
+        self._inputs = inputs
+        self._data = inputs.data if inputs else None
         self._events = events
         self._history = History(events, description.identity.kind)
         self._steps = max((each.step for each in self._history.steps), default=0)
@@ -88,7 +104,7 @@ class Run(Shown):
 
     @cached_property
     def model(self) -> Any:
-        """The model with the lowest validation loss or, in a run without validation, the last."""
+        """The model that did best on the validation data or, in a run without validation, the last."""
         checkpoint = self._best()
         self._history.stored = checkpoint.validation  # another, if the best has been damaged or replaced
         return self._model_of(checkpoint)
@@ -103,6 +119,37 @@ class Run(Shown):
         if self._description.identity.kind != "finetune":
             raise Error(f"{self.out} holds a module from train, and no language model. Use open_run(out, module).")
         return self.model
+
+    def evaluate(
+        self,
+        data: object = None,
+        *,
+        score: Score | None = None,
+        base: Name | LanguageModel | None = None,
+        device: str | None = None,
+        **options: Any,
+    ) -> Evaluation:
+        """Compare `model` with the model that the run began from, on its held-out data or on any other.
+
+        `score(answer, expected)` gives a number for one answer. `base` is needed only where the run cannot find the
+        model that it began from. The options are those of `ask`.
+        """
+        result = self.language_model()
+        held_out = self._inputs.held_out if self._inputs else HeldOut.read(self.out)
+        if data is None:
+            exam = Exam.of_held_out(held_out)
+        else:
+            exam = Exam.of_data(data, self._description, result.tokenizer, held_out or HeldOut(), self._data)
+        if exam.is_validation and sum(each.step > 0 for each in self._history.validations) > 1:
+            exam.notes.append("This data also picked the run's best step, so new data may show a little less.")
+
+        before = without_adapter(result.module, self._best()) if base is None else None
+        if before is None:
+            known = (self._inputs and self._inputs.model) or (held_out.start if held_out else "")
+            start = base or starting_model(self._description, known, self._load)
+            before = as_before_training(start, result.module, self._description.settings["seed"], self._load)
+        models = {"before": LanguageModel(before, result.tokenizer), "after": result}
+        return judge(models, exam, self._description, score, device, options)
 
     def save_adapter(self, folder: Name) -> Path:
         """Write the best model of a LoRA run as an adapter, which `load` and peft open."""

@@ -10,6 +10,7 @@ from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 
+import torch
 from torch import Tensor
 
 from ..data.templated import TemplateFormat, template_for, turn_format
@@ -19,6 +20,7 @@ from ..events import History
 from ..files import Content, Name, file_content, json_content
 from ..generation.sampling import Sampling
 from ..model.adapters import adapter_files, is_same_base
+from ..model.base import CausalModel
 from ..model.folder import BASE, CARD, CONFIG, WEIGHT_FILES, read_config, save_folder
 from ..model.hub import HubModel, fetch
 from ..runs.description import Description
@@ -61,6 +63,15 @@ from transformers import AutoModelForCausalLM
 base = AutoModelForCausalLM.from_pretrained(f"{{name}}/{BASE}")
 model = PeftModel.from_pretrained(base, name)
 ```"""
+_DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
+_FILE_ENDINGS = {
+    ".gguf": "Then run python llama.cpp/convert_hf_to_gguf.py {folder} --outfile {folder}.gguf. "
+    "docs/models.md has the steps to llama.cpp and Ollama.",
+    ".onnx": "docs/models.md has the steps from there to ONNX.",
+    ".zip": "Then pack that with shutil.make_archive({folder!r}, 'zip', {folder!r}).",
+    **dict.fromkeys((".safetensors", ".pt", ".pth", ".bin", ".ckpt"), "Its weights are then in model.safetensors."),
+}
+"""For each ending of a model's file, how to get such a file."""
 
 
 @dataclass(frozen=True)
@@ -105,11 +116,29 @@ class Provenance:
         )
 
 
+def saved_dtype(name: object, module: CausalModel) -> torch.dtype | None:
+    """Return the type that `save` was asked for, or refuse one that cannot hold the weights."""
+    if name is None:
+        return None
+    if not isinstance(name, str) or name not in _DTYPES:
+        raise Error(f"dtype must be 'fp32', 'bf16' or 'fp16', not {name!r:.80}.")
+    limit = torch.finfo(_DTYPES[name]).max
+    for key, weight in module.stored_weights().items():
+        if max(weight.max(), -weight.min()) > limit:
+            raise Error(f"{key} has values beyond {limit:,.0f}, the largest in {name}. Pass dtype='bf16'.")
+    return _DTYPES[name]
+
+
 def destination(folder: Name) -> Path:
     """Return the path to save to, or raise an error if `folder` is no path or lies within a run."""
     if not isinstance(folder, str | os.PathLike) or not str(folder).strip():
         raise Error(f"save needs the path of a folder, such as 'my-model', not {folder!r:.80}.")
     path = Path(folder).expanduser()
+    if path.suffix.lower() in _FILE_ENDINGS and not path.is_dir():
+        raise Error(
+            f"{path.name} names a file, and a model is saved as a folder. Save it to {path.stem!r}. "
+            + _FILE_ENDINGS[path.suffix.lower()].format(folder=path.stem)
+        )
     if run := owning_run(path):
         raise Error(f"{path} belongs to the run in {run}, whose files are left alone. Save to another folder.")
     return path

@@ -30,6 +30,7 @@ def train(
     optimizer: str | TorchOptimizerOf | None = None,
     schedule: Schedule | None = None,
     metrics: Metrics | None = None,
+    best: str | None = None,
     **settings: Any,
 ) -> Run:
     """Train a copy of `module`, in worker processes, and keep the run in the folder `out`.
@@ -39,11 +40,20 @@ def train(
     `(sum, count)`. The same call again resumes.
 
     `optimizer(parameters)` makes a torch optimizer, `schedule(progress)` gives a factor of the learning rate, and
-    `metrics(module, batch)` gives a dict of means, which are averaged over the validation data. With `memory`,
+    `metrics(module, batch)` gives a dict of means, which are averaged over the validation data. `best` names
+    the metric whose highest value picks `run.model` or, as in "-error", whose lowest. With `memory`,
     a step is traced first, and the micro-batch is the largest that keeps to that budget.
     """
     job = module_job(
-        module, dataset, loss, collate=collate, optimizer=optimizer, schedule=schedule, metrics=metrics, **settings
+        module,
+        dataset,
+        loss,
+        collate=collate,
+        optimizer=optimizer,
+        schedule=schedule,
+        metrics=metrics,
+        best=best,
+        **settings,
     )
     if job.metrics and not job.validation:
         raise Error("metrics are taken on the validation data, and there is none. Pass validation=.")

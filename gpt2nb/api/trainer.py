@@ -6,7 +6,6 @@ from dataclasses import replace
 from functools import partial
 from typing import TypeVar
 
-from ..data.loading import Data
 from ..display import Shown
 from ..errors import Error, Interrupted, OutOfMemory, notice
 from ..events import History
@@ -30,8 +29,9 @@ from ..training.loop import StartingPoint, run_job
 from ..training.module_job import ModuleJob
 from ..widgets.progress import show, show_finished, watching
 from ..widgets.view import Subject
+from .loading import load
 from .recorder import OnEvent, Recorder
-from .run import Run
+from .run import Inputs, Run
 
 T = TypeVar("T")
 
@@ -48,7 +48,7 @@ def find_run(
 
 
 class Trainer:
-    """Carries out one job. `data` and `preview` are only for showing."""
+    """Carries out one job. `inputs` and `preview` are only for showing and evaluating."""
 
     def __init__(
         self,
@@ -57,7 +57,7 @@ class Trainer:
         description: Description,
         on_event: OnEvent | None,
         progress: bool,
-        data: Data | None = None,
+        inputs: Inputs | None = None,
         preview: Shown | None = None,
     ) -> None:
         if job.settings.patience and not job.validation:
@@ -68,7 +68,7 @@ class Trainer:
         self.description = description
         self.recorder = Recorder(on_event)
         self.shown = progress and self.backend.leads
-        self.data = data
+        self.inputs = inputs
         self.preview = preview
         self.module = job.module if isinstance(job, ModuleJob) else None
         self.was_rescued = False  # whether the last checkpoint had to go to another folder
@@ -88,7 +88,7 @@ class Trainer:
                 except KeyboardInterrupt:
                     raise Interrupted(self.what_was_kept()) from None
         self.recorder.raise_callback_error()
-        return Run(self.folder, self.description, self.recorder.events, self.module, state.step, self.data)
+        return Run(self.folder, self.description, self.recorder.events, load, self.module, state.step, self.inputs)
 
     # Training
 
@@ -142,6 +142,8 @@ class Trainer:
         job = job.for_workers(needs_start=checkpoint is None)
         recorder.events = self.on_rank_zero(lambda: self.folder.history(until=checkpoint)) if checkpoint else []
         self.on_rank_zero(lambda: self.folder.begin(self.description, recorder.events))
+        if self.inputs:
+            self.on_rank_zero(partial(self.inputs.held_out.write, self.folder.path))
         if checkpoint and not checkpoint.optimizer_file:
             notice("This checkpoint has only the weights, so the optimizer starts afresh and resuming is inexact.")
         saver = Saver(self.folder, self.description, retention)
@@ -223,7 +225,8 @@ class Trainer:
         if self.backend.workers > 1:
             where += f", {self.backend.workers} workers"
         title = f"{self.description.identity.title} ({where})"
-        return Subject(title, job.memory.limit, self.data, self.backend.compiles)
+        data = self.inputs.data if self.inputs else None
+        return Subject(title, job.memory.limit, data, self.backend.compiles)
 
     def announce(self, job: Job, checkpoint: Checkpoint | None) -> None:
         """Say what the run will do, before its first step."""
@@ -265,7 +268,7 @@ class Trainer:
 
     def warn_if_no_better(self) -> None:
         history = History(self.recorder.events)
-        if history.best is None:
+        if history.best is None or self.job.best:
             return
         before = history.validations[0].loss or 0
         best = history.best.loss or 0

@@ -76,6 +76,11 @@ class Rows:
             choices,
         )
 
+    def ids_of(self, row: int) -> list[int]:
+        """Return the ids of a row of text, with the last one that it predicts."""
+        start, end = self.spans[row]
+        return self.stream.ids[start : end + 1].tolist()
+
     def first_row(self) -> list[tuple[list[int], bool]]:
         """Return the first row as stretches of ids, each with whether it is learned."""
         start, end = self.spans[0]
@@ -130,6 +135,15 @@ def make_rows(
     lengths = places[:, 1] - places[:, 0] + np.array(wrong_tokens, np.int64)
     candidates = 1 + distractors.count if distractors else 0
     return Rows(stream, places, int(lengths.max(initial=1)), lengths, packer.needed, packer.lost, ranked, candidates)
+
+
+def rows_of_ids(texts: Sequence[list[int]]) -> Rows:
+    """Make rows of text again from what `ids_of` gave."""
+    ids = np.concatenate(texts)
+    lengths = np.array([len(each) for each in texts])
+    ends = lengths.cumsum()
+    spans = np.column_stack([ends - lengths, ends - 1])
+    return Rows(Stream(ids, ids, None), spans, int(lengths.max()) - 1)
 
 
 def next_power_of_two(count: int) -> int:

@@ -16,6 +16,7 @@ from .replay import Replayed
 # With fixed shapes, sizes are rounded up to these, so that prompts of similar length share a compiled program.
 _ROUND_WIDTH = 32
 _ROUND_ROOM = 64
+_WORTH_SHARING = 8  # tokens at the start of all prompts, such as a system message
 _WORTH_RECORDING = 8  # new tokens, from which a CUDA graph saves time
 
 
@@ -83,13 +84,15 @@ class KVCache:
             self._next_token = Replayed(self._forward)
 
     def start(self, prompts: Sequence[Feed], prefix: Prefix | None = None) -> Tensor:
-        """Return the logits (B, vocabulary) after the prompts. Unless shapes are fixed, equal ones are read once."""
+        """Return the logits (B, vocabulary) after the prompts. With free shapes, what they share is read once."""
         if self._fixed:
             return self._run(self._forward, prompts, self._width)
         distinct = list(dict.fromkeys(prompts))
         self.select([prompts.index(each) for each in distinct])
         if prefix is not None and len(distinct) == 1:
             logits = self._read_after(prefix, distinct[0])
+        elif (shared := _common_start(distinct)) >= _WORTH_SHARING:
+            logits = self._read_after_common_start(distinct, shared)
         else:
             logits = self._run(self._forward, distinct, self._width)
         copies = [distinct.index(each) for each in prompts]
@@ -129,6 +132,19 @@ class KVCache:
         prefix.stores = [layer.stores for layer in self._layers]
         return logits
 
+    def _read_after_common_start(self, prompts: Sequence[Feed], shared: int) -> Tensor:
+        """Read the first `shared` tokens for one row and copy them. The padding then stands after those."""
+        padding = self._padding
+        self._padding = torch.zeros_like(padding[:1])
+        self._keep = torch.ones_like(self._keep[:1])
+        self._run(self._forward, [Feed(prompts[0].ids[:shared], prompts[0].segments[:shared])], shared)
+        self.select([0] * len(prompts))
+        self._padding = padding
+        places = torch.arange(self.room)
+        self._keep = ((places < shared) | (places >= shared + padding)).to(self._module.device)
+        rests = [Feed(each.ids[shared:], each.segments[shared:]) for each in prompts]
+        return self._run(self._forward, rests, self._width - shared)
+
     def _run(self, forward: Callable[[Tensor], Tensor], rows: Sequence[Feed], count: int) -> Tensor:
         """Pad each row to `count` tokens, and pass them to `forward` with their positions and slots."""
         slots = torch.arange(self._used, self._used + count).expand(len(rows), count)
@@ -149,6 +165,17 @@ class KVCache:
         mask = None if is_plain else padding_mask(self._keep[:, : self.visible], self.slots)
         hidden = self._module.hidden_states(ids, positions, segments, mask, caches=self._layers)
         return self._logits(hidden[:, -1])
+
+
+def _common_start(prompts: Sequence[Feed]) -> int:
+    """Count the tokens with which several prompts all start. Each keeps its last token, for its logits."""
+    if len(prompts) < 2:
+        return 0
+    most = min(len(each.ids) for each in prompts) - 1
+    for index in range(most):
+        if len({(each.ids[index], each.segments[index : index + 1]) for each in prompts}) > 1:
+            return index
+    return most
 
 
 def _padded(rows: Sequence[Sequence[int]], width: int) -> Tensor:

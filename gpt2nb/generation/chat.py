@@ -44,6 +44,18 @@ class Conversation(Shown):
         return Card("Conversation", rows + [("bot" if i % 2 else "you", turn) for i, turn in enumerate(self.turns)])
 
 
+def with_room_for_history(sampling: Sampling, module: CausalModel) -> Sampling:
+    """Let a reply take half of the model's window at most."""
+    return replace(sampling, max_new_tokens=min(sampling.max_new_tokens, module.window // 2))
+
+
+def reply_prompt(module: CausalModel, turn_format: TurnFormat, history: History, sampling: Sampling) -> Prompt:
+    """Lay out as much history as fits. The reply's room is set aside first, so it is the same at every turn."""
+    opening = turn_format.opening(BOT)
+    room = max(1, module.window - sampling.max_new_tokens - len(opening))
+    return Prompt(*turn_format.flatten([*turn_format.fitted(history, room), Part(opening, BOT)]))
+
+
 def answer(
     module: CausalModel,
     turn_format: TurnFormat,
@@ -60,14 +72,11 @@ def answer(
     """
     earlier = [] if module.config.single_turn else conversation.turns
     history = History.of(conversation.persona, [*earlier, message])
-    # The reply's room is set aside first, so it is the same at every turn.
-    sampling = replace(sampling, max_new_tokens=min(sampling.max_new_tokens, module.window // 2))
-    opening = turn_format.opening(BOT)
-    room = max(1, module.window - sampling.max_new_tokens - len(opening))
-    ids, segments = turn_format.flatten([*turn_format.fitted(history, room), Part(opening, BOT)])
+    sampling = with_room_for_history(sampling, module)
+    laid_out = reply_prompt(module, turn_format, history, sampling)
     segment = turn_format.segments[BOT] if turn_format.segments else None
-    pieces = write(module, turn_format.tokenizer, [Prompt(ids, segments)] * best_of, sampling, segment, sync, prefix)
-    prompt = turn_format.tokenizer.decode(ids)
+    pieces = write(module, turn_format.tokenizer, [laid_out] * best_of, sampling, segment, sync, prefix)
+    prompt = turn_format.tokenizer.decode(laid_out.ids)
 
     def score(draft: str) -> tuple[bool, float]:
         """Rank a draft by its answer. An empty answer comes last."""

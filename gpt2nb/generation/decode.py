@@ -14,7 +14,7 @@ from ..tokenizer import CUT, Tokenizer
 from .cache import Feed, KVCache, Prefix
 from .sampling import Sampling
 
-_ROWS_AT_ONCE = 16
+ROWS_AT_ONCE = 16
 _BATCH_BYTES = 512 * MiB
 """The memory that one batch may take beside the weights. A large model's batch may take half as much as its weights."""
 _ROOM_AT_ONCE = 1024
@@ -137,14 +137,17 @@ def write(
     segment: int | None = None,
     sync: Callable[[], None] | None = None,
     prefix: Prefix | None = None,
+    each_alone: bool = False,
 ) -> Iterator[tuple[int, str]]:
     """Yield pieces of new text, each with the index of its prompt. What a prompt draws does not depend on the others.
 
     New tokens get `segment`. On a device that compiles, pass its `sync`. A `prefix` carries what has been read from one
-    call to the next.
+    call to the next. With `each_alone`, a seed gives each prompt what it would draw in a call of its own.
     """
     seed = random_seed() if sampling.seed is None else sampling.seed
     seeds = np.random.SeedSequence(seed).generate_state(len(prompts))
+    if each_alone and sampling.seed is not None:
+        seeds[:] = seeds[:1]
     fixed = sync is not None or module.device.type != "cpu"
 
     def fill(cache: KVCache, rows: list[_Row], steps: int) -> Iterator[tuple[int, str]]:
@@ -204,7 +207,7 @@ def _batches(module: CausalModel, prompts: Sequence[Prompt], new_tokens: int) ->
         length = min(len(prompt.ids) + new_tokens, module.window)
         longest = max(longest, length)
         rows = index - first + 1
-        if rows > _ROWS_AT_ONCE or (rows > 1 and rows * longest * bytes_a_token > budget):
+        if rows > ROWS_AT_ONCE or (rows > 1 and rows * longest * bytes_a_token > budget):
             yield range(first, index)
             first = index
             longest = length

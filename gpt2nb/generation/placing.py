@@ -61,7 +61,7 @@ def _hardware(visible_gpus: str | None) -> Runtime:
 def _choose_device(module: CausalModel, device: str | None) -> torch.device:
     """Return the device that the user named or else a GPU with room for the model, and failing that its own."""
     if needs_worker(device):
-        raise Error(f"Only `generate` runs on device={device!r}. Leave `device` out to use this machine's CPU.")
+        raise Error(f"Only `generate`, `ask` and `evaluate` run on device={device!r}. Leave `device` out.")
     found = _hardware(os.environ.get("CUDA_VISIBLE_DEVICES"))
     if device:
         return torch.device(choose_runtime(device, found).kind)

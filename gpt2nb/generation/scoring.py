@@ -2,7 +2,7 @@
 
 import math
 import sys
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from numbers import Integral
 
 import numpy as np
@@ -10,10 +10,12 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from ..data.rows import Rows
 from ..data.turn_format import BOT, History, Part, Reply, TurnFormat
 from ..errors import Error
 from ..model.base import CausalModel
 from ..model.loss import chunked_loss
+from ..tokenizer import IGNORED
 
 _CHUNK = 512  # positions whose logits exist at once
 _SMALL_CHUNK = 128  # the same in `token_losses`, whose cross-entropy copies them
@@ -87,6 +89,26 @@ def perplexity(module: CausalModel, ids: np.ndarray, stride: int | None) -> floa
             "are damaged: load it again, or train again with a lower lr."
         )
     return math.exp(loss)
+
+
+@torch.no_grad()
+def row_losses(
+    module: CausalModel, rows: Rows, sync: Callable[[], None] | None = None
+) -> Iterator[tuple[int, tuple[float, int]]]:
+    """Yield the index of each row, with its summed loss and the number of labels in that sum."""
+    device = module.device
+    for index in range(len(rows)):
+        batch = rows.batch([index], [index], fixed=sync is not None)
+        segments = None if batch.segments is None else batch.segments.to(device)
+        hidden = module.hidden_states(batch.ids.to(device), segments=segments)[0]
+        targets = batch.targets[0]
+        if batch.labelled is not None:  # the other positions need no logits
+            hidden = hidden[batch.labelled.to(device)]
+            targets = targets[batch.labelled]
+        loss = chunked_loss(hidden, module.output_weight, targets.to(device), _CHUNK)
+        if sync:
+            sync()
+        yield index, (float(loss), int((targets != IGNORED).sum()))
 
 
 @torch.no_grad()

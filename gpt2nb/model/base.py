@@ -110,14 +110,17 @@ class CausalModel(nn.Module, ABC):
 
     def stored_weights(self) -> dict[str, Tensor]:
         """Return the weights by the names that they have in a file, without any LoRA adapters."""
-        return {name: each for name, each in self.state_dict().items() if ".lora_" not in name}
+        return {name: each for name, each in self.state_dict(keep_vars=True).items() if ".lora_" not in name}
 
-    def files(self, tokenizer: Tokenizer) -> dict[str, Content]:
-        """Return the files of a folder that transformers opens, by name."""
+    def files(self, tokenizer: Tokenizer, dtype: torch.dtype | None = None) -> dict[str, Content]:
+        """Return the files of a folder that transformers opens, by name. The weights are rounded to any `dtype`."""
+        config = self.current_config().to_json(tokenizer)
+        if dtype:
+            config["dtype"] = str(dtype).removeprefix("torch.")
         return {
-            "model.safetensors": tensor_content(self.stored_weights()),
+            "model.safetensors": tensor_content(self.stored_weights(), dtype),
             **tokenizer.files(),
-            "config.json": json_content(self.current_config().to_json(tokenizer)),
+            "config.json": json_content(config),
         }
 
     def places_of(self, ids: Tensor) -> Tensor:

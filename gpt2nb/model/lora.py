@@ -52,6 +52,7 @@ class NewRows(nn.Module):
         super().__init__()
         self.first = first
         self.rows = nn.Parameter(weight[first:end].detach().clone())
+        self.before_training = self.rows.detach().clone()
 
     @torch.no_grad()
     def write_into(self, weight: Tensor) -> None:
@@ -74,6 +75,17 @@ def write_new_rows(module: CausalModel) -> None:
     for embedding in module.embeddings:
         if rows := new_rows(embedding):
             rows.write_into(embedding.weight)
+
+
+def frozen_weights(module: CausalModel) -> dict[str, Tensor]:
+    """Return a LoRA model's weights as they were before training, which writes the new rows into the embeddings."""
+    weights = module.stored_weights()
+    for embedding in module.embeddings:
+        if rows := new_rows(embedding):
+            name = next(name for name, each in weights.items() if each is embedding.weight)
+            weights[name] = embedding.weight.detach().to("cpu", copy=True)
+            weights[name][rows.first : rows.first + len(rows.rows)] = rows.before_training
+    return weights
 
 
 def add_lora(module: CausalModel, rank: int, seed: int) -> None:
@@ -100,6 +112,18 @@ def freeze_embeddings(module: CausalModel) -> None:
     if module.config.new_tokens:
         for embedding in module.embeddings:
             embedding.lora_tokens = NewRows(embedding.weight, *module.config.new_tokens)
+
+
+def subtract_lora(module: CausalModel, trained: Mapping[str, Tensor]) -> None:
+    """Make a model into which an adapter was merged compute as it did before, without changing its weights."""
+    for owner in (name.removesuffix(".lora_a") for name in trained if name.endswith(".lora_a")):
+        merged = module.get_submodule(owner)
+        assert isinstance(merged, Projection | nn.Linear)
+        kind = LowRankProjection if isinstance(merged, Projection) else LowRankLinear
+        undoing = kind(merged, 1, torch.Generator())
+        undoing.lora_a = nn.Parameter(trained[f"{owner}.lora_a"])
+        undoing.lora_b = nn.Parameter(-trained[f"{owner}.lora_b"])
+        module.set_submodule(owner, undoing)
 
 
 @torch.no_grad()

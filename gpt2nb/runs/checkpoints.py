@@ -23,6 +23,9 @@ OPTIMIZER = "optimizer.safetensors"
 HISTORY = "history.jsonl"
 _FOR_RESUMING = (OPTIMIZER, HISTORY)
 
+Rank = list[float]
+"""What picks the best model, where less is better: the validation loss, after any metric that the user chose."""
+
 
 @dataclass(frozen=True)
 class Checkpoint:
@@ -57,6 +60,11 @@ class Checkpoint:
     @property
     def validation_loss(self) -> float | None:
         return self.manifest["validation_loss"]
+
+    @property
+    def rank(self) -> Rank | None:
+        loss = self.validation_loss
+        return None if loss is None else [*self.manifest.get("metric", ()), loss]
 
     @property
     def validation(self) -> Event:
@@ -185,8 +193,8 @@ class CheckpointStore:
 
     def by_validation(self) -> list[Checkpoint]:
         """Return the checkpoints that were validated, best first."""
-        scored = [each for each in self.listed() if each.validation_loss is not None]
-        return sorted(scored, key=lambda each: each.validation_loss or 0.0)
+        scored = [each for each in self.listed() if each.rank]
+        return sorted(scored, key=lambda each: each.rank or [])
 
     def best(self, until: int) -> Checkpoint | None:
         """Return the best up to step `until`, among those whose files are all there."""

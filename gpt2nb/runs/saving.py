@@ -13,7 +13,7 @@ from ..errors import Error
 from ..events import Event, events_content, without_private_text
 from ..files import Content, cache_folder, file_content
 from ..tensorfile import tensor_content
-from .checkpoints import HISTORY, MANIFEST, OPTIMIZER, publish
+from .checkpoints import HISTORY, MANIFEST, OPTIMIZER, Rank, publish
 from .description import Description
 from .disks import Retention
 from .folder import RUN_FILE, RunFolder
@@ -25,7 +25,8 @@ class Snapshot:
     """All that goes into a checkpoint. Files come from functions, since their content can be read only once."""
 
     state: TrainState
-    validation_loss: float | None
+    rank: Rank | None
+    """None if the weights were not validated."""
     weights: Callable[[], AbstractContextManager[dict[str, Content]]]
     base: Callable[[], dict[str, Content]]
     """The files that every checkpoint needs and none changes: the frozen model of a LoRA run."""
@@ -54,13 +55,15 @@ class Saver:
         base = {} if (folder.base / MANIFEST).exists() else snapshot.base()
         if base:
             folder.write_base(base)
-        facts = {
+        facts: dict[str, object] = {
             "run": replace(self.description, identity=self.description.identity.anonymous()).to_json(),
             "position": asdict(snapshot.state),
-            "validation_loss": snapshot.validation_loss,
+            "validation_loss": snapshot.rank[-1] if snapshot.rank else None,
             "scaler": snapshot.scaler,
             "only_best": snapshot.optimizer is None,
         }
+        if snapshot.rank and snapshot.rank[:-1]:
+            facts["metric"] = snapshot.rank[:-1]
         path = folder.checkpoints.path(snapshot.state.step)
         with snapshot.weights() as files:
             files[HISTORY] = events_content(without_private_text(snapshot.events))

@@ -56,6 +56,8 @@ def identify(job: ModuleJob) -> Identity:
                 behaviour["optimizer: on fixed gradients"] = _optimizer_moves(job.optimizer, module)
         if job.schedule:
             sources["schedule"] = _schedule_source(job.schedule)
+    if job.best:
+        sources["metric for the best model"] = Source(job.best, job.best)
     doubt = doubts[0] if doubts else ""
     return Identity("train", sources, behaviour=behaviour, salt=fingerprints.digest([salt, bool(doubt)]), doubt=doubt)
 

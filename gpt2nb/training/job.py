@@ -3,6 +3,7 @@
 There are two kinds. `TextJob` trains a language model on tokens, and `ModuleJob` any module with the user's own loss.
 """
 
+import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from contextlib import AbstractContextManager
@@ -10,8 +11,10 @@ from dataclasses import dataclass, replace
 from typing import NamedTuple, TypeVar
 
 from ..data.batches import Examples
+from ..errors import Error
+from ..events import Event
 from ..files import Content
-from ..runs.checkpoints import Checkpoint
+from ..runs.checkpoints import Checkpoint, Rank
 from ..runs.disks import Sizes
 from ..runs.state import TrainState
 from ..runtime.backends import Backend
@@ -66,6 +69,8 @@ class Job(ABC):
     training: Examples
     validation: Examples | None = None
     memory: MemoryUse = MemoryUse()
+    best: str | None = None
+    """The metric whose highest value picks the best model or, after a minus, whose lowest. None means the loss."""
 
     @abstractmethod
     def build(self, worker: Worker, checkpoint: Checkpoint | None) -> ModelInTraining:
@@ -87,6 +92,19 @@ class Job(ABC):
     def base_files(self) -> dict[str, Content]:
         """Return what `ModelInTraining.base_files` would, without a worker."""
         return {}
+
+    def rank_of(self, validation: Event) -> Rank | None:
+        """Return what validations are compared by, where less is better, or None if that is not finite."""
+        loss = math.nan if validation.loss is None else validation.loss
+        rank = [loss]
+        if self.best:
+            name = self.best.removeprefix("-")
+            metrics = validation.metrics or {}
+            if name not in metrics:
+                raise Error(f"best={self.best!r} names no metric. `metrics` gives: {', '.join(metrics) or 'nothing'}.")
+            sign = 1 if self.best.startswith("-") else -1
+            rank = [sign * metrics[name], loss]  # the loss decides between equal metrics
+        return rank if all(map(math.isfinite, rank)) else None
 
     def learning_rate(self, state: TrainState) -> float:
         """Return the rate for the step that follows `state`."""

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 from ..data.batches import Order
 from ..errors import Error
 from ..events import Event
-from ..runs.checkpoints import Checkpoint
+from ..runs.checkpoints import Checkpoint, Rank
 from ..runs.folder import RunFolder
 from ..runs.saving import Saver, Snapshot
 from ..runs.state import TrainState
@@ -87,9 +87,9 @@ class Loop:
             self.take_step()
             if self.skipped_in_a_row and not self.ending:
                 continue  # the weights are in doubt, so they must not push a good checkpoint out
-            loss = self.validate() if self.validation_due(before) else None
-            if self.save_due() or loss is not None:
-                self.keep(loss)
+            rank = self.validate() if self.validation_due(before) else None
+            if self.save_due() or rank:
+                self.keep(rank)
         peaks = self.worker.gather(self.peak_memory())
         self.emit("end", text=self.ending, seconds=self.state.seconds, memory=peaks)
 
@@ -168,13 +168,13 @@ class Loop:
         epoch = len(self.job.training) / self.settings.batch_size if self.job.validation else math.inf
         return validation_due(before, self.state, last, self.settings.eval_every, epoch)
 
-    def validate(self) -> float | None:
-        """Score the validation data, show a sample, and stop the run if patience has run out. Return the loss."""
+    def validate(self) -> Rank | None:
+        """Score the validation data, show a sample, and stop the run if patience has run out. Return the rank."""
         with returning_freed_memory(then_keep=self.job.memory.keep_freed):
             figures = self.stepper.evaluate(self.job.validation) if self.job.validation else {}
-        loss = figures["loss"] if math.isfinite(figures.get("loss", math.nan)) else None
+        rank = self.job.rank_of(Event("validation", self.state.step, **figures)) if figures else None
         if figures:
-            self.validations.append(self.emit("validation", **figures, best=self.is_best(loss)))
+            self.validations.append(self.emit("validation", **figures, best=self.is_best(rank)))
             if self.out_of_patience():
                 self.state = replace(self.state, stopped_early=True)
         else:
@@ -182,13 +182,13 @@ class Loop:
         if self.worker.rank == 0:
             self.sample()
         self.worker.barrier()
-        return loss
+        return rank
 
-    def is_best(self, loss: float | None) -> bool:
-        """Return True if `loss` is the lowest so far. The model before training does not take part."""
-        if loss is None or self.state.step == 0:
+    def is_best(self, rank: Rank | None) -> bool:
+        """Return True if `rank` is the lowest so far. The model before training does not take part."""
+        if rank is None or self.state.step == 0:
             return False
-        return all(loss < (event.loss or 0.0) for event in self.validations if event.best)
+        return all(rank < (self.job.rank_of(event) or []) for event in self.validations if event.best)
 
     def out_of_patience(self) -> bool:
         """Return True if none of the last `patience` validations was a new best."""
@@ -209,10 +209,10 @@ class Loop:
     def save_due(self) -> bool:
         return bool(self.ending) or self.saves.due(self.state)
 
-    def keep(self, validation_loss: float | None) -> None:
+    def keep(self, rank: Rank | None) -> None:
         """Write a checkpoint if one is due, and otherwise hold the weights if they are the best so far."""
         if self.worker.rank == 0:
-            snapshot = self.snapshot(validation_loss)
+            snapshot = self.snapshot(rank)
             began = self.clock.read()
             if self.ending:
                 self.keeper.save_last(snapshot)
@@ -224,10 +224,10 @@ class Loop:
                 self.saves.failed(ended=self.clock.read())
         self.saves = self.worker.gather(self.saves)[0]
 
-    def snapshot(self, validation_loss: float | None) -> Snapshot:
+    def snapshot(self, rank: Rank | None) -> Snapshot:
         return Snapshot(
             self.state,
-            validation_loss,
+            rank,
             weights=self.model.files,
             base=self.model.base_files,
             optimizer=self.stepper.update.optimizer.state_dict(),

@@ -99,6 +99,7 @@ def module_job(
     optimizer: str | TorchOptimizerOf | None = None,
     schedule: Schedule | None = None,
     metrics: Metrics | None = None,
+    best: str | None = None,
     **settings: Any,
 ) -> ModuleJob:
     """Check the arguments of `train`, and make its job for this machine or, to plan for it, another."""
@@ -108,6 +109,7 @@ def module_job(
         given = replace(given, validation=list(given.validation))
     _check_module(module, own_optimizer)
     _check_functions(loss, metrics, schedule)
+    _check_best(best, metrics)
     _check_settings(given, own_optimizer, schedule)
     backend = choose_backend(given.device, given.workers, machine)
     training, validation = _split(dataset, collate or default_collate, given)
@@ -121,6 +123,7 @@ def module_job(
         module=module,
         loss=loss,
         metrics=metrics,
+        best=best,
         optimizer=own_optimizer,
         schedule=schedule,
     )
@@ -187,6 +190,15 @@ def _check_functions(loss: object, metrics: object, schedule: object) -> None:
         raise Error(f"metrics must be a function of (module, batch), not {type(metrics).__name__}.")
     if schedule is not None and not callable(schedule):
         raise Error(f"schedule must be a function of the progress from 0 to 1, not {type(schedule).__name__}.")
+
+
+def _check_best(best: object, metrics: Metrics | None) -> None:
+    if best is None:
+        return
+    if not isinstance(best, str) or not best.removeprefix("-"):
+        raise Error(f"best must name a metric, as in 'accuracy' or, if lower is better, '-error'. Not {best!r:.80}.")
+    if metrics is None:
+        raise Error(f"best={best!r} names one of your metrics, and there are none. Pass metrics=, or leave best out.")
 
 
 def _check_settings(given: Settings, own_optimizer: TorchOptimizerOf | None, schedule: Schedule | None) -> None:

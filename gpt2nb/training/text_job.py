@@ -19,13 +19,14 @@ from ..model.config import Config
 from ..model.folder import load_module
 from ..model.grow import grow_into
 from ..model.hub import HubModel, fetch
-from ..model.lora import add_lora, freeze_embeddings, write_new_rows
+from ..model.lora import add_lora, freeze_embeddings, frozen_weights, write_new_rows
 from ..runs import weights
 from ..runs.checkpoints import Checkpoint
 from ..runs.disks import Sizes
 from ..runtime.placement import copy_on_cpu
 from ..runtime.worker import Worker
 from ..settings import Resolved
+from ..tensorfile import tensor_content
 from ..tokenizer import Tokenizer
 from .job import Job, ModelInTraining, Sample
 from .objectives import NextToken, NextTokenAndChoice
@@ -90,7 +91,7 @@ class TextJob(Job):
         return ModelInTraining(
             objective,
             files=partial(self._checkpoint_files, module),
-            base_files=partial(module.files, self.tokenizer) if self.settings.lora else dict,
+            base_files=partial(self._frozen_files, module) if self.settings.lora else dict,
             sample=partial(self._sample, worker, module),
         )
 
@@ -107,6 +108,9 @@ class TextJob(Job):
             module = load_module(Path(start))
         grow_into(module.float(), self.config, self.settings.seed)
         return module
+
+    def _frozen_files(self, module: CausalModel) -> dict[str, Content]:
+        return module.files(self.tokenizer) | {"model.safetensors": tensor_content(frozen_weights(module))}
 
     def _checkpoint_files(self, module: CausalModel) -> AbstractContextManager[dict[str, Content]]:
         if self.settings.lora:

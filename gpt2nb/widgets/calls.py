@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from ..memory.plans import Plan
 from ..training.module_job import ModuleJob
 
-_ONLY_OF_TRAIN = ("collate", "optimizer", "schedule", "metrics")
+_ONLY_OF_TRAIN = ("collate", "optimizer", "schedule", "metrics", "best")
 
 
 def training_call(

@@ -3,12 +3,15 @@
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from typing import TypeVar
 
 from tqdm import tqdm
 
 from ..display import Card
 from ..events import Event, History
 from .view import Subject, View
+
+T = TypeVar("T")
 
 _SECONDS_BETWEEN_BARS = 0.2
 _SECONDS_BETWEEN_BARS_IN_A_LOG = 15
@@ -95,6 +98,12 @@ def tokenizing() -> Iterator[Callable[[int, int], None]]:
             bar.update(done - bar.n)
 
         yield report
+
+
+def counting(items: Iterator[T], total: int, label: str) -> Iterator[T]:
+    """Yield the items under a bar, which appears only if they take a while."""
+    with tqdm(items, desc=label, total=total, delay=2, leave=False, file=sys.stdout if _in_notebook() else None) as bar:
+        yield from bar
 
 
 def _in_notebook() -> bool:
