@@ -87,7 +87,7 @@ def test_a_lora_runs_base_shares_the_results_weights_and_has_its_added_tokens_as
     monkeypatch.setattr("gpt2nb.api.run.judge", lambda models, *rest: seen.update(models) or judge(models, *rest))
     weights = {name: each.clone() for name, each in run.model.module.state_dict().items()}
     assert run.evaluate(**SHORT).before["loss"] == pytest.approx(run.validation_losses[0], rel=1e-4)
-    before, after = ({each.data_ptr() for each in seen[when].module.blocks.parameters()} for when in seen)
+    before, after = ({each.data_ptr() for each in seen[when].module.transformer.h.parameters()} for when in seen)
     assert after < before
     assert all(torch.equal(each, weights[name]) for name, each in run.model.module.state_dict().items())
 
