@@ -215,6 +215,7 @@ def test_gpt2s_one_marker_is_not_doubled_in_text_or_in_a_reply(trained_on):
 
 @pytest.mark.parametrize("untrained", [True, False])
 @pytest.mark.parametrize("tied", [True, False])
+@pytest.mark.slow
 def test_untrained_turn_tokens_learn_under_lora_and_trained_ones_stay(untrained, tied):
     folder = families.folder("llama", template(), tie_word_embeddings=tied)
     base = families.theirs(folder)

@@ -30,6 +30,7 @@ def test_a_librarys_memory_is_charged_to_the_line_that_called_it():
     assert measured.peak - sum(each.bytes for each in measured.lines) == earlier.nbytes
 
 
+@pytest.mark.slow
 def test_the_lines_of_a_module_are_found_in_a_worker():
     class Net(nn.Linear):
         def forward(self, x):

@@ -195,6 +195,7 @@ def test_train_halves_its_micro_batch(scarce):
 
 
 @pytest.mark.skipif(not hasattr(signal, "SIGKILL"), reason="needs SIGKILL")
+@pytest.mark.slow
 def test_a_worker_that_the_system_kills_is_replaced(monkeypatch):
     plain = trainer.run_job
 

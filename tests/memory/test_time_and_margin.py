@@ -70,6 +70,7 @@ def test_bf16_is_finetunes_default_only_where_it_pays_and_fits(bf16_gain):
     assert chosen() == "fp32"
 
 
+@pytest.mark.slow
 def test_a_resumed_run_keeps_its_precision_when_the_rates_change(bf16_gain):
     wide = {"start": tiny.model(n_embd=512, n_layer=1), "context": 64, "validation": 0}
     losses = {}

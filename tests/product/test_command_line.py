@@ -13,6 +13,7 @@ from gpt2nb.cli import main
 QUICKLY = "--model=model --out=run --steps=1 --workers=0 --device=cpu --batch-size=4 --context=32 --lr=3e-3"
 
 
+@pytest.mark.slow
 def test_finetune_then_generate_in_any_locale():
     tiny.model().save("model")
     Path("text.txt").write_text("\n".join(f"{each} 🦉" for each in tiny.RECORDS), "utf-8")

@@ -11,6 +11,7 @@ from gpt2nb.model import hub
 from gpt2nb.training.loop import run_job
 
 
+@pytest.mark.slow
 def test_it_passes_on_the_cpu_with_no_download_and_names_nobody(monkeypatch, capsys):
     monkeypatch.setattr(hub, "_download", pytest.fail)
     assert main(["doctor", "--run", "--device=cpu"]) == 0
@@ -19,6 +20,7 @@ def test_it_passes_on_the_cpu_with_no_download_and_names_nobody(monkeypatch, cap
     assert getpass.getuser() not in report and "/" not in report and torch.__version__ in report
 
 
+@pytest.mark.slow
 def test_a_gradient_that_is_wrong_only_at_the_real_vocabulary_fails_it(monkeypatch, capsys):
     def as_on_an_m1(worker, job, saver, start):
         from gpt2nb.model.output import OutputLayer

@@ -116,6 +116,7 @@ def test_large_gradients_leave_during_the_backward_pass_to_the_same_result(monke
 
 @posix
 @pytest.mark.parametrize("whom", ["the caller", "everyone"])
+@pytest.mark.slow
 def test_sigterm_saves_and_then_ends_the_process(whom):
     script = (
         "import tiny\ntiny.finetune('run', steps=10**6, workers=1, eval_every=10**6, on_event=lambda e: print(e.step))"
@@ -132,6 +133,7 @@ def test_sigterm_saves_and_then_ends_the_process(whom):
 
 
 @pytest.mark.parametrize("fault", ["removed", "full"])
+@pytest.mark.slow
 def test_a_lost_temporary_folder_costs_no_work(fault, monkeypatch, tmp_path):
     def job_that_loses_it(worker, job, saver, start):
         send = worker.link.send

@@ -91,6 +91,7 @@ def test_bad_sizes_are_named(options, message):
         gpt2nb.new(tiny.TEXT, **options)
 
 
+@pytest.mark.slow
 def test_on_a_short_text_validation_finds_the_early_best_of_a_long_run():
     noise = ["".join(random.Random(0).choices("abcdefghijklmnop", k=400))]
     options = {"data": noise, "steps": 2000, "warmup": 0, "lr": 1e-2, "on_event": tiny.stop_at(80)}

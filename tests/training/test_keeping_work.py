@@ -281,6 +281,7 @@ def test_what_should_work_does(capsys):
     assert gpt2nb.open_run("named").losses == gpt2nb.open_run("plain").losses
 
 
+@pytest.mark.slow
 def test_the_demo_needs_no_validation(monkeypatch, capsys):
     monkeypatch.setattr("gpt2nb.cli._MODEL", str(tiny.model(n_positions=128).save("model")))
     assert main(["demo", "--steps=1", "--validation=0"]) == 0

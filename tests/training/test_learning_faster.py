@@ -118,6 +118,7 @@ def test_the_forecast_holds(more, precision):
     assert forecast.peak - forecast.parts["runtime"] == pytest.approx(found.peak, rel=0.05)
 
 
+@pytest.mark.slow
 def test_the_planner_suggests_both_with_their_price_and_chooses_neither():
     forecast = gpt2nb.plan("distilgpt2", machine="binder", batch_size=4, context=128)
     assert "With shortlist=True, freeze='embeddings'" in repr(forecast) and "changes what is learned" in repr(forecast)

@@ -138,6 +138,7 @@ class Life(RuleBasedStateMachine):
 
 
 @pytest.mark.filterwarnings("ignore::gpt2nb.Notice")
+@pytest.mark.slow
 def test_a_runs_life():
     options = settings(
         max_examples=25,

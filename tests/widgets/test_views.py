@@ -43,6 +43,7 @@ class Parrot(gpt2nb.LanguageModel):
         return iter(NASTY)
 
 
+@pytest.mark.slow
 def test_the_planner_follows_its_controls_and_makes_it_fit():
     panel = widgets.planner("gpt2-medium", machine="colab-t4", batch_size=1)
     assert "Fits" in panel.verdict.value and all(COLOURS[part] in panel.bars.value for part in panel.plan.parts)
@@ -68,6 +69,7 @@ def test_every_choice_of_the_planner_draws_or_explains():
     assert "overflows in fp16" in panel.messages.value
 
 
+@pytest.mark.slow
 def test_measure_draws_measured_beside_forecast():
     panel = widgets.planner(tiny.model(), machine="colab-t4", batch_size=2)
     panel.measure.click()
