@@ -3,6 +3,7 @@
 import gc
 from collections.abc import Mapping
 from functools import partial
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -24,6 +25,8 @@ class Labels:
     def __init__(self, storages: Storages) -> None:
         self._storages = storages
         self._hooks: dict[int, RemovableHandle] = {}
+        self._node: Any = None
+        self._node_hook: RemovableHandle | None = None
 
     def label(self, tensors: Mapping[str, Tensor | None], part: str) -> None:
         """Say which part some named tensors belong to."""
@@ -55,6 +58,25 @@ class Labels:
         if known is None or known.hooks_dict_ref() is None:  # the second is a dead tensor that had the same id
             self._hooks[id(tensor)] = tensor.register_hook(unserializable_hook(partial(self._gradient, record)))
 
+    def node(self, node: Any) -> None:
+        """Label what the running node of a backward pass hands to weights. A tied weight gets a gradient a use."""
+        if node is self._node:
+            return
+        if self._node_hook:
+            self._node_hook.remove()
+        self._node = node
+        self._node_hook = None
+        next_nodes = [each for each, _ in getattr(node, "next_functions", ())]
+        weights = [self._storages.find(getattr(each, "variable", None)) for each in next_nodes]
+
+        def label_results(results: tuple[Tensor | None, ...], _: object) -> None:
+            for weight, gradient in zip(weights, results):
+                if weight and weight.part == "weights" and gradient is not None:
+                    self._gradient(weight, gradient)
+
+        if any(weights):
+            self._node_hook = node.register_hook(label_results)
+
     def our_state(self, optimizer: Optimizer) -> None:
         self.label(optimizer.state, "optimizer")
 
@@ -82,6 +104,7 @@ class Labels:
                     self._relabel(list(state.values()), "optimizer")
 
     def remove_hooks(self) -> None:
+        self.node(None)
         for hook in self._hooks.values():
             hook.remove()
         self._hooks.clear()

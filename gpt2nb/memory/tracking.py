@@ -147,6 +147,7 @@ class Tracker(TorchDispatchMode):
         inputs = _tensors_in([*args, *kwargs.values()])
         recorded = torch.is_grad_enabled() and any(each.requires_grad for each in inputs)
         in_backward = node is not None and not torch.is_grad_enabled()  # and not a forward pass that is run again
+        self.labels.node(node)
         phase = self._note_phase(node is not None, recorded)
         owner = self._owner(self._graphs.enter(node), phase)
 

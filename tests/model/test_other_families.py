@@ -15,10 +15,9 @@ import torch
 import torch.nn.functional as F
 
 import gpt2nb
-from gpt2nb.api.language_model import _generate_on_worker
 from gpt2nb.data.batches import TextBatch
 from gpt2nb.display import html_text
-from gpt2nb.generation.decode import Prompt
+from gpt2nb.generation.decode import Prompt, joined, write
 from gpt2nb.generation.sampling import Sampling
 from gpt2nb.model.hf import FAMILIES
 from gpt2nb.settings import Settings, resolve
@@ -44,7 +43,7 @@ def one_step_and_some_text(worker, models, settings):
         gradients = {name: (each.grad / measure.count).cpu() for name, each in model.module.named_parameters()}
         prompts = [Prompt.of(each, model.tokenizer) for each in PROMPTS]
         sampling = Sampling(6, temperature=0)
-        texts = _generate_on_worker(worker, model.module, model.tokenizer, prompts, sampling)
+        texts = joined(write(model.module.eval(), model.tokenizer, prompts, sampling, sync=worker.sync), len(prompts))
         found.append(((measure.loss / measure.count).item(), gradients, texts))
     return found
 

@@ -89,4 +89,4 @@ def test_lab_copies_the_notebooks_and_overwrites_none():
     Path("class").mkdir()
     Path("class/01-quickstart.ipynb").write_text("my work", "utf-8")
     assert main(["lab", "class", "--copy-only"]) == 0
-    assert len(os.listdir("class")) == 7 and Path("class/01-quickstart.ipynb").read_text("utf-8") == "my work"
+    assert len(os.listdir("class")) == 9 and Path("class/01-quickstart.ipynb").read_text("utf-8") == "my work"
