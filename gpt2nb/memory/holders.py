@@ -51,7 +51,8 @@ class Held(Shown, list[Holder]):
     def _card(self) -> Card:
         rows = []
         for each in self[:_MOST_SHOWN]:
-            way = "" if each.largest == each.name else f", the largest in {each.largest}"
+            largest = each.largest.removeprefix(f"{_TRACEBACK}, in ")
+            way = "" if largest == each.name else f", the largest in {largest}"
             rows.append((each.name, f"{fine_size(each.bytes)}{way}\nto free it: {each.statement}"))
         rest = self[_MOST_SHOWN:]
         notes = [f"{len(rest):,} more hold {fine_size(sum(each.bytes for each in rest))}."] if rest else []
@@ -257,7 +258,7 @@ def _children(value: Any) -> Iterator[tuple[str, object]]:
     elif issubclass(kind, np.ndarray):
         yield "", value.base
     elif kind is FrameType:
-        yield from ((f", {name} in {value.f_code.co_name}", child) for name, child in _locals_of(value).items())
+        yield from ((f", in {value.f_code.co_name}: {name}", child) for name, child in _locals_of(value).items())
     elif kind is FunctionType:
         yield from (("", each) for each in (value.__closure__, value.__defaults__, value.__kwdefaults__))
     else:

@@ -102,7 +102,7 @@ def test_held_sees_the_last_traceback_until_it_is_cleared(monkeypatch):
         sys.last_value.__cause__ = error
     monkeypatch.setattr(sys, "last_traceback", None, raising=False)
     (pinned,) = gpt2nb.held()
-    assert (pinned.bytes, pinned.largest) == (4 * MiB, "the last traceback, big in fail")
+    assert (pinned.bytes, pinned.largest) == (4 * MiB, "the last traceback, in fail: big")
     exec(pinned.statement)
     assert gpt2nb.held() == []
 
