@@ -53,7 +53,7 @@ def main() -> None:
     ratios = slowdowns(options.rows, options.context, options.rounds)
     median = statistics.median(ratios)
     row("A tracked step's time", f"{median:.2f}x ({spread(ratios)})", f"1.15x: {verdict(median < 1.15)}")
-    for steps in (10_000, 30_000):
+    for steps in (10_000, 20_000):
         row(f"The profile of {steps:,} steps, pickled", f"{profile_bytes(steps) / MiB:.1f} MiB", "Bounded")
 
 
