@@ -34,6 +34,8 @@ if __name__ == "__main__":
     header("Notebook", "Peak", "Minutes", "Under 2 GiB")
     binder = {"MEM_LIMIT": str(2 * GiB), "BINDER_LAUNCH_HOST": "benchmark"}
     for path in sorted(Path(__file__).parents[1].glob(f"notebooks/{options.only}*.ipynb")):
+        if "does not fit Binder" in path.read_text("utf-8"):
+            continue
         with tempfile.TemporaryDirectory() as name, jupyterlab(Path(name), environment=binder) as lab:
             totals, done, began = [0], threading.Event(), time.monotonic()
             threading.Thread(target=watch, args=(lab.server, totals, done), daemon=True).start()

@@ -40,7 +40,7 @@ each_notebook = pytest.mark.parametrize("path", NOTEBOOKS, ids=lambda path: path
     [pytest.param(each, id=each.stem, marks=[pytest.mark.on_tpu] * each.name.startswith(ON_TPU)) for each in NOTEBOOKS],
 )
 def test_it_runs_with_its_solutions(path, request):
-    fetch("distilgpt2")
+    fetch("HuggingFaceTB/SmolLM2-135M-Instruct" if path.name.startswith("08") else "distilgpt2")
     tpu = next((each for each in TPU_RUNTIMES if find_spec(each)), None) if path.name.startswith(ON_TPU) else None
     if path.name.startswith("01"):
         request.getfixturevalue("optimised_xla")
