@@ -82,8 +82,16 @@ def cell_listing(start: Place | None, lines: Sequence[Line]) -> list[Line]:
 
 
 def _cell_number(filename: str) -> int | None:
+    """Return the number of the latest cell that has this file's source, as typed or as IPython rewrote it."""
     shell = ipython()
-    return shell.compile._filename_map.get(filename) if shell else None
+    words = "".join(linecache.getlines(filename)).split()
+    if not shell or not words:
+        return None
+    history = shell.history_manager
+    for number, forms in reversed(list(enumerate(zip(history.input_hist_raw, history.input_hist_parsed)))):
+        if any(source.split() == words for source in forms):
+            return number
+    return None
 
 
 def _name_of(filename: str) -> str:

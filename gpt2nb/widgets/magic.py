@@ -23,7 +23,7 @@ def memory(line: str, cell: str) -> object:
     first_line = cell[: len(cell) - len(cell.lstrip())].count("\n") + 2
     code = "\n" * (first_line - 1) + shell.transform_cell(cell)
     typed = f"%%memory {line}\n{cell}"
-    filename = shell.compile.cache(typed, len(shell.user_ns["_ih"]) - 1)
+    filename = shell.compile.cache(typed)
     statements, last = _split_off_last_expression(code, filename)
     measured = None
     try:

@@ -79,9 +79,9 @@ def test_the_terminal_chat_remembers_until_a_reset(bot, monkeypatch, capsys):
 @pytest.mark.parametrize("device", TPUS)
 def test_on_a_tpu_runtime_it_answers_and_evaluates_as_on_the_cpu(device):
     exchanges = gpt2nb.read_dialogues([turns[:2] for turns in tiny.DIALOGUES])
-    run = tiny.finetune(data=exchanges, lora=2, steps=10, lr=0.03)
+    run = tiny.finetune(data=exchanges, lora=2, steps=10, lr=0.03, validation=0)
     choices = ["yes, owl!", "yes, fox!"]
     assert run.model.ask(QUESTIONS[:2], choices=choices, device=device) == run.model.ask(QUESTIONS[:2], choices=choices)
-    there, here = (run.evaluate(max_new_tokens=3, device=each) for each in (device, "cpu"))
+    there, here = (run.evaluate(exchanges[:4:3], max_new_tokens=3, device=each) for each in (device, "cpu"))
     assert there.examples == here.examples
     assert (there.before, there.after) == (pytest.approx(here.before, rel=1e-3), pytest.approx(here.after, rel=1e-3))
