@@ -26,7 +26,8 @@ CALLS = [
     "with gpt2nb.track(): run = tiny.finetune(start=llama, steps=1, lora=2, progress=True, **on_cpu)",
     "gpt2nb.load(run.model.save('saved')), gpt2nb.load(run.save_adapter('adapter')), gpt2nb.open_run(run.out).plot()",
     "gpt2nb.widgets.playground(run).write.click(), gpt2nb.widgets.inspector(run), gpt2nb.widgets.chat(run)",
-    "gpt2nb.widgets.compare(run, run)",
+    "gpt2nb.widgets.compare(run, run), run.evaluate(), llama.ask('a', choices=['b', 'c'])",
+    "pinned = net(rows).sum(); assert 'pinned' in repr(gpt2nb.held()[:99])",
     "gpt2nb.train(net, rows, loss, steps=1, memory='4GiB', **on_cpu).model",
 ]  # Notebook 3 calls `launch` and `selftest`, and notebook 2 profiles a module.
 ON_A_TPU = """

@@ -136,7 +136,7 @@ def test_the_memory_views_in_jupyterlab(tmp_path):
         assert second - first == pytest.approx(512, abs=30) and "134217728" not in launched.inner_text()
 
         profiler.get_by_role("button", name="Lines").click()
-        expect(profiler).to_contain_text(re.compile(r"What each line held.*cell 3, line 1", re.DOTALL))
+        expect(profiler).to_contain_text(re.compile(r"What each line held.*MiB1gpt2nb.widgets.profiler", re.DOTALL))
         expect(failed := lab.run(5)).to_contain_text(f"{NASTY} ◀ stopped here")
         expect(failed).to_contain_text(re.compile(r"To save .*loss.item.*OutOfMemory", re.DOTALL))
         expect(lab.run(6)).to_contain_text(re.compile(r"kept\['<img src=x>\$a\$.*del kept", re.DOTALL))
