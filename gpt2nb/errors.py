@@ -10,7 +10,7 @@ from functools import lru_cache
 
 _LIBRARY_FOLDERS = (os.path.dirname(__file__) + os.sep, os.path.dirname(os.__file__) + os.sep)  # ours, and Python's
 _PACKAGE_FOLDERS = {"site-packages", "dist-packages"}
-_GENERATED_CODE = ("<frozen", "<string>", "<decorator", "<eval_with_key>")
+_GENERATED_CODE = ("<frozen", "<decorator", "<eval_with_key>")
 
 
 class Error(Exception):

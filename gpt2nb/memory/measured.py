@@ -98,7 +98,7 @@ class Profile(Shown):
         `start` is where the user began the measuring. It is charged with what a worker made outside the user's code.
         """
         for each in self._allocations:
-            if each.born and each.place is None:
+            if each.place is None:
                 each.place = start
         self.lines = lines_of(self.alive_at(self.peak_time), self.peak_time)
         self._cell = cell_listing(start, self.lines)

@@ -224,7 +224,9 @@ class Tracker(TorchDispatchMode):
 
     def _place(self) -> Place | None:
         """Return the user's line that is running. A GPU's backward pass has a thread of its own, so we ask ours."""
-        return current_place(self._thread)
+        place = current_place(self._thread)
+        starts_a_worker = self._one_step and place is not None and place.filename == "<string>"  # `python -c`
+        return None if starts_a_worker else place
 
     def _note_phase(self, in_node: bool, recorded: bool) -> str:
         """Return the phase of the operator that is about to run, and note the time if that phase is new."""

@@ -192,6 +192,12 @@ def test_the_losses_of_one_unrolled_sequence_are_not_taken_for_kept_ones():
     assert [each.kind for each in measured.advice] == ["micro-batch"]
 
 
+@pytest.mark.slow
+def test_a_worker_gives_advice_on_the_optimizer_at_the_line_that_asked_for_the_profile(small_trades):
+    found = gpt2nb.profile(stack(width=128), torch.randn(4, 128), lambda net, x: net(x).sum(), device="cpu")
+    assert [(each.kind, "gpt2nb.profile" in each.line.text) for each in found.advice] == [("optimizer", True)]
+
+
 def test_the_advice_of_a_profile_names_settings_that_save_what_it_says(small_trades):
     arguments = stack(), torch.randn(1024, 32), lambda net, x: net(x).square().mean()
     settings = {"batch_size": 1024, "validation": 0, "workers": 0, "device": "cpu"}
