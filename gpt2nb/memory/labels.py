@@ -1,6 +1,7 @@
 """Finding the weights, the gradients and the optimizers' state, each by what it is."""
 
 import gc
+import math
 from collections.abc import Mapping
 from functools import partial
 from typing import Any
@@ -89,7 +90,13 @@ class Labels:
 
     def survivors(self) -> None:
         """Search all objects for weights and state that were made but never used, as those gave no sign."""
-        for each in gc.get_objects():
+        alive = (each for each in self._storages.records if each.died == math.inf)
+        if not any(each.part == "other" and each.born and each.shape for each in alive):
+            return
+        objects = gc.get_objects()  # perhaps a million, so their types are sifted first
+        wanted = {Tensor, nn.Module, Optimizer, torch.optim.Optimizer}
+        kinds = {kind for kind in set(map(type, objects)) if not wanted.isdisjoint(kind.__mro__)}
+        for each in [each for each in objects if type(each) in kinds]:
             kind = type(each)
             if kind is nn.Parameter or kind is Tensor:
                 if kind is nn.Parameter or is_trained_leaf(each):
