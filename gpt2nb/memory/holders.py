@@ -97,11 +97,11 @@ def held() -> Held:
 
 
 def variables_of(frame: FrameType) -> dict[str, object]:
-    """Return the variables that a frame's code can name, without a notebook's own, such as `Out` and `_3`."""
+    """Return the variables that a frame's code can name, without built-in ones such as `__loader__` and `Out`."""
     shell = ipython()
     hidden = shell.user_ns_hidden if shell else {}
     variables = (shell.user_ns if shell else frame.f_globals) | _locals_of(frame)
-    variables.pop("__builtins__", None)
+    variables = {name: value for name, value in variables.items() if not re.fullmatch(r"__\w+__", name)}
     return {name: value for name, value in variables.items() if name not in hidden or hidden[name] is not value}
 
 
