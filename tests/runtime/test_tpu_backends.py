@@ -215,7 +215,9 @@ def test_a_rank_that_dies_inside_xmp_spawn_is_named_by_its_signal_and_keeps_its_
     def work(worker):
         if worker.rank:
             print("last words")
-            os.kill(os.getpid(), getattr(signal, number))
+            if number == "SIGABRT":
+                os.abort()  # with os.kill, another thread would print this one's stack while it changes
+            os.kill(os.getpid(), signal.SIGKILL)
         worker.barrier()
 
     with pytest.raises(gpt2nb.WorkerError, match=number) as caught:
