@@ -34,7 +34,7 @@ def matmul_steps(steps: int) -> None:
 def operations_a_token() -> int:
     """Forward and backward, with causal attention counted as half of the full matrix."""
     config = PUBLISHED["gpt2"]
-    block = sum(inputs * outputs for inputs, outputs in config.projections) + 1024 * config.n_embd
+    block = 12 * config.n_embd**2 + 1024 * config.n_embd
     return 6 * (config.n_layer * block + config.vocab_size * config.n_embd)
 
 

@@ -33,7 +33,8 @@ _SAMPLING = (
 )
 # Options that are on or off, and options that stay text even if they look like a number.
 _SWITCHES = ("step_in_backward", "replies_only", "shortlist", "thinking")
-_WORDS = ("prompt", "persona", "optimizer", "head", "device", "precision", "freeze", "out", "encoding", "machine")
+_WORDS = ("prompt", "persona", "optimizer", "head", "device", "precision", "freeze", "quantize", "out", "encoding",
+          "machine")  # fmt: skip
 _SETTINGS = tuple(field.name for field in fields(Settings))
 _FOR_TEXT = ("column", "separator", "template")
 _FOR_DIALOGUES = ("response", "bot", "system")

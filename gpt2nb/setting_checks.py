@@ -10,6 +10,7 @@ from typing import Any
 from .errors import Error, did_you_mean
 
 PRECISIONS = ("fp32", "bf16", "fp16")
+QUANTIZATIONS = ("int8", "nf4")
 
 _LEAST_MEMORY = 2**20  # bytes. A smaller number was surely meant in other units.
 _SIZE = re.compile(r"(?P<number>\d+\.?\d*|\.\d+)\s*(?:(?P<prefix>[kmgt])(?P<binary>i?))?b?")
@@ -22,6 +23,8 @@ _NAMES_IN_TRANSFORMERS = {
     "gradient_accumulation_steps": "micro_batch",
     "gradient_checkpointing": "recompute",
     "learning_rate": "lr",
+    "load_in_4bit": "quantize",
+    "load_in_8bit": "quantize",
     "max_grad_norm": "clip",
     "max_length": "context",
     "max_steps": "steps",
@@ -142,6 +145,7 @@ _CHECKS: dict[str, Callable[[Any], object]] = {
     "step_in_backward": _flag,
     "shortlist": _flag,
     "freeze": partial(_one_of, ("embeddings",)),
+    "quantize": partial(_one_of, QUANTIZATIONS),
     "head": partial(_one_of, ("lm", "double")),
     "replies_only": _flag,
     "speakers": _speakers,

@@ -14,7 +14,7 @@ from .setting_checks import PRECISIONS, checked, unknown_setting
 
 DIALOGUE = ("head", "replies_only", "speakers", "candidates", "choice_weight")
 LEARNING = ("batch_size", "context", "lr", "warmup", "weight_decay", "clip", "dropout", "seed", "optimizer", "lora",
-            "step_in_backward", "shortlist", "freeze", *DIALOGUE)  # fmt: skip
+            "step_in_backward", "shortlist", "freeze", "quantize", *DIALOGUE)  # fmt: skip
 """The settings that decide what is learned, and so cannot change within a run."""
 LENGTH = ("steps", "epochs", "minutes")
 PLANNED = ("micro_batch", "loss_chunk", "recompute")
@@ -66,6 +66,7 @@ class Settings:
     step_in_backward: bool = False
     shortlist: bool = False
     freeze: str | None = None
+    quantize: str | None = None
 
     head: str = "lm"
     replies_only: bool = True
@@ -137,6 +138,7 @@ class Resolved:
     step_in_backward: bool
     shortlist: bool
     freeze: str
+    quantize: str
 
     head: str
     replies_only: bool
@@ -159,7 +161,7 @@ class Resolved:
     def learning(self) -> dict[str, Any]:
         """The settings that decide what is learned, as a user would give them."""
         values = {name: getattr(self, name) for name in LEARNING}
-        return values | {"context": self.context or None, "lora": self.lora or None, "freeze": self.freeze or None}
+        return values | {name: values[name] or None for name in ("context", "lora", "freeze", "quantize")}
 
     @property
     def planned(self) -> dict[str, int]:
@@ -183,6 +185,7 @@ def resolve(given: Settings, examples: int, workers: int = 1, precisions: Sequen
         "lr": given.lr or _usual_rate(given),
         "clip": usual_clip if given.clip is None else given.clip,
         "freeze": given.freeze or "",
+        "quantize": given.quantize or "",
         "precision": _precision(given, precisions),
         "micro_batch": given.micro_batch or math.ceil(batch_size / workers),
         "loss_chunk": given.loss_chunk or _LOSS_CHUNK,

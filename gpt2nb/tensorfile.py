@@ -5,9 +5,12 @@ these bytes are also what fingerprints of weights are taken from.
 """
 
 import json
+import math
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from functools import cached_property
 from pathlib import Path
+from typing import Any, NamedTuple
 
 import torch
 from safetensors import SafetensorError, safe_open
@@ -34,13 +37,22 @@ _WRITTEN_AT_ONCE = 64 * MiB
 _ALIGNMENT = 8  # bytes
 
 
+class Deferred(NamedTuple):
+    """A tensor whose values are worked out only while it is written."""
+
+    shape: tuple[int, ...]
+    dtype: torch.dtype
+    pieces: Callable[[], Iterable[torch.Tensor]]
+    """Gives its rows, in order, in any number of pieces."""
+
+
 def _bytes_of(tensor: torch.Tensor) -> memoryview:
     """Return a tensor's bytes, without a copy if it is contiguous and on the CPU."""
     plain = tensor.detach().cpu().resolve_conj().resolve_neg().contiguous()
     return plain.as_strided([plain.numel()], [1]).view(torch.uint8).numpy().data
 
 
-def tensor_content(tensors: Mapping[str, torch.Tensor], dtype: torch.dtype | None = None) -> Content:
+def tensor_content(tensors: Mapping[str, torch.Tensor | Deferred], dtype: torch.dtype | None = None) -> Content:
     """Yield the bytes of a safetensors file that holds `tensors`. Given a `dtype`, each is converted in its turn."""
     dtypes = {name: dtype or tensor.dtype for name, tensor in tensors.items()}
     names = sorted(tensors, key=lambda name: -dtypes[name].itemsize)  # widest first keeps each one aligned
@@ -49,15 +61,17 @@ def tensor_content(tensors: Mapping[str, torch.Tensor], dtype: torch.dtype | Non
     for name in names:
         tensor = tensors[name]
         start = end
-        end += tensor.numel() * dtypes[name].itemsize
+        end += math.prod(tensor.shape) * dtypes[name].itemsize
         header[name] = {"dtype": DTYPES[dtypes[name]], "shape": list(tensor.shape), "data_offsets": [start, end]}
     encoded = json.dumps(header, separators=(",", ":")).encode()
     encoded += b" " * (-len(encoded) % _ALIGNMENT)
     yield len(encoded).to_bytes(8, "little") + encoded
     for name in names:
-        data = _bytes_of(tensors[name].to(dtypes[name]))
-        for start in range(0, len(data), _WRITTEN_AT_ONCE):
-            yield data[start : start + _WRITTEN_AT_ONCE]
+        tensor = tensors[name]
+        for piece in tensor.pieces() if isinstance(tensor, Deferred) else [tensor]:
+            numbers = piece.detach().cpu().reshape(-1)
+            for part in numbers.split(_WRITTEN_AT_ONCE // dtypes[name].itemsize):
+                yield _bytes_of(part.to(dtypes[name]))
 
 
 class TensorFile(Mapping[str, torch.Tensor]):
@@ -89,6 +103,14 @@ class TensorFile(Mapping[str, torch.Tensor]):
         tensor = torch.empty_like(self._file.get_tensor(name))
         self.read_into(name, tensor)
         return tensor
+
+    def mapped(self, name: str) -> torch.Tensor:
+        """Return a tensor that stays in the file. The system reads it when it is used, and can drop it again."""
+        return self._mapping.get_tensor(name)
+
+    @cached_property
+    def _mapping(self) -> Any:
+        return safe_open(self.path, "pt")
 
     def read_into(self, name: str, target: torch.Tensor) -> None:
         """Overwrite `target` with the tensor `name`, on whatever device it is."""

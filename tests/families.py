@@ -7,13 +7,30 @@ import tiny
 import torch
 
 SIZES = {"num_hidden_layers": 2, "hidden_size": 32, "num_attention_heads": 4, "intermediate_size": 48}
+GROUPED = {"num_key_value_heads": 2}
+SLIDING = {"sliding_window": 6, "layer_types": ["sliding_attention", "full_attention"]}
 OPTIONS = {
-    "llama": {"num_key_value_heads": 2, "tie_word_embeddings": True, "pad_token_id": 101},
-    "mistral": {"num_key_value_heads": 1, "sliding_window": 96},
-    "qwen2": {"num_key_value_heads": 2},
-    "qwen3": {"num_key_value_heads": 2, "head_dim": 16, "tie_word_embeddings": True},
+    "llama": GROUPED | {"tie_word_embeddings": True, "pad_token_id": 101},
+    "mistral": {"num_key_value_heads": 1, "sliding_window": 7},
+    "qwen2": GROUPED,
+    "qwen3": GROUPED | {"head_dim": 16, "tie_word_embeddings": True},
     "gpt_neox": {},
+    "gemma3_text": GROUPED | SLIDING | {"head_dim": 16},
+    "phi3": GROUPED | {"pad_token_id": 0},
+    "smollm3": GROUPED | {"pad_token_id": 0, "no_rope_layer_interval": 2},
+    "gemma": GROUPED | {"head_dim": 8},
+    "granite": GROUPED | {"logits_scaling": 2.0, "embedding_multiplier": 3.0, "residual_multiplier": 0.5},
+    "cohere": GROUPED | {"logit_scale": 0.5},
+    "olmo2": GROUPED,
+    "starcoder2": GROUPED,
+    "opt": {"ffn_dim": 48, "word_embed_proj_dim": 32},
+    "gpt_bigcode": {},
+    "glm4": GROUPED | {"head_dim": 8, "pad_token_id": 0},
+    "lfm2": GROUPED | {"layer_types": ["conv", "full_attention"], "block_auto_adjust_ff_dim": False},
+    "falcon": {},
+    "bloom": {},
 }
+WITH_OWN_CACHE = ("lfm2", "falcon", "bloom")
 TEMPLATE = (
     "{% if messages[0].role != 'system' %}<|open|>system\nBe brief<|close|>\n{% endif %}"
     "{% for each in messages %}<|open|>{{ each.role }}\n{{ each.content }}<|close|>\n{% endfor %}"
@@ -21,12 +38,12 @@ TEMPLATE = (
 )
 
 
-def folder(kind="llama", template=None, name=None, **changes):
+def folder(kind="llama", template=None, name=None, dtype=torch.float32, **changes):
     """Save a tiny model of a family. Its vocabulary is padded beyond the tokenizer's, as most published ones are."""
     from transformers import AutoConfig, AutoModelForCausalLM
 
     usual = {"vocab_size": 264, "max_position_embeddings": 128, "bos_token_id": 256, "eos_token_id": 256}
-    config = AutoConfig.for_model(kind, **SIZES | usual | OPTIONS[kind] | changes)
+    config = AutoConfig.for_model(kind, **SIZES | usual | OPTIONS.get(kind, {}) | changes)
     with torch.random.fork_rng(devices=[]), torch.no_grad():
         torch.default_generator.manual_seed(0)  # torch.manual_seed would claim a TPU
         net = AutoModelForCausalLM.from_config(config)
@@ -34,7 +51,7 @@ def folder(kind="llama", template=None, name=None, **changes):
             each += 0.2 * torch.randn_like(each)
         net.get_output_embeddings().weight[94:] *= 0.3  # so that it writes letters, and no half characters
     path = Path(name or kind)
-    net.save_pretrained(path)
+    net.to(dtype).save_pretrained(path)
     tokenizer = tiny.tokenizer().with_tokens(["<|open|>", "<|close|>"] if template else [])
     (path / "tokenizer.json").write_bytes(b"".join(tokenizer.files()["tokenizer.json"]))
     settings = {"tokenizer_class": "PreTrainedTokenizerFast", "eos_token": "<|endoftext|>", "chat_template": template}
@@ -45,7 +62,7 @@ def folder(kind="llama", template=None, name=None, **changes):
 def theirs(path):
     from transformers import AutoModelForCausalLM
 
-    return AutoModelForCausalLM.from_pretrained(path)
+    return AutoModelForCausalLM.from_pretrained(path, dtype=torch.float32)
 
 
 def greedy(net, tokenizer, prompt, count=12):

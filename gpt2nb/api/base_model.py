@@ -10,10 +10,10 @@ from torch import nn
 from ..errors import Error
 from ..files import Name
 from ..model.base import CausalModel
-from ..model.folder import stored_tensors
 from ..model.grow import grow_into
 from ..model.hub import canonical
 from ..model.lora import subtract_lora
+from ..model.stored import stored_weights
 from ..runs import fingerprints, weights
 from ..runs.checkpoints import Checkpoint
 from ..runs.description import Description
@@ -36,17 +36,24 @@ def without_adapter(result: CausalModel, checkpoint: Checkpoint) -> CausalModel 
     base = _sharing_weights(result)
     subtract_lora(base, adapter)
     if any(".lora_tokens" in name for name in adapter):  # rows of the embeddings were trained too
-        stored = stored_tensors(weights.model_folder(checkpoint))
+        stored = stored_weights(weights.model_folder(checkpoint), base)
         for layer, name in zip(base.embeddings, _embedding_names(base)):
-            layer.weight = nn.Parameter(stored[name].read())
+            untrained = stored[name].mapped() if base.config.is_narrow else stored[name].read()
+            layer.weight = nn.Parameter(untrained, requires_grad=False)
     return base
+
+
+def began_on_the_hub(description: Description) -> bool:
+    """Return True if the run was given the name of a model on the Hub, and not a folder or a loaded model."""
+    hub = description.identity.base
+    return bool(hub) and description.identity.sources["model"].fingerprint == canonical(hub["name"])
 
 
 def starting_model(description: Description, start: LanguageModel | str, load: Load) -> LanguageModel:
     """Return the model that a run began from. `start` is that model or its folder, as far as the run knows."""
     wanted = description.identity.sources["model"]
     hub = description.identity.base
-    if hub and wanted.fingerprint == canonical(hub["name"]):
+    if began_on_the_hub(description):
         return load(hub["name"], hub["revision"], hub["subfolder"])
 
     def candidates() -> Iterator[LanguageModel]:
@@ -83,7 +90,7 @@ def as_before_training(start: LanguageModel | Name, result: CausalModel, seed: i
 
 def _sharing_weights(module: CausalModel) -> CausalModel:
     """Copy a module's structure, with parameters of its own that use the same memory."""
-    return copy.deepcopy(module, {id(each): nn.Parameter(each.detach()) for each in module.parameters()})
+    return copy.deepcopy(module, {id(each): nn.Parameter(each.detach(), False) for each in module.parameters()})
 
 
 def _embedding_names(module: CausalModel) -> list[str]:

@@ -11,7 +11,7 @@ from ..data.loading import Data, fingerprint, load_data
 from ..errors import Error, notice
 from ..files import Name
 from ..memory.planner import refuse_what_cannot_fit
-from ..memory.random_job import checked_context
+from ..memory.random_job import checked_context, with_quantize
 from ..model.config import Config
 from ..model.hub import local_folder
 from ..runs.description import Description, Source
@@ -113,6 +113,7 @@ def _source_of(data: Data | float | None) -> Source:
 
 def _for_this_model(wanted: Settings, config: Config) -> Settings:
     """Check the settings against the model. An untrained one gets its whole window, as it must learn every position."""
+    wanted = with_quantize(wanted, config)
     if wanted.context:
         checked_context(wanted.context, config)
     if not config.untrained:

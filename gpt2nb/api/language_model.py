@@ -25,8 +25,9 @@ from ..generation.decode import ROWS_AT_ONCE, Prompt, joined, require_feasible, 
 from ..generation.placing import last_read, placed
 from ..generation.sampling import PLAIN, Sampling
 from ..model.base import CausalModel
-from ..model.folder import save_folder
+from ..model.folder import model_files, save_folder
 from ..model.grow import add_new_tokens
+from ..model.outline import shapes_of
 from ..tokenizer import Tokenizer
 from .computing import computed
 from .sharing import Provenance, companions, destination, saved_dtype
@@ -235,7 +236,7 @@ class LanguageModel(Shown):
         `dtype="bf16"` or `"fp16"` rounds the weights to 16 bits, which halves their size.
         """
         path = destination(folder)
-        files = self.module.files(self.tokenizer, saved_dtype(dtype, self.module))
+        files = model_files(self.module, self.tokenizer, saved_dtype(dtype, self.module))
         files |= companions(path, self._turn_format, self.provenance)
         save_folder(path, files, self.module.config.kind)
         return path
@@ -320,9 +321,10 @@ class LanguageModel(Shown):
 
     def _card(self) -> Card:
         config = self.module.config
-        weights = list(self.module.parameters())
+        held = size(sum(each.nbytes for each in self.module.parameters()))
+        bits = f" in {config.quantize or config.dtype}" if config.is_narrow else ""
         rows = [
-            ("weights", f"{sum(each.numel() for each in weights):,}, {size(sum(each.nbytes for each in weights))}"),
+            ("weights", f"{shapes_of(config).total:,}, {held}{bits}"),
             ("shape", f"{counted(config.n_layer, 'block')} of width {config.n_embd:,}"),
             ("tokens", f"{config.n_positions:,} at a time, {len(self.tokenizer):,} different ones"),
         ]

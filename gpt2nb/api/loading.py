@@ -8,11 +8,13 @@ from torch import nn
 from ..errors import Error
 from ..files import Name
 from ..model.adapters import Adapter
-from ..model.folder import ADAPTER_CONFIG, CONFIG, WEIGHT_FILES, first_file, load_module
+from ..model.folder import ADAPTER_CONFIG, CONFIG, WEIGHT_FILES, first_file
 from ..model.grow import add_new_tokens, missing_tokens
 from ..model.hub import HubModel, fetch, local_folder
+from ..model.reading import load_for_use
 from ..runs.checkpoints import Checkpoint
 from ..runs.folder import RunFolder, is_run_folder
+from ..setting_checks import checked
 from ..tokenizer import Tokenizer
 from ..tokenizer_files import DEFINITION, VOCABULARIES
 from .language_model import LanguageModel
@@ -20,11 +22,15 @@ from .run import Run, model_in
 from .sharing import Provenance
 
 
-def load(name_or_folder: Name, revision: str | None = None, subfolder: str | None = None) -> LanguageModel:
+def load(
+    name_or_folder: Name, revision: str | None = None, subfolder: str | None = None, *, quantize: str | None = None
+) -> LanguageModel:
     """Load a model or a LoRA adapter from the Hugging Face Hub or a folder, a run's best model, or a checkpoint.
 
     `revision` is a branch, a tag or a commit on the Hub, and `subfolder` the model's place within the whole.
+    `quantize="int8"` or `"nf4"` rounds the matrices to so many bits as they are read.
     """
+    bits = "" if quantize is None else checked("quantize", quantize)
     for what, value in (("revision", revision), ("subfolder", subfolder)):
         if not isinstance(value, str | None):
             raise Error(f"{what} must be a string, not {value!r:.80}.")
@@ -36,16 +42,16 @@ def load(name_or_folder: Name, revision: str | None = None, subfolder: str | Non
     if not (is_run or checkpoint or local_folder(place)):
         hub = HubModel(str(place), revision or None, subfolder or None)
         folder = fetch(hub)
-        model = _read(folder, Path(place).name, is_local=False)
+        model = _read(folder, Path(place).name, bits, is_local=False)
         model.provenance = Provenance(hub.as_in(folder))
         return model
     if revision:
         raise Error(f"revision is for a model on the Hugging Face Hub, and {place} is a folder. Leave it out.")
     if is_run:
-        return open_run(place).language_model()
+        return open_run(place).language_model(bits)
     if checkpoint:
-        return _read_checkpoint(checkpoint)
-    return _read(Path(place).expanduser(), Path(place).resolve().name, is_local=True)
+        return _read_checkpoint(checkpoint, bits)
+    return _read(Path(place).expanduser(), Path(place).resolve().name, bits, is_local=True)
 
 
 def checkpoint_at(name: object) -> Checkpoint | None:
@@ -56,18 +62,18 @@ def checkpoint_at(name: object) -> Checkpoint | None:
     return None if (folder / CONFIG).exists() else Checkpoint.open(folder)
 
 
-def _read_checkpoint(checkpoint: Checkpoint) -> LanguageModel:
+def _read_checkpoint(checkpoint: Checkpoint, quantize: str) -> LanguageModel:
     if damage := checkpoint.damage():
         raise Error(f"The checkpoint {checkpoint.path} is damaged: {damage}. Load another, or the run's folder.")
     if checkpoint.description.identity.kind != "finetune":
         raise Error(f"{checkpoint.path} holds a module from train, and no language model. Use open_run(out, module).")
-    return model_in(checkpoint)
+    return model_in(checkpoint, quantize=quantize)
 
 
-def _read(folder: Path, name: str, is_local: bool) -> LanguageModel:
+def _read(folder: Path, name: str, quantize: str, is_local: bool) -> LanguageModel:
     """Read the model in `folder`, with its adapter merged in if it has one."""
     if not (folder / ADAPTER_CONFIG).exists():
-        module = load_module(folder)
+        module = load_for_use(folder, quantize)
         tokenizer = Tokenizer.from_folder(folder)
     else:
         adapter = Adapter(folder)
@@ -75,7 +81,7 @@ def _read(folder: Path, name: str, is_local: bool) -> LanguageModel:
         has_own_base = is_local and first_file(folder, WEIGHT_FILES)
         base = folder if has_own_base else _base_of(adapter)
         has_tokenizer = first_file(folder, (DEFINITION, *VOCABULARIES))
-        module = load_module(base)
+        module = load_for_use(base, quantize)
         tokenizer = Tokenizer.from_folder(folder if has_tokenizer else base)
         adapter.merge_into(module)
     add_new_tokens(module, missing_tokens(module.config, tokenizer))

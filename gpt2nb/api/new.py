@@ -11,9 +11,9 @@ from ..data.loading import load_data
 from ..display import size
 from ..errors import Error
 from ..model.config import LARGEST, Config
-from ..model.folder import outline_of
 from ..model.gpt2 import GPT2
 from ..model.hub import fetch
+from ..model.outline import outline_of
 from ..runtime.host import inspect_host
 from ..tokenizer import Tokenizer
 from .language_model import LanguageModel

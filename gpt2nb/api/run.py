@@ -20,7 +20,7 @@ from ..runs.folder import RunFolder
 from ..runs.held_out import HeldOut
 from ..runtime.worker import own_random_state
 from ..tokenizer import Tokenizer
-from .base_model import Load, as_before_training, starting_model, without_adapter
+from .base_model import Load, as_before_training, began_on_the_hub, starting_model, without_adapter
 from .evaluation import Evaluation
 from .judging import Exam, Score, judge
 from .language_model import LanguageModel
@@ -114,11 +114,11 @@ class Run(Shown):
         """The model after the last step that was saved."""
         return self._model_of(self._first_whole(self._folder.checkpoints.folders()))
 
-    def language_model(self) -> LanguageModel:
-        """Return `model`, and refuse a run of `train`, which has no language model."""
+    def language_model(self, quantize: str = "") -> LanguageModel:
+        """Return `model`, or a quantised one. Refuse a run of `train`, which has no language model."""
         if self._description.identity.kind != "finetune":
             raise Error(f"{self.out} holds a module from train, and no language model. Use open_run(out, module).")
-        return self.model
+        return model_in(self._best(), self._description, quantize) if quantize else self.model
 
     def evaluate(
         self,
@@ -160,7 +160,8 @@ class Run(Shown):
             raise Error("This run has no adapter, as it was made without lora=. Save it whole, with run.model.save.")
         base = weights.model_folder(checkpoint)
         provenance = _provenance(checkpoint, self._description)
-        write_adapter(path, trained, self._description.settings["lora"], base, provenance)
+        rank = self._description.settings["lora"]
+        write_adapter(path, trained, rank, base, provenance, began_on_the_hub(self._description))
         return path
 
     def plot(self) -> "Picture":
@@ -237,10 +238,10 @@ class Run(Shown):
         return Card(f"Run: {self._description.identity.title}", [*rows, ("folder", str(folder))])
 
 
-def model_in(checkpoint: Checkpoint, description: Description | None = None) -> LanguageModel:
+def model_in(checkpoint: Checkpoint, description: Description | None = None, quantize: str = "") -> LanguageModel:
     """Load the language model from a checkpoint of `finetune`. Only its run's `description` has the data's name."""
     description = description or checkpoint.description
-    module = weights.read_language_module(checkpoint)
+    module = weights.read_language_module(checkpoint, quantize)
     tokenizer = Tokenizer.from_folder(weights.model_folder(checkpoint))
     model = LanguageModel(module, tokenizer, description.identity.title)
     model.provenance = _provenance(checkpoint, description)

@@ -19,10 +19,12 @@ from ..errors import Error, notice
 from ..events import History
 from ..files import Content, Name, file_content, json_content
 from ..generation.sampling import Sampling
-from ..model.adapters import adapter_files, is_same_base
+from ..model.adapters import adapter_files, is_same_base, is_text_alone
 from ..model.base import CausalModel
-from ..model.folder import BASE, CARD, CONFIG, WEIGHT_FILES, read_config, save_folder
+from ..model.folder import BASE, CARD, CONFIG, WEIGHT_FILES, model_files, read_config, save_folder
+from ..model.frozen import Frozen
 from ..model.hub import HubModel, fetch
+from ..model.reading import load_module
 from ..runs.description import Description
 from ..runs.folder import owning_run
 from ..settings import DIALOGUE
@@ -116,15 +118,15 @@ class Provenance:
         )
 
 
-def saved_dtype(name: object, module: CausalModel) -> torch.dtype | None:
+def saved_dtype(name: object, module: CausalModel) -> torch.dtype:
     """Return the type that `save` was asked for, or refuse one that cannot hold the weights."""
     if name is None:
-        return None
+        return torch.float32
     if not isinstance(name, str) or name not in _DTYPES:
         raise Error(f"dtype must be 'fp32', 'bf16' or 'fp16', not {name!r:.80}.")
     limit = torch.finfo(_DTYPES[name]).max
     for key, weight in module.stored_weights().items():
-        if max(weight.max(), -weight.min()) > limit:
+        if weight.is_floating_point() and max(weight.max(), -weight.min()) > limit:
             raise Error(f"{key} has values beyond {limit:,.0f}, the largest in {name}. Pass dtype='bf16'.")
     return _DTYPES[name]
 
@@ -159,22 +161,37 @@ def companions(folder: Path, turns: TurnFormat, provenance: Provenance, is_adapt
     return files
 
 
-def write_adapter(folder: Path, trained: Mapping[str, Tensor], rank: int, base: Path, provenance: Provenance) -> None:
-    """Save the `trained` tensors as an adapter. Unless the Hub has the model in `base`, a copy of it goes too."""
+def write_adapter(
+    folder: Path, trained: Mapping[str, Tensor], rank: int, base: Path, provenance: Provenance, is_from_hub: bool
+) -> None:
+    """Save the `trained` tensors as an adapter. Unless the Hub has the model in `base`, a copy of it goes too.
+
+    `is_from_hub` says that the run itself fetched its model, so that the weights need no comparing.
+    """
     config = read_config(base)
     tokenizer = Tokenizer.from_folder(base)
     hub = provenance.base
     copied: dict[str, Content] = {}
-    if hub and _hub_has(hub, base):
+    if hub and _hub_has(hub, None if is_from_hub else base):
         files = adapter_files(trained, config, rank, hub.name, hub.revision)
     else:
         # peft takes only a path from the working folder. This one tells nothing of where the adapter was saved.
         files = adapter_files(trained, config, rank, f"./{folder.resolve().name}/{BASE}", None)
-        copied = {f"{BASE}/{name}": file_content(base / name) for name in (WEIGHT_FILES[0], *tokenizer.files(), CONFIG)}
+        copied = {f"{BASE}/{name}": content for name, content in _copy_of(base, tokenizer).items()}
         copied |= {f"{BASE}/{name}": content for name, content in _without_paths(tokenizer).items()}
         provenance = replace(provenance, base=None)
     beside = companions(folder, turn_format(tokenizer, config.speakers, config.segments), provenance, is_adapter=True)
     save_folder(folder, copied | tokenizer.files() | beside | files, "LoRA")
+
+
+def _copy_of(base: Path, tokenizer: Tokenizer) -> dict[str, Content]:
+    """Return the files of a run's frozen model, in a form that transformers opens."""
+    config = read_config(base)
+    if not config.is_narrow:
+        return {name: file_content(base / name) for name in (WEIGHT_FILES[0], *tokenizer.files(), CONFIG)}
+    module = load_module(base, wide=False, mapped=True)
+    has_merged = any(isinstance(each, Frozen) and each.merged_a is not None for each in module.modules())
+    return model_files(module, tokenizer, torch.float32 if has_merged else getattr(torch, config.dtype))
 
 
 def _without_paths(tokenizer: Tokenizer) -> dict[str, Content]:
@@ -186,12 +203,13 @@ def _without_paths(tokenizer: Tokenizer) -> dict[str, Content]:
     return {TOKENIZER_CONFIG: json_content({key: value for key, value in config.items() if key not in paths})}
 
 
-def _hub_has(model: HubModel, base: Path) -> bool:
-    """Return True if peft would find the weights of `base` under the name of `model`."""
+def _hub_has(model: HubModel, base: Path | None) -> bool:
+    """Return True if peft would find the run's model under the name of `model`. Any `base` is compared with that."""
     if model.subfolder:  # an adapter's config cannot name one
         return False
     try:
-        return is_same_base(base, fetch(model))
+        folder = fetch(model, weights=base is not None)
+        return is_text_alone(folder) and (base is None or is_same_base(base, folder))
     except Error:
         return False
 

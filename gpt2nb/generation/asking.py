@@ -58,7 +58,7 @@ def choice_losses(
     if longest > module.window // 2:
         raise Error(f"A choice has {longest:,} tokens, and the most is {module.window // 2:,}. Shorten it.")
     prompt = turns.fitted(history, module.window - longest)
-    at_once = max(1, _CHOICE_TOKENS_AT_ONCE // longest)
+    at_once = max(1, _CHOICE_TOKENS_AT_ONCE // longest) if module.takes_masks else 1
     losses = []
     for start in range(0, len(replies), at_once):
         found = _branch_losses(module, turns, prompt, replies[start : start + at_once], fixed=sync is not None)
@@ -88,7 +88,8 @@ def _branch_losses(
 
     branch = as_row(branches)[0]
     is_visible = ((branch == 0) | (branch == branch[:, None])).tril()
-    inputs = as_row(ids), as_row(positions), as_row(segments) if segments else None, is_visible[None, None]
+    mask = is_visible[None, None] if len(replies) > 1 else None
+    inputs = as_row(ids), as_row(positions), as_row(segments) if segments else None, mask
     device = module.device
     hidden = module.hidden_states(*(None if each is None else each.to(device) for each in inputs))[0]  # type: ignore[arg-type]
     logits = module.logits(hidden[torch.tensor(predictors).to(device)]).float()

@@ -10,7 +10,8 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from ..model.base import CausalModel, padding_mask
-from ..model.output import OutputLayer, compute_dtype
+from ..model.matrix import compute_dtype
+from ..model.output import output_layer
 from .replay import Replayed
 
 # With fixed shapes, sizes are rounded up to these, so that prompts of similar length share a compiled program.
@@ -76,9 +77,9 @@ class KVCache:
         self._masked = fixed or min(lengths) < self._width
         self._keep = (torch.arange(self.room) >= self._padding).to(module.device)
         self._layers = [_Layer(self) for _ in module.blocks]
-        dtype = compute_dtype(module.output_weight)
+        dtype = compute_dtype(torch.empty(0, dtype=module.dtype, device=module.device))
         is_half = dtype.itemsize < torch.float32.itemsize
-        self._logits = OutputLayer(module.output_weight, dtype).logits if is_half else module.logits
+        self._logits = output_layer(module.output_weight, dtype).logits if is_half else module.logits
         self._next_token: Callable[[Tensor], Tensor] = self._forward
         if fixed and more >= _WORTH_RECORDING and Replayed.suits(module):
             self._next_token = Replayed(self._forward)
@@ -165,6 +166,33 @@ class KVCache:
         mask = None if is_plain else padding_mask(self._keep[:, : self.visible], self.slots)
         hidden = self._module.hidden_states(ids, positions, segments, mask, caches=self._layers)
         return self._logits(hidden[:, -1])
+
+
+class OwnCaches:
+    """Does a `KVCache`'s work for a model that remembers more than keys and values, such as a convolution's inputs.
+
+    Such a model cannot pass over padding, so each row runs alone, with the cache that the model makes for itself.
+    """
+
+    def __init__(self, module: CausalModel) -> None:
+        self._module = module
+        self._states: list[dict[str, object]] = []
+
+    def start(self, prompts: Sequence[Feed], prefix: Prefix | None = None) -> Tensor:
+        self._states = [{} for _ in prompts]
+        return self.feed(prompts)
+
+    def feed(self, newest: Sequence[Feed]) -> Tensor:
+        module = self._module
+        rows = [torch.tensor([row.ids], device=module.device) for row in newest]
+        hidden = [module.continued(ids, state)[:, -1] for ids, state in zip(rows, self._states)]
+        return module.logits(torch.cat(hidden))
+
+    def select(self, rows: list[int]) -> None:
+        self._states = [self._states[row] for row in rows]
+
+    def close(self) -> None:
+        self._states = []
 
 
 def _common_start(prompts: Sequence[Feed]) -> int:

@@ -38,7 +38,7 @@ def decoding(module: CausalModel, rows: int, tokens: int, spare: int, precision:
     the weights, which is kept for the next call.
     """
     embedding = module.output_weight
-    plain_cpu = embedding.device.type == "cpu" and embedding.dtype == torch.float32
+    plain_cpu = embedding.is_cpu and embedding.dtype == torch.float32 and not module.config.is_narrow
     if not plain_cpu or embedding.shape[1] ** 2 < _SMALL_MATRIX or torch.is_autocast_enabled("cpu"):
         yield module
         return

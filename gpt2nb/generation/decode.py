@@ -11,7 +11,7 @@ from ..display import MiB, counted
 from ..errors import Error
 from ..model.base import CausalModel
 from ..tokenizer import CUT, Tokenizer
-from .cache import Feed, KVCache, Prefix
+from .cache import Feed, KVCache, OwnCaches, Prefix
 from .sampling import Sampling
 
 ROWS_AT_ONCE = 16
@@ -148,9 +148,14 @@ def write(
     seeds = np.random.SeedSequence(seed).generate_state(len(prompts))
     if each_alone and sampling.seed is not None:
         seeds[:] = seeds[:1]
-    fixed = sync is not None or module.device.type != "cpu"
+    if sync and not module.takes_masks:
+        raise Error(
+            f"A {module.config.kind!r} model's cache changes its shape with each token, which a TPU would compile anew "
+            "each time. Generate on the CPU, by leaving `device` out."
+        )
+    fixed = module.takes_masks and (sync is not None or module.device.type != "cpu")
 
-    def fill(cache: KVCache, rows: list[_Row], steps: int) -> Iterator[tuple[int, str]]:
+    def fill(cache: KVCache | OwnCaches, rows: list[_Row], steps: int) -> Iterator[tuple[int, str]]:
         """Add up to `steps` tokens to each row."""
         for step in range(steps):
             unread = [row.unread(whole=step == 0) for row in rows]
@@ -174,7 +179,8 @@ def write(
         while left and rows:  # once for each filling of the window
             lengths = [row.slide(module.window) for row in rows]
             steps = min(left, module.window + 1 - max(lengths), max(_ROOM_AT_ONCE, *lengths))
-            with closing(KVCache(module, lengths, steps - 1, fixed)) as cache:
+            cache = KVCache(module, lengths, steps - 1, fixed) if module.takes_masks else OwnCaches(module)
+            with closing(cache):
                 yield from fill(cache, rows, steps)
             left -= steps
             rows = [row for row in rows if not row.text.ended]
@@ -199,7 +205,7 @@ def _batches(module: CausalModel, prompts: Sequence[Prompt], new_tokens: int) ->
     config = module.config
     keys_and_values = 2 * config.n_layer * config.n_embd
     while_reading = 3 * config.inner  # an MLP's activations
-    bytes_a_token = (keys_and_values + while_reading) * module.output_weight.element_size()
+    bytes_a_token = (keys_and_values + while_reading) * module.dtype.itemsize
     budget = max(_BATCH_BYTES, sum(each.nbytes for each in module.parameters()) // 2)
     first = 0
     longest = 0

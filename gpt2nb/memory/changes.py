@@ -6,6 +6,7 @@ from dataclasses import replace
 from typing import Any
 
 from ..errors import Error
+from ..setting_checks import QUANTIZATIONS
 from ..settings import PLANNED, resolve
 from ..training.job import Job
 from ..training.module_job import ModuleJob
@@ -17,7 +18,12 @@ Change = dict[str, Any]
 
 _USUAL_RANK = 8
 _SMALL_CHUNK = 128
-_SHORTER_CONTEXTS = (512, 256, 128, 64)
+_SHORTER_CONTEXTS = (1024, 512, 256, 128, 64)
+QUANTIZING_COSTS = {
+    "int8": "int8 raised SmolLM2-135M's perplexity by under 1%.",
+    "nf4": "NF4 raised SmolLM2-135M's perplexity by about a sixth before tuning. Larger models lose less.",
+}
+"""As measured in docs/memory.md."""
 
 
 def with_change(job: Job, change: Change) -> Job:
@@ -54,9 +60,11 @@ def leaner_changes(job: Job) -> Iterator[list[Change]]:
         [adafactor | in_backward | one_row],
     ]
     if isinstance(job, TextJob):
-        lora: Change = {"lora": _USUAL_RANK}
+        lora: Change = {"lora": job.settings.lora or _USUAL_RANK}
+        quantized = [lora | {"quantize": kind} for kind in QUANTIZATIONS]
         shorter = [{"context": context} for context in _SHORTER_CONTEXTS if context < job.width]
-        ladders += [[{"freeze": "embeddings"}], [lora], shorter, [lora | change for change in shorter]]
+        ladders += [[{"freeze": "embeddings"}], [lora], quantized, shorter]
+        ladders += [[base | change for change in shorter] for base in (lora, quantized[-1])]
 
     replanned = dict.fromkeys(PLANNED)
     for ladder in ladders:
@@ -84,10 +92,12 @@ def techniques(job: Job) -> dict[str, tuple[Change, Change]]:
     one_chunk = max(settings.micro_batch * job.width, chunk)
     blocks = settings.recompute or job.config.n_layer
     rank = settings.lora or _USUAL_RANK
+    bits = settings.quantize or QUANTIZATIONS[0]
     return found | {
         f"loss_chunk={chunk}": ({"loss_chunk": one_chunk}, {"loss_chunk": chunk}),
         f"recompute={blocks}": ({"recompute": 0}, {"recompute": blocks}),
-        f"lora={rank}": ({"lora": None}, {"lora": rank}),
+        f"lora={rank}": ({"lora": None, "quantize": None}, {"lora": rank, "quantize": None}),
+        f"quantize={bits!r}": ({"quantize": None}, {"quantize": bits}),
         "freeze='embeddings'": ({"freeze": None}, {"freeze": "embeddings"}),
         "shortlist=True": ({"shortlist": False}, {"shortlist": True}),
     }

@@ -26,6 +26,7 @@ _BINDER = Host(2 * GiB, 2 * GiB - _NOTEBOOKS_SHARE_ON_BINDER, cores=1)
 
 MACHINES = {
     "colab-t4": _colab("cuda", "Colab T4", 15360 * MiB, "fp16", host=int(12.7 * _GB), cores=2),
+    "kaggle-t4x2": replace(_colab("cuda", "Kaggle T4", 15360 * MiB, "fp16", 29 * _GB, 4), devices=2, platform="kaggle"),
     "l4": _colab("cuda", "Colab L4", 23034 * MiB, "bf16", host=53 * _GB, cores=12),
     "a100": _colab("cuda", "Colab A100", 40960 * MiB, "bf16", host=83 * _GB, cores=12),
     "tpu-v5e": replace(_V5E, backend=TorchTpuBackend.name),

@@ -7,14 +7,18 @@ from functools import cached_property
 from pathlib import Path
 from typing import NamedTuple
 
+import torch
+
 from ..display import Card, Shown, counted, size
 from ..errors import Error, OutOfMemory
+from ..model.outline import shapes_of
+from ..model.reading import bytes_on_the_way
 from ..runs.disks import Retention
 from ..runtime.backends import Backend
 from ..settings import as_arguments
 from ..training.job import Job
 from ..training.text_job import TextJob
-from .changes import Change, has_own_optimizer, leaner_changes, techniques, with_change
+from .changes import QUANTIZING_COSTS, Change, has_own_optimizer, leaner_changes, techniques, with_change
 from .forecast import Forecaster, passing, process_size
 from .naive import HABITS
 from .parts import bars, fine_size
@@ -83,8 +87,24 @@ class Plan(Shown):
     @property
     def host(self) -> int:
         """What the workers take of the host's memory. A device's weights pass through it."""
-        each = self.peak if self._in_host_memory else process_size(self.backend) + self.parts["weights"]
+        each = self.peak if self._in_host_memory else process_size(self.backend) + self._weights_on_the_way
         return each * self.backend.local_workers
+
+    @property
+    def _weights_on_the_way(self) -> int:
+        """The most weights that wait on the host. Narrow matrices go to the device one at a time."""
+        job = self.job
+        if not isinstance(job, TextJob) or not job.held_config.is_narrow:
+            return self.parts["weights"]
+        return bytes_on_the_way(job.held_config)
+
+    @property
+    def download(self) -> int:
+        """The size of a language model's files, which a model from the Hub takes in the cache."""
+        if not isinstance(self.job, TextJob):
+            return 0
+        config = self.job.config
+        return shapes_of(config.wide()).total * getattr(torch, config.dtype).itemsize
 
     @property
     def disk(self) -> int:
@@ -202,7 +222,9 @@ class Plan(Shown):
         """Say what to do about a plan that does not fit."""
         lines = [as_arguments(change) for change in self.alternatives]
         if lines:
-            return "\n    ".join(["Any one of these would fit:", *lines])
+            kinds = dict.fromkeys(change["quantize"] for change in self.alternatives if change.get("quantize"))
+            costs = "".join(f"\n{QUANTIZING_COSTS[kind]}" for kind in kinds)
+            return "\n    ".join(["Any one of these would fit:", *lines]) + costs
         return "Close other programs." if self.fits_by_swapping else "Choose a smaller model."
 
     def timing(self) -> str:
@@ -263,7 +285,8 @@ class Plan(Shown):
         rows += [(part, fine_size(count)) for part, count in self.parts.items()]
         if self.host != self.peak:
             rows.append(("host memory", size(self.host)))
-        rows += [("disk", size(self.disk)), ("time", self.timing())]
+        files = f" for the run, beside {size(self.download)} of the model's own files" if self.download else ""
+        rows += [("disk", size(self.disk) + files), ("time", self.timing())]
         return Card(f"{self.title}, on {self.backend.label}", rows, self._notes())
 
     def _repr_html_(self) -> str:
@@ -286,12 +309,14 @@ def _how(job: Job) -> str:
     """List the settings that decide the job's memory."""
     settings = job.settings
     has_chunks = isinstance(job, TextJob) and "logits" not in habits_of(job)
+    held = job.held_config if isinstance(job, TextJob) else None
     words = [
         settings.precision,
         "your optimizer" if has_own_optimizer(job) else settings.optimizer,
         "step in backward" if settings.step_in_backward else "",
         f"micro-batch {settings.micro_batch}",
         f"LoRA of rank {settings.lora}" if settings.lora else "",
+        f"frozen weights in {held.quantize or held.dtype}" if held and held.is_narrow else "",
         "embeddings frozen" if settings.freeze else "",
         "shortlist" if settings.shortlist else "",
         f"loss in chunks of {settings.loss_chunk:,}" if has_chunks else "",

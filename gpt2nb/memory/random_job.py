@@ -12,8 +12,8 @@ import torch
 from ..data.batches import Choices, TextBatch
 from ..errors import Error
 from ..model.config import Config
-from ..model.folder import random_module
 from ..model.hub import config_of
+from ..model.outline import random_module
 from ..runs.checkpoints import Checkpoint
 from ..runtime.backends import Backend
 from ..runtime.worker import Worker
@@ -59,7 +59,7 @@ class RandomJob(TextJob):
     """Those of the naive recipe that it has."""
 
     def build(self, worker: Worker, checkpoint: Checkpoint | None) -> ModelInTraining:
-        objective = text_objective(worker, random_module(self.config), self.settings)
+        objective = text_objective(worker, random_module(self.held_config), self.settings)
         return ModelInTraining(with_habits(objective, self.habits), files=lambda: nullcontext({}))
 
 
@@ -73,6 +73,7 @@ def random_job(
 ) -> RandomJob:
     """Check the settings against the model, and make its job. Rows are `width` tokens long, by default the context."""
     config = with_head(config, given.head)
+    given = given if habits else with_quantize(given, config)
     if habits and config.head == "double":
         raise Error("The naive recipe has one head only. Leave `head` out.")
     if "logits" in habits and given.shortlist:
@@ -122,6 +123,16 @@ def with_head(config: Config, head: str) -> Config:
     if head != "lm" and config.kind != "gpt2":
         raise Error(f"head={head!r} is for GPT-2, and this is a {config.kind!r} model. Leave `head` out.")
     return replace(config, head=head)
+
+
+def with_quantize(given: Settings, config: Config) -> Settings:
+    """Return the settings with `quantize` as the model has it already, and refuse what cannot learn so."""
+    if given.quantize and config.quantize not in ("", given.quantize):
+        raise Error(f"The model is already quantised to {config.quantize}. Leave `quantize` out, or load it anew.")
+    quantize = given.quantize or config.quantize or None
+    if quantize and not given.lora:
+        raise Error(f"Weights in {quantize} cannot learn, but an adapter on top of them can. Pass lora=16 as well.")
+    return replace(given, quantize=quantize)
 
 
 def checked_context(context: int, config: Config) -> int:

@@ -21,7 +21,7 @@ from torch.utils._python_dispatch import _disable_current_modes
 from ..data.batches import TextBatch
 from ..model.base import CausalModel
 from ..model.config import Config
-from ..model.folder import outline_of
+from ..model.outline import outline_of
 from ..model.state import trainable
 from ..runtime.tpu_free import TpuFree
 from ..runtime.worker import Worker
@@ -102,7 +102,7 @@ def _structure_of(job: TextJob) -> _Structure:
         loss_chunk=_PRIMES["scored"],
         recompute=1,
     )
-    config = replace(job.config, n_layer=len(_BLOCKS), untrained=False, single_turn=False)
+    config = replace(job.held_config, n_layer=len(_BLOCKS), untrained=False, single_turn=False)
     return _Structure(config, traced_settings, habits, on_cpu)
 
 
@@ -110,7 +110,7 @@ def _record(structure: _Structure) -> TextTrace:
     config = structure.config
     settings = resolve(structure.settings, examples=1)
     examples = _PartlyScored(config, _PRIMES["tokens"], settings.candidates)
-    outline = outline_of(config).float()
+    outline = outline_of(config)
     outline.config = replace(config, n_positions=_PRIMES["tokens"])  # or it would refuse rows that long
     as_on_device = nullcontext() if structure.on_cpu else _AsOnAccelerator("attention" not in structure.habits)
     with on_fake_tensors(), attention_kernel(structure.habits), as_on_device:

@@ -15,21 +15,12 @@ from ..files import MALFORMED, Content, json_content
 from ..tensorfile import tensor_content
 from .base import CausalModel
 from .config import Config, own_fields, read_json
-from .folder import (
-    ADAPTER_CONFIG,
-    ADAPTER_WEIGHTS,
-    BASE,
-    EXTRAS,
-    HEAD,
-    Stored,
-    first_file,
-    our_name,
-    read_config,
-    read_weights,
-    stored_tensors,
-)
+from .folder import ADAPTER_CONFIG, ADAPTER_WEIGHTS, BASE, CONFIG, EXTRAS, first_file, read_config
+from .frozen import Frozen, widened_layer
 from .grow import grow_vocabulary
-from .lora import as_projection
+from .lora import add_correction
+from .outline import outline_of
+from .stored import HEAD, Stored, are_equal, our_name, read_weights, stored_weights
 
 # peft's names for its tensors
 _PREFIX = "base_model.model."
@@ -91,20 +82,37 @@ def adapter_files(
 
 
 def is_same_base(ours: Path, theirs: Path) -> bool:
-    """Return True if two folders hold the same weights, apart from the embeddings of our new tokens."""
+    """Return True if `ours` holds the weights of `theirs`, perhaps quantised, apart from those of our new tokens."""
     config = read_config(ours)
-    other = stored_tensors(theirs)
+    outline = outline_of(config)
+    other = stored_weights(theirs, outline)
     first, end = config.new_tokens or (config.vocab_size, config.vocab_size)
-    for name, stored in stored_tensors(ours).items():
+    for name, stored in stored_weights(ours, outline).items():
+        if name.endswith((".scales", ".levels")):  # which are compared with their codes
+            continue
         if name not in other:
             return False
-        mine = stored.read()
-        published = other[name].read()
+        mine = stored.copied()
+        published = other[name].copied()
+        if not mine.is_floating_point():
+            mine, published = _both_quantized(stored, published, config)
         is_embedding = len(mine) == config.vocab_size
         parts = [slice(first), slice(end, len(mine))] if is_embedding else [slice(None)]
-        if not all(torch.equal(mine[part], published[part]) for part in parts):
+        if not all(are_equal(mine[part], published[part]) for part in parts):
             return False
     return True
+
+
+def _both_quantized(codes: Stored, published: Tensor, config: Config) -> tuple[Tensor, Tensor]:
+    """Return the values that stored codes stand for, and those that a published matrix has once it is quantised."""
+    theirs = Frozen(config.kind == "gpt2", weight=published).quantize(config.quantize).matrix
+    ours = theirs._replace(weight=codes.copied(), scales=codes.file[codes.key.removesuffix("weight") + "scales"])
+    return ours.widened(slice(None)), theirs.widened(slice(None))
+
+
+def is_text_alone(folder: Path) -> bool:
+    """Return False for a model that also sees images, whose layers have other names in peft than here."""
+    return "text_config" not in read_json(folder / CONFIG)
 
 
 class Adapter:
@@ -183,11 +191,12 @@ class Adapter:
                 grow_vocabulary(module, len(weight))
             if name not in dict(module.named_parameters()):
                 raise self._unsupported(f"holds {stored.key}")
+            widened_layer(module, name.rpartition(".")[0])
             is_embedding_alone = _is_tied(module) and name == module.embedding_name and tied_head is None
             if is_embedding_alone and not torch.equal(weight, module.output_weight):
                 raise self._unsupported(_UNTIES)
             module.get_parameter(name).copy_(weight)
-        if tied_head and not torch.equal(tied_head.read(), module.output_weight):
+        if tied_head and not are_equal(tied_head.read(), module.output_weight):
             raise self._unsupported(_UNTIES)
 
     def _replace_token_rows(self, module: CausalModel, owner: str, rows: Stored) -> None:
@@ -199,7 +208,8 @@ class Adapter:
             by_layer = {name.replace("embed_out", "lm_head").rpartition(".")[2]: each for name, each in ids.items()}
             ids = by_layer[owner.rpartition(".")[2]]
         grow_vocabulary(module, max(ids) + 1)
-        module.get_parameter(our_name(f"{owner}.weight"))[ids] = rows.read()
+        weight = module.get_parameter(our_name(f"{owner}.weight"))
+        weight[ids] = rows.read().to(weight.dtype)
 
     def _add_correction(self, module: CausalModel, name: str, tensors: Mapping[str, Stored]) -> None:
         """Add the low-rank correction that the tensor `name` belongs to. A matrix B is added with its A."""
@@ -210,7 +220,7 @@ class Adapter:
         if part in ("A.weight", "embedding_A"):
             a = tensors[name].read()
             b = tensors[f"{owner}.lora_{part.replace('A', 'B')}"].read()
-            as_projection(layer).addmm_(a.t(), b.t(), alpha=self._scale(owner, rank=len(a)))
+            add_correction(layer, a.t(), b.t() * self._scale(owner, rank=len(a)))
         elif part == "B.bias":
             rank = len(tensors[f"{owner}.lora_A.weight"].read())
             layer.get_parameter("bias").add_(tensors[name].read(), alpha=self._scale(owner, rank))

@@ -13,13 +13,9 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from ..errors import Error
-from ..files import Content, json_content
-from ..tensorfile import tensor_content
-from ..tokenizer import IGNORED, Tokenizer
+from ..tokenizer import IGNORED
 from .config import Config
-
-LONGEST_SUM = 16384
-"""The greatest inner size of a matrix product. From 32,767 on, Apple's M1 and M2 get them wrong (pytorch#195163)."""
+from .matrix import LONGEST_SUM, Matrix, frozen_product
 
 
 class LayerCache(Protocol):
@@ -73,6 +69,20 @@ class CausalModel(nn.Module, ABC):
         """
 
     @property
+    def takes_masks(self) -> bool:
+        """Whether `hidden_states` takes positions, a mask and caches. If not, generation uses `continued`."""
+        return True
+
+    def continued(self, ids: Tensor, state: dict[str, object]) -> Tensor:
+        """Return the hidden states of `ids` (1, T) after the tokens that `state` remembers, and add them to it."""
+        raise NotImplementedError
+
+    @property
+    def dtype(self) -> torch.dtype:
+        """The type of its activations. Frozen weights may be held in a narrower one."""
+        return torch.float32 if self.config.is_narrow else self.output_weight.dtype
+
+    @property
     def window(self) -> int:
         """The most tokens that it reads at once."""
         return self.config.n_positions
@@ -112,17 +122,6 @@ class CausalModel(nn.Module, ABC):
         """Return the weights by the names that they have in a file, without any LoRA adapters."""
         return {name: each for name, each in self.state_dict(keep_vars=True).items() if ".lora_" not in name}
 
-    def files(self, tokenizer: Tokenizer, dtype: torch.dtype | None = None) -> dict[str, Content]:
-        """Return the files of a folder that transformers opens, by name. The weights are rounded to any `dtype`."""
-        config = self.current_config().to_json(tokenizer)
-        if dtype:
-            config["dtype"] = str(dtype).removeprefix("torch.")
-        return {
-            "model.safetensors": tensor_content(self.stored_weights(), dtype),
-            **tokenizer.files(),
-            "config.json": json_content(config),
-        }
-
     def places_of(self, ids: Tensor) -> Tensor:
         """Return the positions 0 to T - 1, or raise an error if the model cannot read so many tokens."""
         length = ids.shape[-1]
@@ -131,6 +130,8 @@ class CausalModel(nn.Module, ABC):
         return torch.arange(length, device=ids.device)
 
     def logits(self, hidden: Tensor) -> Tensor:
+        if self.output_weight.dtype != self.dtype:
+            return frozen_product(hidden.flatten(0, -2), Matrix(self.output_weight)).unflatten(0, hidden.shape[:-1])
         if hidden.device.type == "mps" and torch.is_grad_enabled():  # the backward pass sums over the vocabulary
             return torch.cat([F.linear(hidden, tile) for tile in self.output_weight.split(LONGEST_SUM)], -1)
         return F.linear(hidden, self.output_weight)
@@ -154,11 +155,11 @@ def causal_attention(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, dropo
     return F.scaled_dot_product_attention(q, k, v, mask, dropout, is_causal=is_causal, scale=scale)
 
 
-def attention_weights(q: Tensor, k: Tensor, scale: float) -> Tensor:
+def attention_weights(q: Tensor, k: Tensor, scale: float, mask: Tensor | None = None) -> Tensor:
     """Return how much each token takes from each one, as (B, heads, T, T). The fused kernel never stores this."""
     scores = q @ k.transpose(2, 3) * scale
-    future = torch.ones_like(scores[0, 0], dtype=torch.bool).triu(1)
-    return scores.masked_fill(future, -torch.inf).softmax(-1)
+    hidden = torch.ones_like(scores[0, 0], dtype=torch.bool).triu(1) if mask is None else ~mask
+    return scores.masked_fill(hidden, -torch.inf).softmax(-1)
 
 
 def padding_mask(keep: Tensor, queries: Tensor) -> Tensor:

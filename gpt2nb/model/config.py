@@ -7,6 +7,7 @@ from typing import Any, TypeVar
 
 from ..errors import Error
 from ..files import MALFORMED, damaged
+from ..setting_checks import QUANTIZATIONS
 from ..tokenizer import Tokenizer
 
 FORMAT = 1
@@ -52,35 +53,29 @@ class Config:
     """Whether it was tuned on single exchanges, so that `chat` must give it no earlier turns."""
     thinking: bool = False
     """Whether it was tuned on replies with reasoning, so that `chat` turns that on."""
+    dtype: str = "float32"
+    """The type in which its matrices and embeddings are held, in a file or in memory."""
+    quantize: str = ""
+    """"int8" or "nf4" if the matrices of its blocks are quantised."""
+
+    @property
+    def is_narrow(self) -> bool:
+        """Whether its weights are held in fewer than 32 bits, in which they cannot learn."""
+        return self.dtype != "float32" or bool(self.quantize)
+
+    def wide(self: C) -> C:
+        """Return the config of the same model with every weight in fp32."""
+        return replace(self, dtype="float32", quantize="")
 
     @property
     def computation(self) -> list[tuple[str, object]]:
         """The fields that identify the model in a stored run. Defaults are left out, so that a field can be added."""
-        defaults = asdict(Config(**{name: getattr(self, name) for name in _HOW_IT_WAS_TRAINED}))
+        defaults = asdict(Config(**{name: getattr(self, name) for name in (*_HOW_IT_WAS_TRAINED, "dtype")}))
         return sorted((name, value) for name, value in asdict(self).items() if value != defaults.get(name))
 
     @property
     def inner(self) -> int:
         return self.n_inner or 4 * self.n_embd
-
-    @property
-    def projections(self) -> list[tuple[int, int]]:
-        """The (inputs, outputs) of each matrix in one block."""
-        width = self.n_embd
-        return [(width, 3 * width), (width, width), (width, self.inner), (self.inner, width)]
-
-    @property
-    def shapes(self) -> list[tuple[int, ...]]:
-        """The shape of every parameter."""
-        width = self.n_embd
-        norm: list[tuple[int, ...]] = [(width,), (width,)]
-        block = [*norm, *norm, *self.projections, *((outputs,) for _, outputs in self.projections)]
-        head: list[tuple[int, ...]] = [(1, width), (1,)] if self.head == "double" else []
-        return [*self.embedding_shapes, *block * self.n_layer, *norm, *head]
-
-    @property
-    def embedding_shapes(self) -> list[tuple[int, ...]]:
-        return [(self.vocab_size, self.n_embd), (self.n_positions, self.n_embd)]
 
     @property
     def kind(self) -> str:
@@ -95,7 +90,8 @@ class Config:
 
     @classmethod
     def from_json(cls, stored: dict[str, Any], path: Path) -> "Config":
-        config = cls(**{key: stored[key] for key in _TRANSFORMERS_FIELDS if key in stored}, **own_fields(stored, path))
+        theirs = {key: stored[key] for key in _TRANSFORMERS_FIELDS if key in stored}
+        config = cls(**theirs, **own_fields(stored, path), **held_fields(stored))
         if stored.get("add_cross_attention") or config.activation_function not in (*_TANH_GELUS, "gelu"):
             raise Error(
                 f"{path} asks for cross-attention or an activation other than GELU, which gpt2nb's GPT-2 lacks. "
@@ -175,6 +171,16 @@ def own_fields(stored: dict[str, Any], path: Path) -> dict[str, Any]:
     except MALFORMED as error:
         raise damaged(path, error) from error
     return lists | {name: ours.get(name) is True for name in _FLAGS}
+
+
+def held_fields(stored: dict[str, Any]) -> dict[str, Any]:
+    """Read how a stored model's weights are held. Only the frozen model in a run's folder is ever quantised."""
+    dtype = stored.get("dtype") or stored.get("torch_dtype")
+    quantize = stored.get("gpt2nb", {}).get("quantize")
+    return {
+        "dtype": dtype if dtype in ("bfloat16", "float16") else "float32",
+        "quantize": quantize if quantize in QUANTIZATIONS else "",
+    }
 
 
 _MEDIUM = Config(n_layer=24, n_embd=1024, n_head=16)

@@ -1,23 +1,21 @@
-"""Reading and writing the weights of a Hugging Face folder."""
+"""The files of a Hugging Face folder: their names, the config, and writing them. reading.py loads the weights."""
 
-import zipfile
 from collections.abc import Iterable, Mapping
 from contextlib import suppress
-from dataclasses import replace
 from pathlib import Path
-from typing import NamedTuple
 
 import torch
-from torch import Tensor
 
 from ..errors import Error
-from ..files import MALFORMED, Content, damaged, replace_files
-from ..tensorfile import TensorFile
+from ..files import MALFORMED, Content, damaged, json_content, replace_files
+from ..tensorfile import tensor_content
+from ..tokenizer import Tokenizer
 from ..tokenizer_files import DEFINITION, SETTINGS, VOCABULARIES
 from .base import CausalModel
 from .config import Config, kind_of, read_json
-from .gpt2 import GPT2
-from .hf import Adapted, AdaptedConfig
+from .frozen import plain_weights
+from .hf_config import AdaptedConfig
+from .lora import frozen_weights
 
 CONFIG = "config.json"
 ADAPTER_CONFIG = "adapter_config.json"
@@ -33,31 +31,10 @@ BASE = "base"
 """The subfolder in which an adapter keeps a copy of its base model, if the Hub does not have that model."""
 EXTRAS = "gpt2nb.json"
 """The file that holds an adapter's turn format. peft would warn of unknown keys in its own config."""
-HEAD = "lm_head.weight"
-_OTHER_HEADS = ("lm_head.decoder.weight", "embed_out.weight")  # DialoGPT's name for it, and GPT-NeoX's
 _OTHER_WEIGHTS = ("model-*-of-*.safetensors", "pytorch_model-*-of-*.bin", *WEIGHT_FILES[1:], *ADAPTER_WEIGHTS[1:])
 """Patterns for the files of weights that gpt2nb never writes."""
 _MODEL_FILES = (CONFIG, WEIGHT_FILES[0], DEFINITION, *SETTINGS, *VOCABULARIES)
 _ADAPTER_FILES = (ADAPTER_CONFIG, ADAPTER_WEIGHTS[0], EXTRAS)
-_FLOATS = (torch.float32, torch.float16, torch.bfloat16, torch.float64)
-
-
-class Stored(NamedTuple):
-    """A tensor that is still on the disk."""
-
-    file: Mapping[str, Tensor]
-    key: str
-
-    def read(self) -> Tensor:
-        """Read the tensor, in fp32."""
-        tensor = self.file[self.key]
-        if tensor.dtype not in _FLOATS:
-            raise Error(
-                f"{self.key} is stored as {str(tensor.dtype).removeprefix('torch.')}, which is unsupported: gpt2nb "
-                "reads weights in fp32, fp16 or bf16. Use a version of the model that is not quantised."
-            )
-        # A pickle's tensors map its file, which must not stay in use.
-        return tensor.to(torch.float32, copy=not isinstance(self.file, TensorFile)).contiguous()
 
 
 def read_config(folder: Path) -> Config:
@@ -81,64 +58,23 @@ def shard_names(path: Path) -> list[str]:
         raise damaged(path, repr(error)) from error
 
 
-def outline_of(config: Config) -> CausalModel:
-    """Build a model on the meta device, where weights have shapes and take no memory."""
-    with torch.device("meta"):
-        return Adapted(config) if isinstance(config, AdaptedConfig) else GPT2(config)
+def model_files(module: CausalModel, tokenizer: Tokenizer, dtype: torch.dtype = torch.float32) -> dict[str, Content]:
+    """Return the files of a folder that transformers opens, by name. The weights are rounded to `dtype`."""
+    config = module.current_config().to_json(tokenizer)
+    if dtype != torch.float32:
+        config["dtype"] = str(dtype).removeprefix("torch.")
+    weights = tensor_content(plain_weights(module), dtype)
+    return {WEIGHT_FILES[0]: weights, **tokenizer.files(), CONFIG: json_content(config)}
 
 
-def random_module(config: Config) -> CausalModel:
-    return Adapted(config) if isinstance(config, AdaptedConfig) else GPT2(config).randomise()
-
-
-def load_module(folder: Path) -> CausalModel:
-    """Load the model in `folder`, on the CPU in fp32. Each tensor is read once and becomes the parameter."""
-    config = read_config(folder)
-    stored = stored_tensors(folder)
-    if "multiple_choice_head.summary.weight" in stored:
-        config = replace(config, head="double")
-    _require_as_many_blocks(folder, stored, config)
-    module = outline_of(config)
-    expected = module.state_dict()
-    if HEAD in stored and HEAD not in expected:
-        embedding = stored.setdefault(module.embedding_name, stored[HEAD])  # a file may hold a tied matrix as either
-        _require_tied(folder, embedding, stored[HEAD])
-    missing = [name for name in expected if name not in stored]
-    if missing:
-        more = f" and {len(missing) - 1} more weights" if len(missing) > 1 else ""
-        raise Error(f"{folder} lacks {missing[0]}{more}. Copy or download the model again, with its own config.json.")
-    weights = {}
-    for name, blank in expected.items():
-        weights[name] = stored[name].read()
-        if weights[name].shape != blank.shape:
-            raise Error(
-                f"{name} in {folder} has the shape {list(weights[name].shape)}, but config.json implies "
-                f"{list(blank.shape)}. Use the config.json that was saved with these weights."
-            )
-    module.load_state_dict(weights, assign=True)
-    return module.eval()
-
-
-def _require_as_many_blocks(folder: Path, stored: Mapping[str, Stored], config: Config) -> None:
-    """Check the number of blocks before building them."""
-    count = 0
-    for name in stored:
-        numbers = [int(part) for part in name.split(".") if part.isdecimal()]
-        if numbers:
-            count = max(count, numbers[0] + 1)
-    if count != config.n_layer:
-        raise Error(
-            f"{folder} holds {count} blocks, but config.json says n_layer={config.n_layer}. "
-            "Use the config.json that was saved with these weights."
-        )
-
-
-def _require_tied(folder: Path, embedding: Stored, head: Stored) -> None:
-    if head is not embedding and not torch.equal(embedding.read(), head.read()):
-        raise Error(
-            f"{head.key} in {folder} differs from the token embedding, but in this model they are one matrix. "
-            "The two came untied while it was trained; open it in transformers with tie_word_embeddings=False."
-        )
+def frozen_files(module: CausalModel, tokenizer: Tokenizer) -> dict[str, Content]:
+    """Return the files of the model that LoRA trains on, with its weights in the bits in which they are held."""
+    config = module.current_config()
+    stored = config.to_json(tokenizer)
+    if config.is_narrow:
+        stored |= {"dtype": config.dtype, "gpt2nb": config.own_json() | {"quantize": config.quantize}}
+    weights = tensor_content(frozen_weights(module))
+    return {WEIGHT_FILES[0]: weights, **tokenizer.files(), CONFIG: json_content(stored)}
 
 
 def save_folder(folder: Path, files: Mapping[str, Content], kind: str) -> None:
@@ -188,33 +124,3 @@ def _model_in(folder: Path) -> tuple[object, bool]:
     except Error:
         return "unnamed", False
     return kind_of(config), "gpt2nb" in config and "transformers_version" not in config
-
-
-def stored_tensors(folder: Path) -> dict[str, Stored]:
-    """Find the weights in `folder`, by our names for them, without reading them."""
-    first = first_file(folder, WEIGHT_FILES)
-    if first is None:
-        raise Error(f"{folder} has no weights. It needs model.safetensors or pytorch_model.bin, sharded or not.")
-    files = (read_weights(folder / shard) for shard in shard_names(first))
-    return {our_name(key): Stored(file, key) for file in files for key in file}
-
-
-def our_name(key: str) -> str:
-    """Return our name for the parameter that a file calls `key`."""
-    name = key.removeprefix("module.").removeprefix("_orig_mod.")  # left by DDP and torch.compile
-    if name in _OTHER_HEADS:
-        return HEAD
-    return "transformer." + name if name.startswith(("wte.", "wpe.", "h.", "ln_f.")) else name
-
-
-def read_weights(path: Path) -> Mapping[str, Tensor]:
-    """Open one file of weights, safetensors or pickle, without running any code from it."""
-    if path.suffix == ".safetensors":
-        return TensorFile(path)
-    try:
-        return dict(torch.load(path, map_location="cpu", weights_only=True, mmap=zipfile.is_zipfile(path)))
-    except Exception as error:  # a damaged pickle can raise nearly anything
-        raise Error(
-            f"{path} is damaged, or holds code as well as weights, which gpt2nb never runs. "
-            "Copy or download it again, or save the model as safetensors."
-        ) from error

@@ -119,7 +119,7 @@ class Transformer(nn.Module):
         embed = self.wte if lookup is None else partial(lookup, self.wte.weight)
         if positions is None:
             positions = torch.arange(ids.shape[1], device=ids.device)
-        x = embed(ids) + self.wpe(positions)
+        x = embed(ids) + self.wpe(positions)  # which widens a token embedding that is held in 16 bits
         if segments is not None:
             x = x + embed(segments)
         x = self.dropout(x)

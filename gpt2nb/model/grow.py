@@ -11,6 +11,7 @@ from ..tokenizer import Tokenizer
 from .base import CausalModel
 from .config import Config
 from .gpt2 import GPT2, INITIAL_STD, ChoiceHead
+from .matrix import Matrix
 
 
 @torch.no_grad()
@@ -24,7 +25,7 @@ def grow_vocabulary(module: CausalModel, size: int) -> None:
         return
     for each in module.embeddings:
         old = each.weight
-        new = old.mean(0).expand(size - len(old), -1)
+        new = Matrix(old).mean_row().to(old.dtype).expand(size - len(old), -1)
         each.weight = nn.Parameter(torch.cat([old, new]), old.requires_grad)
         setattr(each, "num_embeddings" if isinstance(each, nn.Embedding) else "out_features", size)
     module.config = replace(module.config, vocab_size=size)
@@ -38,7 +39,7 @@ def add_new_tokens(module: CausalModel, ids: range) -> None:
     config = module.config.with_new_tokens(ids)
     grow_vocabulary(module, config.vocab_size)
     for each in module.embeddings:
-        each.weight[ids.start : ids.stop] = each.weight[: ids.start].mean(0)
+        each.weight[ids.start : ids.stop] = Matrix(each.weight[: ids.start]).mean_row()
     module.config = config
 
 
@@ -64,12 +65,12 @@ def grow_into(module: CausalModel, config: Config, seed: int) -> None:
     new_segments = () if module.segments else config.segments
     grow_vocabulary(module, config.vocab_size)
     if new_segments:  # they may lie in spare rows of the embedding, whose values are arbitrary
-        mean = module.output_weight[: min(new_segments)].mean(0)
+        mean = Matrix(module.output_weight[: min(new_segments)]).mean_row()
         for segment in new_segments:  # segments that start alike would tell the model nothing
             module.output_weight[segment] = mean + INITIAL_STD * torch.randn(config.n_embd, generator=generator)
     if isinstance(module, GPT2):
         _fit_head(module, config, generator)
-    module.config = config
+    module.config = replace(config, dtype=module.config.dtype, quantize=module.config.quantize)
 
 
 def _fit_head(module: GPT2, config: Config, generator: torch.Generator) -> None:

@@ -1,48 +1,16 @@
 """LoRA: the block matrices stay frozen, and each learns a correction of low rank. New tokens learn their embeddings."""
 
-from collections.abc import Mapping
+from collections.abc import Collection, Iterator, Mapping
 from dataclasses import replace
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from ..tensorfile import Deferred
 from .base import CausalModel
+from .frozen import Frozen, matrices
 from .gpt2 import Projection
-
-
-class LowRankProjection(nn.Module):
-    """A `Projection` whose weight is in effect `weight + lora_a @ lora_b`. In peft's terms, alpha equals the rank."""
-
-    def __init__(self, base: Projection | nn.Linear, rank: int, generator: torch.Generator) -> None:
-        super().__init__()
-        self.weight = base.weight
-        self.bias = base.bias
-        inputs, outputs = as_projection(base).shape
-        bound = inputs**-0.5
-        start = torch.empty(inputs, rank).uniform_(-bound, bound, generator=generator)
-        self.lora_a = nn.Parameter(start.to(base.weight.device))
-        self.lora_b = nn.Parameter(torch.zeros(rank, outputs).to(base.weight.device))
-
-    def forward(self, x: Tensor) -> Tensor:
-        flat = x.flatten(0, -2)
-        return torch.addmm(self.frozen(flat), flat @ self.lora_a, self.lora_b).unflatten(0, x.shape[:-1])
-
-    def frozen(self, x: Tensor) -> Tensor:
-        return torch.addmm(self.bias, x, self.weight)
-
-
-class LowRankLinear(LowRankProjection):
-    """A `LowRankProjection` for an `nn.Linear`, whose weight is transposed."""
-
-    def frozen(self, x: Tensor) -> Tensor:
-        return F.linear(x, self.weight, self.bias)
-
-
-def as_projection(layer: nn.Module) -> Tensor:
-    """Return a view of a layer's weight as (inputs, outputs)."""
-    weight = layer.get_parameter("weight")
-    return weight.t() if isinstance(layer, nn.Linear) else weight
 
 
 class NewRows(nn.Module):
@@ -51,8 +19,8 @@ class NewRows(nn.Module):
     def __init__(self, weight: Tensor, first: int, end: int) -> None:
         super().__init__()
         self.first = first
-        self.rows = nn.Parameter(weight[first:end].detach().clone())
-        self.before_training = self.rows.detach().clone()
+        self.before_training = weight[first:end].detach().clone()
+        self.rows = nn.Parameter(self.before_training.to(torch.float32, copy=True))
 
     @torch.no_grad()
     def write_into(self, weight: Tensor) -> None:
@@ -64,6 +32,15 @@ class NewRows(nn.Module):
         is_new = (places >= 0) & (places < len(self.rows))
         zeros = F.embedding(places.clamp(0, len(self.rows) - 1), self.rows - self.rows.detach())
         return embedded + zeros * is_new[..., None]
+
+    def untrained(self, weight: Tensor) -> Deferred:
+        """Return the whole embedding as it was before these rows were written into it."""
+
+        def pieces() -> Iterator[Tensor]:
+            on_cpu = weight.detach().cpu()
+            yield from (on_cpu[: self.first], self.before_training, on_cpu[self.first + len(self.rows) :])
+
+        return Deferred(tuple(weight.shape), weight.dtype, pieces)
 
 
 def new_rows(embedding: nn.Module) -> NewRows | None:
@@ -77,29 +54,31 @@ def write_new_rows(module: CausalModel) -> None:
             rows.write_into(embedding.weight)
 
 
-def frozen_weights(module: CausalModel) -> dict[str, Tensor]:
+def frozen_weights(module: CausalModel) -> dict[str, Tensor | Deferred]:
     """Return a LoRA model's weights as they were before training, which writes the new rows into the embeddings."""
-    weights = module.stored_weights()
+    weights: dict[str, Tensor | Deferred] = dict(module.stored_weights())
     for embedding in module.embeddings:
         if rows := new_rows(embedding):
             name = next(name for name, each in weights.items() if each is embedding.weight)
-            weights[name] = embedding.weight.detach().to("cpu", copy=True)
-            weights[name][rows.first : rows.first + len(rows.rows)] = rows.before_training
+            weights[name] = rows.untrained(embedding.weight)
     return weights
 
 
-def add_lora(module: CausalModel, rank: int, seed: int) -> None:
-    """Give an adapter to each matrix in the blocks that is not frozen, and freeze all else but a ranking head."""
-    learning = {each for each in module.parameters() if each.requires_grad}
+def add_lora(module: CausalModel, rank: int, seed: int, left_out: Collection[str] = ()) -> None:
+    """Give an adapter to each matrix in the blocks, but for those `left_out`. Freeze all else but a ranking head."""
     head = set(module.ranking_head.parameters()) if module.ranking_head else set()
     for parameter in set(module.parameters()) - head:
         parameter.requires_grad_(False)
     generator = torch.Generator().manual_seed(seed)
-    for parent in [each for block in module.blocks for each in block.modules()]:
-        for name, child in parent.named_children():
-            if isinstance(child, Projection | nn.Linear) and child.weight in learning:
-                kind = LowRankProjection if isinstance(child, Projection) else LowRankLinear
-                setattr(parent, name, kind(child, rank, generator))
+    for name, layer in matrices(module).items():
+        frozen = Frozen.of(layer)
+        module.set_submodule(name, frozen)
+        if f"{name}.weight" not in left_out:
+            outputs, inputs = frozen.matrix.shape
+            bound = inputs**-0.5
+            start = torch.empty(inputs, rank).uniform_(-bound, bound, generator=generator)
+            frozen.lora_a = nn.Parameter(start.to(frozen.weight.device))
+            frozen.lora_b = nn.Parameter(torch.zeros(rank, outputs).to(frozen.weight.device))
     freeze_embeddings(module)
 
 
@@ -114,27 +93,38 @@ def freeze_embeddings(module: CausalModel) -> None:
             embedding.lora_tokens = NewRows(embedding.weight, *module.config.new_tokens)
 
 
+@torch.no_grad()
+def add_correction(layer: nn.Module, a: Tensor, b: Tensor) -> None:
+    """Add `a @ b`, which is (inputs, outputs), to a layer's weight."""
+    if isinstance(layer, Frozen):
+        layer.merge(a, b)
+        return
+    weight = layer.float().get_parameter("weight")
+    is_by_inputs = isinstance(layer, Projection | nn.Embedding)
+    (weight if is_by_inputs else weight.t()).addmm_(a, b)
+
+
+def _adapted_layers(trained: Mapping[str, Tensor]) -> list[str]:
+    return [name.removesuffix(".lora_a") for name in trained if name.endswith(".lora_a")]
+
+
 def subtract_lora(module: CausalModel, trained: Mapping[str, Tensor]) -> None:
     """Make a model into which an adapter was merged compute as it did before, without changing its weights."""
-    for owner in (name.removesuffix(".lora_a") for name in trained if name.endswith(".lora_a")):
-        merged = module.get_submodule(owner)
-        assert isinstance(merged, Projection | nn.Linear)
-        kind = LowRankProjection if isinstance(merged, Projection) else LowRankLinear
-        undoing = kind(merged, 1, torch.Generator())
-        undoing.lora_a = nn.Parameter(trained[f"{owner}.lora_a"])
-        undoing.lora_b = nn.Parameter(-trained[f"{owner}.lora_b"])
-        module.set_submodule(owner, undoing)
+    for name in _adapted_layers(trained):
+        frozen = Frozen.of(module.get_submodule(name))
+        frozen.merge(trained[f"{name}.lora_a"], -trained[f"{name}.lora_b"])
+        module.set_submodule(name, frozen)
 
 
 @torch.no_grad()
 def merge_lora(module: CausalModel, trained: Mapping[str, Tensor]) -> None:
-    """Fold what a LoRA run trained into the plain model that it started from."""
+    """Fold what a LoRA run trained into the model that it started from."""
+    for name in _adapted_layers(trained):
+        add_correction(module.get_submodule(name), trained[f"{name}.lora_a"], trained[f"{name}.lora_b"])
     for name, parameter in module.named_parameters():
-        owner, _, kind = name.rpartition(".")
+        rows = f"{name.rpartition('.')[0]}.lora_tokens.rows"
         if name in trained:
             parameter.copy_(trained[name])
-        elif kind == "weight" and f"{owner}.lora_a" in trained:
-            as_projection(module.get_submodule(owner)).addmm_(trained[f"{owner}.lora_a"], trained[f"{owner}.lora_b"])
-        elif f"{owner}.lora_tokens.rows" in trained:
-            parameter[slice(*module.config.new_tokens)] = trained[f"{owner}.lora_tokens.rows"]
+        elif rows in trained:
+            parameter[slice(*module.config.new_tokens)] = trained[rows]
     module.config = replace(module.config, new_tokens=())

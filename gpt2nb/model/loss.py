@@ -12,9 +12,9 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from ..tokenizer import IGNORED
-from .base import LONGEST_SUM
 from .lora import NewRows
-from .output import OutputLayer, compute_dtype, without_autocast
+from .matrix import LONGEST_SUM, compute_dtype, without_autocast
+from .output import output_layer
 
 
 def chunked_loss(
@@ -68,7 +68,7 @@ def _sum_chunks(
     total = torch.zeros((), device=hidden.device)
     hidden_gradients = []
     with without_autocast(hidden):
-        layer = OutputLayer(weight, dtype)
+        layer = output_layer(weight, dtype)
         chunks = zip(
             hidden.to(dtype).split(chunk),
             targets[:, None].clamp(min=0).split(chunk),

@@ -1,30 +1,19 @@
 """The output layer's weights, made ready for many products in the current precision."""
 
-from contextlib import AbstractContextManager, nullcontext
-
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from .base import LONGEST_SUM
+from .matrix import LONGEST_SUM, Matrix
 
 _ALIGNMENT = 64  # tensor cores need multiples of 8 and do best with 64, and GPT-2's vocabulary is odd
 _CPU_TILE = 256  # ids a thread
 
 
-def compute_dtype(tensor: Tensor) -> torch.dtype:
-    """Return the type in which products with `tensor` are made: autocast's if that is on, and else its own."""
-    kind = tensor.device.type
-    return torch.get_autocast_dtype(kind) if _autocasts(kind) else tensor.dtype
-
-
-def without_autocast(tensor: Tensor) -> AbstractContextManager[object]:
-    kind = tensor.device.type
-    return torch.autocast(kind, enabled=False) if _autocasts(kind) else nullcontext()
-
-
-def _autocasts(kind: str) -> bool:
-    return torch.amp.is_autocast_available(kind) and torch.is_autocast_enabled(kind)
+def output_layer(weight: Tensor, dtype: torch.dtype) -> "OutputLayer":
+    """Make the layer that suits how `weight` is held, for products in `dtype`."""
+    kind = NarrowOutputLayer if weight.itemsize < torch.float32.itemsize else OutputLayer
+    return kind(weight, dtype)
 
 
 class OutputLayer:
@@ -41,11 +30,14 @@ class OutputLayer:
         self._mean: Tensor | None = None
         self._padding: Tensor | None = None
         if dtype.itemsize < torch.float32.itemsize:
-            extra = -self.vocabulary % _ALIGNMENT
-            self._mean = weight.mean(0, dtype=torch.float32)
-            tiles = [(tile - self._mean).to(dtype) for tile in weight.split(LONGEST_SUM)]
-            self._matrix = torch.cat([*tiles, weight.new_zeros(extra, weight.shape[1], dtype=dtype)])
-            self._padding = F.pad(weight.new_zeros(self.vocabulary, dtype=dtype), (0, extra), value=-torch.inf)
+            self._prepare_half_precision(weight)
+
+    def _prepare_half_precision(self, weight: Tensor) -> None:
+        extra = -self.vocabulary % _ALIGNMENT
+        self._mean = weight.mean(0, dtype=torch.float32)
+        tiles = [(tile - self._mean).to(self.dtype) for tile in weight.split(LONGEST_SUM)]
+        self._matrix = torch.cat([*tiles, weight.new_zeros(extra, weight.shape[1], dtype=self.dtype)])
+        self._padding = F.pad(weight.new_zeros(self.vocabulary, dtype=self.dtype), (0, extra), value=-torch.inf)
 
     def scores(self, hidden: Tensor) -> Tensor:
         """Return scores (N, padded vocabulary) that have the same softmax as the logits. Padding scores -inf."""
@@ -67,3 +59,26 @@ class OutputLayer:
         tiles = zip(gradient.split(LONGEST_SUM, 1), self._matrix.split(LONGEST_SUM))
         first, *rest = (part @ matrix for part, matrix in tiles)
         return sum(rest, first.to(torch.promote_types(self.dtype, torch.float32)))
+
+
+class NarrowOutputLayer(OutputLayer):
+    """The same for a weight in 16 bits. It may take gigabytes, so each tile is widened or centred as it is used."""
+
+    def _prepare_half_precision(self, weight: Tensor) -> None:
+        self._mean = Matrix(weight).mean_row()
+
+    def _tile(self, rows: slice) -> Tensor:
+        tile = self._matrix[rows]
+        return (tile if self._mean is None else tile - self._mean).to(self.dtype)
+
+    def scores(self, hidden: Tensor) -> Tensor:
+        scores = hidden.new_empty(len(hidden), self.vocabulary)
+        for rows in Matrix(self._matrix).tiles():
+            scores[:, rows] = torch.mm(hidden, self._tile(rows).t())
+        return scores
+
+    def backward(self, gradient: Tensor) -> Tensor:
+        total = gradient.new_zeros(len(gradient), self._matrix.shape[1], dtype=torch.float32)
+        for rows in Matrix(self._matrix).tiles():
+            total += gradient[:, rows] @ self._tile(rows)
+        return total

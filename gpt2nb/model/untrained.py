@@ -1,7 +1,6 @@
 """Finding the tokens that pretraining never met, such as a base model's turn tokens."""
 
 from collections.abc import Collection, Iterator
-from dataclasses import replace
 from pathlib import Path
 
 import torch
@@ -9,7 +8,9 @@ from torch import Tensor
 
 from ..tokenizer import Tokenizer
 from .base import CausalModel
-from .folder import outline_of, read_config, stored_tensors
+from .folder import read_config
+from .outline import outline_of
+from .stored import stored_weights
 
 _ALIKE = 0.1
 """Rows are alike if they are closer than this share of a usual row's distance from the mean. SmolLM2's turn tokens
@@ -43,9 +44,9 @@ def _embeddings(model: Path | CausalModel) -> Iterator[Tensor]:
     if isinstance(model, CausalModel):
         yield from (each.weight.cpu() for each in model.embeddings)
         return
-    outline = outline_of(replace(read_config(model), n_layer=1))
-    stored = stored_tensors(model)
+    outline = outline_of(read_config(model))
+    stored = stored_weights(model, outline)
     for name, module in outline.named_modules():
         weight = stored.get(f"{name}.weight")
         if weight and module in outline.embeddings:
-            yield weight.file[weight.key]
+            yield weight.mapped()

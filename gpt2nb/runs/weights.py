@@ -11,8 +11,8 @@ from torch import nn
 from ..errors import Error
 from ..files import Content, file_content
 from ..model.base import CausalModel
-from ..model.folder import load_module
 from ..model.lora import merge_lora
+from ..model.reading import load_for_use
 from ..model.state import has_own_format, load_state, loaded_by_its_class, stored_state, trainable
 from ..runtime.backends import LAZY_DEVICE_TYPES
 from ..runtime.placement import copy_on_cpu
@@ -61,10 +61,10 @@ def read_adapter(checkpoint: Checkpoint) -> TensorFile | None:
     return TensorFile(checkpoint.path / _ADAPTER)
 
 
-def read_language_module(checkpoint: Checkpoint) -> CausalModel:
+def read_language_module(checkpoint: Checkpoint, quantize: str = "") -> CausalModel:
     """Load the checkpoint's language model, with any adapter merged in."""
     adapter = read_adapter(checkpoint)
-    module = load_module(model_folder(checkpoint))
+    module = load_for_use(model_folder(checkpoint), quantize)
     if adapter is not None:
         merge_lora(module, adapter)
     return module

@@ -66,7 +66,7 @@ def _work(config: LaunchConfig, worker: Worker) -> None:
     warnings.showwarning = partial(_forward_warning, outbox)
     try:
         with nullcontext() if config.stoppable else config.backend.running_user_code(config.folder):
-            (function, *arguments), classes = pickling.load(config.folder / "work")
+            (function, *arguments), classes = pickling.load(config.folder / "work", file_stays=True)
             worker.seed(config.seed + worker.rank)
             result = function(worker, *arguments)
         if config.reports_peak:

@@ -16,6 +16,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.utils.parametrize import is_parametrized
 
+from ..display import MiB
 from ..errors import Error
 from ..tensorfile import DTYPES, TensorFile, tensor_content
 
@@ -106,10 +107,20 @@ def dump(parts: Mapping[str, object], path: Path, known: Sequence[type] = ()) ->
     return classes
 
 
-def load(path: Path, known: Sequence[type] = ()) -> tuple[list[Any], list[type]]:
+class _FrozenStayMapped(TensorFile):
+    """Leaves large tensors of few bits in the file, so that a worker adds no copy of a large model to the caller's."""
+
+    def __getitem__(self, name: str) -> Tensor:
+        tensor = self.mapped(name)
+        is_narrow = tensor.itemsize < torch.float32.itemsize
+        return tensor if is_narrow and tensor.nbytes >= MiB else super().__getitem__(name)
+
+
+def load(path: Path, known: Sequence[type] = (), file_stays: bool = False) -> tuple[list[Any], list[type]]:
     """Return the values that `dump` stored, with tensors on the CPU, and the classes that came by value."""
+    kind = _FrozenStayMapped if file_stays else TensorFile
     with _loading, path.open("rb") as file:
-        unpickler = _Unpickler(file, TensorFile(path.with_suffix(".safetensors")), known)
+        unpickler = _Unpickler(file, kind(path.with_suffix(".safetensors")), known)
         values = unpickler.load()
         classes, sources = unpickler.load()
     for name, lines in sources.items():

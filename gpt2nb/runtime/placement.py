@@ -2,7 +2,7 @@
 
 import copy
 import dataclasses
-from collections.abc import Callable, Mapping, MutableMapping
+from collections.abc import Callable, Iterable, Mapping, MutableMapping
 from numbers import Number
 from typing import Any, TypeVar
 
@@ -39,11 +39,15 @@ def move(obj: object, device: torch.device) -> Any:
     return visit(obj)
 
 
-def copy_on_cpu(module: M) -> M:
-    """Return a deep copy of `module` on the CPU, without ever making a second set of weights on the device."""
+def copy_on_cpu(module: M, shared: Iterable[Tensor] = ()) -> M:
+    """Return a deep copy of `module` on the CPU, without ever making a second set of weights on the device.
+
+    The `shared` parameters keep their memory, if that is on the CPU.
+    """
+    uncopied = {id(each) for each in shared}
     memo: dict[int, Tensor] = {id(each): each.detach().to("cpu", copy=True) for each in module.buffers()}
     for each in module.parameters():
-        memo[id(each)] = nn.Parameter(each.detach().to("cpu", copy=True), each.requires_grad)
+        memo[id(each)] = nn.Parameter(each.detach().to("cpu", copy=id(each) not in uncopied), each.requires_grad)
     for part in module.modules():
         for each in vars(part).values():
             if isinstance(each, Tensor) and not each.is_leaf:  # such as weight norm's result, which deepcopy refuses

@@ -31,7 +31,8 @@ from .optimizers import OPTIMIZERS, MakeOptimizer, TorchOptimizerOf, UsersOptimi
 Collate = Callable[[list[Any]], object]
 Schedule = Callable[[float], float]
 
-_ONLY_FINETUNE = ("context", "dropout", "lora", "shortlist", "freeze", "prompt", "loss_chunk", "recompute", *DIALOGUE)
+_ONLY_FINETUNE = ("context", "dropout", "lora", "quantize", "shortlist", "freeze", "prompt", "loss_chunk", "recompute",
+                  *DIALOGUE)  # fmt: skip
 _MOST_HELD_OUT = 512  # items
 _LEAST_TO_SPLIT = 10  # items
 _FLOAT_BYTES = 4

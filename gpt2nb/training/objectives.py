@@ -15,7 +15,7 @@ from ..errors import Error
 from ..model.base import CausalModel, LayerCache
 from ..model.lora import NewRows, new_rows, write_new_rows
 from ..model.loss import chunked_loss, lookup
-from ..model.output import compute_dtype
+from ..model.matrix import compute_dtype
 from ..model.state import has_batch_norm
 from ..runtime.worker import Worker
 from ..settings import Resolved
@@ -124,6 +124,8 @@ class NextToken(Objective):
 def _rows(new: NewRows | None, weight: Tensor, ids: Tensor) -> Tensor:
     """Look up the embeddings of `ids`. Those of added tokens get a gradient even where `weight` is frozen."""
     rows = lookup(weight, ids)
+    if rows.itemsize < torch.float32.itemsize:
+        rows = rows.float()
     return rows if new is None else new.attach(rows, ids)
 
 

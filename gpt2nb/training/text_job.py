@@ -2,6 +2,7 @@
 
 import math
 from collections import Counter
+from collections.abc import Collection
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, replace
 from functools import partial
@@ -16,17 +17,19 @@ from ..generation.decode import Prompt, joined, write
 from ..generation.sampling import Sampling
 from ..model.base import CausalModel
 from ..model.config import Config
-from ..model.folder import load_module
+from ..model.folder import frozen_files, model_files
+from ..model.frozen import Frozen, quantize, widen
 from ..model.grow import grow_into
 from ..model.hub import HubModel, fetch
-from ..model.lora import add_lora, freeze_embeddings, frozen_weights, write_new_rows
+from ..model.lora import add_lora, freeze_embeddings, write_new_rows
+from ..model.outline import shapes_of
+from ..model.reading import Place, load_module
 from ..runs import weights
 from ..runs.checkpoints import Checkpoint
 from ..runs.disks import Sizes
 from ..runtime.placement import copy_on_cpu
 from ..runtime.worker import Worker
 from ..settings import Resolved
-from ..tensorfile import tensor_content
 from ..tokenizer import Tokenizer
 from .job import Job, ModelInTraining, Sample
 from .objectives import NextToken, NextTokenAndChoice
@@ -57,11 +60,18 @@ class TextJob(Job):
         return max(rows.width for rows in (self.training, self.validation) if rows)
 
     @property
+    def held_config(self) -> Config:
+        """The config of the model as training holds it: in fp32 or, under LoRA, in as few bits as it may."""
+        if not self.settings.lora:
+            return self.config.wide()
+        return replace(self.config, quantize=self.settings.quantize or self.config.quantize)
+
+    @property
     def planned(self) -> dict[str, int]:
         return self.settings.planned
 
     def checkpoint_sizes(self) -> Sizes:
-        return text_sizes(self.config, self.settings)
+        return text_sizes(self.held_config, self.settings)
 
     def for_workers(self, needs_start: bool) -> "TextJob":
         job = super().for_workers(needs_start)
@@ -77,46 +87,52 @@ class TextJob(Job):
         start = self.start
         if start is None and checkpoint:
             start = weights.model_folder(checkpoint)
-        module = self._load(start, copy=worker.in_caller)
+        module = self._load(start, copy=worker.in_caller, place=worker.move)
 
         frozen = self.frozen
         if self.settings.lora and checkpoint:  # a run keeps the adapters that it began with
             frozen -= weights.adapted_weights(checkpoint)
         for name, parameter in module.named_parameters():
-            parameter.requires_grad_(name not in frozen)
+            parameter.requires_grad_(name not in frozen and parameter.is_floating_point())
 
-        objective = text_objective(worker, module, self.settings)
+        objective = text_objective(worker, module, self.settings, frozen)
         if self.settings.lora and checkpoint:
             weights.restore_adapter(checkpoint, module)
         return ModelInTraining(
             objective,
             files=partial(self._checkpoint_files, module),
-            base_files=partial(self._frozen_files, module) if self.settings.lora else dict,
+            base_files=partial(frozen_files, module, self.tokenizer) if self.settings.lora else dict,
             sample=partial(self._sample, worker, module),
         )
 
     def base_files(self) -> dict[str, Content]:
         start = self.for_workers(needs_start=True).start
-        return self._load(start, copy=True).files(self.tokenizer)
+        return frozen_files(self._load(start, copy=True), self.tokenizer)
 
-    def _load(self, start: StartingWeights | None, copy: bool) -> CausalModel:
-        """Load the model in fp32, with any tokens and head that the job adds. `copy` spares the user's own model."""
+    def _load(self, start: StartingWeights | None, copy: bool, place: Place | None = None) -> CausalModel:
+        """Load the model, with any tokens and head that the job adds. `copy` spares the user's own model.
+
+        Under LoRA the frozen layers go to `place` as they are read, so that the host never holds them all.
+        """
         assert start is not None and not isinstance(start, HubModel), "for_workers has fetched it"
+        held = self.held_config
         if isinstance(start, CausalModel):
-            module = copy_on_cpu(start) if copy else start
+            module = _copy_to_train(start) if copy else start
+            if not module.config.is_narrow or not held.is_narrow:
+                widen(module)
+            quantize(module, held.quantize)
+        elif held.is_narrow:
+            module = load_module(Path(start), wide=False, quantize=held.quantize, place=place)
         else:
             module = load_module(Path(start))
-        grow_into(module.float(), self.config, self.settings.seed)
+        grow_into(module, self.config, self.settings.seed)
         return module
-
-    def _frozen_files(self, module: CausalModel) -> dict[str, Content]:
-        return module.files(self.tokenizer) | {"model.safetensors": tensor_content(frozen_weights(module))}
 
     def _checkpoint_files(self, module: CausalModel) -> AbstractContextManager[dict[str, Content]]:
         if self.settings.lora:
             return nullcontext(weights.adapter_files(module))
         write_new_rows(module)
-        return nullcontext(module.files(self.tokenizer))
+        return nullcontext(model_files(module, self.tokenizer))
 
     def _sample(self, worker: Worker, module: CausalModel) -> Sample | None:
         """Continue or answer the job's prompt, to show how the model is coming along."""
@@ -134,11 +150,16 @@ class TextJob(Job):
         return Sample(prompt, joined(pieces, 1)[0])
 
 
-def text_objective(worker: Worker, module: CausalModel, settings: Resolved) -> NextToken:
-    """Make `module` ready to train on the worker's device, and return its loss."""
+def _copy_to_train(module: CausalModel) -> CausalModel:
+    """Copy a model, but for the weights of its frozen layers, which training never writes."""
+    return copy_on_cpu(module, shared=[each.weight for each in module.modules() if isinstance(each, Frozen)])
+
+
+def text_objective(worker: Worker, module: CausalModel, settings: Resolved, frozen: Collection[str] = ()) -> NextToken:
+    """Make `module` ready to train on the worker's device, and return its loss. `frozen` weights get no adapter."""
     module.set_dropout(settings.dropout)
     if settings.lora:
-        add_lora(module, settings.lora, settings.seed)
+        add_lora(module, settings.lora, settings.seed, frozen)
     elif settings.freeze:
         freeze_embeddings(module)
     module = worker.move(module)
@@ -149,13 +170,14 @@ def text_objective(worker: Worker, module: CausalModel, settings: Resolved) -> N
 
 def text_sizes(config: Config, settings: Resolved) -> Sizes:
     """Return the bytes of a language model's weights, of those that are trained, and of the optimizer's state."""
-    trained = config.shapes
-    numbers = sum(map(math.prod, config.shapes))
+    shapes = shapes_of(config)
+    trained = shapes.weights
+    held = shapes.bytes_held
     if settings.freeze:
-        trained = list((Counter(trained) - Counter(config.embedding_shapes)).elements())
+        trained = list((Counter(trained) - Counter(shapes.embeddings)).elements())
     if rank := settings.lora:
-        adapters = [shape for i, o in config.projections for shape in ((i, rank), (rank, o))] * config.n_layer
-        numbers += sum(map(math.prod, adapters))
-        trained = [*adapters, *(config.shapes[-2:] if config.head == "double" else [])]
+        adapters = [shape for outputs, inputs in shapes.matrices for shape in ((inputs, rank), (rank, outputs))]
+        held += _FLOAT_BYTES * sum(map(math.prod, adapters))
+        trained = [*adapters, *(shapes.weights[-2:] if config.head == "double" else [])]
     state = sum(map(OPTIMIZERS[settings.optimizer].state_size, trained))
-    return Sizes(_FLOAT_BYTES * numbers, _FLOAT_BYTES * sum(map(math.prod, trained)), _FLOAT_BYTES * state)
+    return Sizes(held, _FLOAT_BYTES * sum(map(math.prod, trained)), _FLOAT_BYTES * state)

@@ -10,7 +10,7 @@ import ipywidgets
 
 from ..display import html_text
 from ..errors import Error
-from ..memory.changes import Change, has_own_optimizer
+from ..memory.changes import QUANTIZING_COSTS, Change, has_own_optimizer
 from ..memory.holders import variables_of
 from ..memory.machines import MACHINES, machine_key
 from ..memory.naive import habits
@@ -21,6 +21,8 @@ from ..memory.profiler import measure
 from ..memory.random_job import random_job, with_width
 from ..memory.timing import about
 from ..model.config import PUBLISHED
+from ..runtime.hardware import Runtime
+from ..setting_checks import QUANTIZATIONS
 from ..settings import PLANNED, Settings, as_arguments
 from ..training.module_job import ModuleJob
 from ..training.objectives import Loss
@@ -32,12 +34,12 @@ from .pieces import Panel, busy, column, control, problem, wrapping_row
 from .svg import svg
 
 _USUAL_WINDOW = 1024  # newer models read far more than anyone fine-tunes at
-_CONTEXTS = (32, 64, 128, 256, 384, 512, 768, 1024)
+_CONTEXTS = (32, 64, 128, 256, 384, 512, 768, 1024, 2048, 4096, 8192)
 _BATCH_SIZES = (1, 2, 4, 8, 16, 32, 64, 128, 256)
 _CHUNKS = (32, 64, 128, 256, 512, 1024, 2048, 4096)
 _RANKS = (4, 8, 16, 64)
 _ORDER = ("model", "machine", "precision", "batch_size", "context", "optimizer", "micro_batch", "loss_chunk", "lora",
-          "recompute", "step_in_backward")  # fmt: skip
+          "quantize", "recompute", "step_in_backward")  # fmt: skip
 _CURVE_SEGMENTS = 8
 _OFF = ""  # a menu's value for a setting that is left out
 
@@ -190,7 +192,8 @@ class PlannerPanel(Panel):
                 return
             change = next((change for change in offered if best.changed(change).has_margin), offered[0])
             self._set(best.changed(change).job.planned | change)
-            self.messages.value = _small(f"That took {as_arguments(change)}, which changes what is learned.")
+            cost = QUANTIZING_COSTS.get(change.get("quantize", ""), "")
+            self.messages.value = _small(f"That took {as_arguments(change)}, which changes what is learned. {cost}")
 
     def _set(self, values: Change) -> None:
         with self._quietly():
@@ -231,7 +234,7 @@ def _controls(plan: Plan, machine: str | None, models: list[str], model: str) ->
     job = plan.job
     untuned: Change = {"micro_batch": job.settings.batch_size, "recompute": 0, "precision": None}
     first = vars(job.given) | plan.settings | untuned | job.given.changed()
-    machines = [("this machine", _OFF), *((runtime.name, key) for key, runtime in MACHINES.items())]
+    machines = [("this machine", _OFF), *((_label(runtime), key) for key, runtime in MACHINES.items())]
     precisions = [("automatic", _OFF), *((name, name) for name in ("fp32", "bf16", "fp16"))]
     controls = {
         "machine": _menu("device", machines, machine_key(machine)),
@@ -246,17 +249,25 @@ def _controls(plan: Plan, machine: str | None, models: list[str], model: str) ->
     if isinstance(job, TextJob):
         contexts = tuple(context for context in _CONTEXTS if context <= job.config.n_positions)
         ranks = sorted({*_RANKS, first["lora"] or _RANKS[0]})
+        bits = [("off", _OFF), *((kind, kind) for kind in QUANTIZATIONS)]
         controls |= {
             "model": _menu("model", models, model),
             "context": _slider("context", contexts, first["context"]),
             "loss_chunk": _slider("loss chunk", _CHUNKS, first["loss_chunk"]),
             "lora": _menu("LoRA", [("off", _OFF), *((f"rank {rank}", rank) for rank in ranks)], first["lora"]),
+            "quantize": _menu(
+                "quantise", bits, first["quantize"]
+            ),
             "recompute": control(ipywidgets.IntSlider, "recompute", max=job.config.n_layer, value=first["recompute"]),
         }
     else:  # a module is traced anew for each size, which is too slow to follow a slider while it is dragged
         controls["batch_size"].continuous_update = False
         controls["micro_batch"].continuous_update = False
     return {name: controls[name] for name in _ORDER if name in controls}
+
+
+def _label(runtime: Runtime) -> str:
+    return runtime.name if runtime.devices == 1 else f"{runtime.name} x {runtime.devices}"
 
 
 def _menu(label: str, options: list[Any], first: object) -> ipywidgets.Widget:

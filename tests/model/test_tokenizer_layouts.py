@@ -13,6 +13,7 @@ from tokenizers import decoders, models, normalizers, pre_tokenizers, processors
 import gpt2nb
 from gpt2nb.data.corpus import read
 from gpt2nb.data.tokens import tokenize
+from gpt2nb.model.folder import model_files
 
 TEXTS = ["the owl sees newt", "badger waits for the heron again. the fox", "a fox"]
 LAYOUTS = {}
@@ -106,7 +107,7 @@ def build(name):
     theirs = AutoTokenizer.from_pretrained(folder)
     module = tiny.module(vocab_size=size or len(theirs))
     for file in ("config.json", "model.safetensors"):
-        (folder / file).write_bytes(b"".join(module.files(tiny.tokenizer())[file]))
+        (folder / file).write_bytes(b"".join(model_files(module, tiny.tokenizer())[file]))
     return folder, theirs, files
 
 

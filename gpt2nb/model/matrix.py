@@ -1,0 +1,168 @@
+"""Products with a frozen matrix that is held in few bits: 16 as it was published, or quantised to 8 or 4.
+
+The matrix is widened a tile of rows at a time, at the moment of use, and again in the backward pass. So no wide copy
+of it is ever kept. Only weights are quantised, never activations.
+"""
+
+import math
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+LONGEST_SUM = 16384
+"""The greatest inner size of a matrix product. From 32,767 on, Apple's M1 and M2 get them wrong (pytorch#195163)."""
+
+_GROUP = 64  # neighbouring weights that share a scale
+_INT8_MOST = 127
+_TILE = 2**24  # weights that are wide at once
+_CPU_TILE = 2**19  # the same for a few rows on a CPU, where a tile is best used while it is still in the cache
+_FEW_ROWS = 32
+_FP16_ROW_MOST = 64  # leaves a factor of 1,000 up to fp16's largest number, and of a million down to its smallest
+_NF4_LAST_QUANTILE = 1 - (1 / 32 + 1 / 30) / 2  # from the QLoRA paper, by Dettmers and others (2023)
+
+
+def compute_dtype(tensor: Tensor) -> torch.dtype:
+    """Return the type in which products with `tensor` are made: autocast's if that is on, and else its own."""
+    kind = tensor.device.type
+    return torch.get_autocast_dtype(kind) if _autocasts(kind) else tensor.dtype
+
+
+def without_autocast(tensor: Tensor) -> AbstractContextManager[object]:
+    kind = tensor.device.type
+    return torch.autocast(kind, enabled=False) if _autocasts(kind) else nullcontext()
+
+
+def _autocasts(kind: str) -> bool:
+    return torch.amp.is_autocast_available(kind) and torch.is_autocast_enabled(kind)
+
+
+class Matrix(NamedTuple):
+    """A matrix of (outputs, inputs), as floats or as codes."""
+
+    weight: Tensor
+    """Floats, or int8 codes, or bytes that each hold two NF4 codes: one for each half of the row."""
+    scales: Tensor | None = None
+    """What each group of codes is multiplied by, as (outputs, groups)."""
+    levels: Tensor | None = None
+    """The 16 numbers that NF4's codes stand for."""
+
+    @property
+    def shape(self) -> tuple[int, int]:
+        outputs, columns = self.weight.shape
+        return outputs, columns if self.levels is None else 2 * columns
+
+    def tiles(self, most: int = _TILE) -> list[slice]:
+        """Cut the rows into tiles of at most so many weights."""
+        outputs, inputs = self.shape
+        step = min(max(1, most // inputs), LONGEST_SUM)
+        return [slice(start, min(start + step, outputs)) for start in range(0, outputs, step)]
+
+    def widened(self, rows: slice, dtype: torch.dtype = torch.float32) -> Tensor:
+        """Return some rows as floats."""
+        values = self.weight[rows]
+        if self.scales is None:
+            return values.to(dtype)
+        if self.levels is None:
+            values = values.to(dtype)
+        else:
+            codes = torch.cat([values >> 4, values & 15], 1)
+            values = self.levels.to(dtype).index_select(0, codes.flatten().int())
+        scales = self.scales[rows].to(dtype)
+        return values.view(*scales.shape, -1).mul_(scales[..., None]).flatten(1)
+
+    def mean_row(self) -> Tensor:
+        """Return the mean of the rows, in fp32."""
+        sums = [self.widened(rows).sum(0) for rows in self.tiles()]
+        return torch.stack(sums).sum(0) / len(self.weight)
+
+    def quantized(self, kind: str) -> "Matrix":
+        """Return the matrix as "int8" or "nf4". The largest weight of each group decides that group's scale."""
+        outputs, inputs = self.shape
+        if kind == "nf4" and inputs % 2:  # its codes come in pairs
+            kind = "int8"
+        group = math.gcd(inputs, _GROUP)
+        levels = nf4_levels().to(self.weight.device) if kind == "nf4" else None
+        columns, dtype = (inputs, torch.int8) if levels is None else (inputs // 2, torch.uint8)
+        weight = self.weight.new_empty(outputs, columns, dtype=dtype)
+        scales = self.weight.new_empty(outputs, inputs // group, dtype=torch.bfloat16)
+        for rows in [] if weight.is_meta else self.tiles(_CPU_TILE):
+            groups = self.widened(rows).detach().unflatten(1, (-1, group))
+            largest = groups.abs().amax(2)
+            scales[rows] = largest / _INT8_MOST if levels is None else largest
+            divisors = scales[rows].float().clamp(min=torch.finfo().tiny)
+            weight[rows] = _codes((groups / divisors[..., None]).flatten(1), levels)
+        return Matrix(weight, scales, levels)
+
+
+def nf4_levels() -> Tensor:
+    """Return 16 numbers from -1 to 1, with 0 among them, that normally distributed weights use about equally often."""
+
+    def quantiles(count: int) -> Tensor:
+        return torch.special.ndtri(torch.linspace(0.5, _NF4_LAST_QUANTILE, count + 1, device="cpu"))[1:]
+
+    levels = torch.cat([-quantiles(7).flip(0), torch.zeros(1, device="cpu"), quantiles(8)])
+    return levels / levels.max()
+
+
+def _codes(scaled: Tensor, levels: Tensor | None) -> Tensor:
+    """Round rows to whole numbers or, given `levels`, to the nearest of those, with two codes to a byte."""
+    if levels is None:
+        return scaled.round_().clamp_(-_INT8_MOST, _INT8_MOST)
+    midpoints = (levels[:-1] + levels[1:]) / 2
+    high, low = torch.bucketize(scaled.contiguous(), midpoints, out_int32=True).chunk(2, 1)
+    return 16 * high + low
+
+
+def frozen_product(x: Tensor, matrix: Matrix) -> Tensor:
+    """Return `x @ matrix.T` for `x` of (N, inputs), in the current precision. Only `x` gets a gradient."""
+    return _FrozenProduct.apply(x, matrix)
+
+
+class _FrozenProduct(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, matrix: Matrix) -> Tensor:
+        ctx.matrix = matrix
+        ctx.dtype = compute_dtype(x)
+        with without_autocast(x):
+            x, factors = _in_range(x, ctx.dtype)
+            parts = [torch.mm(x, tile.t()) for _, tile in _wide_tiles(matrix, x)]
+            return _restored(parts[0] if len(parts) == 1 else torch.cat(parts, 1), factors)
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None]:
+        with without_autocast(gradient):
+            gradient, factors = _in_range(gradient, ctx.dtype)
+            parts = (torch.mm(gradient[:, rows], tile) for rows, tile in _wide_tiles(ctx.matrix, gradient))
+            total = next(parts)
+            for part in parts:
+                total = total.float().add_(part)
+            return _restored(total, factors), None
+
+
+def _wide_tiles(matrix: Matrix, x: Tensor) -> Iterator[tuple[slice, Tensor]]:
+    """Yield the tiles of the matrix in the type of `x`, each with its rows."""
+    if matrix.weight.dtype == x.dtype and len(matrix.weight) <= LONGEST_SUM:
+        yield slice(None), matrix.weight
+        return
+    for rows in matrix.tiles(_CPU_TILE if x.is_cpu and len(x) <= _FEW_ROWS else _TILE):
+        yield rows, matrix.widened(rows, x.dtype)
+
+
+def _in_range(x: Tensor, dtype: torch.dtype) -> tuple[Tensor, Tensor | None]:
+    """Convert `x` to `dtype`. For fp16, first divide each row by a factor that keeps it in range, and return those.
+
+    Models that were trained in bf16 have activations far beyond 65,504, which is the largest number in fp16.
+    """
+    if dtype != torch.float16:
+        return x.to(dtype), None
+    largest = torch.linalg.vector_norm(x, math.inf, dim=1, keepdim=True).float()
+    factors = (largest / _FP16_ROW_MOST).clamp(min=torch.finfo().tiny)
+    return (x / factors).to(dtype), factors
+
+
+def _restored(product: Tensor, factors: Tensor | None) -> Tensor:
+    """Undo `_in_range`. What was scaled comes back in fp32."""
+    return product if factors is None else product * factors

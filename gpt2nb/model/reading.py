@@ -1,0 +1,157 @@
+"""Making a model from the weights in a folder, one tensor at a time, in fp32 or in the few bits that they came in."""
+
+import math
+from collections.abc import Callable, Mapping
+from dataclasses import replace
+from pathlib import Path
+from typing import NamedTuple
+
+import psutil
+import torch
+from torch import Tensor, nn
+from tqdm import tqdm
+
+from ..errors import Error
+from .base import CausalModel
+from .config import Config
+from .folder import read_config
+from .frozen import PARTS, Frozen, matrices
+from .gpt2 import Projection
+from .hf import Adapted
+from .outline import plain_outline, shapes_of
+from .proof import blocks_to_prove, prove
+from .stored import HEAD, Stored, are_equal, by_our_names, stored_tensors
+
+_WIDE_SHARE = 0.5  # of the machine's memory, up to which a model is used in fp32
+_SECONDS_BEFORE_A_BAR = 10
+
+Place = Callable[[nn.Module], nn.Module]
+"""Takes a frozen layer as soon as it is read, and returns what the model keeps: the same on a device, for example."""
+
+
+def load_for_use(folder: Path, quantize: str = "") -> CausalModel:
+    """Load a model to generate with. It is in fp32, which is fastest, unless it is quantised or that is too large."""
+    config = read_config(folder)
+    wide_bytes = shapes_of(config).total * torch.float32.itemsize if config.is_narrow else 0
+    is_small = wide_bytes <= _WIDE_SHARE * psutil.virtual_memory().total
+    wide = is_small and not quantize and not config.quantize
+    return load_module(folder, wide=wide, quantize=quantize, mapped=not wide)
+
+
+def load_module(
+    folder: Path, wide: bool = True, quantize: str = "", place: Place | None = None, mapped: bool = False
+) -> CausalModel:
+    """Load the model in `folder`. Each tensor is read once and becomes the parameter.
+
+    Unless it is to be `wide`, its matrices and embeddings stay in the bits that the folder has, or are quantised.
+    With `mapped`, those stay in their files. All is on the CPU, but for what `place` moves.
+    """
+    config = read_config(folder)
+    if quantize and config.quantize not in ("", quantize):
+        raise Error(f"{folder} is already quantised to {config.quantize}. Leave `quantize` out.")
+    files = stored_tensors(folder)
+    if "multiple_choice_head.summary.weight" in files:
+        config = replace(config, head="double")
+    _require_as_many_blocks(folder, files, config)
+    module = plain_outline(config)
+    stored = by_our_names(files, module)
+    _require_complete(folder, stored, module)
+    module.config = config.wide() if wide else replace(config, quantize=quantize or config.quantize)
+
+    reader = _Reader(folder, stored, module.config.dtype, mapped)
+    layers = matrices(module)
+    in_layers = {f"{name}.{part}" for name in layers for part in PARTS}
+    embeddings = [each.weight for each in module.embeddings]
+    others = {}
+    for name, blank in module.state_dict(keep_vars=True).items():
+        if name not in in_layers:
+            others[name] = reader.tensor(name, blank.shape, is_large=any(blank is each for each in embeddings))
+    module.load_state_dict(others, assign=True, strict=False)
+
+    proven = {each for block in module.blocks[: blocks_to_prove(config)] for each in block.modules()}
+    for name, blank in tqdm(layers.items(), "Loading", unit=" matrices", delay=_SECONDS_BEFORE_A_BAR, leave=False):
+        frozen = reader.layer(name, blank, module.config.quantize)
+        layer = frozen if module.config.is_narrow else frozen.plain()
+        module.set_submodule(name, place(layer) if place and blank not in proven else layer)
+    if module.config.is_narrow:
+        module.requires_grad_(False)
+    if isinstance(module, Adapted):
+        prove(module)
+    return module.eval()
+
+
+def bytes_on_the_way(config: Config) -> int:
+    """Return the most that the host holds while `load_module` places a narrow model on a device."""
+    shapes = shapes_of(config)
+    itemsize = getattr(torch, config.dtype).itemsize
+    embeddings = itemsize * sum(map(math.prod, shapes.embeddings))
+    proven = (shapes.bytes_held - embeddings) * blocks_to_prove(config) // config.n_layer
+    being_read = 2 * itemsize * max(map(math.prod, shapes.matrices))  # with its codes
+    return embeddings + proven + being_read
+
+
+class _Reader(NamedTuple):
+    folder: Path
+    stored: Mapping[str, Stored]
+    dtype: str
+    """What the model holds its large tensors in. One that is stored in more bits is never rounded to that."""
+    mapped: bool
+
+    def tensor(self, name: str, shape: torch.Size, is_large: bool = False) -> Tensor:
+        stored = self.stored[name]
+        if is_large and self.dtype != "float32":
+            tensor = stored.checked(stored.mapped() if self.mapped else stored.copied())
+        else:
+            tensor = stored.read()
+        if tensor.shape != shape:
+            raise Error(
+                f"{name} in {self.folder} has the shape {list(tensor.shape)}, but config.json implies "
+                f"{list(shape)}. Use the config.json that was saved with these weights."
+            )
+        return tensor
+
+    def layer(self, name: str, blank: nn.Module, quantize: str) -> Frozen:
+        """Read one linear layer of a block. If it is stored as floats, quantise it as asked."""
+        found = {part: self.stored[f"{name}.{part}"] for part in PARTS if f"{name}.{part}" in self.stored}
+        parts = {part: each.copied() for part, each in found.items() if part not in ("weight", "bias")}
+        if blank.bias is not None:
+            parts["bias"] = self.tensor(f"{name}.bias", blank.get_parameter("bias").shape)
+        if "scales" in parts:
+            parts["weight"] = found["weight"].mapped() if self.mapped else found["weight"].copied()
+        else:
+            reader = self._replace(mapped=False) if quantize else self  # since it is read only once
+            parts["weight"] = reader.tensor(f"{name}.weight", blank.get_parameter("weight").shape, is_large=True)
+        return Frozen(isinstance(blank, Projection), **parts).quantize(quantize)
+
+
+def _require_as_many_blocks(folder: Path, stored: Mapping[str, Stored], config: Config) -> None:
+    """Check the number of blocks before building them."""
+    count = 0
+    for name in stored:
+        numbers = [int(part) for part in name.split(".") if part.isdecimal()]
+        if numbers:
+            count = max(count, numbers[0] + 1)
+    if count != config.n_layer:
+        raise Error(
+            f"{folder} holds {count} blocks, but config.json says n_layer={config.n_layer}. "
+            "Use the config.json that was saved with these weights."
+        )
+
+
+def _require_complete(folder: Path, stored: dict[str, Stored], module: CausalModel) -> None:
+    expected = module.state_dict()
+    if HEAD in stored and HEAD not in expected:
+        embedding = stored.setdefault(module.embedding_name, stored[HEAD])  # a file may hold a tied matrix as either
+        _require_tied(folder, embedding, stored[HEAD])
+    missing = [name for name in expected if name not in stored]
+    if missing:
+        more = f" and {len(missing) - 1} more weights" if len(missing) > 1 else ""
+        raise Error(f"{folder} lacks {missing[0]}{more}. Copy or download the model again, with its own config.json.")
+
+
+def _require_tied(folder: Path, embedding: Stored, head: Stored) -> None:
+    if head is not embedding and not are_equal(embedding.copied(), head.copied()):
+        raise Error(
+            f"{head.key} in {folder} differs from the token embedding, but in this model they are one matrix. "
+            "The two came untied while it was trained; open it in transformers with tie_word_embeddings=False."
+        )
