@@ -19,6 +19,7 @@ from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import _disable_current_modes
 
 from ..data.batches import TextBatch
+from ..errors import Error
 from ..model.base import CausalModel
 from ..model.config import Config
 from ..model.outline import outline_of
@@ -120,7 +121,13 @@ def _record(structure: _Structure) -> TextTrace:
             objective.begin_step(examples, 0)
         recorder = Recorder(Stepper(worker, with_habits(objective, structure.habits), settings))
         objective.blocks = [_announced(recorder, block, index) for index, block in enumerate(objective.blocks)]
-        recorder.record(examples, settings.batch_size)
+        try:
+            recorder.record(examples, settings.batch_size)
+        except RuntimeError as error:
+            raise Error(
+                f"A {config.kind!r} model's step cannot be traced for rows of any length ({error!s:.160}), so it "
+                "cannot be planned. Choose another model, or train this one with gpt2nb.train."
+            ) from error
     chunk = _chunk_operators(recorder, config)
     trace = Trace(list(_events(recorder, chunk)), _work(recorder, chunk))
     return TextTrace(trace, _block_share(objective.module))

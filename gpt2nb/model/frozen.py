@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from ..tensorfile import Deferred
 from .base import CausalModel
 from .gpt2 import Projection
-from .matrix import Matrix, compute_dtype, frozen_product, without_autocast
+from .matrix import Matrix, frozen_product
 
 PARTS = ("weight", "bias", "scales", "levels", "merged_a", "merged_b")
 """The tensors of a `Frozen` layer that a file may hold."""
@@ -55,16 +55,18 @@ class Frozen(nn.Module):
         return Matrix(self.weight.t() if is_transposed else self.weight, self.scales, self.levels)
 
     def forward(self, x: Tensor) -> Tensor:
-        flat = x.flatten(0, -2)
-        y = frozen_product(flat, self.matrix)
-        dtype = torch.float32 if compute_dtype(x) == torch.float16 else y.dtype  # whose range is too small
-        with without_autocast(x):
-            for a, b in ((self.merged_a, self.merged_b), (self.lora_a, self.lora_b)):
-                if a is not None and b is not None:
-                    y = y.to(dtype).addmm_(flat.to(dtype) @ a.to(dtype), b.to(dtype))
+        y = frozen_product(x.flatten(0, -2), self.matrix, *self._low_rank())
         if self.bias is not None:
             y = y.add_(self.bias)
         return y.unflatten(0, x.shape[:-1])
+
+    def _low_rank(self) -> tuple[Tensor, ...]:
+        """Return the merged and the learning pair as one, or nothing if it has neither."""
+        pairs = [(a, b) for a, b in ((self.merged_a, self.merged_b), (self.lora_a, self.lora_b)) if a is not None]
+        if len(pairs) < 2:
+            return tuple(each for pair in pairs for each in pair if each is not None)
+        firsts, seconds = zip(*pairs)
+        return torch.cat(firsts, 1), torch.cat(seconds)
 
     def quantize(self, kind: str) -> "Frozen":
         """Round the weight to "int8" or "nf4", unless that is done or `kind` is empty. Return the layer."""

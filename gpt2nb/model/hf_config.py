@@ -205,6 +205,9 @@ def _lacking(model: Any) -> str:
         return "no single list of layers"
     if any("experts" in name for name, _ in model.named_modules()):
         return "a mixture of experts"
+    other_types = set(getattr(model.config, "layer_types", None) or ()) - _ORDINARY_LAYERS - {"conv"}
+    if other_types or getattr(model, "_is_stateful", False):
+        return f"{min(other_types, default='recurrent')} layers"
     known = {*model.base_model.parameters(), model.get_output_embeddings().weight}
     others = [name for name, each in model.named_parameters() if each not in known]
     return f"an output layer that is more than one matrix ({others[0]})" if others else ""

@@ -12,11 +12,15 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from ..errors import Error
+
 LONGEST_SUM = 16384
 """The greatest inner size of a matrix product. From 32,767 on, Apple's M1 and M2 get them wrong (pytorch#195163)."""
 
 _GROUP = 64  # neighbouring weights that share a scale
 _INT8_MOST = 127
+_SCALES_AN_OCTAVE = 8  # a scale is one byte, which counts such steps up from 2 ** -16
+_LEAST_OCTAVE = -16
 _TILE = 2**24  # weights that are wide at once
 _CPU_TILE = 2**19  # the same for a few rows on a CPU, where a tile is best used while it is still in the cache
 _FEW_ROWS = 32
@@ -45,7 +49,7 @@ class Matrix(NamedTuple):
     weight: Tensor
     """Floats, or int8 codes, or bytes that each hold two NF4 codes: one for each half of the row."""
     scales: Tensor | None = None
-    """What each group of codes is multiplied by, as (outputs, groups)."""
+    """The size of the largest weight in each group of codes, as (outputs, groups), in bytes that `_sizes` reads."""
     levels: Tensor | None = None
     """The 16 numbers that NF4's codes stand for."""
 
@@ -54,10 +58,10 @@ class Matrix(NamedTuple):
         outputs, columns = self.weight.shape
         return outputs, columns if self.levels is None else 2 * columns
 
-    def tiles(self, most: int = _TILE) -> list[slice]:
+    def tiles(self, most: int = 0) -> list[slice]:
         """Cut the rows into tiles of at most so many weights."""
         outputs, inputs = self.shape
-        step = min(max(1, most // inputs), LONGEST_SUM)
+        step = min(max(1, (most or _TILE) // inputs), LONGEST_SUM)
         return [slice(start, min(start + step, outputs)) for start in range(0, outputs, step)]
 
     def widened(self, rows: slice, dtype: torch.dtype = torch.float32) -> Tensor:
@@ -65,13 +69,14 @@ class Matrix(NamedTuple):
         values = self.weight[rows]
         if self.scales is None:
             return values.to(dtype)
+        sizes = _sizes(self.scales[rows])
         if self.levels is None:
             values = values.to(dtype)
+            sizes = sizes / _INT8_MOST
         else:
             codes = torch.cat([values >> 4, values & 15], 1)
             values = self.levels.to(dtype).index_select(0, codes.flatten().int())
-        scales = self.scales[rows].to(dtype)
-        return values.view(*scales.shape, -1).mul_(scales[..., None]).flatten(1)
+        return values.view(*sizes.shape, -1).mul_(sizes[..., None].to(dtype)).flatten(1)
 
     def mean_row(self) -> Tensor:
         """Return the mean of the rows, in fp32."""
@@ -87,14 +92,20 @@ class Matrix(NamedTuple):
         levels = nf4_levels().to(self.weight.device) if kind == "nf4" else None
         columns, dtype = (inputs, torch.int8) if levels is None else (inputs // 2, torch.uint8)
         weight = self.weight.new_empty(outputs, columns, dtype=dtype)
-        scales = self.weight.new_empty(outputs, inputs // group, dtype=torch.bfloat16)
+        scales = self.weight.new_empty(outputs, inputs // group, dtype=torch.uint8)
         for rows in [] if weight.is_meta else self.tiles(_CPU_TILE):
             groups = self.widened(rows).detach().unflatten(1, (-1, group))
-            largest = groups.abs().amax(2)
-            scales[rows] = largest / _INT8_MOST if levels is None else largest
-            divisors = scales[rows].float().clamp(min=torch.finfo().tiny)
-            weight[rows] = _codes((groups / divisors[..., None]).flatten(1), levels)
+            steps = (groups.abs().amax(2).log2() - _LEAST_OCTAVE) * _SCALES_AN_OCTAVE
+            if not steps.max() <= 255:
+                raise Error("The model has weights that are NaN or huge, so they are damaged. Download it again.")
+            # NF4's outermost levels are far apart, so it loses less by cutting a weight short than by a wider scale.
+            scales[rows] = (steps.ceil() if levels is None else steps.round()).clamp(min=0)
+            weight[rows] = _codes((groups / _sizes(scales[rows])[..., None]).flatten(1), levels)
         return Matrix(weight, scales, levels)
+
+
+def _sizes(scales: Tensor) -> Tensor:
+    return torch.exp2(scales.float() / _SCALES_AN_OCTAVE + _LEAST_OCTAVE)
 
 
 def nf4_levels() -> Tensor:
@@ -108,38 +119,64 @@ def nf4_levels() -> Tensor:
 
 
 def _codes(scaled: Tensor, levels: Tensor | None) -> Tensor:
-    """Round rows to whole numbers or, given `levels`, to the nearest of those, with two codes to a byte."""
+    """Round numbers from -1 to 1 to int8 codes or, given `levels`, to the nearest of those, two to a byte."""
     if levels is None:
-        return scaled.round_().clamp_(-_INT8_MOST, _INT8_MOST)
+        return scaled.mul_(_INT8_MOST).round_().clamp_(-_INT8_MOST, _INT8_MOST)
     midpoints = (levels[:-1] + levels[1:]) / 2
     high, low = torch.bucketize(scaled.contiguous(), midpoints, out_int32=True).chunk(2, 1)
     return 16 * high + low
 
 
-def frozen_product(x: Tensor, matrix: Matrix) -> Tensor:
-    """Return `x @ matrix.T` for `x` of (N, inputs), in the current precision. Only `x` gets a gradient."""
-    return _FrozenProduct.apply(x, matrix)
+def frozen_product(x: Tensor, matrix: Matrix, a: Tensor | None = None, b: Tensor | None = None) -> Tensor:
+    """Return `x @ matrix.T + x @ a @ b` for `x` of (N, inputs), in the current precision. `matrix` gets no gradient.
+
+    The low-rank term is added in place in both passes, where autograd would make a second tensor of the result's size.
+    """
+    return _FrozenProduct.apply(x, matrix, a, b)
 
 
 class _FrozenProduct(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, x: Tensor, matrix: Matrix) -> Tensor:
+    def forward(ctx: Any, x: Tensor, matrix: Matrix, a: Tensor | None, b: Tensor | None) -> Tensor:
         ctx.matrix = matrix
         ctx.dtype = compute_dtype(x)
         with without_autocast(x):
-            x, factors = _in_range(x, ctx.dtype)
-            parts = [torch.mm(x, tile.t()) for _, tile in _wide_tiles(matrix, x)]
-            return _restored(parts[0] if len(parts) == 1 else torch.cat(parts, 1), factors)
+            y = _times_transposed(x, matrix, ctx.dtype)
+            if a is None or b is None:
+                return y
+            x = x.to(y.dtype)
+            low = x @ a.to(y.dtype)
+            ctx.save_for_backward(x, low, a, b)
+            return y.addmm_(low, b.to(y.dtype))
 
     @staticmethod
-    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None]:
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
+        saved = ctx.saved_tensors  # a recomputed block gives them only once
         with without_autocast(gradient):
-            gradient, factors = _in_range(gradient, ctx.dtype)
-            parts = (torch.mm(gradient[:, rows], tile) for rows, tile in _wide_tiles(ctx.matrix, gradient))
-            total = next(parts)
-            for part in parts:
-                total = total.float().add_(part)
-            return _restored(total, factors), None
+            of_x = _times(gradient, ctx.matrix, ctx.dtype) if ctx.needs_input_grad[0] else None
+            if not saved:
+                return of_x, None, None, None
+            x, low, a, b = saved
+            of_low = gradient @ b.t().to(gradient.dtype)
+            if of_x is not None:
+                of_x.addmm_(of_low.to(of_x.dtype), a.t().to(of_x.dtype))
+            return of_x, None, x.t() @ of_low, low.t() @ gradient
+
+
+def _times_transposed(x: Tensor, matrix: Matrix, dtype: torch.dtype) -> Tensor:
+    x, factors = _in_range(x, dtype)
+    parts = [torch.mm(x, tile.t()) for _, tile in _wide_tiles(matrix, x)]
+    return _restored(parts[0] if len(parts) == 1 else torch.cat(parts, 1), factors)
+
+
+def _times(x: Tensor, matrix: Matrix, dtype: torch.dtype) -> Tensor:
+    x, factors = _in_range(x, dtype)
+    total = None
+    for rows, tile in _wide_tiles(matrix, x):
+        total = torch.mm(x[:, rows], tile) if total is None else total.addmm_(x[:, rows], tile)
+    assert total is not None
+    del x, tile  # before the result is widened
+    return _restored(total, factors)
 
 
 def _wide_tiles(matrix: Matrix, x: Tensor) -> Iterator[tuple[slice, Tensor]]:
@@ -164,5 +201,5 @@ def _in_range(x: Tensor, dtype: torch.dtype) -> tuple[Tensor, Tensor | None]:
 
 
 def _restored(product: Tensor, factors: Tensor | None) -> Tensor:
-    """Undo `_in_range`. What was scaled comes back in fp32."""
-    return product if factors is None else product * factors
+    """Undo `_in_range`. What was scaled comes back in fp32, since fp16 may not hold it."""
+    return product if factors is None else product.float().mul_(factors)

@@ -255,9 +255,7 @@ def _controls(plan: Plan, machine: str | None, models: list[str], model: str) ->
             "context": _slider("context", contexts, first["context"]),
             "loss_chunk": _slider("loss chunk", _CHUNKS, first["loss_chunk"]),
             "lora": _menu("LoRA", [("off", _OFF), *((f"rank {rank}", rank) for rank in ranks)], first["lora"]),
-            "quantize": _menu(
-                "quantise", bits, first["quantize"]
-            ),
+            "quantize": _menu("quantise", bits, first["quantize"]),
             "recompute": control(ipywidgets.IntSlider, "recompute", max=job.config.n_layer, value=first["recompute"]),
         }
     else:  # a module is traced anew for each size, which is too slow to follow a slider while it is dragged

@@ -15,7 +15,7 @@ from gpt2nb.model.lora import new_rows
 from gpt2nb.settings import Settings, resolve
 from gpt2nb.training.text_job import text_objective
 
-KINDS = ["gpt2", "llama", "qwen2", "gpt_neox"]
+KINDS = ["gpt2", "llama", "qwen2", "gpt_neox", "lfm2"]
 IDS = torch.arange(60, 100).view(2, 20)
 
 
@@ -49,7 +49,8 @@ def test_peft_opens_ours(peft, kind, added):
 @pytest.mark.parametrize(
     ("kind", "options"),
     [
-        *((kind, {}) for kind in KINDS),
+        *((kind, {}) for kind in KINDS[:-1]),
+        ("lfm2", {"target_modules": "all-linear"}),
         ("llama", {"target_modules": "all-linear", "use_rslora": True, "alpha_pattern": {"v_proj": 3}}),
         ("llama", {"rank_pattern": {"q_proj": 1}, "layers_to_transform": [1], "modules_to_save": ["norm"]}),
         ("llama", {"trainable_token_indices": [61, 70]}),

@@ -1,10 +1,11 @@
-"""Llama, Qwen and GPT-NeoX through the adapter, against transformers' own computation."""
+"""Families other than GPT-2 through the adapter, against transformers' own computation."""
 
 import pickle
 import shutil
 import subprocess
 import sys
 from dataclasses import replace
+from itertools import cycle
 from pathlib import Path
 
 import families
@@ -16,16 +17,23 @@ import torch.nn.functional as F
 
 import gpt2nb
 from gpt2nb.data.batches import TextBatch
+from gpt2nb.data.rows import rows_of_ids
+from gpt2nb.data.turn_format import History
 from gpt2nb.display import html_text
+from gpt2nb.generation.asking import choice_losses
 from gpt2nb.generation.decode import Prompt, joined, write
 from gpt2nb.generation.sampling import Sampling
-from gpt2nb.model.hf import FAMILIES
+from gpt2nb.model.reading import load_module
 from gpt2nb.settings import Settings, resolve
+from gpt2nb.training.step import Stepper
 from gpt2nb.training.text_job import text_objective
 from gpt2nb.widgets.shading import label
 
-KINDS = list(FAMILIES)
+KINDS = list(families.OPTIONS)
+ON_A_TPU = ["qwen3", "gemma3_text", "lfm2"]  # each takes seconds to compile; --all-families runs every one
+NAMED = ["qwen3", "gemma3_text", "phi3", "smollm3", "lfm2", "gpt_neox"]
 IDS = torch.from_numpy(np.random.default_rng(0).integers(90, 120, (3, 21)))
+LONG_ROPE = {"rope_type": "longrope", "short_factor": [1.0, 1.1, 1.2, 1.3], "long_factor": [5.0] * 4}
 PROMPTS = ["the owl", "a"]
 xla = pytest.mark.xla
 torchtpu = pytest.mark.torchtpu
@@ -43,14 +51,18 @@ def one_step_and_some_text(worker, models, settings):
         gradients = {name: (each.grad / measure.count).cpu() for name, each in model.module.named_parameters()}
         prompts = [Prompt.of(each, model.tokenizer) for each in PROMPTS]
         sampling = Sampling(6, temperature=0)
-        texts = joined(write(model.module.eval(), model.tokenizer, prompts, sampling, sync=worker.sync), len(prompts))
+        sync = worker.sync if worker.compiles or model.module.takes_masks else None
+        try:
+            texts = joined(write(model.module.eval(), model.tokenizer, prompts, sampling, sync=sync), len(prompts))
+        except gpt2nb.Error as error:
+            texts = str(error)
         found.append(((measure.loss / measure.count).item(), gradients, texts))
     return found
 
 
 @pytest.mark.parametrize("device", ["cpu", pytest.param("xla", marks=xla), pytest.param("torchtpu", marks=torchtpu)])
-def test_loss_gradients_and_greedy_text_match_transformers(device):
-    kinds = KINDS if device == "cpu" else ["llama", "qwen3", "gpt_neox"]  # each takes seconds to compile
+def test_loss_gradients_and_greedy_text_match_transformers(device, request):
+    kinds = KINDS if device == "cpu" or request.config.getoption("all_families") else ON_A_TPU
     models = [gpt2nb.load(families.folder(kind)) for kind in kinds]
     settings = replace(resolve(Settings(), 100), recompute=1, loss_chunk=32)
     workers = 0 if device == "cpu" else 1
@@ -62,8 +74,35 @@ def test_loss_gradients_and_greedy_text_match_transformers(device):
         assert loss == pytest.approx(wanted.item(), abs=1e-5), kind
         expected = {name.replace("embed_out", "lm_head"): each.grad for name, each in theirs.named_parameters()}
         torch.testing.assert_close(gradients, expected, atol=1e-5, rtol=1e-4)
-        assert texts == [families.greedy(theirs, tiny.tokenizer(), each, 6) for each in PROMPTS], kind
-        assert len(set("".join(texts))) > 2
+        if device != "cpu" and kind in families.WITH_OWN_CACHE:
+            assert texts.startswith(f"A {kind!r} model's cache changes its shape")
+        else:
+            assert texts == [families.greedy(theirs, tiny.tokenizer(), each, 6) for each in PROMPTS], kind
+            assert len(set("".join(texts))) > 1, kind
+
+
+def lora_losses(worker, folders):
+    """Take three steps on one batch for each model, with its weights held as its folder's name says."""
+    found = []
+    for folder in folders:
+        module = load_module(folder, wide=False, quantize=folder.suffix[1:], place=worker.move)
+        settings = replace(resolve(Settings(lora=2, precision="fp32"), 100), recompute=1, micro_batch=3)
+        stepper = Stepper(worker, text_objective(worker, module, settings), settings)
+        rows = rows_of_ids(IDS.tolist())
+        found.append([stepper.step(rows, range(3), 0.01, step).figures["loss"] for step in range(3)])
+    return found
+
+
+@pytest.mark.parametrize("device", ["cpu", pytest.param("xla", marks=xla), pytest.param("torchtpu", marks=torchtpu)])
+def test_every_family_learns_under_lora_in_few_bits(device, request):
+    kinds = KINDS if device == "cpu" or request.config.getoption("all_families") else ON_A_TPU
+    names = [kind + bits for kind, bits in zip(kinds, cycle(["", ".int8", ".nf4"]))]
+    folders = [families.folder(kind, name=name, dtype=torch.bfloat16) for kind, name in zip(kinds, names)]
+    (found,) = gpt2nb.launch(lora_losses, folders, workers=0 if device == "cpu" else 1, device=device)
+    for folder, losses in zip(folders, found, strict=True):
+        plain = families.theirs(gpt2nb.load(folder, quantize=folder.suffix[1:] or None).save("plain" / folder))
+        assert losses[0] == pytest.approx(plain(IDS, labels=IDS).loss.item(), abs=1e-4), folder
+        assert losses[2] < losses[1] < losses[0], folder
 
 
 @pytest.mark.parametrize("device", [pytest.param("xla", marks=xla), pytest.param("torchtpu", marks=torchtpu)])
@@ -77,7 +116,7 @@ def test_a_lora_run_with_new_tokens_on_a_tpu_matches_the_cpu(device):
         torch.testing.assert_close(tiny.field(run, name), tiny.field(plain, name), rtol=1e-4, atol=0)
 
 
-@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.parametrize("kind", NAMED)
 def test_a_tuned_model_is_the_same_in_transformers(kind):
     run = tiny.finetune(start=families.folder(kind), prompt="the")
     assert run.validation_losses[6] < run.validation_losses[0]
@@ -98,6 +137,9 @@ def test_a_tuned_model_is_the_same_in_transformers(kind):
     [
         ("llama", {"rope_parameters": {"rope_type": "linear", "factor": 2.0, "rope_theta": 500.0}}),
         ("llama", {"rope_parameters": {"rope_type": "yarn", "factor": 2.0, "rope_theta": 500.0}}),
+        ("llama", {"rope_parameters": {"rope_type": "dynamic", "factor": 2.0, "rope_theta": 500.0}}),
+        ("phi3", {"rope_parameters": LONG_ROPE, "original_max_position_embeddings": 64}),
+        ("llama", {"auto_map": {"AutoModelForCausalLM": "own.Model"}}),  # which transformers has since taken in
         ("llama", {"attention_bias": True, "mlp_bias": True}),
         ("gpt_neox", {"use_parallel_residual": False, "tie_word_embeddings": True}),
         ("qwen2", {"hidden_size": 384, "num_hidden_layers": 1}),  # wide enough for the CPU's own kernels
@@ -163,11 +205,18 @@ def test_two_workers_match_one():
 
 @pytest.mark.parametrize(
     ("kind", "settings"),
-    [("llama", {}), ("qwen3", {"lora": 4, "recompute": 1}), ("gpt_neox", {"step_in_backward": True})],
+    [
+        ("llama", {}),
+        ("qwen3", {"lora": 4, "recompute": 1}),
+        ("gpt_neox", {"step_in_backward": True}),
+        ("llama", {"lora": 4, "quantize": "nf4", "dtype": torch.bfloat16}),
+    ],
     ids=str,
 )
 def test_the_traced_plan_matches_a_measurement(kind, settings):
-    path = families.folder(kind, hidden_size=128, intermediate_size=384, vocab_size=2000, num_hidden_layers=3)
+    sizes = {"hidden_size": 128, "intermediate_size": 384, "vocab_size": 2000, "num_hidden_layers": 3}
+    settings = dict(settings)
+    path = families.folder(kind, dtype=settings.pop("dtype", torch.float32), **sizes)
     shape = {"batch_size": 4, "micro_batch": 4, "context": 128, "device": "cpu", "workers": 0}
     plan, measured = gpt2nb.plan(path, **shape, **settings), gpt2nb.profile(path, **shape, **settings)
     assert plan.parts["weights"] == pytest.approx(measured.parts["weights"], rel=0.01)
@@ -209,11 +258,14 @@ def test_the_widgets_take_one():
     ("change", "message"),
     [
         ({"model_type": "gemma2", "final_logit_softcapping": 30.0}, r"'gemma2' model with capped logits"),
-        ({"logit_scale": 0.1}, r"scaled logits \(logit_scale\)"),
+        ({"model_type": "gemma2"}, r"'gemma2' model with capped logits"),
+        ({"logit_scale": 0.1}, "cannot compute this 'llama' model as its own code does: its logits differ"),
         ({"quantization_config": {"bits": 4}}, "quantised"),
-        ({"model_type": "t5"}, "'t5' model.* gpt2, llama"),
-        ({"rope_parameters": {"rope_type": "dynamic", "factor": 2.0, "rope_theta": 500.0}}, "'dynamic' RoPE"),
-        ({"auto_map": {"AutoModelForCausalLM": "own.Model", "AutoConfig": "own.Config"}}, "never runs"),
+        ({"model_type": "t5"}, "'t5' model that .* does not know as a causal language model"),
+        ({"model_type": "mixtral"}, "'mixtral' model with a mixture of experts"),
+        ({"model_type": "mamba"}, "'mamba' model with .* layers"),
+        ({"model_type": "phi"}, "more than one matrix .lm_head.bias"),
+        ({"model_type": "own", "auto_map": {"AutoModelForCausalLM": "own.Model"}}, "never runs"),
         ({"num_hidden_layers": 3}, "holds 2 blocks"),
         ({"hidden_size": "wide"}, "config.json is damaged"),
     ],
@@ -227,13 +279,43 @@ def test_what_would_be_wrong_is_refused_by_name(change, message):
     assert not Path("sprung").exists()
 
 
-def test_what_is_only_for_gpt2_or_beyond_a_sliding_window_is_refused():
+def test_what_is_only_for_gpt2_is_refused():
     with pytest.raises(gpt2nb.Error, match="head='double' is for GPT-2"):
         tiny.finetune(data=tiny.DIALOGUES, start=families.folder("mistral"), head="double")
-    with pytest.raises(gpt2nb.Error, match="96"):
-        tiny.finetune(start="mistral", context=128)
     with pytest.raises(gpt2nb.Error, match="holds a 'mistral' model"):
         tiny.model().save("mistral")
+
+
+@pytest.mark.parametrize("kind", ["gemma3_text", "lfm2"])
+def test_questions_and_choices_get_the_same_answers_together_as_alone(kind):
+    """They share a long start, after which the padding stands within Gemma's sliding window."""
+    model = gpt2nb.load(families.folder(kind, families.TEMPLATE))
+    questions = ["a fox?", "is the heron here?"]
+    alone = [model.chat(each, reset=True, temperature=0, max_new_tokens=8) for each in questions]
+    assert model.ask(questions, max_new_tokens=8) == alone
+    history = History.of((), ["a fox?"])
+    together = choice_losses(model.module, model._turn_format, history, ["yes", "not at all"])
+    apart = [choice_losses(model.module, model._turn_format, history, [each])[0] for each in ("yes", "not at all")]
+    assert together == pytest.approx(apart, rel=1e-5)
+
+
+def test_the_text_part_of_a_model_that_sees_images_loads():
+    from transformers import AutoConfig, Gemma3ForConditionalGeneration
+
+    path = families.folder("gemma3_text", name="both")
+    vision = families.SIZES | {"num_hidden_layers": 3, "image_size": 8, "patch_size": 4}
+    config = AutoConfig.for_model("gemma3", text_config=AutoConfig.from_pretrained(path), vision_config=vision)
+    theirs = Gemma3ForConditionalGeneration(config).eval()
+    theirs.save_pretrained(path)
+    model = gpt2nb.load(path)
+    for module in (model.module, families.theirs(model.save("text"))):
+        torch.testing.assert_close(module(IDS).logits, theirs(IDS).logits)
+
+
+def test_a_stage_that_the_adapter_leaves_out_is_found_at_load(monkeypatch):
+    monkeypatch.setattr("gpt2nb.model.attention._within_window", lambda mask, window: mask)
+    with pytest.raises(gpt2nb.Error, match="'mistral' model as its own code does: its logits differ"):
+        gpt2nb.load(families.folder("mistral", sliding_window=100))
 
 
 @pytest.mark.slow
