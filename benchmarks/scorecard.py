@@ -28,6 +28,13 @@ END = "<|endoftext|>"
 WINDOW, BLOCK = 1024, 128
 HELD_OUT_WINDOWS = 2
 SAMPLES, SAMPLE_TOKENS = 12, 48
+VARIANTS = {
+    "lora": {"lora": 16},
+    "int8": {"lora": 16, "quantize": "int8"},
+    "nf4": {"lora": 16, "quantize": "nf4"},
+    "replay": {"replay": 0.2},
+}
+"""Further `--sides`: gpt2nb with these settings. An adapter is judged as peft opens it, on the exact model."""
 ANIMALS = ["fox", "horse", "rabbit", "sheep", "goat", "mouse", "dog", "cat"]
 COLOURS = ["red", "brown", "white", "black", "grey", "yellow"]
 
@@ -120,7 +127,7 @@ JOBS = {make.__name__: make for make in (page, book, records, instructions, chat
 # Training
 
 
-def train_ours(job: Job, name: str, seed: int, folder: Path) -> None:
+def train_ours(job: Job, name: str, seed: int, folder: Path, **settings: object) -> None:
     import gpt2nb
 
     path = folder / job.file_name
@@ -128,7 +135,14 @@ def train_ours(job: Job, name: str, seed: int, folder: Path) -> None:
     data = gpt2nb.read_dialogues(path, bot=job.bot) if job.bot else path
     # None of these changes what is learned. In the caller's process, the time can be counted.
     quiet = {"device": "cpu", "workers": 0, "precision": "fp32", "progress": False, "prompt": False}
-    gpt2nb.finetune(name, data, folder / "run", seed=seed, **quiet).model.save(folder / "model")
+    run = gpt2nb.finetune(name, data, folder / "run", seed=seed, **quiet, **settings)
+    if not settings.get("lora"):
+        run.model.save(folder / "model")
+        return
+    from peft import AutoPeftModelForCausalLM
+
+    adapted = AutoPeftModelForCausalLM.from_pretrained(run.save_adapter(folder / "adapter"), dtype=torch.float32)
+    adapted.merge_and_unload().save_pretrained(folder / "model")
 
 
 def train_theirs(job: Job, name: str, seed: int, folder: Path) -> None:
@@ -186,7 +200,7 @@ def judge(job: Job, name: str, weights: Path | str, data: Path) -> dict[str, flo
 
     tokenizer = transformers.AutoTokenizer.from_pretrained(name)
     tokenizer.pad_token = END
-    model = transformers.AutoModelForCausalLM.from_pretrained(weights).eval()
+    model = transformers.AutoModelForCausalLM.from_pretrained(weights, dtype=torch.float32).eval()
     unrelated = (data / "wikitext2_test.txt").read_text("utf-8")[:10_000]
     figures = {"unrelated": text_loss(model, tokenizer, unrelated, 1)}
     if job.more_text:
@@ -209,7 +223,8 @@ def measure(job_name: str, side: str, seed: int, options: dict) -> dict[str, flo
         sys.path.insert(0, options["release"])
     with tempfile.TemporaryDirectory() as folder:
         began = time.process_time()
-        (train_theirs if side == "Trainer" else train_ours)(job, name, seed, Path(folder))
+        train = train_theirs if side == "Trainer" else train_ours
+        train(job, name, seed, Path(folder), **VARIANTS.get(side, {}))
         seconds = time.process_time() - began
         return judge(job, name, Path(folder) / "model", data) | {"seconds": seconds}
 

@@ -30,7 +30,7 @@ _LEAST_BATCHES = 4  # in an epoch: small data gets a smaller batch
 _CLIP = 1.0
 _LOSS_CHUNK = 512
 _LEARNING_RATES = {"adamw": 1e-4, "adafactor": 3e-4, "lora": 3e-3}  # measured in docs/memory.md
-_FULL_RATE_FROM = 8192  # tokens of prose; judged by benchmarks/scorecard.py
+_FEW_PAGES = 8192  # tokens of prose; judged by benchmarks/scorecard.py
 
 # A run takes one pass over large data, and a few over small.
 _MOST_STEPS = 2000
@@ -209,8 +209,12 @@ def for_untrained(given: Settings, width: int, examples: int) -> Settings:
 
 
 def for_prose(given: Settings, tokens: int) -> Settings:
-    """Lower the default rate for a few pages. At the usual one, a model learns them by heart and gets worse at more."""
-    share = min(1.0, math.sqrt(tokens / _FULL_RATE_FROM))
+    """Lower the default rate for a text that a run reads several times, and further for a few pages.
+
+    At the usual rate, a model learns such a text by heart and gets worse at more of it.
+    """
+    passes = min(max(_SMALL_DATA_STEPS * _BATCH_SIZE * CONTEXT / tokens, 1), _SMALL_DATA_EPOCHS)
+    share = math.sqrt(min(1 / passes, tokens / _FEW_PAGES))
     return replace(given, lr=given.lr or float(f"{share * _usual_rate(given):.2g}"))
 
 

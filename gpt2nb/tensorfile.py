@@ -121,12 +121,21 @@ class TensorFile(Mapping[str, torch.Tensor]):
         if target.device.type != "cpu":  # whole, since a TPU would compile a program for each part
             target.copy_(self[name])
             return
-        count = 1 + target.nbytes // _MOST_MAPPED
-        for index, part in enumerate(_in_parts(target, count)):
-            part.copy_(_in_parts(self._file.get_tensor(name), count)[index])
-            self._mapped += part.nbytes
+        for part, piece in zip(_in_parts(target, self._count_of_pieces(name)), self.pieces(name), strict=True):
+            part.copy_(piece)
+
+    def pieces(self, name: str) -> Iterator[torch.Tensor]:
+        """Yield a tensor's rows, a few megabytes at a time. Use each piece before asking for the next."""
+        count = self._count_of_pieces(name)
+        for index in range(count):
+            piece = _in_parts(self._file.get_tensor(name), count)[index]
+            yield piece
+            self._mapped += piece.nbytes
             if self._mapped > _MOST_MAPPED // 2:
                 self._open()
+
+    def _count_of_pieces(self, name: str) -> int:
+        return 1 + self._file.get_tensor(name).nbytes // _MOST_MAPPED
 
     def __contains__(self, name: object) -> bool:
         return name in self._names

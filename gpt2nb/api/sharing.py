@@ -21,10 +21,9 @@ from ..files import Content, Name, file_content, json_content
 from ..generation.sampling import Sampling
 from ..model.adapters import adapter_files, is_same_base, is_text_alone
 from ..model.base import CausalModel
-from ..model.folder import BASE, CARD, CONFIG, WEIGHT_FILES, model_files, read_config, save_folder
-from ..model.frozen import Frozen
+from ..model.folder import BASE, CARD, CONFIG, WEIGHT_FILES, read_config, save_folder
 from ..model.hub import HubModel, fetch
-from ..model.reading import load_module
+from ..model.reading import as_plain_weights
 from ..runs.description import Description
 from ..runs.folder import owning_run
 from ..settings import DIALOGUE
@@ -187,11 +186,11 @@ def write_adapter(
 def _copy_of(base: Path, tokenizer: Tokenizer) -> dict[str, Content]:
     """Return the files of a run's frozen model, in a form that transformers opens."""
     config = read_config(base)
-    if not config.is_narrow:
-        return {name: file_content(base / name) for name in (WEIGHT_FILES[0], *tokenizer.files(), CONFIG)}
-    module = load_module(base, wide=False, mapped=True)
-    has_merged = any(isinstance(each, Frozen) and each.merged_a is not None for each in module.modules())
-    return model_files(module, tokenizer, torch.float32 if has_merged else getattr(torch, config.dtype))
+    files = {name: file_content(base / name) for name in (WEIGHT_FILES[0], *tokenizer.files(), CONFIG)}
+    if config.is_narrow:
+        weights, dtype = as_plain_weights(base)
+        files |= {WEIGHT_FILES[0]: weights, CONFIG: json_content(config.to_json(tokenizer) | {"dtype": dtype})}
+    return files
 
 
 def _without_paths(tokenizer: Tokenizer) -> dict[str, Content]:

@@ -5,6 +5,7 @@ of it is ever kept. Only weights are quantised, never activations.
 """
 
 import math
+import threading
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any, NamedTuple
@@ -22,10 +23,10 @@ _INT8_MOST = 127
 _SCALES_AN_OCTAVE = 8  # a scale is one byte, which counts such steps up from 2 ** -16
 _LEAST_OCTAVE = -16
 _TILE = 2**24  # weights that are wide at once
-_CPU_TILE = 2**19  # the same for a few rows on a CPU, where a tile is best used while it is still in the cache
-_FEW_ROWS = 32
+_CPU_TILE = 2**20  # the same on a CPU, where a tile is best used while it is still in the cache
 _FP16_ROW_MOST = 64  # leaves a factor of 1,000 up to fp16's largest number, and of a million down to its smallest
 _NF4_LAST_QUANTILE = 1 - (1 / 32 + 1 / 30) / 2  # from the QLoRA paper, by Dettmers and others (2023)
+_own_thread = threading.local()
 
 
 def compute_dtype(tensor: Tensor) -> torch.dtype:
@@ -58,29 +59,41 @@ class Matrix(NamedTuple):
         outputs, columns = self.weight.shape
         return outputs, columns if self.levels is None else 2 * columns
 
-    def tiles(self, most: int = 0) -> list[slice]:
+    def tiles(self, most: int) -> list[slice]:
         """Cut the rows into tiles of at most so many weights."""
         outputs, inputs = self.shape
-        step = min(max(1, (most or _TILE) // inputs), LONGEST_SUM)
+        step = min(max(1, most // inputs), LONGEST_SUM)
         return [slice(start, min(start + step, outputs)) for start in range(0, outputs, step)]
 
-    def widened(self, rows: slice, dtype: torch.dtype = torch.float32) -> Tensor:
-        """Return some rows as floats."""
+    def widened(self, rows: slice, dtype: torch.dtype = torch.float32, into: Tensor | None = None) -> Tensor:
+        """Return some rows as floats. They are written at the start of `into`, if that is given."""
         values = self.weight[rows]
-        if self.scales is None:
-            return values.to(dtype)
-        sizes = _sizes(self.scales[rows])
-        if self.levels is None:
+        if self.levels is not None:
+            codes = torch.cat([values >> 4, values & 15], 1).int()
+            place = None if into is None else into[: codes.numel()]
+            values = torch.index_select(self.levels.to(dtype), 0, codes.flatten(), out=place).view_as(codes)
+        elif into is None:
             values = values.to(dtype)
-            sizes = sizes / _INT8_MOST
         else:
-            codes = torch.cat([values >> 4, values & 15], 1)
-            values = self.levels.to(dtype).index_select(0, codes.flatten().int())
+            values = into[: values.numel()].view_as(values).copy_(values)
+        if self.scales is None:
+            return values
+        sizes = _sizes(self.scales[rows]) / (_INT8_MOST if self.levels is None else 1)
         return values.view(*sizes.shape, -1).mul_(sizes[..., None].to(dtype)).flatten(1)
+
+    def wide_tiles(self, dtype: torch.dtype) -> Iterator[tuple[slice, Tensor]]:
+        """Yield each tile as floats, with its rows. Use one before asking for the next, which may overwrite it."""
+        if self.weight.dtype == dtype and len(self.weight) <= LONGEST_SUM:
+            yield slice(None), self.weight
+            return
+        has_memory = self.weight.is_cpu and type(self.weight[:0]) is Tensor  # unlike one that is only traced
+        into = _cpu_buffer(max(_CPU_TILE, self.shape[1]), dtype) if has_memory else None
+        for rows in self.tiles(_CPU_TILE if has_memory else _TILE):
+            yield rows, self.widened(rows, dtype, into)
 
     def mean_row(self) -> Tensor:
         """Return the mean of the rows, in fp32."""
-        sums = [self.widened(rows).sum(0) for rows in self.tiles()]
+        sums = [tile.sum(0) for _, tile in Matrix(self.weight.detach()).wide_tiles(torch.float32)]
         return torch.stack(sums).sum(0) / len(self.weight)
 
     def quantized(self, kind: str) -> "Matrix":
@@ -102,6 +115,16 @@ class Matrix(NamedTuple):
             scales[rows] = (steps.ceil() if levels is None else steps.round()).clamp(min=0)
             weight[rows] = _codes((groups / _sizes(scales[rows])[..., None]).flatten(1), levels)
         return Matrix(weight, scales, levels)
+
+
+def _cpu_buffer(count: int, dtype: torch.dtype) -> Tensor:
+    """Return this thread's room for a tile. A new tensor for each would leave the heap full of holes."""
+    buffers = vars(_own_thread)
+    key = f"{count} of {dtype}"
+    if key not in buffers:
+        with torch.inference_mode(False):
+            buffers[key] = torch.empty(count, dtype=dtype, device="cpu")
+    return buffers[key]
 
 
 def _sizes(scales: Tensor) -> Tensor:
@@ -165,27 +188,28 @@ class _FrozenProduct(torch.autograd.Function):
 
 def _times_transposed(x: Tensor, matrix: Matrix, dtype: torch.dtype) -> Tensor:
     x, factors = _in_range(x, dtype)
-    parts = [torch.mm(x, tile.t()) for _, tile in _wide_tiles(matrix, x)]
-    return _restored(parts[0] if len(parts) == 1 else torch.cat(parts, 1), factors)
+    return _restored(side_by_side(x, matrix.wide_tiles(dtype), matrix.shape[0]), factors)
+
+
+def side_by_side(x: Tensor, tiles: Iterator[tuple[slice, Tensor]], outputs: int) -> Tensor:
+    """Return the product of `x` with the transpose of the matrix that the tiles make up."""
+    if not x.is_cpu:
+        parts = [torch.mm(x, tile.t()) for _, tile in tiles]
+        return parts[0] if len(parts) == 1 else torch.cat(parts, 1)
+    product = x.new_empty(len(x), outputs)
+    for rows, tile in tiles:
+        torch.mm(x, tile.t(), out=product[:, rows])
+    return product
 
 
 def _times(x: Tensor, matrix: Matrix, dtype: torch.dtype) -> Tensor:
     x, factors = _in_range(x, dtype)
     total = None
-    for rows, tile in _wide_tiles(matrix, x):
+    for rows, tile in matrix.wide_tiles(dtype):
         total = torch.mm(x[:, rows], tile) if total is None else total.addmm_(x[:, rows], tile)
     assert total is not None
     del x, tile  # before the result is widened
     return _restored(total, factors)
-
-
-def _wide_tiles(matrix: Matrix, x: Tensor) -> Iterator[tuple[slice, Tensor]]:
-    """Yield the tiles of the matrix in the type of `x`, each with its rows."""
-    if matrix.weight.dtype == x.dtype and len(matrix.weight) <= LONGEST_SUM:
-        yield slice(None), matrix.weight
-        return
-    for rows in matrix.tiles(_CPU_TILE if x.is_cpu and len(x) <= _FEW_ROWS else _TILE):
-        yield rows, matrix.widened(rows, x.dtype)
 
 
 def _in_range(x: Tensor, dtype: torch.dtype) -> tuple[Tensor, Tensor | None]:

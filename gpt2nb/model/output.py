@@ -1,10 +1,12 @@
 """The output layer's weights, made ready for many products in the current precision."""
 
+from collections.abc import Iterator
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from .matrix import LONGEST_SUM, Matrix
+from .matrix import LONGEST_SUM, Matrix, side_by_side
 
 _ALIGNMENT = 64  # tensor cores need multiples of 8 and do best with 64, and GPT-2's vocabulary is odd
 _CPU_TILE = 256  # ids a thread
@@ -67,18 +69,15 @@ class NarrowOutputLayer(OutputLayer):
     def _prepare_half_precision(self, weight: Tensor) -> None:
         self._mean = Matrix(weight).mean_row()
 
-    def _tile(self, rows: slice) -> Tensor:
-        tile = self._matrix[rows]
-        return (tile if self._mean is None else tile - self._mean).to(self.dtype)
+    def _tiles(self) -> Iterator[tuple[slice, Tensor]]:
+        for rows, tile in Matrix(self._matrix).wide_tiles(torch.float32):
+            yield rows, tile if self._mean is None else tile.sub_(self._mean).to(self.dtype)
 
     def scores(self, hidden: Tensor) -> Tensor:
-        scores = hidden.new_empty(len(hidden), self.vocabulary)
-        for rows in Matrix(self._matrix).tiles():
-            scores[:, rows] = torch.mm(hidden, self._tile(rows).t())
-        return scores
+        return side_by_side(hidden, self._tiles(), self.vocabulary)
 
     def backward(self, gradient: Tensor) -> Tensor:
         total = gradient.new_zeros(len(gradient), self._matrix.shape[1], dtype=torch.float32)
-        for rows in Matrix(self._matrix).tiles():
-            total += gradient[:, rows] @ self._tile(rows)
+        for rows, tile in self._tiles():
+            total += gradient[:, rows] @ tile
         return total

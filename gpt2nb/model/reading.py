@@ -1,8 +1,9 @@
 """Making a model from the weights in a folder, one tensor at a time, in fp32 or in the few bits that they came in."""
 
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
@@ -12,15 +13,17 @@ from torch import Tensor, nn
 from tqdm import tqdm
 
 from ..errors import Error
+from ..files import Content
+from ..tensorfile import Deferred, TensorFile, tensor_content
 from .base import CausalModel
 from .config import Config
-from .folder import read_config
+from .folder import WEIGHT_FILES, read_config
 from .frozen import PARTS, Frozen, matrices
 from .gpt2 import Projection
 from .hf import Adapted
 from .outline import plain_outline, shapes_of
 from .proof import blocks_to_prove, prove
-from .stored import HEAD, Stored, are_equal, by_our_names, stored_tensors
+from .stored import HEAD, Stored, are_equal, by_our_names, stored_tensors, stored_weights
 
 _WIDE_SHARE = 0.5  # of the machine's memory, up to which a model is used in fp32
 _SECONDS_BEFORE_A_BAR = 10
@@ -78,6 +81,29 @@ def load_module(
     if isinstance(module, Adapted):
         prove(module)
     return module.eval()
+
+
+def as_plain_weights(folder: Path) -> tuple[Content, str]:
+    """Return the frozen model in a run's `folder` as a file that transformers opens, and the type of its weights.
+
+    They are read, widened and written a tensor at a time, in the model's 16 bits unless an adapter is merged into it.
+    """
+    config = read_config(folder)
+    outline = plain_outline(config)
+    stored = stored_weights(folder, outline)
+    reader = _Reader(folder, stored, config.dtype, mapped=False)
+    layers = matrices(outline)
+    file = TensorFile(folder / WEIGHT_FILES[0])
+
+    def pieces(key: str) -> Iterable[Tensor]:
+        owner = key.removesuffix(".weight")
+        return [reader.layer(owner, layers[owner], "").plain_weight()] if owner in layers else file.pieces(key)
+
+    shapes = {key: tuple(each.shape) for key, each in outline.stored_weights().items()}
+    has_merged = any(name.endswith(".merged_a") for name in stored)
+    dtype = "float32" if has_merged else config.dtype
+    weights = {key: Deferred(shape, getattr(torch, dtype), partial(pieces, key)) for key, shape in shapes.items()}
+    return tensor_content(weights), dtype
 
 
 def bytes_on_the_way(config: Config) -> int:

@@ -65,9 +65,8 @@ def test_quantising_rounds_to_the_nearest_in_each_group(kind, error, bits):
 
 
 @pytest.mark.parametrize("kind", BITS)
-@pytest.mark.parametrize("rows", [1, 40])
-def test_a_product_in_tiles_equals_the_plain_one_and_keeps_no_wide_copy(kind, rows, monkeypatch):
-    monkeypatch.setattr(matrix, "_TILE", 7 * 128)
+def test_a_product_in_tiles_equals_the_plain_one_and_keeps_no_wide_copy(kind, monkeypatch):
+    rows = 5
     monkeypatch.setattr(matrix, "_CPU_TILE", 3 * 128)
     held = Matrix(torch.randn(20, 128).bfloat16())
     held = held.quantized(kind) if kind else held
