@@ -44,7 +44,7 @@ def photograph(output) -> bytes:
         seed.press("Enter")
         write.click()
         output.get_by_text("copied from the training data").wait_for()
-    box = output.get_by_placeholder("Say something")
+    box = output.get_by_label("Message")
     if box.count():
         for turn, message in enumerate(["He perdido mi maleta.", "En el de Toledo, el lunes."]):
             box.fill(message)
@@ -81,7 +81,7 @@ def notebooks(*chosen: str) -> None:
 def pictures() -> None:
     """Retake the pictures of the planner and the dashboard."""
     planner = "import gpt2nb\ngpt2nb.widgets.planner('gpt2-medium', machine='colab-t4', batch_size=4)"
-    text = next(cell.source for cell in nbformat.read(NOTEBOOKS[0], 4).cells if cell.source.count("MY_TEXT") > 1)
+    text = next(cell.source for cell in nbformat.read(NOTEBOOKS[0], 4).cells if cell.source.startswith("MY_TEXT"))
     call = "run = gpt2nb.finetune('distilgpt2', corpus, steps=60, batch_size=4, context=64, prompt='When a')"
     with tempfile.TemporaryDirectory() as name, jupyterlab(Path(name)) as lab:
         lab.open("pictures.ipynb", planner, f"from pathlib import Path\n{text}\n{call}")

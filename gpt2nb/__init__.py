@@ -10,7 +10,7 @@ import importlib
 import sys
 from typing import TYPE_CHECKING, Any
 
-from .errors import Error, Notice, OutOfMemory, WorkerError
+from .errors import Error, Notice, OutOfMemory, WorkerError, stoppable
 from .runtime.autoload import keep_torch_importable
 
 if TYPE_CHECKING:
@@ -84,7 +84,8 @@ def __getattr__(name: str) -> Any:
         return importlib.import_module(".widgets", __name__)
     if name not in _HOMES:
         raise AttributeError(f"module 'gpt2nb' has no attribute {name!r}")
-    return getattr(importlib.import_module(f".{_HOMES[name]}", __name__), name)
+    with stoppable("Stopped while PyTorch was being imported. Restart the kernel, and run the cells again."):
+        return getattr(importlib.import_module(f".{_HOMES[name]}", __name__), name)
 
 
 def __dir__() -> list[str]:
@@ -92,10 +93,13 @@ def __dir__() -> list[str]:
 
 
 def load_ipython_extension(shell: Any) -> None:
-    """Add the `%%memory` magic. Importing gpt2nb in a notebook does the same."""
+    """Add the `%%memory` magic, and show notices as notes. Importing gpt2nb in a notebook does the same."""
     from .widgets.magic import memory
+    from .widgets.notices import show_notices_as_notes
 
     shell.register_magic_function(memory, "cell")
+    if getattr(shell, "kernel", None):
+        show_notices_as_notes()
 
 
 keep_torch_importable()

@@ -1,8 +1,11 @@
 """How sizes, durations and small summaries read, as plain text and as HTML."""
 
+import os
+import sys
 from collections.abc import Sequence
 from dataclasses import dataclass
 from html import escape
+from typing import TextIO
 
 KiB = 2**10
 MiB = 2**20
@@ -44,6 +47,19 @@ def html_text(text: str) -> str:
     MathJax takes a pair of dollar signs or backslashes in one element for a formula, so each gets its own element.
     """
     return escape(text).replace("$", "<span>$</span>").replace("\\", "<span>\\</span>")
+
+
+def note_html(text: str, colour: str = "#56B4E9") -> str:
+    """Return HTML of a remark, beside a coloured rule."""
+    style = (
+        f"white-space:pre-wrap;overflow-wrap:anywhere;line-height:1.45;max-width:760px;border-left:4px solid {colour}"
+    )
+    return f'<div role="note" style="{style};padding:4px 10px;margin:2px 0">{html_text(text)}</div>'
+
+
+def stream_for_bars() -> TextIO:
+    """Return where a progress bar goes. A notebook shows standard error in red, also that of its workers."""
+    return sys.stdout if "JPY_PARENT_PID" in os.environ else sys.stderr
 
 
 @dataclass(frozen=True)

@@ -5,7 +5,8 @@ import os
 import sys
 import traceback
 import warnings
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from functools import lru_cache
 
 _LIBRARY_FOLDERS = (os.path.dirname(__file__) + os.sep, os.path.dirname(os.__file__) + os.sep)  # ours, and Python's
@@ -36,11 +37,22 @@ class OutOfMemory(WorkerError):
 
 
 class Interrupted(KeyboardInterrupt):
-    """The user stopped a run. Like any interrupt, it keeps a notebook's later cells from running."""
+    """The user stopped some work. Like any interrupt, it keeps a notebook's later cells from running."""
 
     def _render_traceback_(self) -> list[str]:
         """Return what IPython shows: the message alone."""
         return [str(self)]
+
+
+@contextmanager
+def stoppable(message: str = "Stopped, and nothing was changed. Run the cell again to start over.") -> Iterator[None]:
+    """Turn an interrupt into one plain line, which says what was kept and how to go on. It is a decorator too."""
+    try:
+        yield
+    except Interrupted:  # which work further in has described better
+        raise
+    except KeyboardInterrupt:
+        raise Interrupted(message) from None
 
 
 class Notice(UserWarning):

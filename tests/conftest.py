@@ -18,6 +18,7 @@ pytest.register_assert_rewrite("tiny")
 def pytest_addoption(parser):
     parser.addoption("--require", default="", help="markers, such as xla,browser, whose tests may not be skipped")
     parser.addoption("--all-families", action="store_true", help="run every family on a TPU runtime, and not three")
+    parser.addoption("--ipywidgets7", help="a prefix into which pip has installed ipywidgets 7, as Colab has it")
     parser.addoption("--xla-python", help="an interpreter with torch-xla, which cannot be installed beside TorchTPU")
 
 

@@ -1,5 +1,6 @@
 """Tiny models and texts, for testing logic. The texts are model-written."""
 
+import json
 import random
 from functools import cache
 from pathlib import Path
@@ -67,6 +68,12 @@ def stop_at(step):
             raise KeyboardInterrupt
 
     return on_event
+
+
+def say(chat, *messages):
+    """Send messages to a chat widget at once, as its box in the browser would."""
+    log = chat.message.log
+    log.value += "".join(json.dumps([f"{len(log.value)}-{index}", each]) + "\n" for index, each in enumerate(messages))
 
 
 def field(run, name, kind="step"):

@@ -8,7 +8,7 @@ from typing import Any
 from ..data.corpus import Corpus
 from ..data.dialogues import Dialogues
 from ..data.loading import Data, fingerprint, load_data
-from ..errors import Error, notice
+from ..errors import Error, notice, stoppable
 from ..files import Name
 from ..memory.planner import refuse_what_cannot_fit
 from ..memory.random_job import checked_context, with_quantize
@@ -27,6 +27,7 @@ from .run import Inputs, Run
 from .trainer import Trainer, find_run
 
 
+@stoppable("Stopped before training began. Run the cell again to start, or to go on from any checkpoint.")
 def finetune(
     model: Name | LanguageModel | Run,
     data: object,

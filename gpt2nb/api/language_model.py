@@ -17,7 +17,7 @@ from ..data.templated import turn_format
 from ..data.tokens import encode_long, tokenize
 from ..data.turn_format import History, TurnFormat
 from ..display import Card, Shown, counted, size
-from ..errors import Error, notice
+from ..errors import Error, notice, stoppable
 from ..files import Name
 from ..generation import asking, inside, scoring
 from ..generation.chat import Conversation, answer, sentences
@@ -32,6 +32,7 @@ from ..tokenizer import Tokenizer
 from .computing import computed
 from .sharing import Provenance, companions, destination, saved_dtype
 
+_STOPPED_WRITING = "Stopped, and the text so far was not kept. Run the cell again, perhaps with fewer max_new_tokens."
 _USUAL_REPLY = 20  # tokens, by which to judge whether repacking the weights would pay
 _REPLY_WITH_REASONING = 1024  # tokens at most, by default
 
@@ -55,6 +56,7 @@ class LanguageModel(Shown):
         self.name = name
         self.conversation = Conversation()
 
+    @stoppable(_STOPPED_WRITING)
     def generate(
         self, prompt: str | Sequence[str] = "", *, samples: int | None = None, device: str | None = None, **options: Any
     ) -> Any:
@@ -85,11 +87,15 @@ class LanguageModel(Shown):
         prompts = [Prompt.of(prompt, self.tokenizer)]
 
         def pieces() -> Iterator[str]:  # apart, so that a bad option fails at the call and not at the first piece
-            with placed(self.module, device, 1, sampling.max_new_tokens, sampling.precision) as module:
+            with (
+                stoppable("Stopped. The pieces so far have been given. Run the cell again to start over."),
+                placed(self.module, device, 1, sampling.max_new_tokens, sampling.precision) as module,
+            ):
                 yield from (piece for _, piece in write(module, self.tokenizer, prompts, sampling))
 
         return pieces()
 
+    @stoppable("Stopped, and the conversation is as it was. Run the cell again to send the message.")
     def chat(
         self,
         message: str,
@@ -112,6 +118,7 @@ class LanguageModel(Shown):
         vars(self.conversation).update(vars(conversation))  # only now, so that a failed call changes nothing
         return reply
 
+    @stoppable(_STOPPED_WRITING)
     def ask(
         self,
         questions: str | Sequence[str],
@@ -159,6 +166,7 @@ class LanguageModel(Shown):
         tokens = _USUAL_REPLY * math.ceil(count / ROWS_AT_ONCE)
         return computed(self.module, work, count, device, label, min(count, ROWS_AT_ONCE), tokens, sampling.precision)
 
+    @stoppable()
     def rank(
         self,
         history: str | Sequence[str],
@@ -175,6 +183,7 @@ class LanguageModel(Shown):
         with placed(self.module, device) as module:
             return [scoring.reply_score(module, turns, before, reply) for reply in replies]
 
+    @stoppable()
     def perplexity(self, text: object, stride: int | None = None, *, device: str | None = None) -> float:
         """Return the perplexity of a text, or of anything that `read` takes. A string that names a file is that file.
 
@@ -188,6 +197,7 @@ class LanguageModel(Shown):
         """Split `text` into one piece for each token. A character that spans several tokens is in the last of them."""
         return self.tokenizer.pieces(self.tokenizer.encode(text))
 
+    @stoppable()
     def next_tokens(
         self, prompt: str = "", k: int = 10, *, device: str | None = None, **options: Any
     ) -> list[tuple[str, float]]:
@@ -203,6 +213,7 @@ class LanguageModel(Shown):
             logits = inside.next_logits(module, self.tokenizer, ids)
         return inside.likeliest(logits, self.tokenizer, ids, sampling, count)
 
+    @stoppable()
     def surprise(self, text: object, *, device: str | None = None) -> list[tuple[str, float]]:
         """Return each predicted piece with its loss. The mean loss is the log of `perplexity(text)`."""
         ids = self._ids_to_score(text).tolist()
@@ -210,6 +221,7 @@ class LanguageModel(Shown):
         with placed(self.module, device) as module:
             return [(pieces[index], loss) for index, loss in scoring.token_losses(module, ids).items()]
 
+    @stoppable()
     def attention(self, text: str, *, device: str | None = None) -> torch.Tensor:
         """Return how much each token takes from each one, as (layers, heads, tokens, tokens). A row sums to 1."""
         with placed(self.module, device) as module:
@@ -230,6 +242,7 @@ class LanguageModel(Shown):
         add_new_tokens(self.module, range(known, len(self.tokenizer)))
         return [self.tokenizer.encode(token)[0] for token in wanted]
 
+    @stoppable("Stopped while saving, and the folder is as it was. Run the cell again to save.")
     def save(self, folder: Name, dtype: str | None = None) -> Path:
         """Write a folder that `load` and transformers open, with a model card. It replaces only what gpt2nb saved.
 

@@ -5,7 +5,7 @@ from pathlib import Path
 
 from torch import nn
 
-from ..errors import Error
+from ..errors import Error, stoppable
 from ..files import Name
 from ..model.adapters import Adapter
 from ..model.folder import ADAPTER_CONFIG, CONFIG, WEIGHT_FILES, first_file
@@ -22,6 +22,7 @@ from .run import Run, model_in
 from .sharing import Provenance
 
 
+@stoppable()
 def load(
     name_or_folder: Name, revision: str | None = None, subfolder: str | None = None, *, quantize: str | None = None
 ) -> LanguageModel:
@@ -99,6 +100,7 @@ def _base_of(adapter: Adapter) -> Path:
         raise Error(f"{adapter.folder / ADAPTER_CONFIG} names its model as base_model_name_or_path. {error}") from error
 
 
+@stoppable()
 def open_run(out: Name, module: nn.Module | type | None = None) -> Run:
     """Open the run stored in `out`. To load a `train` run's models, pass a `module` like the one that was trained."""
     folder = RunFolder.at(out)

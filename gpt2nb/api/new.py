@@ -9,7 +9,7 @@ from pathlib import Path
 from ..data import vocabulary as vocabularies
 from ..data.loading import load_data
 from ..display import size
-from ..errors import Error
+from ..errors import Error, stoppable
 from ..model.config import LARGEST, Config
 from ..model.gpt2 import GPT2
 from ..model.hub import fetch
@@ -22,6 +22,7 @@ _LARGEST_VOCABULARY = 2**20
 _LARGEST_SEED = 2**63 - 1
 
 
+@stoppable()
 def new(
     data: object,
     layers: int = 4,

@@ -10,7 +10,7 @@ from torch import nn
 
 from ..data.loading import Data
 from ..display import Card, Shown, size
-from ..errors import Error, notice
+from ..errors import Error, notice, stoppable
 from ..events import Event, History
 from ..files import Name
 from ..runs import weights
@@ -120,6 +120,7 @@ class Run(Shown):
             raise Error(f"{self.out} holds a module from train, and no language model. Use open_run(out, module).")
         return model_in(self._best(), self._description, quantize) if quantize else self.model
 
+    @stoppable()
     def evaluate(
         self,
         data: object = None,
@@ -151,6 +152,7 @@ class Run(Shown):
         models = {"before": LanguageModel(before, result.tokenizer), "after": result}
         return judge(models, exam, self._description, score, device, options)
 
+    @stoppable("Stopped while saving, and the folder is as it was. Run the cell again to save.")
     def save_adapter(self, folder: Name) -> Path:
         """Write the best model of a LoRA run as an adapter, which `load` and peft open."""
         path = destination(folder)
@@ -220,6 +222,7 @@ class Run(Shown):
         if checkpoint.description.differences(self._description) or not (same_start or outlived_an_error):
             raise Error(f"{self.out} now holds another run, and this one's models are gone. Open that with open_run.")
 
+    @stoppable()
     def _read(self, checkpoint: Checkpoint) -> LanguageModel | nn.Module:
         if self._description.identity.kind != "finetune":
             with own_random_state():  # a class's own loader draws first weights

@@ -17,7 +17,7 @@ from typing import Any, NamedTuple
 import torch
 
 from ..display import Card, Shown, duration, size
-from ..errors import Error, Notice
+from ..errors import Error, Notice, stoppable
 from ..memory.planner import plan
 from ..model.config import Config
 from ..model.gpt2 import GPT2
@@ -68,6 +68,7 @@ class SelfTest(Shown):
         return Card(f"Self-test on {self.title}: {verdict} in {duration(self.seconds)}", rows, [versions()])
 
 
+@stoppable()
 def selftest(device: str | None = None) -> SelfTest:
     """Train a tiny model on the accelerator, through real workers, and compare it with the CPU. It takes a minute."""
     began = time.monotonic()

@@ -11,7 +11,7 @@ from itertools import chain
 from typing import Any
 
 from ..display import Card, MiB, Shown, counted, size
-from ..errors import Error
+from ..errors import Error, stoppable
 from ..tokenizer_files import END_OF_TEXT
 from . import cache, decoding, fields
 from .copying import MIN_WORDS, Copying, find_copies
@@ -82,6 +82,7 @@ class Corpus(Shown):
         return Preview(f"Corpus: {self.name}", rows + example_rows(self._examples(2)), self._facts["notes"])
 
 
+@stoppable()
 def read(
     source: Any,
     column: str | int | None = None,

@@ -10,7 +10,7 @@ from itertools import chain, islice
 from typing import Any, overload
 
 from ..display import Card, Shown, counted
-from ..errors import Error, did_you_mean
+from ..errors import Error, did_you_mean, stoppable
 from ..tokenizer_files import END_OF_TEXT
 from . import exports
 from .copying import MIN_WORDS, Copying, find_copies
@@ -87,6 +87,7 @@ def _as_seen(dialogue: Dialogue) -> str:
     return "".join(texts[:_SHOWN_TURNS]) + ("..." if len(texts) > _SHOWN_TURNS else "")
 
 
+@stoppable()
 def read_dialogues(
     source: Any,
     encoding: str | None = None,

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from ..errors import Error
 from ..model.base import CausalModel
-from ..tokenizer import Tokenizer
+from ..tokenizer import CUT, Tokenizer
 from .decode import allowed, visible_part
 from .sampling import Sampling
 from .scoring import token_losses
@@ -16,6 +16,8 @@ from .scoring import token_losses
 # The inspector shows attention, and each layer's guesses, for so many of the last tokens.
 _LAST_QUERIES = 16
 _LAST_GUESSES = 6
+_MOST_INSPECTED = 1024  # tokens, since one layer's attention grows with their square
+_LONGEST_CHARACTER = 4  # tokens
 
 
 @torch.no_grad()
@@ -59,11 +61,23 @@ class Inspection:
     """(layers, heads, the last few tokens, the tokens that the model sees)."""
     guesses: list[list[tuple[str, float]]]
     """By layer: the likeliest piece after each of the last few tokens, and its probability."""
+    unread: int
+    """How many tokens at the start of the text were left out."""
+
+
+def piece_after(tokenizer: Tokenizer, ids: Sequence[int], token: int) -> str:
+    """Return the text that `token` adds after `ids`. It may complete a character, or be "" for a part of one."""
+    recent = list(ids[-_LONGEST_CHARACTER:])
+    before = tokenizer.continuation(recent).rstrip(CUT)
+    return tokenizer.continuation([*recent, token]).removeprefix(before).rstrip(CUT)
 
 
 @torch.no_grad()
 def inspect(module: CausalModel, tokenizer: Tokenizer, ids: list[int]) -> Inspection:
     """Read `ids`, and collect each layer's attention and guesses on the way."""
+    unread = max(0, len(ids) - min(module.window, _MOST_INSPECTED))
+    pieces = tokenizer.pieces(ids)[unread:]
+    ids = ids[unread:]
     looks: list[Tensor] = []
     guesses: list[list[tuple[str, float]]] = []
 
@@ -71,12 +85,14 @@ def inspect(module: CausalModel, tokenizer: Tokenizer, ids: list[int]) -> Inspec
         looks.append(weights[0, :, -_LAST_QUERIES:].to("cpu", torch.float32, copy=True))
         logits = allowed(module.logits(hidden[0, -_LAST_GUESSES:]), module, tokenizer)
         chances, tokens = logits.softmax(1).max(1)
-        guesses.append([(tokenizer.continuation([token]), chance) for token, chance in zip(tokens, chances.tolist())])
+        ends = range(len(ids) - len(tokens) + 1, len(ids) + 1)
+        best = [piece_after(tokenizer, ids[:end], token) for end, token in zip(ends, tokens.tolist())]
+        guesses.append(list(zip(best, chances.tolist())))
 
-    module.watch_layers(_row(module, visible_part(ids, module.window)), watch)
+    module.watch_layers(_row(module, ids), watch)
     losses = token_losses(module, ids)
     logits = next_logits(module, tokenizer, ids)
-    return Inspection(ids, tokenizer.pieces(ids), losses, logits, torch.stack(looks), guesses)
+    return Inspection(ids, pieces, losses, logits, torch.stack(looks), guesses, unread)
 
 
 def _row(module: CausalModel, ids: Sequence[int]) -> Tensor:

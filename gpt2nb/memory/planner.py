@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 from torch import nn
 
-from ..errors import Error, OutOfMemory, notice
+from ..errors import Error, OutOfMemory, notice, stoppable
 from ..model.config import Config
 from ..runtime.backends import Backend
 from ..runtime.choice import choose_backend
@@ -28,6 +28,7 @@ from .timing import may_take_bf16
 _NOT_OF_THE_STEP = ("out", "on_event", "progress")  # arguments of `train`
 
 
+@stoppable()
 def plan(
     model: object,
     dataset: Any = None,

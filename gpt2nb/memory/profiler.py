@@ -5,7 +5,7 @@ from collections.abc import Callable, Collection
 from dataclasses import replace
 from typing import Any
 
-from ..errors import Error
+from ..errors import Error, stoppable
 from ..runtime.host import returning_freed_memory
 from ..runtime.launch import run_on
 from ..runtime.tpu_free import TpuFree
@@ -25,6 +25,7 @@ from .random_job import habits_of
 from .steps import LargestFirst, tracker_of
 
 
+@stoppable()
 def profile(
     model: object,
     dataset: Any = None,

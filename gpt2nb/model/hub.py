@@ -7,7 +7,7 @@ from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path, PurePosixPath
 
-from ..errors import Error, did_you_mean
+from ..errors import Error, did_you_mean, stoppable
 from ..files import Name
 from ..tokenizer_files import DEFINITION, SETTINGS, VOCABULARIES
 from .config import PUBLISHED, Config
@@ -131,6 +131,7 @@ def _fetch_weights(model: HubModel, folder: Path, formats: Iterable[str]) -> Non
     raise _not_found(model, "weights")
 
 
+@stoppable("Stopped while downloading. Whole files are kept. Run the cell again to fetch the rest.")
 def _download(model: HubModel, file: str) -> Path | None:
     """Return a file's place in the cache, or None if there is no such file. Any other failure is an error."""
     from huggingface_hub import _CACHED_NO_EXIST, constants, errors, hf_hub_download

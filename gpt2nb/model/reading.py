@@ -12,6 +12,7 @@ import torch
 from torch import Tensor, nn
 from tqdm import tqdm
 
+from ..display import stream_for_bars
 from ..errors import Error
 from ..files import Content
 from ..tensorfile import Deferred, TensorFile, tensor_content
@@ -72,7 +73,8 @@ def load_module(
     module.load_state_dict(others, assign=True, strict=False)
 
     proven = {each for block in module.blocks[: blocks_to_prove(config)] for each in block.modules()}
-    for name, blank in tqdm(layers.items(), "Loading", unit=" matrices", delay=_SECONDS_BEFORE_A_BAR, leave=False):
+    bar = tqdm(layers.items(), "Loading", delay=_SECONDS_BEFORE_A_BAR, leave=False, file=stream_for_bars())
+    for name, blank in bar:
         frozen = reader.layer(name, blank, module.config.quantize)
         layer = frozen if module.config.is_narrow else frozen.plain()
         module.set_submodule(name, place(layer) if place and blank not in proven else layer)

@@ -7,11 +7,12 @@ from dataclasses import dataclass
 from itertools import combinations
 from typing import Any
 
-from ..errors import Error
+from ..errors import Error, notice
 from ..events import Event, History
 from ..model.config import Config
 from ..model.folder import read_config
 from ..tokenizer import Tokenizer
+from .checkpoints import Checkpoint
 from .description import Description, Source
 from .folder import RunFolder
 from .weights import model_folder
@@ -26,6 +27,8 @@ class Entry:
     name: str
     description: Description
     history: History
+    is_damaged: bool
+    """Whether its newest checkpoint has lost a file or a part of one."""
     config: Config | None
     vocabulary: str | None
     """The tokenizer's fingerprint. It and `config` are None for a run of `train`, and where no checkpoint is left."""
@@ -38,7 +41,16 @@ class Entry:
             with suppress(Error):
                 config = read_config(model_folder(checkpoints[0]))
                 vocabulary = Tokenizer.from_folder(model_folder(checkpoints[0])).vocabulary_fingerprint
-        return cls(folder.path.name, description, History(events, description.identity.kind), config, vocabulary)
+        newest = [Checkpoint.open(path) for path in folder.checkpoints.folders()[:1]]
+        is_damaged = any(each is None or each.damage(verify=False) for each in newest)
+        history = History(events, description.identity.kind)
+        return cls(folder.path.name, description, history, is_damaged, config, vocabulary)
+
+    @property
+    def state(self) -> str:
+        if self.is_damaged:
+            return "damaged"
+        return self.history.ending if self.history.ending in ("finished", "stopped early") else "unfinished"
 
     @property
     def settings(self) -> dict[str, object]:
@@ -59,10 +71,20 @@ def entries(given: Any) -> list[Entry]:
         raise Error(f"compare takes runs, or the path of a folder of runs, not {type(given).__name__}.")
     top = RunFolder.at(given)
     folders = [top] if top.looks_like_run() else [RunFolder(each) for each in sorted(top.path.glob("*"))]
-    runs = [(folder, folder.description()) for folder in folders if folder.path.is_dir() and folder.holds_run()]
-    if not runs:
+    found = []
+    for folder in filter(RunFolder.looks_like_run, folders):
+        try:
+            description = folder.description()
+        except Error as error:
+            if folder == top:
+                raise
+            notice(f"{folder.path.name} is left out, as it cannot be read. {error}")
+            continue
+        if description:
+            found.append(Entry.of(folder, description, folder.history()))
+    if not found:
         raise Error(f"There is no run in {top.path}. Pass the `out` of a run, or the folder that holds several.")
-    return [Entry.of(folder, description, folder.history()) for folder, description in runs if description]
+    return found
 
 
 def differing_settings(runs: Sequence[Entry]) -> dict[str, list[str]]:

@@ -14,7 +14,7 @@ from typing import Any, TypeVar, cast
 
 import torch
 
-from ..errors import Error, OutOfMemory
+from ..errors import Error, OutOfMemory, stoppable
 from . import pickling
 from .backends import Backend
 from .child import LaunchConfig
@@ -27,6 +27,7 @@ T = TypeVar("T")
 _peak_lists: ContextVar[tuple[list[int], ...]] = ContextVar("peak_lists", default=())  # see `worker_peaks`
 
 
+@stoppable("Stopped, and the workers have ended without a result. Run the cell again to start over.")
 def launch(fn: Callable[..., T], *args: Any, workers: int | None = None, device: str | None = None) -> list[T]:
     """Call `fn(worker, *args)` on every worker and return the results by rank, with tensors on the CPU.
 

@@ -1,11 +1,12 @@
 """A conversation with a model."""
 
 from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 import ipywidgets
 
-from ..display import html_text
+from ..display import html_text, note_html
 from ..generation.chat import Conversation
 from ..generation.sampling import Sampling
 from .message_box import MessageBox
@@ -30,18 +31,13 @@ class ChatPanel(Panel):
     def __init__(self, model: Writer, conversation: Conversation, options: dict[str, Any]) -> None:
         self._model = model
         self._options = options
-        self._turns_before_message = 0
         self.conversation = conversation
         self.bubbles = ipywidgets.HTML()
         self.messages = ipywidgets.HTML()
-        self.message = MessageBox(
-            self._reply_to, placeholder="Say something", layout=ipywidgets.Layout(flex="1 1 auto")
-        )
-        self.send_button = ipywidgets.Button(description="Send", button_style="primary", layout={"width": "80px"})
+        self.message = MessageBox(self._reply_to, layout=ipywidgets.Layout(flex="1 1 auto"))
         self.reset_button = ipywidgets.Button(description="Reset", layout={"width": "80px"})
-        row = ipywidgets.HBox([self.message, self.send_button, self.reset_button])
+        row = ipywidgets.HBox([self.message, self.reset_button])
         super().__init__([self.bubbles, self.messages, row], layout=ipywidgets.Layout(max_width="640px"))
-        self.send_button.on_click(self.message.submit)
         self.reset_button.on_click(self._reset)
         self._show()
 
@@ -50,7 +46,7 @@ class ChatPanel(Panel):
         bubbles = ""
         for index, turn in enumerate([*self.conversation.turns[-_SHOWN_TURNS:], *pending]):
             style = _MODEL_BUBBLE if index % 2 else _USER_BUBBLE
-            bubbles += f'<div style="{style}">{html_text(turn or "…")}</div>'
+            bubbles += f'<div dir="auto" style="{style}">{html_text(turn or "…")}</div>'
         about = html_text(" ".join(self.conversation.persona))
         # A reversed column stays scrolled to its end, with no script.
         self.bubbles.value = (
@@ -60,18 +56,21 @@ class ChatPanel(Panel):
             f'<div style="display:flex;flex-direction:column">{bubbles}</div></div>'
         )
 
-    def _reply_to(self, message: str, replaces: bool) -> None:
-        if replaces:
-            self.conversation.turns = self.conversation.turns[: self._turns_before_message]
-        self._turns_before_message = len(self.conversation.turns)
-        with busy(self.send_button, self.messages):
-            self._show(message, "")
-            pieces = self._model.stream_reply(self.conversation, message, **self._options)
-            streamed(pieces, lambda reply: self._show(message, reply))
-        failed = len(self.conversation.turns) == self._turns_before_message
-        if failed:
-            self.message.value = message  # so that it can be sent again
+    def _reply_to(self, messages: list[str]) -> None:
+        """Answer each message in turn. If that fails or is stopped, show those that have no answer."""
+        waiting = list(messages)
+        with busy(self.reset_button, self.messages):
+            while waiting:
+                self._show_waiting(waiting, "")
+                pieces = self._model.stream_reply(self.conversation, waiting[0], **self._options)
+                streamed(pieces, partial(self._show_waiting, waiting))
+                del waiting[0]
+        self.messages.value += "".join(note_html(f"Not answered: {each}") for each in waiting)
         self._show()
+
+    def _show_waiting(self, waiting: list[str], reply: str) -> None:
+        """Draw the first waiting message with its reply so far, and the others with none."""
+        self._show(waiting[0], reply, *(turn for message in waiting[1:] for turn in (message, "")))
 
     def _reset(self, _button: object) -> None:
         self.conversation.reset()

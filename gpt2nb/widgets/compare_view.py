@@ -6,17 +6,20 @@ from itertools import cycle
 
 import ipywidgets
 
-from ..display import duration, html_text, size
-from ..errors import Error
+from ..display import duration, html_text, note_html, size
+from ..errors import Error, stoppable
 from ..events import History
 from ..runs.comparison import Entry, differing_settings, entries, why_incomparable
 from .charts import Chart, loss_chart
-from .pieces import Panel, control, problem, wrapping_row
+from .pieces import Panel, control, wrapping_row
 from .svg import svg
 
-_COLOURS = ("#0072B2", "#E69F00", "#009E73", "#CC79A7", "#56B4E9", "#D55E00", "#888888")  # Okabe and Ito's, and grey
+# Okabe and Ito's, and four more. Each is legible on white and on black.
+_COLOURS = ("#0072B2", "#E69F00", "#009E73", "#CC79A7", "#56B4E9", "#D55E00", "#888888", "#8c6bd6", "#9a9a1f",
+            "#e0407b", "#a0714f")  # fmt: skip
 
 
+@stoppable()
 def compare(*runs: object) -> Panel:
     """Compare runs, given as such or by a folder that holds them, such as compare(first, second) or compare("runs")."""
     found = entries(runs)
@@ -39,7 +42,7 @@ class ComparePanel(Panel):
         self.messages = ipywidgets.HTML()
         reasons = why_incomparable(runs)
         if reasons:
-            self.messages.value = problem(Error(f"Warning: these losses are not comparable: {'; '.join(reasons)}."))
+            self.messages.value = note_html(f"These losses are not comparable: {'; '.join(reasons)}.")
         super().__init__([self.messages, wrapping_row(self.curve, self.axis), self.chart, self.table])
         for each in (self.curve, self.axis):
             each.observe(self._draw, "value")
@@ -66,12 +69,13 @@ def _table(runs: list[Entry]) -> str:
     histories = [run.history for run in runs]
     columns = {
         "run": [f"{number}. {run.name}" for number, run in enumerate(runs, 1)],
-        **differing_settings(runs),
         "best loss": [_best_loss(each) for each in histories],
+        **({"state": [run.state for run in runs]} if any(run.state != "finished" for run in runs) else {}),
+        **differing_settings(runs),
         "time": [duration(each.seconds) for each in histories],
         "memory": [size(max(each.memory)) if each.memory else "unknown" for each in histories],
     }
-    style = "padding:2px 16px 2px 0;text-align:left;line-height:1.5;border-bottom:1px solid #8884"
+    style = "padding:2px 16px 2px 0;text-align:left;line-height:1.5;white-space:nowrap;border-bottom:1px solid #8884"
     body = "<tr>" + "".join(f'<th style="{style}">{html_text(name)}</th>' for name in columns) + "</tr>"
     for row in zip(*columns.values()):
         body += "<tr>" + "".join(f'<td style="{style}">{html_text(text)}</td>' for text in row) + "</tr>"

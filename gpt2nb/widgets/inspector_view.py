@@ -8,15 +8,17 @@ import torch
 from ipywidgets import FloatSlider, IntSlider
 
 from ..display import html_text
-from ..errors import Error
-from ..generation.inside import Inspection
+from ..errors import Error, stoppable
+from ..generation.inside import Inspection, piece_after
 from ..generation.sampling import Sampling
+from ..tokenizer import CUT
 from . import shading
 from .pieces import Panel, Writer, busy, column, control, language_model, wrapping_row
 
 _CANDIDATES = 10
 
 
+@stoppable()
 def inspector(*models: object, text: str = "") -> Panel:
     """Look inside models or runs, side by side, such as inspector(base, run, text="Once upon a")."""
     if not models:
@@ -76,8 +78,8 @@ class InspectorPanel(Panel):
         """Add a token to the text. Its own model reads on from ids, since a token may be part of a character."""
         ids = [*picked.ids, token]
         text = picked.model.tokenizer.decode(ids)
-        self._inspect(text, picked, ids)
-        self.text.value = text
+        self._inspect(text.rstrip(CUT), picked, ids)  # without half a character
+        self.text.value = text.rstrip(CUT)
 
     def _inspect(self, text: str, picked: "_Column | None" = None, picked_ids: Sequence[int] = ()) -> None:
         with busy(self.button, self.messages):
@@ -131,10 +133,13 @@ class _Column:
         self.ids = ids
         self.found = found
         self._candidates = found.logits.topk(min(_CANDIDATES, len(found.logits))).indices.tolist()
-        self.surprise.value = self._name + shading.surprise_text(found.pieces, found.losses)
+        cut = shading.caption(f"Only the last {len(found.ids):,} tokens were read.") if found.unread else ""
+        self.surprise.value = self._name + cut + shading.surprise_text(found.pieces, found.losses)
         self.guesses.value = self._name + shading.guess_table(found.pieces, found.guesses)
         for button, token in zip(self.buttons, self._candidates):
-            button.description = shading.label(tokenizer.continuation([token]))
+            piece = piece_after(tokenizer, found.ids, token)
+            is_part = not piece.strip() and CUT in tokenizer.continuation([token])
+            button.description = f"… (token {token})" if is_part else shading.label(piece)
 
     def show_probabilities(self, sampling: Sampling) -> None:
         found = self.found

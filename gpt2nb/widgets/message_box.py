@@ -1,60 +1,61 @@
-"""A line of text that is sent whole on Enter, however slow the connection."""
+"""A line of text that is sent whole on Enter, however slow the connection.
 
-import time
-import warnings
+The browser owns the box, and the kernel never writes to it. ipywidgets' own text box cannot do that: only the kernel
+can clear it, which races with the typing, and the browser drops all but the latest change while the kernel is busy.
+So the box is a plain input. Sending adds a line to a hidden text area, and the latest state of that has every line.
+"""
+
+import json
 from collections.abc import Callable
+from html import escape
 from typing import Any
 
 import ipywidgets
+from traitlets import Unicode
 
-_SECONDS_TO_WAIT_FOR_TEXT = 10.0
-_SECONDS_TO_WAIT_FOR_CORRECTION = 0.5
+_CLASS = "gpt2nb-message"
+_SEND = f"""
+const box = this.closest('.{_CLASS}'), input = box.querySelector('input'), log = box.querySelector('textarea');
+if (input.value.trim()) {{
+  log.value += JSON.stringify([Date.now() + '-' + Math.random(), input.value]) + '\\n';
+  log.dispatchEvent(new Event('change', {{bubbles: true}}));
+  input.placeholder = 'Sent: ' + input.value;
+  input.value = '';
+}}
+input.focus();
+"""
+# Enter also confirms a word in an input method, as for Japanese. The notebook must take no key for a shortcut.
+_ON_KEY = (
+    f"event.stopPropagation(); if (event.key === 'Enter' && !event.isComposing && event.keyCode !== 229) {{{_SEND}}}"
+)
+_INPUT_STYLE = (
+    "flex:1 1 auto;min-width:0;height:28px;box-sizing:border-box;padding:0 8px;font:inherit;color:inherit;"
+    "background:none;border:1px solid #888a;border-radius:4px"
+)
+_FORM = (
+    f'<div style="display:flex;gap:4px"><input aria-label="Message" placeholder="Say something" style="{_INPUT_STYLE}" '
+    f'onkeydown="{escape(_ON_KEY)}" oninput="this.placeholder = \'Say something\'">'
+    f'<button class="jupyter-button mod-primary" style="width:80px" onclick="{escape(_SEND)}">Send</button></div>'
+)
 
 
-class MessageBox(ipywidgets.Text):
-    """A text box that calls `send(text, replaces)` on Enter.
+class _Log(ipywidgets.Textarea):
+    value = Unicode().tag(sync=True, echo_update=False)  # an echo of an older state would undo newer lines
 
-    A browser reports Enter at once, but holds typed text back until the kernel has answered the last of it. So this box
-    gets its text in one piece, which comes right after Enter, or when the box loses focus. If Enter finds a draft from
-    such a time, the draft is sent. Should newer text then follow, that is sent with `replaces=True`.
-    """
 
-    value: str
+class MessageBox(ipywidgets.VBox):
+    """Calls `send(messages)` with what has been sent since its last call, in order."""
 
-    def __init__(self, send: Callable[[str, bool], None], **options: Any) -> None:
-        super().__init__(continuous_update=False, **options)
-        self._send_text = send
-        self._expect_text(seconds=0)
-        with warnings.catch_warnings():  # its stated successor would also send when the box loses focus
-            warnings.simplefilter("ignore", DeprecationWarning)
-            self.on_submit(self._entered)
+    def __init__(self, send: Callable[[list[str]], None], **options: Any) -> None:
+        self._send_messages = send
+        self._seen: set[str] = set()
+        self.log = _Log(layout={"display": "none"})
+        super().__init__([ipywidgets.HTML(_FORM), self.log], **options)
+        self.add_class(_CLASS)
+        self.log.observe(self._read_log, "value")
 
-    def submit(self, _widget: object = None) -> bool:
-        """Send the text and return True. If there is none, wait for text that may be on its way."""
-        sent = self._send_if_any(replaces=False)
-        self._expect_text(0 if sent else _SECONDS_TO_WAIT_FOR_TEXT)
-        return sent
-
-    def set_state(self, sync_data: dict[str, Any]) -> None:
-        """Take what the browser sent. ipywidgets calls this."""
-        super().set_state(sync_data)
-        if "value" in sync_data and time.monotonic() < self._expected_until:
-            replaces = self._replaces
-            self._expect_text(seconds=0)
-            self._send_if_any(replaces)
-
-    def _entered(self, _widget: object) -> None:
-        if self.submit():
-            self._expect_text(_SECONDS_TO_WAIT_FOR_CORRECTION, replaces=True)
-
-    def _expect_text(self, seconds: float, replaces: bool = False) -> None:
-        """Arrange to send any text that comes within so many seconds."""
-        self._expected_until = time.monotonic() + seconds
-        self._replaces = replaces
-
-    def _send_if_any(self, replaces: bool) -> bool:
-        text = self.value.strip()
-        if text:
-            self.value = ""
-            self._send_text(text, replaces)
-        return bool(text)
+    def _read_log(self, _change: object) -> None:
+        lines = dict(json.loads(line) for line in self.log.value.split("\n") if line)
+        new = [text.strip() for key, text in lines.items() if key not in self._seen]
+        self._seen.update(lines)
+        self._send_messages(new)

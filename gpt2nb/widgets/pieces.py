@@ -1,6 +1,7 @@
 """Small parts that several views share."""
 
 import time
+import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any, Protocol, runtime_checkable
@@ -10,8 +11,8 @@ from IPython.display import display
 
 from ..data.copying import Copying
 from ..data.loading import Data
-from ..display import html_text
-from ..errors import Error
+from ..display import html_text, note_html
+from ..errors import Error, Notice
 from ..generation.chat import Conversation
 from ..generation.inside import Inspection
 from ..tokenizer import Tokenizer
@@ -53,23 +54,27 @@ def text_box(text: str, prompt: str = "", copying: Copying | None = None) -> str
         "white-space:pre-wrap;overflow-wrap:anywhere;padding:8px 10px;background:#8881;border-radius:6px;"
         "max-height:260px;overflow-y:auto"
     )
-    return f'<div style="line-height:1.45"><div style="{style}">{before}{body}</div>{note}</div>'
+    return f'<div style="line-height:1.45"><div dir="auto" style="{style}">{before}{body}</div>{note}</div>'
 
 
 def problem(error: BaseException) -> str:
     """Return an error's message as HTML."""
-    style = "white-space:pre-wrap;line-height:1.45;padding:4px 10px;border-left:4px solid #D55E00"
-    return f'<div style="{style}">{html_text(str(error) or type(error).__name__)}</div>'
+    return note_html(str(error) or type(error).__name__, "#D55E00")
 
 
 @contextmanager
 def busy(button: ipywidgets.Button, messages: ipywidgets.HTML) -> Iterator[None]:
-    """Disable a button while its work runs, and show any exception, which would otherwise reach only a log."""
+    """Disable a button while its work runs, and show any notice or exception, which else reaches only a log."""
     button.disabled = True
     messages.value = ""
     try:
-        yield
-    except (Exception, KeyboardInterrupt) as error:
+        with warnings.catch_warnings(record=True) as caught:
+            yield
+        notices = dict.fromkeys(str(each.message) for each in caught if issubclass(each.category, Notice))
+        messages.value += "".join(map(note_html, notices))
+    except KeyboardInterrupt:
+        messages.value = note_html("Stopped. What is shown is kept, and you can try again.")
+    except Exception as error:
         messages.value = problem(error)
     finally:
         button.disabled = False

@@ -9,7 +9,7 @@ from typing import Any
 import ipywidgets
 
 from ..display import html_text
-from ..errors import Error
+from ..errors import Error, stoppable
 from ..memory.changes import QUANTIZING_COSTS, Change, has_own_optimizer
 from ..memory.holders import variables_of
 from ..memory.machines import MACHINES, machine_key
@@ -67,6 +67,7 @@ class PlannerPanel(Panel):
 
     label = "planner"
 
+    @stoppable()
     def __init__(
         self,
         model: object,

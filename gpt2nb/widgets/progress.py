@@ -7,7 +7,7 @@ from typing import TypeVar
 
 from tqdm import tqdm
 
-from ..display import Card
+from ..display import Card, stream_for_bars
 from ..events import Event, History
 from .view import Subject, View
 
@@ -91,7 +91,7 @@ def show_finished(title: str, history: History) -> None:
 @contextmanager
 def tokenizing() -> Iterator[Callable[[int, int], None]]:
     """Give a function that reports the bytes done and the total. Its bar appears only if the work takes a while."""
-    with tqdm(desc="Tokenizing", unit="B", unit_scale=True, delay=2, leave=False) as bar:
+    with tqdm(desc="Tokenizing", unit="B", unit_scale=True, delay=2, leave=False, file=stream_for_bars()) as bar:
 
         def report(done: int, total: int) -> None:
             bar.total = total
@@ -102,7 +102,7 @@ def tokenizing() -> Iterator[Callable[[int, int], None]]:
 
 def counting(items: Iterator[T], total: int, label: str) -> Iterator[T]:
     """Yield the items under a bar, which appears only if they take a while."""
-    with tqdm(items, desc=label, total=total, delay=2, leave=False, file=sys.stdout if _in_notebook() else None) as bar:
+    with tqdm(items, desc=label, total=total, delay=2, leave=False, file=stream_for_bars()) as bar:
         yield from bar
 
 

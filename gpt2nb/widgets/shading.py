@@ -5,7 +5,7 @@ from html import escape
 
 from torch import Tensor
 
-from ..display import html_text, shortened
+from ..display import counted, html_text, shortened
 from .charts import FIRST
 
 ROW_HEIGHT = 24
@@ -28,16 +28,47 @@ def label(piece: str) -> str:
 
 
 def surprise_text(pieces: Sequence[str], losses: dict[int, float]) -> str:
-    """Shade and underline each token by its loss, which it also gives as a tooltip."""
+    """Shade and underline each token by its loss, which it also gives as a tooltip.
+
+    The tokens that share a character are shown as one, with the sum of their losses.
+    """
     spans = []
+    first = 0  # of the tokens that the next span stands for
     for index, piece in enumerate(pieces):
-        share = min(losses.get(index, 0) / _DARKEST_LOSS, 1)
-        hint = f"loss {losses[index]:.2f}" if index in losses else "not predicted"
+        if not piece and index < len(pieces) - 1:
+            continue
+        own = [losses[each] for each in range(first, index + 1) if each in losses]
+        share = min(sum(own) / _DARKEST_LOSS, 1)
+        hint = f"loss {sum(own):.2f}" if own else "not predicted"
+        if index > first:
+            hint += f", in {index + 1 - first} tokens"
         style = f"{_shade(share)};border-bottom:{round(_THICKEST_UNDERLINE * share)}px solid;margin-right:1px"
         spans.append(f'<span title="{hint}" style="{style}">{html_text(piece or "…")}</span>')
+        first = index + 1
     style = "white-space:pre-wrap;overflow-wrap:anywhere;line-height:1.9;max-height:220px;overflow-y:auto"
-    mean = f"mean loss {sum(losses.values()) / len(losses):.2f}" if losses else "The first token is not predicted."
-    return f'<div style="{style}">{"".join(spans)}</div><div style="opacity:.7">{mean}</div>'
+    return f'<div dir="auto" style="{style}">{"".join(spans)}</div>{caption(_mean_losses(pieces, losses))}'
+
+
+def _mean_losses(pieces: Sequence[str], losses: dict[int, float]) -> str:
+    """Give the mean by the character too, since only that compares models with different tokenizers."""
+    if not losses:
+        return "The first token is not predicted."
+    total = sum(losses.values())
+    characters = max(1, sum(len(pieces[index]) for index in losses))
+    return (
+        f"{counted(len(pieces), 'token')}: mean loss {total / len(losses):.2f}, or {total / characters:.2f} a character"
+    )
+
+
+def caption(text: str) -> str:
+    return f'<div style="opacity:.7;line-height:1.4">{html_text(text)}</div>'
+
+
+def _which_tokens(shown: int, pieces: Sequence[str]) -> str:
+    """Say so if a table has only the last tokens, or tokens that are parts of a character."""
+    last = f"The last {shown} of {len(pieces):,} tokens. " if shown < len(pieces) else ""
+    parts = "" if all(pieces[-shown:]) else "… is a part of the character that follows."
+    return caption(last + parts)
 
 
 def bars(probabilities: Sequence[float]) -> str:
@@ -74,7 +105,7 @@ def attention_grid(pieces: Sequence[str], weights: Tensor) -> str:
         figures = [f"{100 * weight:.0f}" if weight >= _LEAST_WRITTEN_WEIGHT else "" for weight in row]
         cells = [_cell(text, f"{_shade(weight)};padding:0;min-width:20px") for text, weight in zip(figures, row)]
         lines.append([_cell(html_text(name), "text-align:right"), *cells])
-    return _table(lines, "attention")
+    return _table(lines, "attention") + _which_tokens(queries, pieces)
 
 
 def guess_table(pieces: Sequence[str], guesses: Sequence[Sequence[tuple[str, float]]]) -> str:
@@ -85,7 +116,7 @@ def guess_table(pieces: Sequence[str], guesses: Sequence[Sequence[tuple[str, flo
     for layer, row in enumerate(guesses):
         cells = [_cell(html_text(label(piece)), _shade(share), f"{share:.1%}") for piece, share in row]
         lines.append([_cell(f"layer {layer}", "opacity:.7"), *cells])
-    return _table(lines, "best guesses")
+    return _table(lines, "best guesses") + _which_tokens(len(last_pieces), pieces)
 
 
 def _shade(share: float) -> str:

@@ -85,8 +85,7 @@ def test_the_playground_and_the_chat_decode_in_fp16(packings):
     gpt2nb.widgets.playground(tiny.model(n_embd=384)).write.click()
     assert len(packings) == 9
     chat = gpt2nb.widgets.chat(tiny.model(n_embd=384), max_new_tokens=2)
-    chat.message.value = "a"
-    chat.send_button.click()
+    tiny.say(chat, "a")
     assert len(packings) == 18
 
 

@@ -244,8 +244,8 @@ def test_the_widgets_take_one():
     playground = views.playground(run, prompt="the")
     chat = views.chat(model, temperature=0, max_new_tokens=8)
     playground.controls["temperature"].value = 0
-    chat.message.value = "a fox?"
-    for button in (planner.make_it_fit, playground.write, chat.send_button):
+    tiny.say(chat, "a fox?")
+    for button in (planner.make_it_fit, playground.write):
         button.click()
     assert "Fits" in planner.verdict.value and "<svg" in planner.curve.value
     assert inspector.columns[0].buttons[0].description == label(model.next_tokens("the owl")[0][0])

@@ -7,7 +7,7 @@ from live_kernel import left_on_screen
 assert min(run.validation_losses.values()) < run.validation_losses[0]
 assert gpt2nb.load(folder).perplexity(PROMPT + " day") == run.model.perplexity(PROMPT + " day")
 assert (len(set(timid)), len(set(bold))) == (1, 3)
-assert scores[own][1] < scores[own][0]
+assert judged.after["loss"] < judged.before["loss"]
 
 # The dashboard left its chart, and the kernel can go on to train a model of another family.
 updated = [each["content"]["data"] for each in displayed if each["msg_type"] == "update_display_data"]

@@ -1,6 +1,10 @@
+import os
+import random
 import re
+from pathlib import Path
 
 import pytest
+import tiny
 from live_browser import chromium, jupyterlab
 
 pytestmark = pytest.mark.browser
@@ -16,18 +20,59 @@ run = tiny.finetune(steps=10**6, eval_every=20, workers=1, progress=True, prompt
     "gpt2nb.widgets.chat(run, max_new_tokens=8)",
     "gpt2nb.widgets.profiler(gpt2nb.profile(tiny.model(), workers=0))",
     f"gpt2nb.widgets.inspector(tiny.model(), run, text={NASTY!r})",
+    "gpt2nb.errors.notice('A guess.')\ngpt2nb.widgets.compare(run, tiny.finetune(steps=2))",
 ]
 SLOW_CONNECTION = """() => {
     const send = WebSocket.prototype.send;
-    WebSocket.prototype.send = function (data) { setTimeout(() => send.call(this, data), 400) };
+    WebSocket.prototype.send = function (data) { setTimeout(() => send.call(this, data), 300) };
 }"""
+WIDER_THAN_ITS_CELL = """output => [...output.querySelectorAll('.jp-OutputArea-output')].some(
+    each => each.scrollWidth > each.clientWidth + 1)"""
 
 
-def test_the_widgets_in_jupyterlab(tmp_path):
+@pytest.fixture
+def expect():
     expect = pytest.importorskip("playwright.sync_api").expect
     if not chromium():
         pytest.skip("needs Chromium on the PATH")
     expect.set_options(timeout=120_000)
+    return expect
+
+
+@pytest.mark.parametrize("version", [7, 8])
+def test_fifty_bursts_of_typing_arrive_whole_once_and_in_order(version, expect, tmp_path, request):
+    environment = {}
+    if version == 7:
+        prefix = request.config.getoption("ipywidgets7") or pytest.skip("needs --ipywidgets7")
+        packages = next(Path(prefix).glob("lib/*/site-packages"))
+        paths = os.pathsep.join(map(str, (packages, tiny.ROOT / "tests", tiny.ROOT)))
+        environment = {"PYTHONPATH": paths, "JUPYTER_PATH": f"{prefix}/share/jupyter"}
+    draw = random.Random(0)
+    messages = [f"{number // 2} the {draw.choice(tiny.ANIMALS[:2])}" for number in range(50)]  # some come twice
+    with jupyterlab(tmp_path, environment=environment) as lab:
+        start = "import gpt2nb, ipywidgets, tiny\nprint(ipywidgets.__version__)\n"
+        lab.open("chat.ipynb", start + "gpt2nb.widgets.chat(tiny.model(), min_new_tokens=30, max_new_tokens=30)")
+        chat = lab.run(0)
+        expect(chat).to_contain_text(re.compile(rf"^{version}\.\d"))
+        box = chat.get_by_label("Message")
+        box.click()
+        lab.page.evaluate(SLOW_CONNECTION)
+        keyboard = lab.page.keyboard
+        for number, message in enumerate(messages):
+            keyboard.type(message, delay=draw.choice([0, 0, 20]))
+            if number % 7 == 1:  # with the caret in the middle, as after mending a typo
+                keyboard.press("ArrowLeft")
+            if number % 7 == 2:
+                chat.get_by_role("button", name="Send").click()
+            else:
+                keyboard.press("Enter")
+        keyboard.type("a draft")
+        expect(chat.locator("[style*='flex-end']")).to_have_text(messages)
+        expect(chat.get_by_role("button", name="Reset")).to_be_enabled()
+        expect(box).to_have_value("a draft")
+
+
+def test_the_widgets_in_jupyterlab(expect, tmp_path):
     with jupyterlab(tmp_path) as lab:
         lab.open("widgets.ipynb", *CELLS)
 
@@ -59,8 +104,8 @@ def test_the_widgets_in_jupyterlab(tmp_path):
         expect(playground).to_contain_text("copied from the training data")
         expect(playground.locator(".widget-html-content").last).to_contain_text(NASTY)
 
-        (chat := lab.run(4)).get_by_placeholder("Say something").fill(NASTY)
-        chat.get_by_placeholder("Say something").press("Enter")
+        (chat := lab.run(4)).get_by_label("Message").fill(NASTY)
+        chat.get_by_label("Message").press("Enter")
         expect(chat.locator("[style*='align-self']")).to_have_count(2)
         expect(chat).to_contain_text(NASTY)
         chat.get_by_role("button", name="Reset").click()
@@ -77,15 +122,11 @@ def test_the_widgets_in_jupyterlab(tmp_path):
         inspector.locator(".widget-vbox .widget-vbox > button").first.click()
         expect(inspector.get_by_placeholder("Any text")).not_to_have_value(NASTY)
 
-        lab.page.evaluate(SLOW_CONNECTION)
-        box, bubbles = chat.get_by_placeholder("Say something"), chat.locator("[style*='align-self']")
-        for turn, (draft, rest) in enumerate([("", "the owl sees the fox"), ("the heron", " waits for the newt")]):
-            box.press_sequentially(draft)
-            box.blur()
-            box.press("End")
-            box.press_sequentially(rest)
-            box.press("Enter")
-            expect(bubbles.nth(2 * turn)).to_have_text(draft + rest)
-            expect(box).to_have_value("")
-            expect(bubbles).to_have_count(2 * turn + 2)
+        expect((comparison := lab.run(7)).get_by_role("note").first).to_have_text("A guess.")
+        expect(comparison).to_contain_text("unfinished")
+        assert not comparison.locator("[data-mime-type$='stderr']").count()
+
+        lab.page.set_viewport_size({"width": 700, "height": 1400})
+        lab.page.wait_for_timeout(1000)
+        assert [index for index in range(len(CELLS)) if lab.output(index).evaluate(WIDER_THAN_ITS_CELL)] == []
         assert lab.page.evaluate("window.hacked") is None and not lab.page.locator("mjx-container").count()

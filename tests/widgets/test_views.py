@@ -101,10 +101,9 @@ def test_the_playground_writes_side_by_side_and_marks_copies():
 def test_the_chat_streams_keeps_turns_and_resets():
     panel, frames = widgets.chat(tiny.model(), persona=NASTY, seed=0, max_new_tokens=10), []
     panel.bubbles.observe(lambda change: frames.append(change.new), "value")
-    panel.message.value = NASTY
-    panel.send_button.click()
+    tiny.say(panel, NASTY)
     assert panel.conversation.turns == [NASTY, tiny.model().chat(NASTY, persona=NASTY, seed=0, max_new_tokens=10)]
-    assert len(frames) >= 3 and panel.message.value == ""
+    assert len(frames) >= 3
     assert_shown_as_typed(panel.bubbles.value)
     panel.reset_button.click()
     assert panel.conversation.turns == []
@@ -113,11 +112,9 @@ def test_the_chat_streams_keeps_turns_and_resets():
 
 def test_a_failure_shows_in_the_view_and_keeps_the_message():
     panel = widgets.chat(tiny.model(), best_of=0)
-    panel.message.value = "hello"
-    panel.send_button.click()
-    assert (
-        "best_of must be" in panel.messages.value and panel.message.value == "hello" and not panel.send_button.disabled
-    )
+    tiny.say(panel, "hello", "again")
+    assert re.search("best_of must be.*Not answered: hello.*Not answered: again", panel.messages.value)
+    assert not panel.reset_button.disabled
 
 
 @pytest.fixture

@@ -1,6 +1,7 @@
 """The inspector, the comparison, and the chat's box, without a browser."""
 
 import re
+import shutil
 from pathlib import Path
 
 import pytest
@@ -9,6 +10,7 @@ from test_views import NASTY, assert_shown_as_typed, html_of, within
 
 import gpt2nb
 from gpt2nb import widgets
+from gpt2nb.generation.inside import piece_after
 from gpt2nb.widgets.shading import label
 
 pytestmark = pytest.mark.widgets
@@ -95,26 +97,44 @@ def test_what_cannot_be_shown_is_refused(call, arguments):
         call(*arguments)
 
 
-@pytest.mark.parametrize(
-    ("events", "sent"),
-    [
-        (["ENTER", "one", "ENTER", "two"], ["one", "two"]),
-        (["one", "CLICK", "two", "CLICK"], ["one", "two"]),
-        (["one"], []),
-        (["one", "ENTER"], ["one"]),
-        (["ENTER", "one", "tw", "ENTER", "two"], ["one", "two"]),
-    ],
-)
-def test_the_chat_sends_whole_messages_in_whatever_order_a_browser_reports(events, sent):
+def test_the_chat_answers_each_message_once_and_in_order():
     panel = widgets.chat(tiny.model(), max_new_tokens=2)
-    for event in events:
-        if event == "ENTER":
-            panel.message._handle_custom_msg({"event": "submit"}, [])
-        elif event == "CLICK":
-            panel.send_button.click()
-        else:
-            panel.message.set_state({"value": event})
-    assert panel.conversation.turns[::2] == sent
+    tiny.say(panel, "one")
+    tiny.say(panel, "two", "two", "a\u2028b")  # as they come after the kernel has been busy
+    assert panel.conversation.turns[::2] == ["one", "two", "two", "a\u2028b"]
+
+
+def test_the_inspector_says_what_it_leaves_out_and_keeps_characters_whole():
+    column = widgets.inspector(tiny.model(), text="сова " * 40).columns[0]
+    assert "Only the last 64 tokens were read" in column.surprise.value
+    assert "The last 16 of 64 tokens" in column.attention.value and "The last 6 of 64" in column.guesses.value
+    assert "in 2 tokens" in column.surprise.value and "…" not in column.surprise.value
+    labels = [each.description for each in column.buttons]
+    assert len(set(labels)) == len(labels) and not any("\ufffd" in each for each in labels)
+    assert not widgets.inspector(tiny.model(), text="owl").columns[0].guesses.value.count("The last")
+
+
+def test_the_inspector_completes_a_character_from_its_parts():
+    panel = widgets.inspector(tiny.model(), text="a")
+    first, second = tiny.tokenizer().encode("я")
+    panel._write_on(panel.columns[0], first)
+    assert panel.text.value == "a" and piece_after(tiny.tokenizer(), panel.columns[0].ids, second) == "я"
+    panel._write_on(panel.columns[0], second)
+    assert panel.text.value == "aя"
+
+
+def test_ten_runs_with_one_unfinished_and_two_damaged():
+    whole = tiny.finetune("runs/0", steps=2)
+    for number in range(1, 10):
+        shutil.copytree(whole.out, f"runs/{number}")
+    tiny.finetune("runs/stopped", on_event=tiny.stop_at(3))
+    next(Path("runs/1").glob("checkpoints/*/model.safetensors")).write_bytes(b"cut")
+    shutil.rmtree("runs/2/checkpoints")
+    Path("runs/2/run.json").write_text("{", "utf-8")
+    with pytest.warns(gpt2nb.Notice, match="2 is left out"):
+        panel = widgets.compare("runs")
+    assert [panel.table.value.count(f">{state}<") for state in ("finished", "unfinished", "damaged")] == [8, 1, 1]
+    assert len(set(re.findall(r'color:(#\w+)">■', panel.chart.value))) == 10
 
 
 def test_a_run_says_that_it_resumed_and_that_it_was_finished(capsys):

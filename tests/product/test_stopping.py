@@ -1,0 +1,69 @@
+"""Pressing Stop gives one plain line, whatever was running."""
+
+from pathlib import Path
+
+import pytest
+import tiny
+from live_kernel import kernel, shown
+
+import gpt2nb
+from gpt2nb.errors import Interrupted
+
+CALLS = {
+    "model.generate('a')": "text so far was not kept",
+    "list(model.stream('a'))": "pieces so far",
+    "model.chat('a')": "conversation is as it was",
+    "model.ask(['a'])": "text so far was not kept",
+    "model.perplexity('a b')": "nothing was changed",
+    "model.surprise('a b')": "nothing was changed",
+    "run.evaluate()": "nothing was changed",
+    "gpt2nb.profile(model, workers=0)": "nothing was changed",
+    "tiny.finetune('other')": "Stopped before",
+}
+
+
+def interrupt(*_, **__):
+    raise KeyboardInterrupt
+
+
+@pytest.mark.parametrize("call", CALLS)
+def test_computing(call, monkeypatch):
+    names = {"gpt2nb": gpt2nb, "tiny": tiny, "run": tiny.finetune(steps=1), "model": tiny.model()}
+    monkeypatch.setattr("gpt2nb.model.gpt2.Transformer.forward", interrupt)
+    with pytest.raises(Interrupted, match=CALLS[call]) as caught:
+        eval(call, names)
+    assert "Run the cell again" in str(caught.value) and not names["model"].conversation.turns
+
+
+@pytest.mark.parametrize("call", [gpt2nb.load, lambda name: tiny.finetune(start=name)])
+def test_downloading(call, monkeypatch):
+    monkeypatch.setattr("huggingface_hub.hf_hub_download", interrupt)
+    with pytest.raises(Interrupted, match="while downloading. Whole files are kept"):
+        call("owl/model")
+
+
+def test_saving_leaves_the_folder_as_it_was(monkeypatch):
+    before = {path: path.read_bytes() for path in tiny.model().save("saved").iterdir()}
+    monkeypatch.setattr("os.fsync", interrupt)
+    with pytest.raises(Interrupted, match="the folder is as it was"):
+        tiny.model(1).save("saved")
+    assert {path: path.read_bytes() for path in Path("saved").iterdir()} == before
+
+
+def test_a_view_says_that_it_was_stopped(monkeypatch):
+    chat = gpt2nb.widgets.chat(tiny.model())
+    monkeypatch.setattr("gpt2nb.model.gpt2.Transformer.forward", interrupt)
+    tiny.say(chat, "hello")
+    assert "Stopped." in chat.messages.value and "Not answered: hello" in chat.messages.value
+
+
+@pytest.mark.slow
+def test_in_a_kernel_there_is_no_traceback_and_a_notice_is_no_error():
+    with kernel() as notebook:
+        noticed = notebook.run("import gpt2nb, tiny\nmodel = tiny.model()\nmodel.rank('a', ['b']);")
+        assert 'role="note"' in shown(noticed, "text/html") and shown(noticed).startswith("Note: This model has no")
+        notebook.run("model.module.transformer.register_forward_hook(lambda *_: print('busy', flush=True))")
+        endless = "model.generate('a', min_new_tokens=10**6, max_new_tokens=10**6)"
+        messages = notebook.run(endless, interrupt_at="busy", fails=True)
+        (error,) = [each["content"]["traceback"] for each in messages if each["msg_type"] == "error"]
+        assert len(error) == 1 and error[0].startswith("Stopped, and the text so far")
