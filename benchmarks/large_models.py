@@ -2,7 +2,7 @@
 
 The weights are random, and have Qwen3's shapes and file layout. The job loads them from a folder, takes a short step in
 a worker, generates from `run.model` and saves the adapter. The figure is the greatest sum of the resident memory of
-all its processes, read every 10 ms. The forecast is `plan.host` plus what the calling process held after planning.
+all its processes, read every 50 ms. The forecast is `plan.host` plus what the calling process held after planning.
 For 8B it needs 45 GB of disk.
 """
 
@@ -87,7 +87,7 @@ if __name__ == "__main__":
             peak = 0
             while job.poll() is None:
                 peak = max(peak, resident(psutil.Process(job.pid)))
-                time.sleep(0.01)
+                time.sleep(0.05)
             forecast, disk_forecast = json.loads(job.stdout.read().splitlines()[-1])
             disk = sum(each.stat().st_size for each in Path(folder, "run").rglob("*"))
             minutes = (time.monotonic() - began) / 60

@@ -72,7 +72,7 @@ def stop_at(step):
 
 def say(chat, *messages):
     """Send messages to a chat widget at once, as its box in the browser would."""
-    log = chat.message.log
+    log = chat.message.sent
     log.value += "".join(json.dumps([f"{len(log.value)}-{index}", each]) + "\n" for index, each in enumerate(messages))
 
 

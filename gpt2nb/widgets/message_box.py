@@ -49,13 +49,13 @@ class MessageBox(ipywidgets.VBox):
     def __init__(self, send: Callable[[list[str]], None], **options: Any) -> None:
         self._send_messages = send
         self._seen: set[str] = set()
-        self.log = _Log(layout={"display": "none"})
-        super().__init__([ipywidgets.HTML(_FORM), self.log], **options)
+        self.sent = _Log(layout={"display": "none"})
+        super().__init__([ipywidgets.HTML(_FORM), self.sent], **options)
         self.add_class(_CLASS)
-        self.log.observe(self._read_log, "value")
+        self.sent.observe(self._read_log, "value")
 
     def _read_log(self, _change: object) -> None:
-        lines = dict(json.loads(line) for line in self.log.value.split("\n") if line)
+        lines = dict(json.loads(line) for line in self.sent.value.split("\n") if line)
         new = [text.strip() for key, text in lines.items() if key not in self._seen]
         self._seen.update(lines)
         self._send_messages(new)

@@ -1,6 +1,7 @@
 """Run as the last cell of notebook 4, after its solutions."""
 
 assert run.validation_losses[0] - min(run.validation_losses.values()) > 0.5
+assert double is not run
 before, *_, after = [event for event in double.history if event["kind"] == "validation"]
 assert after["reply_loss"] < before["reply_loss"]
 assert os.environ.get("GPT2NB_QUICK") or after["hits_at_1"] > 0.4

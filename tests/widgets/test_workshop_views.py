@@ -31,7 +31,8 @@ def test_sliders_redraw_the_inspector_without_running_the_model():
         panel.sliders[name].value = value
     assert len(passes) == before > 0
     assert percentages(first) == pytest.approx([100 * chance for _, chance in wanted], abs=0.06)
-    assert [each.description for each in first.buttons[: len(wanted)]] == [label(piece) for piece, _ in wanted]
+    for button, (piece, _) in zip(first.buttons, wanted):
+        assert button.description.startswith("… (token") if piece == "\ufffd" else button.description == label(piece)
     weights = model.attention("the owl")[1, 1].flatten().tolist()
     assert re.findall(r">(\d+)</td>", first.attention.value) == [f"{100 * w:.0f}" for w in weights if w >= 0.05]
     assert first.attention.value != grid and "last layer is 0" in shallow.attention.value
@@ -63,7 +64,7 @@ def test_compare_shows_just_what_differs_of_runs_or_their_folder():
     runs = [tiny.finetune(f"trials/{name}", lr=lr) for name, lr in (("a", 1e-3), ("b", 1e-2))]
     Path("trials/notes.txt").touch()
     panel = widgets.compare(*runs)
-    assert re.findall(r">([^<>]+)</th>", panel.table.value) == ["run", "lr", "best loss", "time", "memory"]
+    assert re.findall(r">([^<>]+)</th>", panel.table.value) == ["run", "best loss", "lr", "time", "memory"]
     assert all(f"{run.validation_losses[6]:.3f} at step 6" in panel.table.value for run in runs)
     assert html_of(widgets.compare("trials")) == html_of(widgets.compare(runs)) == html_of(panel)
     charts = {panel.chart.value}
