@@ -146,6 +146,7 @@ _CHECKS: dict[str, Callable[[Any], object]] = {
     "shortlist": _flag,
     "freeze": partial(_one_of, ("embeddings",)),
     "quantize": partial(_one_of, QUANTIZATIONS),
+    "replay": _fraction,
     "head": partial(_one_of, ("lm", "double")),
     "replies_only": _flag,
     "speakers": _speakers,

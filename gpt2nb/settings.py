@@ -14,7 +14,7 @@ from .setting_checks import PRECISIONS, checked, unknown_setting
 
 DIALOGUE = ("head", "replies_only", "speakers", "candidates", "choice_weight")
 LEARNING = ("batch_size", "context", "lr", "warmup", "weight_decay", "clip", "dropout", "seed", "optimizer", "lora",
-            "step_in_backward", "shortlist", "freeze", "quantize", *DIALOGUE)  # fmt: skip
+            "step_in_backward", "shortlist", "freeze", "quantize", "replay", *DIALOGUE)  # fmt: skip
 """The settings that decide what is learned, and so cannot change within a run."""
 LENGTH = ("steps", "epochs", "minutes")
 PLANNED = ("micro_batch", "loss_chunk", "recompute")
@@ -67,6 +67,7 @@ class Settings:
     shortlist: bool = False
     freeze: str | None = None
     quantize: str | None = None
+    replay: float = 0.0
 
     head: str = "lm"
     replies_only: bool = True
@@ -139,6 +140,7 @@ class Resolved:
     shortlist: bool
     freeze: str
     quantize: str
+    replay: float
 
     head: str
     replies_only: bool
@@ -168,6 +170,16 @@ class Resolved:
         return {name: getattr(self, name) for name in PLANNED}
 
     @property
+    def replayed_rows(self) -> int:
+        """How many rows of a batch are replayed."""
+        return _replayed_rows(self.replay, self.batch_size)
+
+    @property
+    def data_rows(self) -> int:
+        """How many rows of a batch come from the data."""
+        return self.batch_size - self.replayed_rows
+
+    @property
     def trains_embeddings(self) -> bool:
         return not (self.lora or self.freeze)
 
@@ -178,9 +190,10 @@ def resolve(given: Settings, examples: int, workers: int = 1, precisions: Sequen
     The planned settings get their plainest values, which the planner then replaces.
     """
     batch_size = _batch_size(given, examples, usual=_BATCH_SIZE)
+    data_rows = batch_size - _replayed_rows(given.replay, batch_size)
     usual_clip = 0.0 if given.step_in_backward else _CLIP
     chosen: dict[str, Any] = {
-        "steps": _steps(given, epoch=math.ceil(examples / batch_size)),
+        "steps": _steps(given, epoch=math.ceil(examples / data_rows)),
         "batch_size": batch_size,
         "lr": given.lr or _usual_rate(given),
         "clip": usual_clip if given.clip is None else given.clip,
@@ -223,7 +236,16 @@ def _batch_size(given: Settings, examples: int, usual: int) -> int:
         return given.batch_size
     if given.step_in_backward:
         return 1
-    return max(1, min(usual, examples // _LEAST_BATCHES))
+    least = 2 if given.replay else 1
+    return max(least, min(usual, examples // _LEAST_BATCHES))
+
+
+def _replayed_rows(share: float, batch_size: int) -> int:
+    if not share:
+        return 0
+    if batch_size < 2:
+        raise Error("replay needs a row of its own in each batch. Pass a batch_size of 2 or more.")
+    return min(max(1, round(share * batch_size)), batch_size - 1)
 
 
 def _usual_rate(given: Settings) -> float:
@@ -232,7 +254,7 @@ def _usual_rate(given: Settings) -> float:
 
 def announce_unread(given: Settings, settings: Resolved, examples: int) -> None:
     """Say so if a run of the default length will not read all of so many examples."""
-    epoch = math.ceil(examples / settings.batch_size)
+    epoch = math.ceil(examples / settings.data_rows)
     if settings.steps < epoch and not given.has_length:
         percent = min(100 * settings.steps / epoch, 99)
         notice(

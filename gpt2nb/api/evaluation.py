@@ -54,6 +54,8 @@ class Evaluation(Shown):
     margins: dict[str, float | None] = field(default_factory=dict)
     """Half the 95% interval of the change in `loss` and in `score`."""
     notes: list[str] = field(default_factory=list)
+    forgotten: float = 0.0
+    """How much the loss has risen on text that the base model wrote itself."""
 
     @property
     def misses(self) -> list[dict[str, Any]]:
@@ -72,7 +74,7 @@ class Evaluation(Shown):
             margin = self.margins.get(name)
             change = f"{after - before:+.3f}" + ("" if margin is None else f" ± {margin:.3f}")
             rows.append((name, f"{before:.3f} before, {after:.3f} after: a change of {change}"))
-        return rows
+        return [*rows, ("forgotten", f"{self.forgotten:+.2f} in the loss on the base model's own text")]
 
     def _share(self, share: float) -> str:
         low, high = wilson_interval(share, len(self.examples))

@@ -117,11 +117,13 @@ def _for_this_model(wanted: Settings, config: Config) -> Settings:
     wanted = with_quantize(wanted, config)
     if wanted.context:
         checked_context(wanted.context, config)
+    if wanted.replay and (wanted.head != "lm" or config.segments):
+        raise Error("replay is plain text, which a model with a ranking head or segments cannot take. Leave it out.")
     if not config.untrained:
         return wanted
-    if wanted.lora or wanted.freeze:
-        name = "lora" if wanted.lora else "freeze"
-        raise Error(f"{name} builds on what a model already knows, and this one is untrained. Leave `{name}` out.")
+    for name in ("lora", "freeze", "replay"):
+        if getattr(wanted, name):
+            raise Error(f"{name} builds on what a model already knows, and this one is untrained. Leave `{name}` out.")
     if wanted.context and wanted.context < config.n_positions:
         notice(
             f"The model reads {config.n_positions:,} tokens, but will learn only the first {wanted.context:,} "

@@ -22,6 +22,7 @@ from ..runtime.worker import own_random_state
 from ..tokenizer import Tokenizer
 from .base_model import Load, as_before_training, began_on_the_hub, starting_model, without_adapter
 from .evaluation import Evaluation
+from .forgetting import forgotten
 from .judging import Exam, Score, judge
 from .language_model import LanguageModel
 from .sharing import Provenance, destination, write_adapter
@@ -66,6 +67,7 @@ class Run(Shown):
             self._history.stored = best.validation
         self.out = folder.path
         self.resumed_from = self._history.resumed_from if resumed_from is None else resumed_from
+        self._forgotten: float | None = None
         self._loaded: dict[Path, LanguageModel | nn.Module] = {}
 
     @property
@@ -150,7 +152,11 @@ class Run(Shown):
             start = base or starting_model(self._description, known, self._load)
             before = as_before_training(start, result.module, self._description.settings["seed"], self._load)
         models = {"before": LanguageModel(before, result.tokenizer), "after": result}
-        return judge(models, exam, self._description, score, device, options)
+        found = judge(models, exam, self._description, score, device, options)
+        if base is not None or self._forgotten is None:
+            self._forgotten = forgotten(before, result.module, result.tokenizer)
+        found.forgotten = self._forgotten
+        return found
 
     @stoppable("Stopped while saving, and the folder is as it was. Run the cell again to save.")
     def save_adapter(self, folder: Name) -> Path:

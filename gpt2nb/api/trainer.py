@@ -27,8 +27,10 @@ from ..settings import Resolved, Settings, announce_unread, as_arguments
 from ..training.job import Job, MemoryUse
 from ..training.loop import StartingPoint, run_job
 from ..training.module_job import ModuleJob
+from ..training.text_job import TextJob
 from ..widgets.progress import show, show_finished, watching
 from ..widgets.view import Subject
+from .forgetting import rows_to_replay
 from .loading import load
 from .recorder import OnEvent, Recorder
 from .run import Inputs, Run
@@ -94,6 +96,8 @@ class Trainer:
 
     def train(self, checkpoint: Checkpoint | None) -> None:
         """Run the workers. If memory runs out or their folder is lost, run them again from the last checkpoint."""
+        if isinstance(self.job, TextJob) and self.job.settings.replay:
+            self.add_replay(self.job, checkpoint)
         plans = planned_jobs(self.job, self.description.plan)  # the fastest that should fit, then ever leaner ones
         job = self.take_first_plan(plans)
         retention = self.on_rank_zero(
@@ -124,6 +128,11 @@ class Trainer:
                     self.recorder.events = self.folder.history(until=checkpoint)
                     self.folder.write_history(self.recorder.events)
                     return
+
+    def add_replay(self, job: TextJob, checkpoint: Checkpoint | None) -> None:
+        self.on_rank_zero(lambda: self.folder.describe(self.description))  # a folder without one is not ours
+        replayed = self.on_rank_zero(lambda: rows_to_replay(job, self.folder, is_resumed=checkpoint is not None))
+        self.job = replace(job, replayed=replayed)
 
     def take_first_plan(self, plans: Iterator[Job]) -> Job:
         """Take the first of the planned jobs. Under torchrun, rank 0 plans for all ranks."""

@@ -127,6 +127,15 @@ class RunFolder:
     def write_base(self, files: Mapping[str, Content]) -> None:
         publish(self.path, self.base, files, {})
 
+    # The text that a run replays
+
+    @property
+    def replay(self) -> Path:
+        return self.path / "replay.json"
+
+    def write_replay(self, rows: list[list[int]]) -> None:
+        replace_file(self.replay, [json.dumps(rows).encode()])
+
     # Events
 
     def history(self, until: Checkpoint | None = None) -> list[Event]:

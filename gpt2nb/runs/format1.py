@@ -17,7 +17,7 @@ from .fingerprints import UNKNOWN, of_json
 
 FORMAT = 1
 _LATER_FIELDS = {"details": {}, "origin": "", "base": {}, "chats": False, "attempt": "", "rows": {}, "behaviour": {}}
-_LATER_SETTINGS = {"shortlist": False, "freeze": None, "quantize": None}
+_LATER_SETTINGS = {"shortlist": False, "freeze": None, "quantize": None, "replay": 0.0}
 
 
 def upgraded(stored: Mapping[str, Any]) -> dict[str, Any]:

@@ -85,6 +85,10 @@ class Job(ABC):
     def planned(self) -> dict[str, int]:
         """The settings that the planner chooses for this kind of job, with their values."""
 
+    def batch_of(self, rows: list[int], step: int) -> tuple[Examples, list[int]]:
+        """Return what a step trains on, given the `rows` of the data whose turn it is."""
+        return self.training, rows
+
     def for_workers(self: J, needs_start: bool) -> J:
         """Return the job as it is sent to the workers. They need the starting weights only if no checkpoint has all."""
         return replace(self, given=replace(self.given, validation=None))  # which may hold the raw data

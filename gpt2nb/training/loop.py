@@ -67,7 +67,7 @@ class Loop:
             self.stepper.update.restore(start.checkpoint)
         worker.sync()
 
-        self.order = Order(job.training, self.settings.batch_size, self.settings.seed)
+        self.order = Order(job.training, self.settings.data_rows, self.settings.seed)
         save_seconds = 60 * self.settings.save_minutes
         self.saves = SavePolicy(self.settings.save_every, save_seconds, next_at=self.state.seconds + save_seconds)
         self.keeper = Keeper(saver, self.state.step, self.emit)
@@ -107,8 +107,8 @@ class Loop:
         before = self.state
         began = time.monotonic()
         lr = self.job.learning_rate(before)
-        rows = self.order.rows(before.step)
-        result = self.stepper.step(self.job.training, rows, lr, before.step, self.signals)
+        examples, rows = self.job.batch_of(self.order.rows(before.step), before.step)
+        result = self.stepper.step(examples, rows, lr, before.step, self.signals)
         self.state = replace(before, step=before.step + 1)
 
         # A device that runs ahead would have to wait if its figures were read at once, so they are read a step late.
@@ -165,7 +165,7 @@ class Loop:
 
     def validation_due(self, before: TrainState) -> bool:
         last = self.validations[-1].step if self.validations else 0
-        epoch = len(self.job.training) / self.settings.batch_size if self.job.validation else math.inf
+        epoch = len(self.job.training) / self.settings.data_rows if self.job.validation else math.inf
         return validation_due(before, self.state, last, self.settings.eval_every, epoch)
 
     def validate(self) -> Rank | None:

@@ -32,7 +32,7 @@ Collate = Callable[[list[Any]], object]
 Schedule = Callable[[float], float]
 
 _ONLY_FINETUNE = ("context", "dropout", "lora", "quantize", "shortlist", "freeze", "prompt", "loss_chunk", "recompute",
-                  *DIALOGUE)  # fmt: skip
+                  "replay", *DIALOGUE)  # fmt: skip
 _MOST_HELD_OUT = 512  # items
 _LEAST_TO_SPLIT = 10  # items
 _FLOAT_BYTES = 4

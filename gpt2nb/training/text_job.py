@@ -4,11 +4,13 @@ import math
 from collections import Counter
 from collections.abc import Collection
 from contextlib import AbstractContextManager, nullcontext
-from dataclasses import dataclass, replace
-from functools import partial
+from dataclasses import dataclass, field, replace
+from functools import cached_property, partial
 from pathlib import Path
 
-from ..data.rows import Rows
+from ..data.batches import Examples
+from ..data.replay import WithReplay
+from ..data.rows import Rows, rows_of_ids
 from ..data.templated import turn_format
 from ..errors import Error
 from ..files import Content, Name
@@ -53,6 +55,8 @@ class TextJob(Job):
     """The names of the weights that the user does not want trained."""
     chats: bool = False
     """Whether the data is dialogues, so that a sample is a reply."""
+    replayed: list[list[int]] = field(default_factory=list)
+    """The ids of rows that the starting model wrote."""
 
     @property
     def width(self) -> int:
@@ -72,6 +76,15 @@ class TextJob(Job):
 
     def checkpoint_sizes(self) -> Sizes:
         return text_sizes(self.held_config, self.settings)
+
+    def batch_of(self, rows: list[int], step: int) -> tuple[Examples, list[int]]:
+        if not self.replayed:
+            return self.training, rows
+        return self._with_replay, rows + self._with_replay.replayed_rows(step, self.settings.replayed_rows)
+
+    @cached_property
+    def _with_replay(self) -> WithReplay:
+        return WithReplay(self.training, rows_of_ids(self.replayed))
 
     def for_workers(self, needs_start: bool) -> "TextJob":
         job = super().for_workers(needs_start)
