@@ -21,9 +21,9 @@ _SMALL_CHUNK = 128
 _SHORTER_CONTEXTS = (1024, 512, 256, 128, 64)
 QUANTIZING_COSTS = {
     "int8": "int8 raised SmolLM2-135M's perplexity by under 1%.",
-    "nf4": "NF4 raised SmolLM2-135M's perplexity by about a sixth before tuning. Larger models lose less.",
+    "nf4": "NF4 raised SmolLM2-135M's perplexity by about a fifth, before tuning.",
 }
-"""As measured in docs/memory.md."""
+"""As measured in docs/large-models.md."""
 
 
 def with_change(job: Job, change: Change) -> Job:
