@@ -52,7 +52,7 @@ class Frozen(nn.Module):
     @property
     def matrix(self) -> Matrix:
         is_transposed = self.is_projection and self.scales is None  # codes are always (outputs, inputs)
-        return Matrix(self.weight.t() if is_transposed else self.weight, self.scales, self.levels)
+        return Matrix(self.weight.t() if is_transposed else self.weight, self.scales, self.levels, self.is_projection)
 
     def forward(self, x: Tensor) -> Tensor:
         y = frozen_product(x.flatten(0, -2), self.matrix, *self._low_rank())
@@ -71,8 +71,9 @@ class Frozen(nn.Module):
     def quantize(self, kind: str) -> "Frozen":
         """Round the weight to "int8" or "nf4", unless that is done or `kind` is empty. Return the layer."""
         if kind and self.scales is None:
-            for name, tensor in self.matrix.quantized(kind)._asdict().items():
-                self._hold(name, tensor)
+            quantized = self.matrix.quantized(kind)
+            for name in ("weight", "scales", "levels"):
+                self._hold(name, getattr(quantized, name))
         return self
 
     def merge(self, a: Tensor, b: Tensor) -> None:

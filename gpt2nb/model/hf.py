@@ -174,6 +174,8 @@ class Adapted(CausalModel):
         """Look up the embeddings of `ids`, widened, and with whatever the model's own layer does to them."""
         embedding = self.embeddings[0]
         assert isinstance(embedding, nn.Embedding)
+        if lookup is None and embedding.weight.dtype == self.dtype:
+            return embedding(ids)
         rows = F.embedding(ids, embedding.weight) if lookup is None else lookup(embedding.weight, ids)
         rows = rows.to(self.dtype)
         if embedding.padding_idx is not None and rows.requires_grad:  # as an input, the pad token gets no gradient

@@ -54,6 +54,8 @@ class Matrix(NamedTuple):
     """The size of the largest weight in each group of codes, as (outputs, groups), in bytes that `_sizes` reads."""
     levels: Tensor | None = None
     """The 16 numbers that NF4's codes stand for."""
+    fits_fp16: bool = False
+    """Whether its model's activations are known to stay within the range of fp16, as GPT-2's do."""
 
     @property
     def shape(self) -> tuple[int, int]:
@@ -190,7 +192,7 @@ class _FrozenProduct(torch.autograd.Function):
 
 
 def _times_transposed(x: Tensor, matrix: Matrix, dtype: torch.dtype) -> Tensor:
-    x, factors = _in_range(x, dtype)
+    x, factors = _in_range(x, matrix, dtype)
     return _restored(side_by_side(x, matrix.wide_tiles(dtype), matrix.shape[0]), factors)
 
 
@@ -206,7 +208,7 @@ def side_by_side(x: Tensor, tiles: Iterator[tuple[slice, Tensor]], outputs: int)
 
 
 def _times(x: Tensor, matrix: Matrix, dtype: torch.dtype) -> Tensor:
-    x, factors = _in_range(x, dtype)
+    x, factors = _in_range(x, matrix, dtype)
     total = None
     for rows, tile in matrix.wide_tiles(dtype):
         total = torch.mm(x[:, rows], tile) if total is None else total.addmm_(x[:, rows], tile)
@@ -215,12 +217,12 @@ def _times(x: Tensor, matrix: Matrix, dtype: torch.dtype) -> Tensor:
     return _restored(total, factors)
 
 
-def _in_range(x: Tensor, dtype: torch.dtype) -> tuple[Tensor, Tensor | None]:
+def _in_range(x: Tensor, matrix: Matrix, dtype: torch.dtype) -> tuple[Tensor, Tensor | None]:
     """Convert `x` to `dtype`. For fp16, first divide each row by a factor that keeps it in range, and return those.
 
     Models that were trained in bf16 have activations far beyond 65,504, which is the largest number in fp16.
     """
-    if dtype != torch.float16:
+    if dtype != torch.float16 or matrix.fits_fp16:
         return x.to(dtype), None
     largest = torch.linalg.vector_norm(x, math.inf, dim=1, keepdim=True).float()
     factors = (largest / _FP16_ROW_MOST).clamp(min=torch.finfo().tiny)

@@ -124,9 +124,11 @@ def test_a_few_very_long_records_are_counted_and_leave_the_context_to_the_others
 
 def test_a_page_of_text_is_not_cut_into_snippets_and_gets_a_lower_rate():
     settings = {"start": tiny.model(n_positions=1024), "context": None, "lr": None, "steps": 1}
-    page, book = (tiny.finetune(data=[tiny.TEXT[0] * times], **settings).settings for times in (1, 10))
+    texts = (tiny.finetune(data=[tiny.TEXT[0] * times], **settings).settings for times in (1, 10, 60, 130))
+    page, chapters, book, library = texts
     assert page["context"] == book["context"] == 256
-    assert page["lr"] < book["lr"] / 2 and book["lr"] == tiny.finetune(data=tiny.RECORDS, **settings).settings["lr"]
+    assert page["lr"] < chapters["lr"] == library["lr"] / 2 < book["lr"] < library["lr"]
+    assert library["lr"] == tiny.finetune(data=tiny.RECORDS, **settings).settings["lr"]
 
 
 @pytest.mark.parametrize("context", [None, 96])

@@ -29,7 +29,7 @@ def row(text):
 
 def assert_likeliest(pairs, probabilities, k):
     chances, ids = probabilities.topk(min(k, int((probabilities > 0).sum())))
-    assert [piece for piece, _ in pairs] == [tiny.tokenizer().decode([each]) for each in ids]
+    assert [piece or "\ufffd" for piece, _ in pairs] == [tiny.tokenizer().decode([each]) for each in ids]
     assert [chance for _, chance in pairs] == pytest.approx(chances.tolist(), abs=1e-5)
 
 

@@ -220,7 +220,8 @@ def test_the_traced_plan_matches_a_measurement(kind, settings):
     shape = {"batch_size": 4, "micro_batch": 4, "context": 128, "device": "cpu", "workers": 0}
     plan, measured = gpt2nb.plan(path, **shape, **settings), gpt2nb.profile(path, **shape, **settings)
     assert plan.parts["weights"] == pytest.approx(measured.parts["weights"], rel=0.01)
-    assert plan.peak - plan.parts["runtime"] == pytest.approx(measured.peak, rel=0.02)
+    room_for_a_tile = 4 * 2**20 if "quantize" in settings else 0  # which a CPU keeps, and no trace sees
+    assert plan.peak - plan.parts["runtime"] == pytest.approx(measured.peak, rel=0.02, abs=room_for_a_tile)
     assert gpt2nb.plan(path, naive=True, **shape).peak > plan.peak and plan.step_seconds > 0
 
 

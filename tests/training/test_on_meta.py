@@ -22,7 +22,7 @@ from gpt2nb.data.turn_format import TurnFormat
 from gpt2nb.generation import cache
 from gpt2nb.generation.decode import Prompt, write
 from gpt2nb.generation.sampling import Sampling
-from gpt2nb.model import loss
+from gpt2nb.model import loss, matrix
 from gpt2nb.model.config import PUBLISHED
 from gpt2nb.runtime.worker import HALF_TYPES, Worker
 from gpt2nb.settings import Settings, resolve
@@ -87,7 +87,7 @@ class MetaWorker(Worker):
     def autocast(self, precision):
         dtype = HALF_TYPES.get(precision, torch.float32)
         with pytest.MonkeyPatch.context() as patch, Autocast(dtype):
-            for module in (loss, objectives, cache):
+            for module in (loss, matrix, objectives, cache):
                 patch.setattr(module, "compute_dtype", lambda _: dtype)
             yield
 
