@@ -45,6 +45,11 @@ def _autocasts(kind: str) -> bool:
     return torch.amp.is_autocast_available(kind) and torch.is_autocast_enabled(kind)
 
 
+def is_in_host_memory(tensor: Tensor) -> bool:
+    """Return False for a tensor on another device, and for a fake one, whose many small tiles would slow a trace."""
+    return tensor.is_cpu and type(tensor) in (Tensor, torch.nn.Parameter)
+
+
 class Matrix(NamedTuple):
     """A matrix of (outputs, inputs), as floats or as codes."""
 
@@ -89,7 +94,7 @@ class Matrix(NamedTuple):
         if self.weight.dtype == dtype and len(self.weight) <= LONGEST_SUM:
             yield slice(None), self.weight
             return
-        has_memory = self.weight.is_cpu and type(self.weight[:0]) is Tensor  # unlike one that is only traced
+        has_memory = is_in_host_memory(self.weight)
         into = _cpu_buffer(max(_CPU_TILE, self.shape[1]), dtype) if has_memory else None
         for rows in self.tiles(_CPU_TILE if has_memory else _TILE):
             yield rows, self.widened(rows, dtype, into)

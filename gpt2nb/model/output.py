@@ -6,7 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from .matrix import LONGEST_SUM, Matrix, side_by_side
+from .matrix import LONGEST_SUM, Matrix, is_in_host_memory, side_by_side
 
 _ALIGNMENT = 64  # tensor cores need multiples of 8 and do best with 64, and GPT-2's vocabulary is odd
 _CPU_TILE = 256  # ids a thread
@@ -43,7 +43,7 @@ class OutputLayer:
 
     def scores(self, hidden: Tensor) -> Tensor:
         """Return scores (N, padded vocabulary) that have the same softmax as the logits. Padding scores -inf."""
-        if hidden.device.type != "cpu" or self.dtype != torch.float32:
+        if not is_in_host_memory(hidden) or self.dtype != torch.float32:
             return F.linear(hidden, self._matrix, self._padding)
         scores = hidden.new_empty(len(hidden), self.vocabulary)
         tile = _CPU_TILE * torch.get_num_threads()  # MKL is a third slower on the whole vocabulary at once
