@@ -10,6 +10,9 @@ from ..errors import notice
 
 _MARKER = re.compile(rb"<\|[\w-]{1,30}\|>|</?(?:s|(?i:bos|eos|sos|sep|pad|start|end))>|\[/?(?:BOS|EOS|SEP|PAD|INST)\]")
 _OPEN, _CLOSE = "\ud800", "\ud801"  # halves of surrogate pairs, which no text that was read holds
+# In HTML, markers are faint, and each turn gets a line of its own where the format gives it none.
+_SHOWN_MARKER = re.compile(r"&lt;\|\w+\|&gt;")
+_END_OF_A_TURN = re.compile(rf"(?<!>)(&lt;\|endoftext\|&gt;{_CLOSE}?)(?![<{_CLOSE}])")
 
 
 @dataclass
@@ -64,7 +67,9 @@ class Preview(Shown, Card):
 
     def table(self) -> str:
         mark = '<mark style="background:#22c55e44;color:inherit;border-radius:2px">'
-        return super().table().replace(_OPEN, mark).replace(_CLOSE, "</mark>")
+        html = _END_OF_A_TURN.sub(r"\1<br>", super().table())
+        html = _SHOWN_MARKER.sub(r'<span style="opacity:.6;font-size:.85em">\g<0></span>', html)
+        return html.replace(_OPEN, mark).replace(_CLOSE, "</mark>")
 
 
 def learned(text: str) -> str:

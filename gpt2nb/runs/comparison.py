@@ -75,10 +75,10 @@ def entries(given: Any) -> list[Entry]:
     for folder in filter(RunFolder.looks_like_run, folders):
         try:
             description = folder.description()
-        except Error as error:
+        except Error:
             if folder == top:
                 raise
-            notice(f"{folder.path.name} is left out, as it cannot be read. {error}")
+            notice(f"{folder.path.name} is left out, since its description is damaged or from a newer gpt2nb.")
             continue
         if description:
             found.append(Entry.of(folder, description, folder.history()))

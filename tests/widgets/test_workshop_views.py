@@ -138,6 +138,13 @@ def test_ten_runs_with_one_unfinished_and_two_damaged():
     assert len(set(re.findall(r'color:(#\w+)">■', panel.chart.value))) == 10
 
 
+def test_a_preview_gives_each_turn_a_line():
+    html = gpt2nb.read_dialogues([["a fox?", "yes", "an owl?", "no"]])._repr_html_()
+    lines = [re.sub("<.*?>|&lt;.*?&gt;", "", line) for line in html.partition("example")[2].split("<br>")]
+    assert lines[:3] == ["a fox?", "yes", "an owl?"] and len(lines) == 4
+    assert "<br>" not in gpt2nb.read(["one", "two"])._repr_html_()
+
+
 def test_a_run_says_that_it_resumed_and_that_it_was_finished(capsys):
     tiny.finetune(on_event=tiny.stop_at(3))
     run = tiny.finetune(progress=True)
