@@ -1,6 +1,7 @@
 """Making a model from the weights in a folder, one tensor at a time, in fp32 or in the few bits that they came in."""
 
 import math
+import threading
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import replace
 from functools import partial
@@ -31,6 +32,13 @@ _SECONDS_BEFORE_A_BAR = 10
 
 Place = Callable[[nn.Module], nn.Module]
 """Takes a frozen layer as soon as it is read, and returns what the model keeps: the same on a device, for example."""
+
+
+class _Bar(tqdm):
+    """A bar without tqdm's lock between processes, which a worker that ends quickly would be reported to leak."""
+
+    _lock = threading.RLock()
+    monitor_interval = 0
 
 
 def load_for_use(folder: Path, quantize: str = "") -> CausalModel:
@@ -73,7 +81,7 @@ def load_module(
     module.load_state_dict(others, assign=True, strict=False)
 
     proven = {each for block in module.blocks[: blocks_to_prove(config)] for each in block.modules()}
-    bar = tqdm(layers.items(), "Loading", delay=_SECONDS_BEFORE_A_BAR, leave=False, file=stream_for_bars())
+    bar = _Bar(layers.items(), "Loading", delay=_SECONDS_BEFORE_A_BAR, leave=False, file=stream_for_bars())
     for name, blank in bar:
         frozen = reader.layer(name, blank, module.config.quantize)
         layer = frozen if module.config.is_narrow else frozen.plain()

@@ -53,7 +53,7 @@ def test_data_shows_two_examples_and_its_text_stays_text(tokenizer):
     assert shown(dialogues) == ["<b>a<|endoftext|>[[b<|endoftext|>]]", "c<|endoftext|>[[d<|endoftext|>]]"]
     first = preview(dialogues, make_rows(list(dialogues), 64, turns=TurnFormat(tokenizer)), tokenizer)
     for each, marked in (corpus, "&lt;b&gt;one"), (dialogues, "b"), (first, "b"):
-        assert re.search(f"<mark[^>]*>{marked}&lt;\\|endoftext\\|&gt;</mark>", each._repr_html_())
+        assert re.search(f"<mark[^>]*>{marked}<span[^>]*>&lt;\\|endoftext\\|&gt;</span></mark>", each._repr_html_())
         assert "&lt;b&gt;" in each._repr_html_()
 
 
