@@ -13,7 +13,6 @@ import torch
 
 from ..data.corpus import read
 from ..data.loading import Data, is_a_path
-from ..data.templated import turn_format
 from ..data.tokens import encode_long, tokenize
 from ..data.turn_format import History, TurnFormat
 from ..display import Card, Shown, counted, size
@@ -23,6 +22,7 @@ from ..generation import asking, inside, scoring
 from ..generation.chat import Conversation, answer, sentences
 from ..generation.decode import ROWS_AT_ONCE, Prompt, joined, require_feasible, write
 from ..generation.placing import last_read, placed
+from ..generation.reply_options import format_for, reply_options
 from ..generation.sampling import PLAIN, Sampling
 from ..model.base import CausalModel
 from ..model.folder import model_files, save_folder
@@ -34,7 +34,6 @@ from .sharing import Provenance, companions, destination, saved_dtype
 
 _STOPPED_WRITING = "Stopped, and the text so far was not kept. Run the cell again, perhaps with fewer max_new_tokens."
 _USUAL_REPLY = 20  # tokens, by which to judge whether repacking the weights would pay
-_REPLY_WITH_REASONING = 1024  # tokens at most, by default
 
 
 class LanguageModel(Shown):
@@ -138,7 +137,7 @@ class LanguageModel(Shown):
         if choices is None:
             found = self.replies_to(histories, options, device)
         else:
-            turns = self._format_for(options.pop("thinking", None))
+            turns = format_for(self.module.config, self.tokenizer, options.pop("thinking", None))
             choose = partial(
                 asking.likeliest_choices, turns=turns, histories=histories, choices=_checked_choices(choices, options)
             )
@@ -157,7 +156,7 @@ class LanguageModel(Shown):
         options = dict(options)
         if options.get("temperature") is None:
             options["temperature"] = 0
-        turns, sampling = self._for_replies(options.pop("thinking", None), options)
+        turns, sampling = reply_options(self.module.config, self.tokenizer, options.pop("thinking", None), options)
         if options.get("max_new_tokens") is None:
             sampling = replace(sampling, max_new_tokens=max(sampling.max_new_tokens, room))
         require_feasible(len(histories), min(sampling.max_new_tokens, self.module.window))
@@ -267,7 +266,7 @@ class LanguageModel(Shown):
         **options: Any,
     ) -> Iterator[str]:
         """Yield the reply that `chat` would give in pieces, for a conversation that need not be the model's own."""
-        turns, sampling = self._for_replies(thinking, options)
+        turns, sampling = reply_options(self.module.config, self.tokenizer, thinking, options)
         if not isinstance(message, str):
             raise Error(f"A message is one string, not {type(message).__name__}.")
         best_of = _at_least_one(best_of, "best_of")
@@ -283,31 +282,7 @@ class LanguageModel(Shown):
 
     @property
     def _turn_format(self) -> TurnFormat:
-        config = self.module.config
-        return turn_format(self.tokenizer, config.speakers, config.segments, config.thinking or None)
-
-    def _for_replies(self, thinking: bool | None, options: dict[str, Any]) -> tuple[TurnFormat, Sampling]:
-        """Return the turn format and the sampling that the options of `chat` or `ask` mean."""
-        if "enable_thinking" in options:
-            raise Error("There is no option 'enable_thinking'. Here it is 'thinking'.")
-        turns = self._format_for(thinking)
-        may_reason = self.module.config.thinking or turns.takes_reasoning
-        if may_reason and thinking is not False and options.get("max_new_tokens") is None:
-            options = options | {"max_new_tokens": _REPLY_WITH_REASONING}
-        return turns, Sampling.of(options)
-
-    def _format_for(self, thinking: bool | None) -> TurnFormat:
-        """Return the turn format with reasoning on, off or as it is, and warn if it has no such switch."""
-        if thinking is None:
-            return self._turn_format
-        if not isinstance(thinking, bool):
-            raise Error(f"thinking must be True or False, not {thinking!r}.")
-        wanted = turn_format(self.tokenizer, self.module.speakers, self.module.segments, thinking)
-        other = turn_format(self.tokenizer, self.module.speakers, self.module.segments, not thinking)
-        question = History.of((), ["Hello"])
-        if wanted.prompt(question) == other.prompt(question) and thinking != wanted.takes_reasoning:
-            notice(f"thinking={thinking} has no effect, since this model's turn format has no such switch.")
-        return wanted
+        return format_for(self.module.config, self.tokenizer)
 
     def _ids_to_score(self, source: object) -> np.ndarray:
         """Return the ids of a text or of data: after a BOS if the model expects one, and with no EOS at the end."""

@@ -11,11 +11,11 @@ from pathlib import Path
 from ..data.batches import Examples
 from ..data.replay import WithReplay
 from ..data.rows import Rows, rows_of_ids
-from ..data.templated import turn_format
 from ..errors import Error
 from ..files import Content, Name
 from ..generation.chat import Conversation, answer
 from ..generation.decode import Prompt, joined, write
+from ..generation.reply_options import format_for
 from ..generation.sampling import Sampling
 from ..model.base import CausalModel
 from ..model.config import Config
@@ -156,7 +156,7 @@ class TextJob(Job):
         sync = worker.sync if worker.compiles else None
         write_new_rows(module.eval())
         if self.chats:
-            turns = turn_format(self.tokenizer, module.speakers, module.segments, module.config.thinking or None)
+            turns = format_for(module.config, self.tokenizer)
             reply = answer(module, turns, Conversation(), prompt, sampling, 1, sync)
             return Sample(prompt + "\n", "".join(reply))
         pieces = write(module, self.tokenizer, [Prompt.of(prompt, self.tokenizer)], sampling, sync=sync)
