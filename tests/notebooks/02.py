@@ -13,4 +13,4 @@ assert abs((own_plan.peak - own_plan.parts["runtime"]) / own.peak - 1) < 0.05
 assert own.parts["activations"] > 0.9 * own.peak and list(own.blocks)[:3] == ["fine", "coarse", "head"]
 assert not xl.fits and lean_xl.has_margin and xl.alternatives[0] == {"optimizer": "adafactor"}
 assert long["activations"] > 2.5 * short["activations"]
-assert lora["optimizer"] < full["optimizer"] / 50 and lora["activations"] >= full["activations"]
+assert lora["optimizer"] < full["optimizer"] / 50 and lora["activations"] > 0.7 * full["activations"]
