@@ -24,7 +24,7 @@ tiny.module()(torch.ones(1, 4).long()).logits.sum().backward()  # after this, a 
         crash = "def crash(worker):\n    return 1 / worker.rank\ngpt2nb.launch(crash, workers=2, device='cpu')"
         assert "return 1 / worker.rank" in shown(notebook.run(crash, fails=True))
         sleep = "gpt2nb.launch(lambda worker: (print('up'), time.sleep(300)), workers=2, device='cpu')"
-        assert "KeyboardInterrupt" in shown(notebook.run(sleep, interrupt_at="up", fails=True))
+        assert "Stopped, and the workers have ended" in shown(notebook.run(sleep, interrupt_at="up", fails=True))
         assert not notebook.process.children(recursive=True)
         messages = notebook.run(TRAIN.format(10**6), interrupt_at="step 5", fails=True)
         assert "interrupted, resumed from step 3" in shown(messages) and "saving after this step" in str(messages)
