@@ -4,6 +4,7 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 
 from ..errors import Error
@@ -48,20 +49,20 @@ def attend(
         v = v.repeat_interleave(shared, dim=1)
     mask = context.mask
     if sliding_window and k.shape[2] > sliding_window:
-        mask = _within_window(_causal_mask(q, k) if mask is None else mask, sliding_window)
+        mask = _within_window(mask, sliding_window, q, k)
     if context.see_weights:
         context.see_weights(attention_weights(q, k, scale, mask))
     return causal_attention(q, k, v, mask, dropout, scale).transpose(1, 2), None
 
 
-def _causal_mask(q: Tensor, k: Tensor) -> Tensor:
-    """Return the mask by which the queries, which are the newest tokens, see the keys up to their own."""
+def _within_window(mask: Tensor | None, window: int, q: Tensor, k: Tensor) -> Tensor:
+    """Leave each query only the last `window` keys that it sees. Counting them passes over any padding."""
     queries = q.shape[2]
     keys = k.shape[2]
-    return torch.ones(queries, keys, dtype=torch.bool, device=q.device).tril(keys - queries)
-
-
-def _within_window(mask: Tensor, window: int) -> Tensor:
-    """Leave each query only the last `window` keys that it sees. Counting them passes over any padding."""
-    so_far = mask.cumsum(-1, dtype=torch.int32)
+    if mask is None:  # the queries are the newest tokens
+        everything = torch.ones(queries, keys, dtype=torch.bool, device=q.device)
+        return everything.tril(keys - queries).triu(keys - queries - window + 1)
+    so_far = mask.int()
+    for power in range((keys - 1).bit_length()):  # a cumulative sum, which TorchTPU cannot always compile as such
+        so_far = so_far + F.pad(so_far[..., : -(2**power)], (2**power, 0))
     return mask & (so_far > so_far[..., -1:] - window)

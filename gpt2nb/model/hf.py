@@ -161,6 +161,8 @@ class Adapted(CausalModel):
         inputs = {"inputs_embeds": self._embed(ids, lookup)}
         if self.takes_masks:
             inputs["position_ids"] = self.places_of(ids)[None] if positions is None else positions
+        else:  # without a mask, transformers searches the positions for the starts of packed texts
+            inputs["attention_mask"] = torch.ones_like(ids)
         body = _with(self._body, **{self._names.layers: stand_ins})
         return self._scaled(body.forward(**inputs, use_cache=False))
 
