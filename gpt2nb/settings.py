@@ -226,7 +226,9 @@ def for_prose(given: Settings, tokens: int) -> Settings:
 
     At the usual rate, a model learns such a text by heart and gets worse at more of it.
     """
-    passes = min(max(_SMALL_DATA_STEPS * _BATCH_SIZE * CONTEXT / tokens, 1), _SMALL_DATA_EPOCHS)
+    a_step = (given.batch_size or _BATCH_SIZE) * (given.context or CONTEXT)
+    passes = given.epochs or (given.steps or _SMALL_DATA_STEPS) * a_step / tokens
+    passes = 1 if given.minutes else min(max(passes, 1), _SMALL_DATA_EPOCHS)  # by the clock, they are not known
     share = math.sqrt(min(1 / passes, tokens / _FEW_PAGES))
     return replace(given, lr=given.lr or float(f"{share * _usual_rate(given):.2g}"))
 

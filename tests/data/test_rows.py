@@ -18,6 +18,7 @@ import tiny
 import torch
 
 import gpt2nb
+from gpt2nb.settings import Settings, for_prose
 from gpt2nb.training import objectives
 
 USER, END = "<|open|>user\n", "<|close|>"
@@ -124,11 +125,25 @@ def test_a_few_very_long_records_are_counted_and_leave_the_context_to_the_others
 
 def test_a_page_of_text_is_not_cut_into_snippets_and_gets_a_lower_rate():
     settings = {"start": tiny.model(n_positions=1024), "context": None, "lr": None, "steps": 1}
-    texts = (tiny.finetune(data=[tiny.TEXT[0] * times], **settings).settings for times in (1, 10, 60, 130))
-    page, chapters, book, library = texts
+    page, book = (tiny.finetune(data=[tiny.TEXT[0] * times], **settings).settings for times in (1, 10))
     assert page["context"] == book["context"] == 256
-    assert page["lr"] < chapters["lr"] == library["lr"] / 2 < book["lr"] < library["lr"]
-    assert library["lr"] == tiny.finetune(data=tiny.RECORDS, **settings).settings["lr"]
+    assert page["lr"] < book["lr"] / 2 and book["lr"] == tiny.finetune(data=tiny.RECORDS, **settings).settings["lr"]
+
+
+@pytest.mark.parametrize(
+    ("tokens", "length", "rate"),
+    [
+        (12_000, {}, 5e-5),
+        (61_440, {}, 7.1e-5),
+        (200_000, {}, 1e-4),
+        (12_000, {"epochs": 1}, 1e-4),
+        (12_000, {"steps": 3}, 1e-4),
+        (12_000, {"steps": 1000}, 5e-5),
+        (12_000, {"minutes": 1}, 1e-4),
+    ],
+)
+def test_a_text_that_is_read_several_times_gets_a_lower_rate(tokens, length, rate):
+    assert for_prose(Settings(**length), tokens).lr == rate
 
 
 @pytest.mark.parametrize("context", [None, 96])
