@@ -1,7 +1,7 @@
 """What replay saves and what it costs: distilgpt2 on tinyshakespeare, with and without it, at equal steps.
 
-Batches are 5 x 128 tokens, with a shortlist and frozen embeddings. The losses are on the run's held-out text, and on the
-start of WikiText-2. "Forgotten" is what `evaluate` reports.
+Batches are 5 x 128 tokens, with a shortlist and frozen embeddings. The losses are on the run's held-out text, and on
+the start of WikiText-2. "Forgotten" is what `evaluate` reports.
 """
 
 import math
