@@ -106,7 +106,9 @@ def _text_candidates(job: TextJob, rows: int) -> list[Candidate]:
     def candidate(tokens: int, chunk: int, recompute: int) -> Candidate:
         return {"micro_batch": _even_split(rows, tokens // job.width), "loss_chunk": chunk, "recompute": recompute}
 
-    choices = [candidate(*rung, recompute=0) for rung in rungs.fast]
+    # Under LoRA a micro-batch adds to no large gradients, so on a CPU the largest gains little for its memory.
+    fast = rungs.fast[1:] if job.settings.lora and rungs is _CPU_RUNGS else rungs.fast
+    choices = [candidate(*rung, recompute=0) for rung in fast]
     if habits_of(job):  # the naive recipe saves nothing
         return choices[:1]
     choices += [candidate(*rungs.fast[-1], recompute=blocks) for blocks in range(1, layers + 1)]

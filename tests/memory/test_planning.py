@@ -127,6 +127,11 @@ def test_gpt2_medium_fits_11_gib_with_plain_adamw():
     assert not gpt2nb.plan("gpt2-medium", machine="colab-t4", memory="11GiB", context=1024, naive=True).fits
 
 
+def test_lora_on_a_cpu_takes_a_smaller_micro_batch():
+    options = {"device": "cpu", "precision": "fp32", "batch_size": 32, "context": 64}
+    assert [gpt2nb.plan(tiny.model(), lora=rank, **options).settings["micro_batch"] for rank in (None, 2)] == [16, 8]
+
+
 def test_host_memory_and_disk_are_checked():
     with torch.device("meta"):
         huge = gpt2nb.LanguageModel(tiny.GPT2(tiny.Config(n_layer=37, n_embd=2560, n_head=32)), tiny.tokenizer())
