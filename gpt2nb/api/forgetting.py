@@ -22,7 +22,7 @@ from .computing import computed
 _MOST_REPLAYED = 128  # rows, after which they come round again
 _JUDGED_ROWS = 8
 _JUDGED_TOKENS = 32  # in each
-_JUDGING_SEED = 2**64  # which no run can have, so that this text was never replayed
+_JUDGING_SEED = 2**63 + 2**31  # which no run can have, so that this text was never replayed
 
 
 def rows_to_replay(job: TextJob, folder: RunFolder, is_resumed: bool) -> list[list[int]]:

@@ -1,22 +1,34 @@
 """Text that a model writes when left to itself, which stands for all that it knew before it was tuned."""
 
 from collections.abc import Iterator
-from dataclasses import replace
+from contextlib import closing
+
+import torch
 
 from ..model.base import CausalModel
 from ..tokenizer import Tokenizer
-from .decode import ROWS_AT_ONCE, Prompt, joined, write
-from .sampling import Sampling
+from .cache import Feed, KVCache, OwnCaches
+from .decode import ROWS_AT_ONCE, allowed
 
 
+@torch.no_grad()
 def own_rows(
     module: CausalModel, tokenizer: Tokenizer, count: int, length: int, seed: int
 ) -> Iterator[tuple[int, list[int]]]:
-    """Yield rows with their indices: the start token, and about `length` more that the model drew by its plain odds."""
-    sampling = Sampling(length, min_new_tokens=length, temperature=1.0, top_k=0)
+    """Yield rows with their indices: the start token, and `length` more that the model drew by its plain odds.
+
+    They stay ids. As text they would be cut into other tokens, which the model itself finds unlikely.
+    """
+    generator = torch.Generator().manual_seed(seed)
     for first in range(0, count, ROWS_AT_ONCE):
-        prompts = [Prompt([])] * min(ROWS_AT_ONCE, count - first)
-        pieces = write(module, tokenizer, prompts, replace(sampling, seed=seed + first))
-        for index, text in enumerate(joined(pieces, len(prompts)), first):
-            ids = tokenizer.encode(text)[:length] or [tokenizer.eos_id]
-            yield index, [tokenizer.start_id, *ids]
+        rows = [[tokenizer.start_id] for _ in range(min(ROWS_AT_ONCE, count - first))]
+        fixed = module.device.type != "cpu"
+        cache = KVCache(module, [1] * len(rows), length - 1, fixed) if module.takes_masks else OwnCaches(module)
+        with closing(cache):
+            for step in range(length):
+                newest = [Feed((row[-1],), ()) for row in rows]
+                logits = cache.start(newest) if step == 0 else cache.feed(newest)
+                odds = allowed(logits, module, tokenizer).softmax(1)
+                for row, token in zip(rows, torch.multinomial(odds, 1, generator=generator)):
+                    row.append(int(token))
+        yield from enumerate(rows, first)

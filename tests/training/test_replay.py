@@ -4,8 +4,10 @@ import json
 
 import pytest
 import tiny
+import torch
 
 import gpt2nb
+from gpt2nb.generation.own_text import own_rows
 
 DIGITS = [" ".join(str(number * 7919 % 1000) for number in range(300))]
 
@@ -25,6 +27,18 @@ def test_it_forgets_less_and_evaluate_shows_that(knows_animals):
     assert replayed.validation_losses[20] < replayed.validation_losses[0] - 1
     found = [each.evaluate(max_new_tokens=2) for each in (replayed, plain)]
     assert 0 < found[0].forgotten < found[1].forgotten / 2 and f"{found[1].forgotten:+.2f}" in repr(found[1])
+
+
+def test_the_replayed_ids_are_those_that_the_model_drew():
+    """Half characters, which this model draws often, would not survive being made text."""
+    model = tiny.model()
+    rows = [row for _, row in own_rows(model.module, model.tokenizer, 20, 50, seed=0)]
+    assert len(rows) == 20 and {len(row) for row in rows} == {51}
+    ids = torch.tensor(rows)
+    odds = model.module(ids[:, :-1]).logits.log_softmax(2)
+    entropy = -(odds.exp() * odds).sum(2).mean().item()
+    assert -odds.gather(2, ids[:, 1:, None]).mean().item() == pytest.approx(entropy, abs=0.04)
+    assert len(ids.unique()) > 200
 
 
 @pytest.mark.parametrize("data", [tiny.TEXT, tiny.DIALOGUES], ids=["text", "dialogues"])
