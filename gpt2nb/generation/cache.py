@@ -195,6 +195,11 @@ class OwnCaches:
         self._states = []
 
 
+def cache_for(module: CausalModel, lengths: Sequence[int], more: int, fixed: bool) -> KVCache | OwnCaches:
+    """Make the kind of cache that a model can use. The arguments are `KVCache`'s."""
+    return KVCache(module, lengths, more, fixed) if module.takes_masks else OwnCaches(module)
+
+
 def _common_start(prompts: Sequence[Feed]) -> int:
     """Count the tokens with which several prompts all start. Each keeps its last token, for its logits."""
     if len(prompts) < 2:

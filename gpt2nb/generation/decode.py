@@ -11,7 +11,7 @@ from ..display import MiB, counted
 from ..errors import Error
 from ..model.base import CausalModel
 from ..tokenizer import CUT, Tokenizer
-from .cache import Feed, KVCache, OwnCaches, Prefix
+from .cache import Feed, KVCache, OwnCaches, Prefix, cache_for
 from .sampling import Sampling
 
 ROWS_AT_ONCE = 16
@@ -179,8 +179,7 @@ def write(
         while left and rows:  # once for each filling of the window
             lengths = [row.slide(module.window) for row in rows]
             steps = min(left, module.window + 1 - max(lengths), max(_ROOM_AT_ONCE, *lengths))
-            cache = KVCache(module, lengths, steps - 1, fixed) if module.takes_masks else OwnCaches(module)
-            with closing(cache):
+            with closing(cache_for(module, lengths, steps - 1, fixed)) as cache:
                 yield from fill(cache, rows, steps)
             left -= steps
             rows = [row for row in rows if not row.text.ended]

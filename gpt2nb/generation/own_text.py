@@ -7,7 +7,7 @@ import torch
 
 from ..model.base import CausalModel
 from ..tokenizer import Tokenizer
-from .cache import Feed, KVCache, OwnCaches
+from .cache import Feed, cache_for
 from .decode import ROWS_AT_ONCE, allowed
 
 
@@ -23,8 +23,7 @@ def own_rows(
     for first in range(0, count, ROWS_AT_ONCE):
         rows = [[tokenizer.start_id] for _ in range(min(ROWS_AT_ONCE, count - first))]
         fixed = module.device.type != "cpu"
-        cache = KVCache(module, [1] * len(rows), length - 1, fixed) if module.takes_masks else OwnCaches(module)
-        with closing(cache):
+        with closing(cache_for(module, [1] * len(rows), length - 1, fixed)) as cache:
             for step in range(length):
                 newest = [Feed((row[-1],), ()) for row in rows]
                 logits = cache.start(newest) if step == 0 else cache.feed(newest)
