@@ -153,7 +153,10 @@ class Run(Shown):
             before = as_before_training(start, result.module, self._description.settings["seed"], self._load)
         models = {"before": LanguageModel(before, result.tokenizer), "after": result}
         found = judge(models, exam, self._description, score, device, options)
-        if base is not None or self._forgotten is None:
+        if base is not None:
+            found.forgotten = forgotten(before, result.module, result.tokenizer)
+            return found
+        if self._forgotten is None:  # it is the same for any data
             self._forgotten = forgotten(before, result.module, result.tokenizer)
         found.forgotten = self._forgotten
         return found

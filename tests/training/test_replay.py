@@ -29,6 +29,12 @@ def test_it_forgets_less_and_evaluate_shows_that(knows_animals):
     assert 0 < found[0].forgotten < found[1].forgotten / 2 and f"{found[1].forgotten:+.2f}" in repr(found[1])
 
 
+def test_another_base_does_not_change_what_the_run_forgot():
+    run = tiny.finetune()
+    own, other, again = (run.evaluate(base=base, max_new_tokens=2).forgotten for base in (None, tiny.model(1), None))
+    assert own == again != other
+
+
 def test_the_replayed_ids_are_those_that_the_model_drew():
     """Half characters, which this model draws often, would not survive being made text."""
     model = tiny.model()
