@@ -84,7 +84,7 @@ def __getattr__(name: str) -> Any:
         return importlib.import_module(".widgets", __name__)
     if name not in _HOMES:
         raise AttributeError(f"module 'gpt2nb' has no attribute {name!r}")
-    with stoppable("Stopped while PyTorch was being imported. Restart the kernel, and run the cells again."):
+    with stoppable():
         return getattr(importlib.import_module(f".{_HOMES[name]}", __name__), name)
 
 

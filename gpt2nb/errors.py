@@ -1,17 +1,22 @@
 """The errors and the warning that users can meet. Each message names a cause and a remedy."""
 
+import _thread
 import difflib
 import os
+import signal
 import sys
+import threading
 import traceback
 import warnings
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from functools import lru_cache
+from types import FrameType
 
 _LIBRARY_FOLDERS = (os.path.dirname(__file__) + os.sep, os.path.dirname(os.__file__) + os.sep)  # ours, and Python's
 _PACKAGE_FOLDERS = {"site-packages", "dist-packages"}
 _GENERATED_CODE = ("<frozen", "<decorator", "<eval_with_key>")
+_SECONDS_TO_LOOK_AGAIN = 0.1
 
 
 class Error(Exception):
@@ -48,11 +53,45 @@ class Interrupted(KeyboardInterrupt):
 def stoppable(message: str = "Stopped, and nothing was changed. Run the cell again to start over.") -> Iterator[None]:
     """Turn an interrupt into one plain line, which says what was kept and how to go on. It is a decorator too."""
     try:
-        yield
+        with _finishing_imports():
+            yield
     except Interrupted:  # which work further in has described better
         raise
     except KeyboardInterrupt:
         raise Interrupted(message) from None
+
+
+@contextmanager
+def _finishing_imports() -> Iterator[None]:
+    """Put an interrupt off while a module is being imported. Half an import of torch lasts until Python restarts."""
+    is_main_thread = threading.current_thread() is threading.main_thread()
+    if not is_main_thread or signal.getsignal(signal.SIGINT) is not signal.default_int_handler:
+        yield
+        return
+    imports_before = _imports_under_way(sys._getframe())
+    timers: list[threading.Timer] = []
+
+    def interrupt(_: int, frame: FrameType | None) -> None:
+        while timers:
+            timers.pop().cancel()
+        if _imports_under_way(frame) <= imports_before:
+            raise KeyboardInterrupt
+        timers.append(threading.Timer(_SECONDS_TO_LOOK_AGAIN, _thread.interrupt_main))
+        timers[0].start()
+
+    signal.signal(signal.SIGINT, interrupt)
+    try:
+        yield
+    finally:
+        if signal.getsignal(signal.SIGINT) is interrupt and threading.current_thread() is threading.main_thread():
+            signal.signal(signal.SIGINT, signal.default_int_handler)
+        if timers:
+            timers.pop().cancel()
+            raise KeyboardInterrupt
+
+
+def _imports_under_way(frame: FrameType | None) -> int:
+    return sum(each.f_code.co_name == "_find_and_load" for each, _ in traceback.walk_stack(frame))
 
 
 class Notice(UserWarning):

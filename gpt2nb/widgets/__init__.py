@@ -3,6 +3,8 @@
 import importlib
 from typing import TYPE_CHECKING, Any
 
+from ..errors import stoppable
+
 if TYPE_CHECKING:
     from .chat_view import chat
     from .compare_view import compare
@@ -18,7 +20,8 @@ def __getattr__(name: str) -> Any:
     """Import a view on first use, so that a run in a terminal loads neither ipywidgets nor matplotlib."""
     if name not in __all__:
         raise AttributeError(f"module 'gpt2nb.widgets' has no attribute {name!r}")
-    return getattr(importlib.import_module(f".{name}_view", __name__), name)
+    with stoppable():
+        return getattr(importlib.import_module(f".{name}_view", __name__), name)
 
 
 def __dir__() -> list[str]:

@@ -1,5 +1,8 @@
 """Pressing Stop gives one plain line, whatever was running."""
 
+import signal
+import sys
+import time
 from pathlib import Path
 
 import pytest
@@ -7,7 +10,7 @@ import tiny
 from live_kernel import kernel, shown
 
 import gpt2nb
-from gpt2nb.errors import Interrupted
+from gpt2nb.errors import Interrupted, stoppable
 
 CALLS = {
     "model.generate('a')": "text so far was not kept",
@@ -48,6 +51,22 @@ def test_saving_leaves_the_folder_as_it_was(monkeypatch):
     with pytest.raises(Interrupted, match="the folder is as it was"):
         tiny.model(1).save("saved")
     assert {path: path.read_bytes() for path in Path("saved").iterdir()} == before
+
+
+@pytest.mark.parametrize("seconds_after", [0, 60])
+def test_an_import_is_finished_first(seconds_after, monkeypatch):
+    Path("slow_module.py").write_text(
+        "import signal, time\nsignal.raise_signal(2)\ntime.sleep(0.3)\nwhole = 1", "utf-8"
+    )
+    monkeypatch.syspath_prepend(Path.cwd())
+    rounds = 0
+    with pytest.raises(Interrupted), stoppable():
+        __import__("slow_module")
+        while rounds < 10 * seconds_after:
+            time.sleep(0.1)
+            rounds += 1
+    assert sys.modules.pop("slow_module").whole and rounds < 600
+    assert signal.getsignal(signal.SIGINT) is signal.default_int_handler
 
 
 def test_a_view_says_that_it_was_stopped(monkeypatch):
