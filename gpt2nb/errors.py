@@ -18,6 +18,9 @@ _PACKAGE_FOLDERS = {"site-packages", "dist-packages"}
 _GENERATED_CODE = ("<frozen", "<decorator", "<eval_with_key>")
 _SECONDS_TO_LOOK_AGAIN = 0.1
 
+STOPPED_BEFORE_TRAINING = "Stopped before training began. Run the cell again to start, or to go on from any checkpoint."
+STOPPED_SAVING = "Stopped while saving, and the folder is as it was. Run the cell again to save."
+
 
 class Error(Exception):
     """The base of every error that a user can cause."""

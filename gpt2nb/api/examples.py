@@ -16,12 +16,12 @@ from ..data.notes import Preview, announce, example_rows, excerpt, learned
 from ..data.ranking import Distractors
 from ..data.rows import Rows, make_rows, next_power_of_two
 from ..data.split import Span, choose_held_out, dialogues_in, the_rest
-from ..data.templated import turn_format
 from ..data.tokens import Tokens, tokenize
 from ..data.turn_format import SEGMENT_TOKENS
 from ..data.turns import Dialogue
 from ..display import counted
 from ..errors import Error, notice
+from ..generation.reply_options import format_for
 from ..memory.random_job import with_head
 from ..model.base import CausalModel
 from ..model.config import Config
@@ -162,7 +162,7 @@ def _prepare_dialogues(
 ) -> Prepared:
     window = config.n_positions
     first_date = _first_date(recorded)
-    turns = turn_format(tokenizer, config.speakers, config.segments, config.thinking or None, first_date)
+    turns = format_for(config, tokenizer, day=first_date)
     dialogues = list(data)
     held_out = _held_out(dialogues, validation, settings.seed, recorded)
     to_train = list(dialogues_in(dialogues, the_rest(dialogues, held_out)))

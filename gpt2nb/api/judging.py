@@ -15,13 +15,13 @@ from ..data.corpus import Corpus
 from ..data.dialogues import read_dialogues
 from ..data.loading import Data, fingerprint, load_data
 from ..data.rows import Rows, make_rows, rows_of_ids
-from ..data.templated import turn_format
 from ..data.tokens import tokenize
 from ..data.turn_format import History
 from ..data.turns import Dialogue
 from ..display import counted
 from ..errors import Error
 from ..generation import scoring
+from ..generation.reply_options import format_for
 from ..generation.sampling import Sampling
 from ..reasoning import split_reply
 from ..runs.description import Description
@@ -151,9 +151,8 @@ def judge(
 
 def _dialogue_rows(dialogues: Sequence[Dialogue], model: LanguageModel, description: Description) -> Rows:
     """Lay dialogues out as the run did."""
-    config = model.module.config
     day = date.fromisoformat(description.rows["date"]) if "date" in description.rows else None
-    turns = turn_format(model.tokenizer, config.speakers, config.segments, config.thinking or None, day)
+    turns = format_for(model.module.config, model.tokenizer, day=day)
     settings = description.settings
     return make_rows(dialogues, settings["context"], turns=turns, replies_only=settings["replies_only"])
 

@@ -16,7 +16,7 @@ from ..data.loading import Data, is_a_path
 from ..data.tokens import encode_long, tokenize
 from ..data.turn_format import History, TurnFormat
 from ..display import Card, Shown, counted, size
-from ..errors import Error, notice, stoppable
+from ..errors import STOPPED_SAVING, Error, notice, stoppable
 from ..files import Name
 from ..generation import asking, inside, scoring
 from ..generation.chat import Conversation, answer, sentences
@@ -241,7 +241,7 @@ class LanguageModel(Shown):
         add_new_tokens(self.module, range(known, len(self.tokenizer)))
         return [self.tokenizer.encode(token)[0] for token in wanted]
 
-    @stoppable("Stopped while saving, and the folder is as it was. Run the cell again to save.")
+    @stoppable(STOPPED_SAVING)
     def save(self, folder: Name, dtype: str | None = None) -> Path:
         """Write a folder that `load` and transformers open, with a model card. It replaces only what gpt2nb saved.
 

@@ -10,7 +10,7 @@ from torch import nn
 
 from ..data.loading import Data
 from ..display import Card, Shown, size
-from ..errors import Error, notice, stoppable
+from ..errors import STOPPED_SAVING, Error, notice, stoppable
 from ..events import Event, History
 from ..files import Name
 from ..runs import weights
@@ -161,7 +161,7 @@ class Run(Shown):
         found.forgotten = self._forgotten
         return found
 
-    @stoppable("Stopped while saving, and the folder is as it was. Run the cell again to save.")
+    @stoppable(STOPPED_SAVING)
     def save_adapter(self, folder: Name) -> Path:
         """Write the best model of a LoRA run as an adapter, which `load` and peft open."""
         path = destination(folder)

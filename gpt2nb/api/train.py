@@ -5,7 +5,7 @@ from typing import Any
 
 from torch import nn
 
-from ..errors import Error, notice, stoppable
+from ..errors import STOPPED_BEFORE_TRAINING, Error, notice, stoppable
 from ..files import Name
 from ..runs.description import Description
 from ..settings import resolve
@@ -18,7 +18,7 @@ from .run import Run
 from .trainer import Trainer, find_run
 
 
-@stoppable("Stopped before training began. Run the cell again to start, or to go on from any checkpoint.")
+@stoppable(STOPPED_BEFORE_TRAINING)
 def train(
     module: nn.Module,
     dataset: Any,

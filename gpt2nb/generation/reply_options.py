@@ -1,5 +1,6 @@
 """What the options of `chat` and `ask` mean: a turn format, with reasoning on or off, and a way of sampling."""
 
+from datetime import date
 from typing import Any
 
 from ..data.templated import turn_format
@@ -25,14 +26,16 @@ def reply_options(
     return turns, Sampling.of(options)
 
 
-def format_for(config: Config, tokenizer: Tokenizer, thinking: bool | None = None) -> TurnFormat:
+def format_for(
+    config: Config, tokenizer: Tokenizer, thinking: bool | None = None, day: date | None = None
+) -> TurnFormat:
     """Return a model's turn format with reasoning on, off or as it is, and warn if it has no such switch."""
     if thinking is None:
-        return turn_format(tokenizer, config.speakers, config.segments, config.thinking or None)
+        return turn_format(tokenizer, config.speakers, config.segments, config.thinking or None, day)
     if not isinstance(thinking, bool):
         raise Error(f"thinking must be True or False, not {thinking!r}.")
-    wanted = turn_format(tokenizer, config.speakers, config.segments, thinking)
-    other = turn_format(tokenizer, config.speakers, config.segments, not thinking)
+    wanted = turn_format(tokenizer, config.speakers, config.segments, thinking, day)
+    other = turn_format(tokenizer, config.speakers, config.segments, not thinking, day)
     question = History.of((), ["Hello"])
     if wanted.prompt(question) == other.prompt(question) and thinking != wanted.takes_reasoning:
         notice(f"thinking={thinking} has no effect, since this model's turn format has no such switch.")
