@@ -5,6 +5,9 @@ from pathlib import Path
 
 import pytest
 
+if "PYTEST_XDIST_WORKER" in os.environ:  # each such process has a core, and more threads would only fight for it
+    os.environ.setdefault("OMP_NUM_THREADS", "1")
+
 import gpt2nb  # before torch, which TorchTPU without libtpu would abort
 
 os.environ["TPU_SKIP_MDS_QUERY"] = "1"  # torch_xla would otherwise look for a metadata server

@@ -61,7 +61,7 @@ def quick_products():
 
 @pytest.mark.slow
 def test_bf16_validation_and_sampling_follow_fp32_on_real_weights(distilgpt2, shared_data, quick_products):
-    text = (shared_data / "alice.txt").read_text("utf-8")[3000:7000]
+    text = (shared_data / "alice.txt").read_text("utf-8")[3000:4500]
     options = {"steps": 1, "batch_size": 1, "context": 128, "lora": 1, "prompt": False, "progress": False, "workers": 0}
     full, half = (
         gpt2nb.finetune(

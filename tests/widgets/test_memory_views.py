@@ -67,10 +67,12 @@ def test_the_planners_call_trains_if_and_only_if_its_verdict_says_so():
     panel = gpt2nb.widgets.planner(small, memory=budget, **settings)
     draw, verdicts = random.Random(0), []
     for turn in range(16):
-        for name in ("batch_size", "context", "optimizer", "loss_chunk", "lora", "micro_batch"):
-            control = panel.controls[name]
-            control.index = len(control.options) - 1 if draw.random() < 0.5 else draw.randrange(len(control.options))
-        panel.controls["step_in_backward"].value = turn % 4 == 0
+        with panel._quietly():  # one drawing for all the changes
+            for name in ("batch_size", "context", "optimizer", "loss_chunk", "lora", "micro_batch"):
+                options = range(len(panel.controls[name].options))
+                panel.controls[name].index = options[-1] if draw.random() < 0.5 else draw.choice(options)
+            panel.controls["step_in_backward"].value = turn % 4 == 0
+        panel._redraw()
         names = {"gpt2nb": gpt2nb, "small": small, "data": [tiny.TEXT[0] * 30]}
         verdicts.append("✓" in panel.verdict.value)
         if verdicts[-1]:
