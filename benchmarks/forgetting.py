@@ -1,32 +1,43 @@
-"""What replay saves and what it costs: distilgpt2 on tinyshakespeare, with and without it, at equal steps.
+"""What is learned and what is forgotten at equal steps: with 837d4e4's optimizer and rate, today's, and replay.
 
-Batches are 5 x 128 tokens, with a shortlist and frozen embeddings. The losses are on the run's held-out text, and on
-the start of WikiText-2. "Forgotten" is what `evaluate` reports.
+Batches are 5 x 128 tokens, and every weight trains. The losses are on 2,048 tokens from all through the last tenth of
+each text, which no run reads, and on as many of WikiText-2. No default was tuned on these two texts.
 """
 
-import math
 import tempfile
 
-from common import arguments, corpus, header, introduce, row
+from common import arguments, corpus, header, introduce, manual, row
+from losses import loss_on, spread_rows
 
 import gpt2nb
 
-SETTINGS = {"batch_size": 5, "context": 128, "shortlist": True, "freeze": "embeddings", "precision": "fp32"}
+CONTEXT = 128
+JUDGED_ROWS = 16
+SETTINGS = {"batch_size": 5, "context": CONTEXT, "validation": 0, "precision": "fp32", "device": "cpu", "workers": 0}
+SIDES = {"837d4e4": {"optimizer": "adamw", "lr": 1e-4}, "defaults": {}, "replay": {"replay": 0.2}}
 
 if __name__ == "__main__":
     options = arguments(
-        __doc__, steps=40, seed=0, text=corpus("tinyshakespeare.txt"), other=corpus("wikitext2_test.txt")
+        __doc__,
+        model="distilgpt2",
+        texts="alice,manual",
+        sides=",".join(SIDES),
+        steps=20,
+        seed=0,
+        alice=corpus("alice.txt"),
+        other=corpus("wikitext2_test.txt"),
     )
     introduce()
-    other = options.other.read_text("utf-8")[:8000]
-    header("", "Held-out loss", "WikiText-2", "Forgotten")
-    for share in (0, 0.2):
-        with tempfile.TemporaryDirectory() as out:
-            quiet = {"workers": 0, "progress": False, "prompt": False, "eval_every": options.steps}
-            length = {"steps": options.steps, "seed": options.seed}
-            run = gpt2nb.finetune("distilgpt2", options.text, out, replay=share, **SETTINGS, **length, **quiet)
-            before, after = run.validation_losses.values()
-            if not share:
-                row("Untuned", f"{before:.3f}", f"{math.log(gpt2nb.load('distilgpt2').perplexity(other)):.3f}", "")
-            forgotten = run.evaluate(["A short text, since only what was forgotten is wanted."]).forgotten
-            row(f"`replay={share}`", f"{after:.3f}", f"{math.log(run.model.perplexity(other)):.3f}", f"{forgotten:.2f}")
+    base = gpt2nb.load(options.model)
+    unrelated = spread_rows(base.tokenizer.encode(options.other.read_text("utf-8")), JUDGED_ROWS, CONTEXT)
+    header("Text", "", "Held-out loss", "WikiText-2")
+    for name in options.texts.split(","):
+        text = manual() if name == "manual" else options.alice.read_text("utf-8-sig").partition("*** END")[0]
+        cut = len(text) * 9 // 10
+        judged = spread_rows(base.tokenizer.encode(text[cut:]), JUDGED_ROWS, CONTEXT), unrelated
+        row(name, "untuned", *(f"{loss_on(base.module, each):.3f}" for each in judged))
+        for side in options.sides.split(","):
+            settings = SETTINGS | SIDES[side] | {"steps": options.steps, "seed": options.seed}
+            with tempfile.TemporaryDirectory() as out:
+                run = gpt2nb.finetune(options.model, [text[:cut]], out, progress=False, prompt=False, **settings)
+                row(name, side, *(f"{loss_on(run.model.module, each):.3f}" for each in judged))

@@ -16,7 +16,7 @@ from gpt2nb.training.schedule import lr_factor
 
 SHAPE = {"batch_size": 4, "context": 128}
 SWEEP = {
-    "AdamW": ({}, (5e-5, 1e-4, 3e-4)),
+    "AdamW": ({"optimizer": "adamw"}, (5e-5, 1e-4, 3e-4)),
     "Adafactor": ({"optimizer": "adafactor"}, (1e-4, 3e-4, 1e-3)),
     "LoRA, rank 8": ({"lora": 8}, (1e-3, 3e-3, 1e-2)),
 }

@@ -140,7 +140,7 @@ _CHECKS: dict[str, Callable[[Any], object]] = {
     "clip": _not_negative,
     "dropout": _fraction,
     "seed": partial(_whole, least=0),
-    "optimizer": partial(_one_of, ("adamw", "adafactor")),
+    "optimizer": partial(_one_of, ("adamw", "deflated", "adafactor")),
     "lora": _whole,
     "step_in_backward": _flag,
     "shortlist": _flag,

@@ -29,7 +29,7 @@ _BATCH_SIZE = 8
 _LEAST_BATCHES = 4  # in an epoch: small data gets a smaller batch
 _CLIP = 1.0
 _LOSS_CHUNK = 512
-_LEARNING_RATES = {"adamw": 1e-4, "adafactor": 3e-4, "lora": 3e-3}  # measured in docs/memory.md
+_LEARNING_RATES = {"adamw": 1e-4, "deflated": 3e-4, "adafactor": 3e-4, "lora": 3e-3}  # measured in docs/memory.md
 _FEW_PAGES = 8192  # tokens of prose; judged by benchmarks/scorecard.py
 
 # A run takes one pass over large data, and a few over small.
@@ -61,7 +61,7 @@ class Settings:
     clip: float | None = None
     dropout: float = 0.0
     seed: int = 0
-    optimizer: str = "adamw"
+    optimizer: str | None = None
     lora: int | None = None
     step_in_backward: bool = False
     shortlist: bool = False
@@ -196,6 +196,7 @@ def resolve(given: Settings, examples: int, workers: int = 1, precisions: Sequen
         "steps": _steps(given, epoch=math.ceil(examples / data_rows)),
         "batch_size": batch_size,
         "lr": given.lr or _usual_rate(given),
+        "optimizer": given.optimizer or "adamw",
         "clip": usual_clip if given.clip is None else given.clip,
         "freeze": given.freeze or "",
         "quantize": given.quantize or "",
@@ -219,6 +220,11 @@ def for_untrained(given: Settings, width: int, examples: int) -> Settings:
         return replace(given, batch_size=batch_size, lr=lr)
     steps = max(_UNTRAINED_EPOCHS * math.ceil(examples / batch_size), _UNTRAINED_LEAST_STEPS)
     return replace(given, batch_size=batch_size, lr=lr, steps=min(steps, _MOST_STEPS))
+
+
+def for_pretrained(given: Settings) -> Settings:
+    """Give a model that has something to forget the optimizer that forgets least. An adapter is too thin for it."""
+    return given if given.optimizer or given.lora else replace(given, optimizer="deflated")
 
 
 def for_prose(given: Settings, tokens: int) -> Settings:
@@ -251,7 +257,7 @@ def _replayed_rows(share: float, batch_size: int) -> int:
 
 
 def _usual_rate(given: Settings) -> float:
-    return _LEARNING_RATES["lora" if given.lora else given.optimizer]
+    return _LEARNING_RATES["lora" if given.lora else given.optimizer or "adamw"]
 
 
 def announce_unread(given: Settings, settings: Resolved, examples: int) -> None:

@@ -8,7 +8,7 @@ from typing import Any
 from ..data.corpus import Corpus
 from ..data.dialogues import Dialogues
 from ..data.loading import Data, fingerprint, load_data
-from ..errors import Error, notice, stoppable
+from ..errors import STOPPED_BEFORE_TRAINING, Error, notice, stoppable
 from ..files import Name
 from ..memory.planner import refuse_what_cannot_fit
 from ..memory.random_job import checked_context, with_quantize
@@ -17,7 +17,7 @@ from ..model.hub import local_folder
 from ..runs.description import Description, Source
 from ..runtime.backends import Backend
 from ..runtime.choice import choose_backend
-from ..settings import DIALOGUE, Resolved, Settings, for_prose, for_untrained, resolve
+from ..settings import DIALOGUE, Resolved, Settings, for_pretrained, for_prose, for_untrained, resolve
 from ..training.text_job import TextJob
 from .examples import Prepared, is_small, prepare, preview
 from .language_model import LanguageModel
@@ -27,7 +27,7 @@ from .run import Inputs, Run
 from .trainer import Trainer, find_run
 
 
-@stoppable("Stopped before training began. Run the cell again to start, or to go on from any checkpoint.")
+@stoppable(STOPPED_BEFORE_TRAINING)
 def finetune(
     model: Name | LanguageModel | Run,
     data: object,
@@ -140,6 +140,8 @@ def _for_these_rows(wanted: Settings, prepared: Prepared, config: Config, backen
         wanted = replace(wanted, prompt=prepared.prompt)
     if config.untrained:
         wanted = for_untrained(wanted, config.n_embd, rows)
-    elif prepared.prose_tokens:
+    else:
+        wanted = for_pretrained(wanted)
+    if prepared.prose_tokens and not config.untrained:
         wanted = for_prose(wanted, prepared.prose_tokens)
     return resolve(wanted, rows, backend.workers, backend.precisions)

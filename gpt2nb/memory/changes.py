@@ -80,11 +80,12 @@ def techniques(job: Job) -> dict[str, tuple[Change, Change]]:
     settings = job.settings
     share = job.backend.share(settings.batch_size)
     rows = settings.micro_batch if settings.micro_batch < share else math.ceil(share / 2)
+    adam = None if settings.optimizer == "adafactor" else settings.optimizer
     whole: Change = {"micro_batch": share, "step_in_backward": False}
     found: dict[str, tuple[Change, Change]] = {
         f"micro_batch={rows}": (whole, whole | {"micro_batch": rows}),
         "step_in_backward=True": (whole, whole | {"step_in_backward": True}),
-        "optimizer='adafactor'": ({"optimizer": "adamw"}, {"optimizer": "adafactor"}),
+        "optimizer='adafactor'": ({"optimizer": adam}, {"optimizer": "adafactor"}),
     }
     if not isinstance(job, TextJob):
         return found

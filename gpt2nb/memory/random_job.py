@@ -17,7 +17,7 @@ from ..model.outline import random_module
 from ..runs.checkpoints import Checkpoint
 from ..runtime.backends import Backend
 from ..runtime.worker import Worker
-from ..settings import CONTEXT, Settings, resolve
+from ..settings import CONTEXT, Settings, for_pretrained, resolve
 from ..training.job import Job, ModelInTraining
 from ..training.text_job import TextJob, text_objective
 from .naive import with_habits
@@ -79,11 +79,12 @@ def random_job(
     if "logits" in habits and given.shortlist:
         raise Error("The naive recipe scores every token. Leave `shortlist` out.")
     context = checked_context(given.context or min(CONTEXT, config.n_positions), config)
+    wanted = given if habits or config.untrained else for_pretrained(given)
     return RandomJob(
         name=name,
         backend=backend,
         given=given,
-        settings=resolve(replace(given, context=context), _PLENTY, backend.workers, backend.precisions),
+        settings=resolve(replace(wanted, context=context), _PLENTY, backend.workers, backend.precisions),
         training=RandomRows(config, width or context, given.candidates),
         config=config,
         habits=habits,

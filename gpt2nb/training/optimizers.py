@@ -1,4 +1,4 @@
-"""AdamW and Adafactor, on any subset of the weights, and the user's own. Ours read no value back from the device."""
+"""Our optimizers, on any subset of the weights, and the user's own. Ours read no value back from the device."""
 
 import json
 import math
@@ -17,9 +17,13 @@ from ..tensorfile import TensorFile
 Rate = Tensor | float
 
 # AdamW's, which are torch's defaults
-_BETA1 = 0.9
 _BETA2 = 0.999
 _EPSILON = 1e-8
+
+# Deflation's, as measured in docs/training.md
+_DIRECTIONS = 32
+_KEPT = 0.1  # of each strong direction. With 0, a batch of few tokens would have no gradient left
+_NEWTON_SCHULZ_STEPS = 9  # each makes a weak direction 1.5 times as long, until its length is 1
 
 # Adafactor's, from the paper
 _DECAY_POWER = -0.8
@@ -93,6 +97,8 @@ def _mean_gradient(gradient: Tensor, divisor: Tensor, skip: Tensor) -> Tensor:
 class AdamW(Optimizer):
     """Adam with decoupled weight decay. Matrices decay, and biases and norms do not."""
 
+    beta1 = 0.9
+
     @staticmethod
     def moments(shape: Sequence[int]) -> dict[str, Sequence[int]]:
         return {"mean": shape, "square": shape}
@@ -120,7 +126,7 @@ class AdamW(Optimizer):
             grad_scale=divisor,
             found_inf=skip,
             amsgrad=False,
-            beta1=_BETA1,
+            beta1=self.beta1,
             beta2=_BETA2,
             lr=lr,
             weight_decay=decay,
@@ -133,7 +139,7 @@ class AdamW(Optimizer):
     ) -> None:
         taken = 1 - skip  # a skipped step multiplies every change by 0, since an `if` would read from the device
         rate = lr * taken
-        mean_share = (1 - _BETA1) * taken
+        mean_share = (1 - self.beta1) * taken
         square_share = (1 - _BETA2) * taken
         for name, summed in gradients.items():
             weight = self.weights[name]
@@ -146,7 +152,34 @@ class AdamW(Optimizer):
             # Both averages start at zero. Dividing by 1 - beta ** step corrects that bias.
             spread = (square / (1 - _BETA2**step)).sqrt_().add_(_EPSILON)
             weight.mul_(1 - rate * decay)
-            weight.sub_((mean / spread).mul_(rate / (1 - _BETA1**step)))
+            weight.sub_((mean / spread).mul_(rate / (1 - self.beta1**step)))
+
+
+class DeflatedAdamW(AdamW):
+    """AdamW with less momentum, on gradients whose strongest directions are damped.
+
+    A few directions make up most of a pretrained matrix's gradient. They act on any text, so steps along them make the
+    model forget, and they limit the learning rate. With them damped, all others can take larger steps.
+    """
+
+    beta1 = 0.5
+
+    def _step(self, gradients: Mapping[str, Tensor], lr: Rate, divisor: Tensor, skip: Tensor) -> None:
+        for gradient in gradients.values():
+            if gradient.dim() == 2 and min(gradient.shape) >= 2 * _DIRECTIONS:
+                deflate(gradient)
+        super()._step(gradients, lr, divisor, skip)
+
+
+def deflate(matrix: Tensor) -> None:
+    """Shrink a matrix's strongest directions in place. It takes only products, as not every TPU runtime has more."""
+    # A sum of many columns points mostly along the strongest directions, so a few such sums span them.
+    columns = matrix.shape[1] // _DIRECTIONS * _DIRECTIONS
+    sums = matrix[:, :columns].unflatten(1, (-1, _DIRECTIONS)).sum(1)
+    basis = sums / (vector_norm(sums) + _LEAST_SQUARE)
+    for _ in range(_NEWTON_SCHULZ_STEPS):  # which makes its columns orthonormal
+        basis = torch.addmm(basis, basis, basis.t() @ basis, beta=1.5, alpha=-0.5)
+    matrix.addmm_(basis, basis.t() @ matrix, alpha=_KEPT - 1)
 
 
 class Adafactor(Optimizer):
@@ -191,7 +224,7 @@ def _squares(tensor: Tensor, dim: int) -> Tensor:
     return vector_norm(tensor, dim=dim, keepdim=True).square()
 
 
-OPTIMIZERS: dict[str, type[Optimizer]] = {"adamw": AdamW, "adafactor": Adafactor}
+OPTIMIZERS: dict[str, type[Optimizer]] = {"adamw": AdamW, "deflated": DeflatedAdamW, "adafactor": Adafactor}
 
 TorchOptimizerOf = Callable[[list[Tensor]], torch.optim.Optimizer]
 

@@ -244,7 +244,8 @@ def _controls(plan: Plan, machine: str | None, models: list[str], model: str) ->
         "micro_batch": _slider("micro-batch", _BATCH_SIZES, first["micro_batch"]),
     }
     if not has_own_optimizer(job):
-        controls["optimizer"] = _menu("optimizer", list(OPTIMIZERS), first["optimizer"])
+        optimizers = [("automatic", _OFF), *((name, name) for name in OPTIMIZERS)]
+        controls["optimizer"] = _menu("optimizer", optimizers, job.given.optimizer)
         controls["step_in_backward"] = control(ipywidgets.Checkbox, "step in backward", value=first["step_in_backward"])
 
     if isinstance(job, TextJob):

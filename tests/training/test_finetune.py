@@ -19,12 +19,14 @@ from gpt2nb.training.optimizers import Adafactor
 from gpt2nb.training.schedule import lr_factor
 
 
-def test_the_loop_equals_a_plain_one_when_lengths_differ():
-    run = tiny.finetune(data=tiny.RECORDS, validation=0, micro_batch=1, loss_chunk=5, recompute=1, clip=0.5, context=48)
+@pytest.mark.parametrize(("name", "beta1"), [("adamw", 0.9), ("deflated", 0.5)])  # the model is too thin to deflate
+def test_the_loop_equals_a_plain_one_when_lengths_differ(name, beta1):
+    lean = {"micro_batch": 1, "loss_chunk": 5, "recompute": 1}
+    run = tiny.finetune(data=tiny.RECORDS, validation=0, clip=0.5, context=48, optimizer=name, **lean)
     assert len(set(tiny.field(run, "tokens"))) > 2
     net, tokens = tiny.module(), tokenize(gpt2nb.read(tiny.RECORDS), tiny.tokenizer())
     groups = [{"params": [p for p in net.parameters() if p.dim() == d], "weight_decay": 0.01 * (d - 1)} for d in (1, 2)]
-    optimizer, rows = torch.optim.AdamW(groups), make_rows(tokens, 48)
+    optimizer, rows = torch.optim.AdamW(groups, betas=(beta1, 0.999)), make_rows(tokens, 48)
     for step, event in enumerate(each for each in run.history if each["kind"] == "step"):
         batch = rows.batch(chosen := Order(rows, 4, seed=0).rows(step), chosen, fixed=True)
         loss = F.cross_entropy(net(batch.ids).logits.flatten(0, 1), batch.targets.flatten())
