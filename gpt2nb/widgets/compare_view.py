@@ -75,7 +75,7 @@ def _table(runs: list[Entry]) -> str:
         "time": [duration(each.seconds) for each in histories],
         "memory": [size(max(each.memory)) if each.memory else "unknown" for each in histories],
     }
-    style = "padding:2px 16px 2px 0;text-align:left;line-height:1.5;white-space:nowrap;border-bottom:1px solid #8884"
+    style = "padding:2px 12px 2px 0;text-align:left;line-height:1.5;border-bottom:1px solid #8884"
     body = "<tr>" + "".join(f'<th style="{style}">{html_text(name)}</th>' for name in columns) + "</tr>"
     for row in zip(*columns.values()):
         body += "<tr>" + "".join(f'<td style="{style}">{html_text(text)}</td>' for text in row) + "</tr>"
