@@ -292,5 +292,7 @@ def _first_words(rows: Rows, tokenizer: Tokenizer) -> str:
     """Return the first words of a line in the first row, as a prompt for samples."""
     text = tokenizer.decode(rows.first_row()[-1][0]).replace(tokenizer.decode([tokenizer.eos_id]), "")
     lines = [line for line in text.splitlines() if line.strip()]
-    whole_line = "".join(lines[1:2] or lines)
-    return " ".join(whole_line.split()[:_PROMPT_WORDS])[:_PROMPT_CHARACTERS]
+    words = "".join(lines[1:2] or lines).strip("\ufffd").split()  # a row may begin or end inside a character
+    if len(lines) == 1 and rows.ids_of(0)[0] != tokenizer.start_id:  # and inside a word
+        words = words[1:] or words
+    return " ".join(words[:_PROMPT_WORDS])[:_PROMPT_CHARACTERS]

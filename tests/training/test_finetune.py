@@ -123,6 +123,14 @@ def test_the_schedule_warms_up_and_decays():
     assert rates[5:] == sorted(rates[5:], reverse=True) and rates[-1] == pytest.approx(0.1, abs=0.001)
 
 
+@pytest.mark.parametrize("seed", range(3))
+def test_the_prompt_for_samples_has_whole_words(seed):
+    words = ["θάλασσα", "άνεμος", "κύματα"]
+    Path("sea.txt").write_text(" ".join(words * 40), "utf-8")
+    run = tiny.finetune(data="sea.txt", prompt=True, steps=1, seed=seed, context=64)
+    assert tiny.field(run, "prompt", "sample")[0].split()[0] in words
+
+
 def test_samples_do_not_change_training():
     sampled = tiny.finetune(dropout=0.1, eval_every=2, prompt="the")
     assert len(tiny.field(sampled, "text", "sample")) == 4
