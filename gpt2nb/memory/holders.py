@@ -18,6 +18,7 @@ from torch.autograd.graph import Node
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 
 from ..display import Card, Shown, shortened
+from ..errors import stoppable
 from ..runtime.backends import LAZY_DEVICE_TYPES
 from .graphs import saved_tensors
 from .lines import ipython
@@ -84,7 +85,7 @@ class _Hold(NamedTuple):
 def held() -> Held:
     """List the tensors that are alive, by the variable, the cell's output or the traceback that holds them."""
     holds: dict[object, list[_Hold]] = defaultdict(list)
-    with _disable_current_modes(), _ReadOnly():
+    with stoppable(), _disable_current_modes(), _ReadOnly():
         for root in _roots(sys._getframe(1)):
             for storage, hold in _search(root).items():
                 holds[storage].append(hold)

@@ -10,7 +10,7 @@ from typing import NamedTuple
 import torch
 
 from ..display import Card, Shown, counted, size
-from ..errors import Error, OutOfMemory
+from ..errors import Error, OutOfMemory, stoppable
 from ..model.outline import shapes_of
 from ..model.reading import bytes_on_the_way
 from ..runs.disks import Retention
@@ -169,6 +169,7 @@ class Plan(Shown):
     # Other settings
 
     @cached_property
+    @stoppable()
     def alternatives(self) -> list[Change]:
         """If it does not fit, changes that would, the mildest first. Most change what is learned."""
         if self.fits:
@@ -189,6 +190,7 @@ class Plan(Shown):
         except Error:  # the change conflicts with the settings that were given
             return False
 
+    @stoppable()
     def prices(self) -> dict[str, Price]:
         """Return what each technique that saves memory or time changes, with the other settings as they are."""
         held = {**self.job.planned, "precision": self.job.settings.precision}
@@ -280,6 +282,7 @@ class Plan(Shown):
             notes.append("This disk has less than that free, so a run here will keep fewer or lighter checkpoints.")
         return list(filter(None, [*notes, self._quicker()]))
 
+    @stoppable()
     def _card(self) -> Card:
         rows = [("verdict", self.verdict()), ("how", _how(self.job))]
         rows += [(part, fine_size(count)) for part, count in self.parts.items()]

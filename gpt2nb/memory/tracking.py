@@ -13,7 +13,7 @@ from torch.nn.modules.module import register_module_forward_hook, register_modul
 from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from ..errors import OutOfMemory
+from ..errors import OutOfMemory, stoppable
 from ..runtime.backends import LAZY_DEVICE_TYPES, Backend
 from ..runtime.host import resident_peak
 from ..runtime.launch import worker_peaks
@@ -31,6 +31,7 @@ _IN_WORKERS = (
     "Workers are processes of their own, so only their totals are known here. gpt2nb.profile splits a worker's step "
     "into parts."
 )
+_STOPPED = "Stopped, and what was measured so far is kept. Run the cell again to measure all of it."
 
 
 def track(*, memory: int | str | None = None) -> AbstractContextManager[Profile]:
@@ -55,7 +56,7 @@ def tracked(title: str, start: Place | None, memory: int | str | None) -> Iterat
     if torch.cuda.is_initialized():
         torch.cuda.reset_peak_memory_stats()
     try:
-        with worker_peaks(profile.workers), tracker.watching():
+        with stoppable(_STOPPED), worker_peaks(profile.workers), tracker.watching():
             yield profile
     except BaseException as error:
         failure = place_of_error(error) or start

@@ -2,9 +2,10 @@
 
 import ast
 
-from ..errors import Error
+from ..errors import Error, stoppable
 
 
+@stoppable()
 def memory(line: str, cell: str) -> object:
     """Run the cell and show the memory that it took, even if it fails.
 

@@ -7,6 +7,7 @@ from pathlib import Path
 
 import pytest
 import tiny
+import torch
 from live_kernel import kernel, shown
 
 import gpt2nb
@@ -36,6 +37,21 @@ def test_computing(call, monkeypatch):
     with pytest.raises(Interrupted, match=CALLS[call]) as caught:
         eval(call, names)
     assert "Run the cell again" in str(caught.value) and not names["model"].conversation.turns
+
+
+@pytest.mark.parametrize("call", ["repr(plan)", "plan._repr_html_()", "plan.prices()", "plan.alternatives", "held()"])
+def test_showing_memory(call, monkeypatch):
+    plan = gpt2nb.plan("gpt2-xl", machine="colab-t4")
+    monkeypatch.setattr("gpt2nb.memory.plans.with_change", interrupt)
+    monkeypatch.setattr("gpt2nb.memory.holders._search", interrupt)
+    with pytest.raises(Interrupted, match="nothing was changed"):
+        eval(call, {"plan": plan, "held": gpt2nb.held})
+
+
+def test_tracking_keeps_what_it_measured():
+    with pytest.raises(Interrupted, match="measured so far is kept"), gpt2nb.track() as measured:
+        interrupt(torch.ones(1000))
+    assert measured.peak >= 4000
 
 
 @pytest.mark.parametrize("call", [gpt2nb.load, lambda name: tiny.finetune(start=name)])

@@ -74,7 +74,7 @@ def test_it_is_the_default_only_where_all_of_a_pretrained_model_learns():
         assert gpt2nb.plan(model, **settings).job.settings.optimizer == run.settings["optimizer"]
         return run.settings["optimizer"], run.settings["lr"]
 
-    assert chosen(tiny.model()) == ("deflated", 3e-4)
+    assert chosen(tiny.model()) == ("deflated", 2e-4)
     assert chosen(tiny.model(), optimizer="adamw") == ("adamw", 1e-4)
     assert chosen(tiny.model(), lora=2) == ("adamw", 3e-3)
     assert chosen(gpt2nb.new(tiny.TEXT, layers=1, heads=2, width=32, context=32))[0] == "adamw"
