@@ -70,7 +70,9 @@ def test_saving_leaves_the_folder_as_it_was(monkeypatch):
 
 
 @pytest.mark.parametrize("seconds_after", [0, 60])
-def test_an_import_is_finished_first(seconds_after, monkeypatch):
+def test_an_import_is_finished_first(seconds_after, monkeypatch, request):
+    usual = signal.signal(signal.SIGINT, signal.default_int_handler)  # a shell's background job ignores the signal
+    request.addfinalizer(lambda: signal.signal(signal.SIGINT, usual))
     Path("slow_module.py").write_text(
         "import signal, time\nsignal.raise_signal(2)\ntime.sleep(0.3)\nwhole = 1", "utf-8"
     )
