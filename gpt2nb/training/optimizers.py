@@ -178,8 +178,10 @@ def deflate(matrix: Tensor) -> None:
     sums = matrix[:, :columns].unflatten(1, (-1, _DIRECTIONS)).sum(1)
     basis = sums / (vector_norm(sums) + _LEAST_SQUARE)
     for _ in range(_NEWTON_SCHULZ_STEPS):  # which makes its columns orthonormal
-        basis = torch.addmm(basis, basis, basis.t() @ basis, beta=1.5, alpha=-0.5)
-    matrix.addmm_(basis, basis.t() @ matrix, alpha=_KEPT - 1)
+        overlaps = basis.t() @ basis
+        basis = 1.5 * basis - basis @ (0.5 * overlaps)
+    strong_part = basis.t() @ matrix
+    matrix.addmm_(basis, (_KEPT - 1) * strong_part)  # given an `alpha`, torch-xla would leave the device for this
 
 
 class Adafactor(Optimizer):
