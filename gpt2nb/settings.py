@@ -29,7 +29,8 @@ _BATCH_SIZE = 8
 _LEAST_BATCHES = 4  # in an epoch: small data gets a smaller batch
 _CLIP = 1.0
 _LOSS_CHUNK = 512
-_LEARNING_RATES = {"adamw": 1e-4, "deflated": 2e-4, "adafactor": 3e-4, "lora": 3e-3}  # see docs/memory.md
+_LEARNING_RATES = {"adamw": 1e-4, "deflated": 2e-4, "adafactor": 3e-4, "lora": 3e-3}
+"""As measured in docs/memory.md and docs/training.md."""
 _FEW_PAGES = 8192  # tokens of prose; judged by benchmarks/scorecard.py
 
 # A run takes one pass over large data, and a few over small.
