@@ -37,6 +37,8 @@ class Life(RuleBasedStateMachine):
         self.names = (self.root.resolve() / f"place-{number}" for number in itertools.count())
         self.out, self.steps, self.started = next(self.names), 8, False
         self.whole = {}  # the validation loss of each step that was saved, and whose weights the user has not deleted
+        self.validated = {}  # the same for every step. The best between two saves is stored with no event of its own
+        self.deleted_histories = set()  # "own" and "copy": with both gone, the losses are lost
         self.users = {}  # each file of the user's own, by its content
 
     def call(self, stop_at=None, fault=None, after=0):
@@ -47,7 +49,7 @@ class Life(RuleBasedStateMachine):
             if copy.exists():  # a process that was killed does nothing more
                 return
             if event.kind == "validation":
-                losses[event.step] = event.loss
+                losses[event.step] = self.validated[event.step] = event.loss
             if event.kind == "save" and event.step in losses and (self.out / "checkpoints" / event.text).exists():
                 self.whole[event.step] = losses[event.step]
             if event.kind == "step" and event.step == stop_at:
@@ -71,7 +73,7 @@ class Life(RuleBasedStateMachine):
                 patch.setattr(os, name, faulty(getattr(os, name)))
             try:
                 run = tiny.finetune(self.out, steps=self.steps, on_event=on_event, **CALL)
-                assert stop_at or len(run.losses) == self.steps
+                assert stop_at or len(run.losses) == self.steps or len(self.deleted_histories) == 2
             except gpt2nb.Error as error:
                 assert (fault == "full" and "No space left" in str(error)) or not self.whole, error
         if copy.exists():
@@ -121,9 +123,12 @@ class Life(RuleBasedStateMachine):
     def delete_a_file(self, index):
         if files := sorted(each for each in self.out.rglob("*") if each.is_file() and each.name not in self.users):
             (path := files[index % len(files)]).unlink()
+            if path.name == "history.jsonl":
+                self.deleted_histories.add("own" if path.parent == self.out else "copy")
             if path.name in WEIGHTS and path.parent.parent.name == "checkpoints" and path.parent.suffix != ".partial":
                 step = int(path.parent.name[5:])
-                if self.whole and step == min(self.whole, key=self.whole.get):  # the user destroyed the best
+                loss = self.whole.get(step, self.validated.get(step, math.inf))
+                if self.whole and loss <= min(self.whole.values()):  # the user destroyed the best
                     self.whole = {}
                 self.whole.pop(step, None)
 
