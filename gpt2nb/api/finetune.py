@@ -142,6 +142,6 @@ def _for_these_rows(wanted: Settings, prepared: Prepared, config: Config, backen
         wanted = for_untrained(wanted, config.n_embd, rows)
     else:
         wanted = for_pretrained(wanted)
-    if prepared.prose_tokens and not config.untrained:
-        wanted = for_prose(wanted, prepared.prose_tokens)
+        if prepared.prose_tokens:
+            wanted = for_prose(wanted, prepared.prose_tokens)
     return resolve(wanted, rows, backend.workers, backend.precisions)
