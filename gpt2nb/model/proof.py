@@ -52,11 +52,12 @@ def prove(module: Adapted) -> None:
             f"gpt2nb cannot compute this {config.kind!r} model as its own code does: {problem}. "
             "Choose another model, or train this one with gpt2nb.train."
         )
-    _proven.add(case)
+    if problem is not None:
+        _proven.add(case)
 
 
-def _difference(module: Adapted) -> str:
-    """Say how the adapter differs from the model's own code, or return "" if it does not."""
+def _difference(module: Adapted) -> str | None:
+    """Say how the adapter differs from the model's own code. Return "" if it does not, and None if nothing shows."""
     config = _cut(module.config)
     ours = _sharing(module, Adapted(config))
     theirs = _sharing(module, build_theirs(config, our_attention=False))
@@ -70,7 +71,7 @@ def _difference(module: Adapted) -> str:
     ids = torch.linspace(1, config.vocab_size - 1, _TOKENS).long()[None, : config.n_positions]
     wanted = theirs(ids, use_cache=False).logits
     if not wanted.isfinite().all():
-        return ""  # damaged weights, which whatever uses them will report
+        return None  # damaged weights, which whatever uses them will report
     for how, hidden in (("logits", ours.hidden_states(ids)), ("logits through the cache", _in_two_calls(ours, ids))):
         gap = (ours.logits(hidden) - wanted).abs().max()
         if not gap <= _TOLERANCE * wanted.abs().max():

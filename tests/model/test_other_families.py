@@ -14,6 +14,7 @@ import pytest
 import tiny
 import torch
 import torch.nn.functional as F
+from safetensors.torch import load_file, save_file
 
 import gpt2nb
 from gpt2nb.data.batches import TextBatch
@@ -285,6 +286,18 @@ def test_what_would_be_wrong_is_refused_by_name(change, message):
     with pytest.raises(gpt2nb.Error, match=message):
         gpt2nb.load(path)
     assert not Path("sprung").exists()
+
+
+def test_damaged_weights_prove_nothing_for_the_next_model_of_their_kind():
+    path = families.folder()
+    families.edit_json(path / "config.json", logit_scale=0.2)
+    file = path / "model.safetensors"
+    sound = file.read_bytes()
+    save_file({name: each * torch.nan for name, each in load_file(file).items()}, file)
+    gpt2nb.load(path)
+    file.write_bytes(sound)
+    with pytest.raises(gpt2nb.Error, match="its logits differ"):
+        gpt2nb.load(path)
 
 
 def test_what_is_only_for_gpt2_is_refused():
