@@ -95,7 +95,15 @@ def mean_loss(name: str, side: str, steps: int, lr: float, seeds: int) -> float:
 
 
 def best_rate(name: str, side: str, steps: int) -> float:
-    return min(map(float, options.rates.split(",")), key=lambda lr: mean_loss(name, side, steps, lr, seeds=1))
+    """Walk downhill from the middle of the grid, to a rate that beats both of its neighbours."""
+    rates = [float(each) for each in options.rates.split(",")]
+    losses: dict[int, float] = {}
+    best = len(rates) // 2
+    while untried := [index for index in (best - 1, best, best + 1) if 0 <= index < len(rates) and index not in losses]:
+        for index in untried:
+            losses[index] = mean_loss(name, side, steps, rates[index], seeds=1)
+        best = min(losses, key=losses.__getitem__)
+    return rates[best]
 
 
 def step_seconds(name: str) -> list[list[float]]:
