@@ -191,8 +191,8 @@ class History:
         if self.validations:
             rows += self._validation_rows()
         if self.steps:
-            unit = "tokens" if self.of_text else "items"
-            rows.append(("speed", f"{self.tokens_per_second(latest=_STEPS_FOR_SPEED):,.0f} {unit} a second"))
+            speed = round(self.tokens_per_second(latest=_STEPS_FOR_SPEED))
+            rows.append(("speed", f"{counted(speed, 'token' if self.of_text else 'item')} a second"))
         if self.ending == "interrupted":
             rows.append(("to carry on", "make the same call again"))
         return rows

@@ -197,7 +197,7 @@ def resolve(given: Settings, examples: int, workers: int = 1, precisions: Sequen
         "steps": _steps(given, epoch=math.ceil(examples / data_rows)),
         "batch_size": batch_size,
         "lr": given.lr or _usual_rate(given),
-        "optimizer": given.optimizer or "adamw",
+        "optimizer": _optimizer(given),
         "clip": usual_clip if given.clip is None else given.clip,
         "freeze": given.freeze or "",
         "quantize": given.quantize or "",
@@ -257,8 +257,12 @@ def _replayed_rows(share: float, batch_size: int) -> int:
     return min(max(1, round(share * batch_size)), batch_size - 1)
 
 
+def _optimizer(given: Settings) -> str:
+    return given.optimizer or "adamw"
+
+
 def _usual_rate(given: Settings) -> float:
-    return _LEARNING_RATES["lora" if given.lora else given.optimizer or "adamw"]
+    return _LEARNING_RATES["lora" if given.lora else _optimizer(given)]
 
 
 def announce_unread(given: Settings, settings: Resolved, examples: int) -> None:

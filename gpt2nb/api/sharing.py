@@ -23,7 +23,7 @@ from ..model.adapters import adapter_files, is_same_base, is_text_alone
 from ..model.base import CausalModel
 from ..model.folder import BASE, CARD, CONFIG, WEIGHT_FILES, read_config, save_folder
 from ..model.hub import HubModel, fetch
-from ..model.reading import as_plain_weights
+from ..model.reading import frozen_base_file
 from ..runs.description import Description
 from ..runs.folder import owning_run
 from ..settings import DIALOGUE
@@ -188,7 +188,7 @@ def _copy_of(base: Path, tokenizer: Tokenizer) -> dict[str, Content]:
     config = read_config(base)
     files = {name: file_content(base / name) for name in (WEIGHT_FILES[0], *tokenizer.files(), CONFIG)}
     if config.is_narrow:
-        weights, dtype = as_plain_weights(base)
+        weights, dtype = frozen_base_file(base)
         files |= {WEIGHT_FILES[0]: weights, CONFIG: json_content(config.to_json(tokenizer) | {"dtype": dtype})}
     return files
 

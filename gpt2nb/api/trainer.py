@@ -175,9 +175,8 @@ class Trainer:
             self.was_rescued = folders[0] != self.folder
             self.folder = folders[0]
             self.on_rank_zero(lambda: self.folder.write_history(recorder.events))
-        recorder.events = self.on_rank_zero(
-            lambda: recorder.events
-        )  # under torchrun, this gives them to the other ranks
+        # Under torchrun, this gives the events to the other ranks.
+        recorder.events = self.on_rank_zero(lambda: recorder.events)
 
     # The run's folder
 

@@ -120,7 +120,6 @@ class _ChunkedLoss(torch.autograd.Function):
             weight_gradient = _gradient_of(new.rows)
             first = new.first
             in_place = True
-
         elif weight.requires_grad:
             weight_gradient = _gradient_of(weight) if in_place else torch.zeros_like(weight)
         total, hidden_gradients = _sum_chunks(hidden, weight, targets, chunk, scale, weight_gradient, first)

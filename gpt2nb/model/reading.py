@@ -93,7 +93,7 @@ def load_module(
     return module.eval()
 
 
-def as_plain_weights(folder: Path) -> tuple[Content, str]:
+def frozen_base_file(folder: Path) -> tuple[Content, str]:
     """Return the frozen model in a run's `folder` as a file that transformers opens, and the type of its weights.
 
     They are read, widened and written a tensor at a time, in the model's 16 bits unless an adapter is merged into it.
