@@ -244,7 +244,7 @@ def show(job: str, runs: dict[str, list[dict[str, float]]]) -> None:
         held_out = cell(each, "held out", ".3f")
         if len(each) > 1:
             held_out += f" ({min(losses[side]):.3f} to {max(losses[side]):.3f})"
-        if side == "gpt2nb":
+        if side == "gpt2nb" and "base" in losses:
             ours = losses[side]
             beats_base = max(ours) < losses["base"][0]
             held_out += ", " + verdict(beats_base and all(min(ours) <= max(other) for other in losses.values()))
