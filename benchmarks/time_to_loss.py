@@ -33,7 +33,7 @@ from gpt2nb.training.step import Stepper
 from gpt2nb.training.text_job import text_objective
 
 BATCH, CONTEXT, JUDGED_ROWS = 4, 128, 32
-SHARES = (0.4, 0.5, 0.6, 0.8, 1, 1.2, 1.5, 2)
+SHARES = (0.5, 0.7, 0.8, 1, 1.2, 1.5, 2)
 """The lengths of our schedules, as shares of the peer's."""
 TARGETS = {("fp32", "distilgpt2"): 2.5, ("fp32", "gpt2"): 1.5}  # and otherwise to be ahead
 Step = Callable[[list[int], int, float], object]
@@ -126,7 +126,7 @@ def race(name: str) -> None:
     goal = mean_loss(name, "transformers", options.steps, lr, options.seeds)
 
     lengths = [round(share * options.steps) for share in SHARES]
-    lr = best_rate(name, "gpt2nb", round(0.6 * options.steps))
+    lr = best_rate(name, "gpt2nb", lengths[0])
     steps = next((each for each in lengths if mean_loss(name, "gpt2nb", each, lr, options.seeds) <= goal), None)
     if steps is None:
         print(f"\nNo schedule reached {goal:.3f}: {verdict(False)}\n", flush=True)
