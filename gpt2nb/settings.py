@@ -191,10 +191,9 @@ def resolve(given: Settings, examples: int, workers: int = 1, precisions: Sequen
     The planned settings get their plainest values, which the planner then replaces.
     """
     batch_size = _batch_size(given, examples, usual=_BATCH_SIZE)
-    data_rows = batch_size - _replayed_rows(given.replay, batch_size)
     usual_clip = 0.0 if given.step_in_backward else _CLIP
     chosen: dict[str, Any] = {
-        "steps": _steps(given, epoch=math.ceil(examples / data_rows)),
+        "steps": _steps(given, _epoch(given, examples, batch_size)),
         "batch_size": batch_size,
         "lr": given.lr or _usual_rate(given),
         "optimizer": _optimizer(given),
@@ -228,13 +227,13 @@ def for_pretrained(given: Settings) -> Settings:
     return given if given.optimizer or given.lora else replace(given, optimizer="deflated")
 
 
-def for_prose(given: Settings, tokens: int) -> Settings:
+def for_prose(given: Settings, tokens: int, examples: int) -> Settings:
     """Lower the default rate for a text that a run reads several times, and further for a few pages.
 
     At the usual rate, a model learns such a text by heart and gets worse at more of it.
     """
-    a_step = (given.batch_size or _BATCH_SIZE) * (given.context or CONTEXT)
-    passes = given.epochs or (given.steps or _SMALL_DATA_STEPS) * a_step / tokens
+    epoch = _epoch(given, examples, _batch_size(given, examples, usual=_BATCH_SIZE))
+    passes = _steps(given, epoch) / epoch
     passes = 1 if given.minutes else min(max(passes, 1), _SMALL_DATA_EPOCHS)  # by the clock, they are not known
     share = math.sqrt(min(1 / passes, tokens / _FEW_PAGES))
     return replace(given, lr=given.lr or float(f"{share * _usual_rate(given):.2g}"))
@@ -247,6 +246,12 @@ def _batch_size(given: Settings, examples: int, usual: int) -> int:
         return 1
     least = 2 if given.replay else 1
     return max(least, min(usual, examples // _LEAST_BATCHES))
+
+
+def _epoch(given: Settings, examples: int, batch_size: int) -> int:
+    """Return the steps that read the data once."""
+    data_rows = batch_size - _replayed_rows(given.replay, batch_size)
+    return math.ceil(examples / data_rows)
 
 
 def _replayed_rows(share: float, batch_size: int) -> int:

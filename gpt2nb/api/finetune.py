@@ -11,14 +11,13 @@ from ..data.loading import Data, fingerprint, load_data
 from ..errors import STOPPED_BEFORE_TRAINING, Error, notice, stoppable
 from ..files import Name
 from ..memory.planner import refuse_what_cannot_fit
-from ..memory.random_job import checked_context, with_quantize
 from ..model.config import Config
 from ..model.hub import local_folder
 from ..runs.description import Description, Source
-from ..runtime.backends import Backend
 from ..runtime.choice import choose_backend
-from ..settings import DIALOGUE, Resolved, Settings, for_pretrained, for_prose, for_untrained, resolve
+from ..settings import DIALOGUE, Resolved, Settings
 from ..training.text_job import TextJob
+from ..training.text_settings import for_these_rows, for_this_model
 from .examples import Prepared, is_small, prepare, preview
 from .language_model import LanguageModel
 from .model_source import find_model
@@ -52,18 +51,24 @@ def finetune(
     data_sources = {"data": _source_of(data), "validation": _source_of(validation)}
     source = find_model(model, data_sources, out, given)
     folder, stored = find_run(out, source.identity(data_sources), given, backend)
-    wanted = _for_this_model(stored.defaults_for(given) if stored else given, source.config)
+
+    # What is wanted is what was given, with the defaults that the run began with and within the model's limits.
+    wanted = for_this_model(stored.defaults_for(given) if stored else given, source.config)
+    _warn_of_unlearned_positions(wanted, source.config)
     if stored is None:
         refuse_what_cannot_fit(source.name, source.config, wanted, backend, short_rows=is_small(data))
 
     # Make rows of tokens, and choose the settings that depend on them.
     source = source.pinned(folder, stored)
     prepared = prepare(data, validation, source, wanted, folder, stored)
+    wanted = replace(wanted, context=prepared.context)
+    if wanted.prompt is True:
+        wanted = replace(wanted, prompt=prepared.prompt)
     job = TextJob(
         name=source.name,
         backend=backend,
         given=given,
-        settings=_for_these_rows(wanted, prepared, source.config, backend),
+        settings=for_these_rows(wanted, source.config, backend, len(prepared.training), prepared.prose_tokens),
         training=prepared.training,
         validation=prepared.validation or None,
         config=prepared.config,
@@ -73,6 +78,7 @@ def finetune(
         chats=isinstance(data, Dialogues),
     )
 
+    # The identity is taken again, since pinning has settled which version of the model this is.
     identity = replace(source.identity(data_sources), chats=job.chats)
     description = Description.of(identity, given, job.settings, prepared.record()).continuing(stored, folder.path)
     first_row = preview(data, job.training, job.tokenizer)
@@ -112,36 +118,9 @@ def _source_of(data: Data | float | None) -> Source:
     return Source(str(data), str(data))
 
 
-def _for_this_model(wanted: Settings, config: Config) -> Settings:
-    """Check the settings against the model. An untrained one gets its whole window, as it must learn every position."""
-    wanted = with_quantize(wanted, config)
-    if wanted.context:
-        checked_context(wanted.context, config)
-    if wanted.replay and (wanted.head != "lm" or config.segments):
-        raise Error("replay is plain text, which a model with a ranking head or segments cannot take. Leave it out.")
-    if not config.untrained:
-        return wanted
-    for name in ("lora", "freeze", "replay"):
-        if getattr(wanted, name):
-            raise Error(f"{name} builds on what a model already knows, and this one is untrained. Leave `{name}` out.")
-    if wanted.context and wanted.context < config.n_positions:
+def _warn_of_unlearned_positions(wanted: Settings, config: Config) -> None:
+    if config.untrained and wanted.context and wanted.context < config.n_positions:
         notice(
             f"The model reads {config.n_positions:,} tokens, but will learn only the first {wanted.context:,} "
             f"positions, and write badly beyond them. Make it with gpt2nb.new(..., context={wanted.context})."
         )
-    return replace(wanted, context=wanted.context or config.n_positions)
-
-
-def _for_these_rows(wanted: Settings, prepared: Prepared, config: Config, backend: Backend) -> Resolved:
-    """Fill in every setting that is still open, to suit the amount and kind of data."""
-    rows = len(prepared.training)
-    wanted = replace(wanted, context=prepared.context)
-    if wanted.prompt is True:
-        wanted = replace(wanted, prompt=prepared.prompt)
-    if config.untrained:
-        wanted = for_untrained(wanted, config.n_embd, rows)
-    else:
-        wanted = for_pretrained(wanted)
-        if prepared.prose_tokens:
-            wanted = for_prose(wanted, prepared.prose_tokens)
-    return resolve(wanted, rows, backend.workers, backend.precisions)

@@ -25,7 +25,7 @@ from .random_job import describe, random_job, with_width
 from .search import candidates, first_within, uses_batch_norm, with_allocator, with_settings
 from .timing import may_take_bf16
 
-_NOT_OF_THE_STEP = ("out", "on_event", "progress")  # arguments of `train`
+_NOT_OF_THE_STEP = ("out", "on_event", "progress")  # arguments of `finetune` and `train`
 
 
 @stoppable()
@@ -55,13 +55,13 @@ def job_for(
     settings: Mapping[str, Any],
 ) -> Job:
     """Make the job that the arguments of `plan` describe: that of `train`, or that of `finetune` on random rows."""
+    options = {name: value for name, value in settings.items() if name not in _NOT_OF_THE_STEP}
     kind = type(model).__name__
     if isinstance(model, nn.Module):
         if dataset is None or loss is None:
             raise Error(f"A {kind}'s memory depends on its batches. Pass a dataset and a loss, as to train.")
         if naive:
             raise Error("naive is a recipe for GPT-2. Leave it out: your module runs as you wrote it.")
-        options = {name: value for name, value in settings.items() if name not in _NOT_OF_THE_STEP}
         return module_job(model, dataset, loss, named_machine(machine), **options)
 
     if dataset is not None or loss is not None:
@@ -69,7 +69,7 @@ def job_for(
             f"A dataset and a loss go with a torch.nn.Module, not a {kind}. "
             "For GPT-2, leave them out and pass batch_size= and context=."
         )
-    given = Settings.of(settings)
+    given = Settings.of(options)
     name, config = describe(model)
     backend = choose_backend(given.device, given.workers, named_machine(machine))
     return random_job(name, config, given, backend, habits=habits(naive))

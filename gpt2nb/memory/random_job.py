@@ -17,9 +17,10 @@ from ..model.outline import random_module
 from ..runs.checkpoints import Checkpoint
 from ..runtime.backends import Backend
 from ..runtime.worker import Worker
-from ..settings import CONTEXT, Settings, for_pretrained, resolve
+from ..settings import CONTEXT, Settings
 from ..training.job import Job, ModelInTraining
 from ..training.text_job import TextJob, text_objective
+from ..training.text_settings import for_these_rows, for_this_model
 from .naive import with_habits
 
 _PLENTY = 10**6  # rows, so that no default is the one for small data
@@ -73,18 +74,20 @@ def random_job(
 ) -> RandomJob:
     """Check the settings against the model, and make its job. Rows are `width` tokens long, by default the context."""
     config = with_head(config, given.head)
-    given = given if habits else with_quantize(given, config)
     if habits and config.head == "double":
         raise Error("The naive recipe has one head only. Leave `head` out.")
     if "logits" in habits and given.shortlist:
         raise Error("The naive recipe scores every token. Leave `shortlist` out.")
-    context = checked_context(given.context or min(CONTEXT, config.n_positions), config)
-    wanted = given if habits or config.untrained else for_pretrained(given)
+    if habits:  # the naive recipe has exact weights and plain AdamW
+        wanted = for_this_model(replace(given, optimizer=given.optimizer or "adamw"), replace(config, quantize=""))
+    else:
+        wanted = for_this_model(given, config)
+    context = wanted.context or min(CONTEXT, config.n_positions)
     return RandomJob(
         name=name,
         backend=backend,
         given=given,
-        settings=resolve(replace(wanted, context=context), _PLENTY, backend.workers, backend.precisions),
+        settings=for_these_rows(replace(wanted, context=context), config, backend, _PLENTY),
         training=RandomRows(config, width or context, given.candidates),
         config=config,
         habits=habits,
@@ -124,22 +127,3 @@ def with_head(config: Config, head: str) -> Config:
     if head != "lm" and config.kind != "gpt2":
         raise Error(f"head={head!r} is for GPT-2, and this is a {config.kind!r} model. Leave `head` out.")
     return replace(config, head=head)
-
-
-def with_quantize(given: Settings, config: Config) -> Settings:
-    """Return the settings with `quantize` as the model has it already, and refuse what cannot learn so."""
-    if given.quantize and config.quantize not in ("", given.quantize):
-        raise Error(f"The model is already quantised to {config.quantize}. Leave `quantize` out, or load it anew.")
-    quantize = given.quantize or config.quantize or None
-    if quantize and not given.lora:
-        raise Error(f"Weights in {quantize} cannot learn, but an adapter on top of them can. Pass lora=16 as well.")
-    return replace(given, quantize=quantize)
-
-
-def checked_context(context: int, config: Config) -> int:
-    """Return the context, if the model reads that many tokens."""
-    if context > config.n_positions:
-        raise Error(
-            f"context={context:,} is more than the {config.n_positions:,} tokens that this model reads. Lower it."
-        )
-    return context

@@ -138,12 +138,13 @@ def test_a_page_of_text_is_not_cut_into_snippets_and_gets_a_lower_rate():
         (200_000, {}, 1e-4),
         (12_000, {"epochs": 1}, 1e-4),
         (12_000, {"steps": 3}, 1e-4),
+        (12_000, {"steps": 40, "step_in_backward": True}, 1e-4),  # whose batch is one row
         (12_000, {"steps": 1000}, 5e-5),
         (12_000, {"minutes": 1}, 1e-4),
     ],
 )
 def test_a_text_that_is_read_several_times_gets_a_lower_rate(tokens, length, rate):
-    assert for_prose(Settings(**length), tokens).lr == rate
+    assert for_prose(Settings(**length), tokens, examples=tokens // 256).lr == rate
 
 
 @pytest.mark.parametrize("context", [None, 96])

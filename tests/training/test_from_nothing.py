@@ -99,3 +99,15 @@ def test_on_a_short_text_validation_finds_the_early_best_of_a_long_run():
     best = min(every_step.validation_losses.values())
     assert min(usual.validation_losses.values()) < best + 0.1 < every_step.validation_losses[80] - 0.2
     assert len(usual.validation_losses) < 12
+
+
+def test_its_plan_has_the_settings_that_its_run_takes():
+    text = [" ".join(tiny.RECORDS * 30)]
+    model = gpt2nb.new(text, **SMALL | {"context": 300})
+    forecast = gpt2nb.plan(model, steps=1, out="run", **HERE)
+    run = gpt2nb.finetune(model, text, steps=1, out="run", **HERE)
+    assert (run.settings["batch_size"], run.settings["context"]) == (16, 300)
+    assert forecast.job.settings.learning.items() <= run.settings.items()
+    with pytest.raises(gpt2nb.Error, match="untrained"):
+        gpt2nb.plan(model, lora=8)
+    assert "lora" not in gpt2nb.plan(model, memory="1MiB").advice()
