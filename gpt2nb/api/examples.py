@@ -268,7 +268,10 @@ def _held_out(
         return []
     if stored is None:
         return choose_held_out(examples, validation, seed)
-    spans = format1.held_out_spans(stored, examples, validation, seed)
+    if "held_out" in stored:
+        spans = json.loads(stored["held_out"])
+    else:
+        spans = format1.held_out_spans(examples, validation, seed)
     # Where the data has changed, the call is refused later. Until then the spans must lie within it.
     ((_, last),) = the_rest(examples, [])
     return [(start, end) for start, end in spans if end <= last and end - start < last]

@@ -135,7 +135,7 @@ class Trainer:
         self.job = replace(job, replayed=replayed)
 
     def take_first_plan(self, plans: Iterator[Job]) -> Job:
-        """Take the first of the planned jobs. Under torchrun, rank 0 plans for all ranks."""
+        """Take the first of the planned jobs. Under torchrun, rank 0 plans, and sends the others what it chose."""
 
         def first_plan() -> tuple[Resolved, MemoryUse]:
             job = next(plans)
@@ -147,14 +147,8 @@ class Trainer:
     def launch(self, job: Job, retention: disks.Retention, checkpoint: Checkpoint | None) -> None:
         """Start the workers, and record their events until they end."""
         recorder = self.recorder
-        self.description = replace(self.description, plan=_plan_of(job))
         job = job.for_workers(needs_start=checkpoint is None)
-        recorder.events = self.on_rank_zero(lambda: self.folder.history(until=checkpoint)) if checkpoint else []
-        self.on_rank_zero(lambda: self.folder.begin(self.description, recorder.events))
-        if self.inputs:
-            self.on_rank_zero(partial(self.inputs.held_out.write, self.folder.path))
-        if checkpoint and not checkpoint.optimizer_file:
-            notice("This checkpoint has only the weights, so the optimizer starts afresh and resuming is inexact.")
+        self.begin_in_folder(job, checkpoint)
         saver = Saver(self.folder, self.description, retention)
         start = StartingPoint(self.state_at(checkpoint), checkpoint, recorder.events)
 
@@ -164,7 +158,7 @@ class Trainer:
             watching(self.shown, self.subject(job), self.history()) as view,
         ):
             # Each worker now runs `run_job`, in training/loop.py, and rank 0 sends its events back to the recorder.
-            folders = run_on(
+            results = run_on(
                 self.backend,
                 run_job,
                 (job, saver, start),
@@ -172,13 +166,24 @@ class Trainer:
                 on_idle=partial(recorder.idle, view),
                 stop=recorder.stop,
             )
-            self.was_rescued = folders[0] != self.folder
-            self.folder = folders[0]
+            saved_in = results[0]  # rank 0's
+            self.was_rescued = saved_in != self.folder
+            self.folder = saved_in
             self.on_rank_zero(lambda: self.folder.write_history(recorder.events))
         # Under torchrun, this gives the events to the other ranks.
         recorder.events = self.on_rank_zero(lambda: recorder.events)
 
     # The run's folder
+
+    def begin_in_folder(self, job: Job, checkpoint: Checkpoint | None) -> None:
+        """Write the run's description and held-out data, and take up its history from the checkpoint."""
+        self.description = replace(self.description, plan=_plan_of(job))
+        self.recorder.events = self.on_rank_zero(lambda: self.folder.history(until=checkpoint)) if checkpoint else []
+        self.on_rank_zero(lambda: self.folder.begin(self.description, self.recorder.events))
+        if self.inputs:
+            self.on_rank_zero(partial(self.inputs.held_out.write, self.folder.path))
+        if checkpoint and not checkpoint.optimizer_file:
+            notice("This checkpoint has only the weights, so the optimizer starts afresh and resuming is inexact.")
 
     def finished_checkpoint(self) -> Checkpoint | None:
         """Return the last checkpoint of a finished run. It writes nothing, so a full or read-only disk will do."""

@@ -1,7 +1,7 @@
 """The search for settings that fit: one list of candidates, from the fastest to the leanest.
 
 The first that fits is the plan, and a later one is what a run falls back on if memory runs out anyway. Candidates
-differ only in the settings that leave the result unchanged.
+differ only in settings that leave the result unchanged, unless the module has batch norm.
 """
 
 import math

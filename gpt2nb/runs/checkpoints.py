@@ -23,7 +23,7 @@ OPTIMIZER = "optimizer.safetensors"
 HISTORY = "history.jsonl"
 _FOR_RESUMING = (OPTIMIZER, HISTORY)
 
-Rank = list[float]
+Score = list[float]
 """What picks the best model, where less is better: the validation loss, after any metric that the user chose."""
 
 
@@ -62,7 +62,7 @@ class Checkpoint:
         return self.manifest["validation_loss"]
 
     @property
-    def rank(self) -> Rank | None:
+    def score(self) -> Score | None:
         loss = self.validation_loss
         return None if loss is None else [*self.manifest.get("metric", ()), loss]
 
@@ -193,8 +193,8 @@ class CheckpointStore:
 
     def by_validation(self) -> list[Checkpoint]:
         """Return the checkpoints that were validated, best first."""
-        scored = [each for each in self.listed() if each.rank]
-        return sorted(scored, key=lambda each: each.rank or [])
+        scored = [each for each in self.listed() if each.score]
+        return sorted(scored, key=lambda each: each.score or [])
 
     def best(self, until: int) -> Checkpoint | None:
         """Return the best up to step `until`, among those whose files are all there."""

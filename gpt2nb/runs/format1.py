@@ -1,6 +1,5 @@
 """All that is known of format 1, in which earlier releases stored runs. Other files know only the newest format."""
 
-import json
 from collections.abc import Mapping, Sequence
 from itertools import pairwise
 from pathlib import Path
@@ -48,12 +47,8 @@ def began_from(folder: Path, details: dict[str, str], name: str, fingerprint: st
     return not details and folder.name == name and not is_from_the_hub
 
 
-def held_out_spans(
-    rows: Mapping[str, str], examples: Tokens | Sequence[Dialogue], share: float | None, seed: int
-) -> list[Span]:
-    """Return what a run held out, from its stored `rows`. Format 1 stored no split, so this repeats its rule."""
-    if "held_out" in rows:
-        return json.loads(rows["held_out"])
+def held_out_spans(examples: Tokens | Sequence[Dialogue], share: float | None, seed: int) -> list[Span]:
+    """Return what a run held out. Format 1 stored no split, so this repeats its rule."""
     if isinstance(examples, Tokens):
         return _held_out_text(examples, share, seed)
     share = min(0.1, 100 / len(examples)) if share is None else share

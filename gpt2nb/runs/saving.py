@@ -13,7 +13,7 @@ from ..errors import Error
 from ..events import Event, events_content, without_private_text
 from ..files import Content, cache_folder, file_content
 from ..tensorfile import tensor_content
-from .checkpoints import HISTORY, MANIFEST, OPTIMIZER, Rank, publish
+from .checkpoints import HISTORY, MANIFEST, OPTIMIZER, Score, publish
 from .description import Description
 from .disks import Retention
 from .folder import RUN_FILE, RunFolder
@@ -25,7 +25,7 @@ class Snapshot:
     """All that goes into a checkpoint. Files come from functions, since their content can be read only once."""
 
     state: TrainState
-    rank: Rank | None
+    score: Score | None
     """None if the weights were not validated."""
     weights: Callable[[], AbstractContextManager[dict[str, Content]]]
     base: Callable[[], dict[str, Content]]
@@ -58,12 +58,12 @@ class Saver:
         facts: dict[str, object] = {
             "run": replace(self.description, identity=self.description.identity.anonymous()).to_json(),
             "position": asdict(snapshot.state),
-            "validation_loss": snapshot.rank[-1] if snapshot.rank else None,
+            "validation_loss": snapshot.score[-1] if snapshot.score else None,
             "scaler": snapshot.scaler,
             "only_best": snapshot.optimizer is None,
         }
-        if snapshot.rank and snapshot.rank[:-1]:
-            facts["metric"] = snapshot.rank[:-1]
+        if snapshot.score and snapshot.score[:-1]:
+            facts["metric"] = snapshot.score[:-1]
         path = folder.checkpoints.path(snapshot.state.step)
         with snapshot.weights() as files:
             files[HISTORY] = events_content(without_private_text(snapshot.events))

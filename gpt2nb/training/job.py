@@ -14,7 +14,7 @@ from ..data.batches import Examples
 from ..errors import Error
 from ..events import Event
 from ..files import Content
-from ..runs.checkpoints import Checkpoint, Rank
+from ..runs.checkpoints import Checkpoint, Score
 from ..runs.disks import Sizes
 from ..runs.state import TrainState
 from ..runtime.backends import Backend
@@ -97,18 +97,18 @@ class Job(ABC):
         """Return what `ModelInTraining.base_files` would, without a worker."""
         return {}
 
-    def rank_of(self, validation: Event) -> Rank | None:
+    def score_of(self, validation: Event) -> Score | None:
         """Return what validations are compared by, where less is better, or None if that is not finite."""
         loss = math.nan if validation.loss is None else validation.loss
-        rank = [loss]
+        score = [loss]
         if self.best:
             name = self.best.removeprefix("-")
             metrics = validation.metrics or {}
             if name not in metrics:
                 raise Error(f"best={self.best!r} names no metric. `metrics` gives: {', '.join(metrics) or 'nothing'}.")
             sign = 1 if self.best.startswith("-") else -1
-            rank = [sign * metrics[name], loss]  # the loss decides between equal metrics
-        return rank if all(map(math.isfinite, rank)) else None
+            score = [sign * metrics[name], loss]  # the loss decides between equal metrics
+        return score if all(map(math.isfinite, score)) else None
 
     def learning_rate(self, state: TrainState) -> float:
         """Return the rate for the step that follows `state`."""

@@ -29,7 +29,7 @@ class Keeper:
         self._held: Snapshot | None = None  # the best weights, while they are only in `_files`
         self._files: dict[str, IO[bytes]] = {}
         best = saver.folder.checkpoints.best(until=step)
-        self._best_rank = best.rank if best and best.rank else [math.inf]
+        self._best_score = best.score if best and best.score else [math.inf]
 
     def hold_if_best(self, snapshot: Snapshot) -> None:
         """Copy new best weights aside or, if the temporary folder is full, save them at once."""
@@ -72,9 +72,9 @@ class Keeper:
 
     def _note_if_best(self, snapshot: Snapshot) -> bool:
         """Return True if `snapshot` is a new best, and then let go of the weights that were held."""
-        if snapshot.rank is None or snapshot.rank >= self._best_rank:
+        if snapshot.score is None or snapshot.score >= self._best_score:
             return False
-        self._best_rank = snapshot.rank
+        self._best_score = snapshot.score
         self._held = None
         return True
 
@@ -102,9 +102,9 @@ class Keeper:
     def _was_saved_before(self, snapshot: Snapshot) -> bool:
         """Return True if an earlier call, which ended in an error, saved weights at this step that are as good."""
         earlier = Checkpoint.open(self.saver.folder.checkpoints.path(snapshot.state.step))
-        if earlier is None or earlier.rank is None or earlier.damage():
+        if earlier is None or earlier.score is None or earlier.damage():
             return False
-        return earlier.rank <= self._best_rank
+        return earlier.score <= self._best_score
 
     def _write(self, snapshot: Snapshot) -> None:
         path = self.saver.save(snapshot)

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 from ..data.batches import Order
 from ..errors import Error
 from ..events import Event
-from ..runs.checkpoints import Checkpoint, Rank
+from ..runs.checkpoints import Checkpoint, Score
 from ..runs.folder import RunFolder
 from ..runs.saving import Saver, Snapshot
 from ..runs.state import TrainState
@@ -87,9 +87,9 @@ class Loop:
             self.take_step()
             if self.skipped_in_a_row and not self.ending:
                 continue  # the weights are in doubt, so they must not push a good checkpoint out
-            rank = self.validate() if self.validation_due(before) else None
-            if self.save_due() or rank:
-                self.keep(rank)
+            score = self.validate() if self.is_time_to_validate(before) else None
+            if self.save_due() or score is not None:
+                self.keep(score)
         peaks = self.worker.gather(self.peak_memory())
         self.emit("end", text=self.ending, seconds=self.state.seconds, memory=peaks)
 
@@ -114,7 +114,7 @@ class Loop:
         # A device that runs ahead would have to wait if its figures were read at once, so they are read a step late.
         self.pending.append(_PendingStep(self.state.step, lr, began, result))
         self.read_results(keep_pending=self.worker.lag)
-        if self.save_due() or self.skipped_in_a_row or self.validation_due(before):
+        if self.save_due() or self.skipped_in_a_row or self.is_time_to_validate(before):
             self.read_results(keep_pending=0)
         if self.job.memory.keep_freed:
             return_holes_above(self.job.memory.peak)
@@ -163,18 +163,18 @@ class Loop:
             text += " If its loss was finite, the weights with finite gradients have moved all the same."
         self.emit("notice", step, text=text)
 
-    def validation_due(self, before: TrainState) -> bool:
+    def is_time_to_validate(self, before: TrainState) -> bool:
         last = self.validations[-1].step if self.validations else 0
         epoch = len(self.job.training) / self.settings.data_rows if self.job.validation else math.inf
         return validation_due(before, self.state, last, self.settings.eval_every, epoch)
 
-    def validate(self) -> Rank | None:
-        """Score the validation data, show a sample, and stop the run if patience has run out. Return the rank."""
+    def validate(self) -> Score | None:
+        """Validate, show a sample, and stop the run if patience has run out. Return the score of the weights."""
         with returning_freed_memory(then_keep=self.job.memory.keep_freed):
             figures = self.stepper.evaluate(self.job.validation) if self.job.validation else {}
-        rank = self.job.rank_of(Event("validation", self.state.step, **figures)) if figures else None
+        score = self.job.score_of(Event("validation", self.state.step, **figures)) if figures else None
         if figures:
-            self.validations.append(self.emit("validation", **figures, best=self.is_best(rank)))
+            self.validations.append(self.emit("validation", **figures, best=self.is_best(score)))
             if self.out_of_patience():
                 self.state = replace(self.state, stopped_early=True)
         else:
@@ -182,13 +182,13 @@ class Loop:
         if self.worker.rank == 0:
             self.sample()
         self.worker.barrier()
-        return rank
+        return score
 
-    def is_best(self, rank: Rank | None) -> bool:
-        """Return True if `rank` is the lowest so far. The model before training does not take part."""
-        if rank is None or self.state.step == 0:
+    def is_best(self, score: Score | None) -> bool:
+        """Return True if `score` is the lowest so far. The model before training does not take part."""
+        if score is None or self.state.step == 0:
             return False
-        return all(rank < (self.job.rank_of(event) or []) for event in self.validations if event.best)
+        return all(score < (self.job.score_of(event) or []) for event in self.validations if event.best)
 
     def out_of_patience(self) -> bool:
         """Return True if none of the last `patience` validations was a new best."""
@@ -209,10 +209,10 @@ class Loop:
     def save_due(self) -> bool:
         return bool(self.ending) or self.saves.due(self.state)
 
-    def keep(self, rank: Rank | None) -> None:
+    def keep(self, score: Score | None) -> None:
         """Write a checkpoint if one is due, and otherwise hold the weights if they are the best so far."""
         if self.worker.rank == 0:
-            snapshot = self.snapshot(rank)
+            snapshot = self.snapshot(score)
             began = self.clock.read()
             if self.ending:
                 self.keeper.save_last(snapshot)
@@ -224,10 +224,10 @@ class Loop:
                 self.saves.failed(ended=self.clock.read())
         self.saves = self.worker.gather(self.saves)[0]
 
-    def snapshot(self, rank: Rank | None) -> Snapshot:
+    def snapshot(self, score: Score | None) -> Snapshot:
         return Snapshot(
             self.state,
-            rank,
+            score,
             weights=self.model.files,
             base=self.model.base_files,
             optimizer=self.stepper.update.optimizer.state_dict(),

@@ -177,4 +177,5 @@ class Stepper:
         """Run the forward pass on the device, and return the loss."""
         batch = self.worker.move(batch)
         with self.worker.autocast(self.settings.precision):
+            # The chunked loss makes the output layer's gradient during this pass, so it needs the loss scale now.
             return self.objective(batch, self.update.scaler.scale)

@@ -117,9 +117,8 @@ class Update:
     @torch.no_grad()
     def step(self, signals: Tensor) -> Tensor:
         """Move the weights. Return the fields of `Totals`, followed by the `signals` of all workers, summed."""
-        gradients, totals = self._gradient_sum.reduce(signals)
-        loss = totals[0]
-        count = totals[1]
+        gradients, sums = self._gradient_sum.reduce(signals)
+        loss, count = sums[:2]  # and the signals follow
         divisor = count * self.scaler.scale  # turns summed, scaled gradients into their mean
         norm = _total_norm(gradients.values()) / divisor
         skip = _not_finite(loss + norm)
@@ -128,13 +127,13 @@ class Update:
             divisor = divisor * clip_factor
         self.optimizer.step(gradients, self._lr, divisor, skip)
         self._gradient_sum.clear()
-        return self._finish(skip, norm, totals)
+        return self._finish(skip, norm, sums)
 
-    def _finish(self, skip: Tensor, norm: Tensor, totals: Tensor) -> Tensor:
+    def _finish(self, skip: Tensor, norm: Tensor, sums: Tensor) -> Tensor:
         """Undo what a skipped step did to buffers, such as batch norm's, and pack the step's figures."""
         for buffer, before in zip(self._buffers, self._buffers_before):
             buffer.copy_(torch.where(skip > 0, before, buffer))
-        return torch.cat([torch.stack([skip, norm]), totals])
+        return torch.cat([torch.stack([skip, norm]), sums])
 
 
 class UpdateInBackward(Update):
