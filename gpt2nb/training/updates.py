@@ -118,7 +118,8 @@ class Update:
     def step(self, signals: Tensor) -> Tensor:
         """Move the weights. Return the fields of `Totals`, followed by the `signals` of all workers, summed."""
         gradients, sums = self._gradient_sum.reduce(signals)
-        loss, count = sums[:2]  # and the signals follow
+        loss = sums[0]
+        count = sums[1]  # and the signals follow
         divisor = count * self.scaler.scale  # turns summed, scaled gradients into their mean
         norm = _total_norm(gradients.values()) / divisor
         skip = _not_finite(loss + norm)
