@@ -31,6 +31,7 @@ _CLIP = 1.0
 _LOSS_CHUNK = 512
 _LEARNING_RATES = {"adamw": 1e-4, "deflated": 2e-4, "adafactor": 3e-4, "lora": 3e-3}
 """As measured in docs/memory.md and docs/training.md."""
+_SHORT_RUN = 150  # steps, up to which the deflated optimizer keeps its whole rate
 _FEW_PAGES = 8192  # tokens of prose; judged by benchmarks/scorecard.py
 
 # A run takes one pass over large data, and a few over small.
@@ -191,11 +192,12 @@ def resolve(given: Settings, examples: int, workers: int = 1, precisions: Sequen
     The planned settings get their plainest values, which the planner then replaces.
     """
     batch_size = _batch_size(given, examples, usual=_BATCH_SIZE)
+    steps = _steps(given, _epoch(given, examples, batch_size))
     usual_clip = 0.0 if given.step_in_backward else _CLIP
     chosen: dict[str, Any] = {
-        "steps": _steps(given, _epoch(given, examples, batch_size)),
+        "steps": steps,
         "batch_size": batch_size,
-        "lr": given.lr or _usual_rate(given),
+        "lr": given.lr or _usual_rate(given, steps),
         "optimizer": _optimizer(given),
         "clip": usual_clip if given.clip is None else given.clip,
         "freeze": given.freeze or "",
@@ -233,10 +235,10 @@ def for_prose(given: Settings, tokens: int, examples: int) -> Settings:
     At the usual rate, a model learns such a text by heart and gets worse at more of it.
     """
     epoch = _epoch(given, examples, _batch_size(given, examples, usual=_BATCH_SIZE))
-    passes = _steps(given, epoch) / epoch
-    passes = 1 if given.minutes else min(max(passes, 1), _SMALL_DATA_EPOCHS)  # by the clock, they are not known
+    steps = _steps(given, epoch)
+    passes = 1 if given.minutes else min(max(steps / epoch, 1), _SMALL_DATA_EPOCHS)  # by the clock, they are not known
     share = math.sqrt(min(1 / passes, tokens / _FEW_PAGES))
-    return replace(given, lr=given.lr or float(f"{share * _usual_rate(given):.2g}"))
+    return replace(given, lr=given.lr or _rounded(share * _usual_rate(given, steps)))
 
 
 def _batch_size(given: Settings, examples: int, usual: int) -> int:
@@ -266,8 +268,18 @@ def _optimizer(given: Settings) -> str:
     return given.optimizer or "adamw"
 
 
-def _usual_rate(given: Settings) -> float:
-    return _LEARNING_RATES["lora" if given.lora else _optimizer(given)]
+def _usual_rate(given: Settings, steps: int) -> float:
+    """Return the optimizer's rate. The deflated one's falls to AdamW's in a long run, or the run would forget more."""
+    name = "lora" if given.lora else _optimizer(given)
+    rate = _LEARNING_RATES[name]
+    if name != "deflated" or steps <= _SHORT_RUN:
+        return rate
+    lowered = rate * math.sqrt(_SHORT_RUN / steps)
+    return _rounded(max(lowered, _LEARNING_RATES["adamw"]))
+
+
+def _rounded(rate: float) -> float:
+    return float(f"{rate:.2g}")
 
 
 def announce_unread(given: Settings, settings: Resolved, examples: int) -> None:

@@ -78,3 +78,24 @@ def test_it_is_the_default_only_where_all_of_a_pretrained_model_learns():
     assert chosen(tiny.model(), optimizer="adamw") == ("adamw", 1e-4)
     assert chosen(tiny.model(), lora=2) == ("adamw", 3e-3)
     assert chosen(gpt2nb.new(tiny.TEXT, layers=1, heads=2, width=32, context=32))[0] == "adamw"
+
+
+@pytest.mark.parametrize(
+    ("settings", "rate"),
+    [
+        ({"steps": 150}, 2e-4),
+        ({"steps": 300}, 1.4e-4),
+        ({"steps": 5000}, 1e-4),
+        ({"steps": 5000, "lr": 3e-4}, 3e-4),
+        ({"steps": 5000, "lora": 2}, 3e-3),
+    ],
+)
+def test_its_rate_falls_to_adamws_in_a_long_run(settings, rate):
+    run = tiny.finetune(data=tiny.RECORDS, on_event=tiny.stop_at(2), **{"lr": None} | settings)
+    assert run.settings["lr"] == rate
+
+
+def test_a_run_that_is_made_longer_keeps_its_rate():
+    tiny.finetune("run", tiny.RECORDS, lr=None, steps=2)
+    longer = tiny.finetune("run", tiny.RECORDS, lr=None, steps=5000, on_event=tiny.stop_at(4))
+    assert (longer.resumed_from, longer.settings["lr"]) == (2, 2e-4)
