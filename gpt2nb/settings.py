@@ -192,7 +192,7 @@ def resolve(given: Settings, examples: int, workers: int = 1, precisions: Sequen
     The planned settings get their plainest values, which the planner then replaces.
     """
     batch_size = _batch_size(given, examples, usual=_BATCH_SIZE)
-    steps = _steps(given, _epoch(given, examples, batch_size))
+    steps = _steps(given, _epoch(examples, batch_size, given.replay))
     usual_clip = 0.0 if given.step_in_backward else _CLIP
     chosen: dict[str, Any] = {
         "steps": steps,
@@ -220,7 +220,7 @@ def for_untrained(given: Settings, width: int, examples: int) -> Settings:
     lr = given.lr or min(_UNTRAINED_LR_TIMES_WIDTH / width, _UNTRAINED_MOST_LR)
     if given.has_length:
         return replace(given, batch_size=batch_size, lr=lr)
-    steps = max(_UNTRAINED_EPOCHS * math.ceil(examples / batch_size), _UNTRAINED_LEAST_STEPS)
+    steps = max(_UNTRAINED_EPOCHS * _epoch(examples, batch_size, given.replay), _UNTRAINED_LEAST_STEPS)
     return replace(given, batch_size=batch_size, lr=lr, steps=min(steps, _MOST_STEPS))
 
 
@@ -234,7 +234,8 @@ def for_prose(given: Settings, tokens: int, examples: int) -> Settings:
 
     At the usual rate, a model learns such a text by heart and gets worse at more of it.
     """
-    epoch = _epoch(given, examples, _batch_size(given, examples, usual=_BATCH_SIZE))
+    batch_size = _batch_size(given, examples, usual=_BATCH_SIZE)
+    epoch = _epoch(examples, batch_size, given.replay)
     steps = _steps(given, epoch)
     passes = 1 if given.minutes else min(max(steps / epoch, 1), _SMALL_DATA_EPOCHS)  # by the clock, they are not known
     share = math.sqrt(min(1 / passes, tokens / _FEW_PAGES))
@@ -250,9 +251,9 @@ def _batch_size(given: Settings, examples: int, usual: int) -> int:
     return max(least, min(usual, examples // _LEAST_BATCHES))
 
 
-def _epoch(given: Settings, examples: int, batch_size: int) -> int:
+def _epoch(examples: int, batch_size: int, replay: float) -> int:
     """Return the steps that read the data once."""
-    data_rows = batch_size - _replayed_rows(given.replay, batch_size)
+    data_rows = batch_size - _replayed_rows(replay, batch_size)
     return math.ceil(examples / data_rows)
 
 
@@ -284,7 +285,7 @@ def _rounded(rate: float) -> float:
 
 def announce_unread(given: Settings, settings: Resolved, examples: int) -> None:
     """Say so if a run of the default length will not read all of so many examples."""
-    epoch = math.ceil(examples / settings.data_rows)
+    epoch = _epoch(examples, settings.batch_size, settings.replay)
     if settings.steps < epoch and not given.has_length:
         percent = min(100 * settings.steps / epoch, 99)
         notice(
