@@ -15,7 +15,7 @@ import gpt2nb
 from gpt2nb.model.config import Config
 from gpt2nb.model.gpt2 import GPT2
 from gpt2nb.model.loss import chunked_loss
-from gpt2nb.runtime.host import keep_freed_memory
+from gpt2nb.runtime.hardware.host import keep_freed_memory
 
 
 def seconds(loss: Callable[[], torch.Tensor]) -> float:

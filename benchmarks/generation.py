@@ -20,7 +20,7 @@ from common import arguments, corpus, header, introduce, row, spread, verdict
 from transformers import GPT2LMHeadModel
 
 import gpt2nb
-from gpt2nb.generation.placing import placed
+from gpt2nb.generation.device import placed
 
 CLIMBERS = "keeper", "doctor", "girl", "sailor", "king", "cook", "judge", "thief"
 PROMPTS = [f"The {who} climbed the stairs and" for who in CLIMBERS]

@@ -16,8 +16,8 @@ from peers import TUNED
 from transformers import GPT2LMHeadModel
 
 import gpt2nb
-from gpt2nb.data.rows import Rows, make_rows
-from gpt2nb.data.tokens import tokenize
+from gpt2nb.batching.rows import Rows, make_rows
+from gpt2nb.batching.tokens import tokenize
 from gpt2nb.runtime.worker import HALF_TYPES, Worker
 from gpt2nb.settings import Resolved, as_arguments
 from gpt2nb.training.step import Stepper

@@ -9,15 +9,15 @@ from pathlib import Path
 from common import MiB, header, in_fresh_process, row
 
 import gpt2nb
-from gpt2nb.runtime.host import resident_peak
+from gpt2nb.runtime.hardware.host import resident_peak
 
 TEXT = "The ferry leaves at nine, if the fog lifts. "
 
 
 def dialogue_seconds(turns: int) -> float:
-    from gpt2nb.data.ranking import Distractors
-    from gpt2nb.data.rows import make_rows
-    from gpt2nb.data.turn_format import TurnFormat
+    from gpt2nb.batching.distractors import Distractors
+    from gpt2nb.batching.rows import make_rows
+    from gpt2nb.batching.turn_format import TurnFormat
     from gpt2nb.tokenizer import Tokenizer
 
     tokenizer = Tokenizer.of_bytes()

@@ -20,7 +20,7 @@ from common import GiB, arguments, command, header, introduce, manual, row, verd
 import gpt2nb
 from gpt2nb.model.folder import read_config
 from gpt2nb.model.hub import fetch
-from gpt2nb.model.outline import outline_of
+from gpt2nb.model.meta import outline_of
 from gpt2nb.tensorfile import tensor_content
 from gpt2nb.tokenizer import Tokenizer
 

@@ -7,9 +7,9 @@ import torch
 from common import arguments, corpus, header, introduce, quiet_run, row
 
 import gpt2nb
-from gpt2nb.data.batches import Order
-from gpt2nb.data.rows import Rows, make_rows
-from gpt2nb.data.tokens import tokenize
+from gpt2nb.batching.batches import Order
+from gpt2nb.batching.rows import Rows, make_rows
+from gpt2nb.batching.tokens import tokenize
 from gpt2nb.runs.state import TrainState
 from gpt2nb.settings import Settings, resolve
 from gpt2nb.training.schedule import lr_factor

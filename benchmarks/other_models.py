@@ -16,7 +16,7 @@ from racing import race, step_done
 import gpt2nb
 from gpt2nb.events import Event
 from gpt2nb.model.hub import config_of
-from gpt2nb.runtime.host import resident_peak
+from gpt2nb.runtime.hardware.host import resident_peak
 
 BATCH = 4
 RANK = 8

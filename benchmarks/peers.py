@@ -7,7 +7,7 @@ from transformers import GPT2Config, GPT2LMHeadModel
 
 from gpt2nb.model.config import PUBLISHED
 from gpt2nb.model.hub import fetch
-from gpt2nb.runtime.host import resident_peak
+from gpt2nb.runtime.hardware.host import resident_peak
 from gpt2nb.tokenizer import Tokenizer
 
 TUNED = {"attn_pdrop": 0.0, "embd_pdrop": 0.0, "resid_pdrop": 0.0, "activation_function": "gelu_pytorch_tanh"}

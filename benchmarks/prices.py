@@ -10,7 +10,7 @@ from common import GiB, arguments, header, introduce, row, spread
 from racing import race, step_done
 
 import gpt2nb
-from gpt2nb.memory.naive import attention_kernel
+from gpt2nb.memory.forecast.naive import attention_kernel
 from gpt2nb.memory.profiler import stepper_of
 from gpt2nb.runtime.worker import Worker
 from gpt2nb.settings import as_arguments

@@ -16,8 +16,8 @@ from torch.nn.utils.rnn import pad_sequence
 from transformers import GPT2DoubleHeadsModel
 
 import gpt2nb
-from gpt2nb.data.ranking import Distractors
-from gpt2nb.data.turn_format import History, Reply, TurnFormat
+from gpt2nb.batching.distractors import Distractors
+from gpt2nb.batching.turn_format import History, Reply, TurnFormat
 
 
 def peer_rate(dialogues: list, seed: int, steps: int = 4, replies: int = 4) -> float:

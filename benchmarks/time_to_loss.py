@@ -22,11 +22,11 @@ from peers import TUNED
 from transformers import GPT2LMHeadModel
 
 import gpt2nb
-from gpt2nb.data.batches import Order
-from gpt2nb.data.rows import make_rows
-from gpt2nb.data.tokens import tokenize
+from gpt2nb.batching.batches import Order
+from gpt2nb.batching.rows import make_rows
+from gpt2nb.batching.tokens import tokenize
 from gpt2nb.runs.state import TrainState
-from gpt2nb.runtime.host import keep_freed_memory
+from gpt2nb.runtime.hardware.host import keep_freed_memory
 from gpt2nb.runtime.worker import Worker
 from gpt2nb.training.schedule import lr_factor
 from gpt2nb.training.step import Stepper

@@ -11,9 +11,9 @@ from pathlib import Path
 import numpy as np
 from common import MiB, arguments, header, in_fresh_process, row
 
+from gpt2nb.batching.tokens import tokenize
 from gpt2nb.data.corpus import read
-from gpt2nb.data.tokens import tokenize
-from gpt2nb.runtime.host import resident_peak
+from gpt2nb.runtime.hardware.host import resident_peak
 from gpt2nb.tokenizer import Tokenizer
 
 SHAPES = {"one record a line": "\n", "one single line": ""}

@@ -11,7 +11,7 @@ import sys
 from typing import TYPE_CHECKING, Any
 
 from .errors import Error, Notice, OutOfMemory, WorkerError, stoppable
-from .runtime.autoload import keep_torch_importable
+from .runtime.hardware.autoload import keep_torch_importable
 
 if TYPE_CHECKING:
     from . import widgets
@@ -24,11 +24,11 @@ if TYPE_CHECKING:
     from .api.train import train
     from .data.corpus import read
     from .data.dialogues import read_dialogues
-    from .memory.holders import clear_traceback, held
-    from .memory.planner import plan
+    from .memory.forecast.planner import plan
+    from .memory.measure.holders import clear_traceback, held
+    from .memory.measure.tracking import track
     from .memory.profiler import profile
-    from .memory.tracking import track
-    from .runtime.detect import detect
+    from .runtime.hardware.detect import detect
     from .runtime.launch import launch
 
 __version__ = "0.1.0"
@@ -59,13 +59,13 @@ __all__ = [
 ]
 
 _HOMES = {
-    "detect": "runtime.detect",
+    "detect": "runtime.hardware.detect",
     "launch": "runtime.launch",
     "read": "data.corpus",
     "read_dialogues": "data.dialogues",
-    "track": "memory.tracking",
-    "held": "memory.holders",
-    "clear_traceback": "memory.holders",
+    "track": "memory.measure.tracking",
+    "held": "memory.measure.holders",
+    "clear_traceback": "memory.measure.holders",
     "finetune": "api.finetune",
     "train": "api.train",
     "load": "api.loading",
@@ -74,7 +74,7 @@ _HOMES = {
     "open_run": "api.loading",
     "selftest": "api.selftest",
     "Run": "api.run",
-    "plan": "memory.planner",
+    "plan": "memory.forecast.planner",
     "profile": "memory.profiler",
 }
 

@@ -103,7 +103,7 @@ def _python_manual() -> object:
 
 def _quicker(device: str | None, out: str | None) -> dict[str, object]:
     """Return the settings that save a CPU's time. A run that has already begun keeps those that it had."""
-    from .runtime.choice import choose_runtime
+    from .runtime.hardware.choice import choose_runtime
 
     if out is not None:
         with suppress(Error):  # there is no run yet

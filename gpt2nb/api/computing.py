@@ -4,10 +4,10 @@ from collections.abc import Callable, Iterator
 from typing import TypeVar
 
 from ..generation.decode import random_seed
-from ..generation.placing import placed
+from ..generation.device import placed
 from ..model.base import CausalModel
 from ..runtime.backends import needs_worker
-from ..runtime.choice import choose_backend
+from ..runtime.hardware.choice import choose_backend
 from ..runtime.launch import run_on
 from ..runtime.worker import Worker
 from ..widgets.progress import counting

@@ -10,17 +10,17 @@ from ..data.dialogues import Dialogues
 from ..data.loading import Data, fingerprint, load_data
 from ..errors import STOPPED_BEFORE_TRAINING, Error, notice, stoppable
 from ..files import Name
-from ..memory.planner import refuse_what_cannot_fit
+from ..memory.forecast.planner import refuse_what_cannot_fit
 from ..model.config import Config
 from ..model.hub import local_folder
 from ..runs.description import Description, Source
-from ..runtime.choice import choose_backend
+from ..runtime.hardware.choice import choose_backend
 from ..settings import DIALOGUE, Resolved, Settings
+from ..training.defaults import for_these_rows, for_this_model
 from ..training.text_job import TextJob
-from ..training.text_settings import for_these_rows, for_this_model
-from .examples import Prepared, is_small, prepare, preview
 from .language_model import LanguageModel
 from .model_source import find_model
+from .prepare import Prepared, is_small, prepare, preview
 from .recorder import OnEvent
 from .run import Inputs, Run
 from .trainer import Trainer, find_run

@@ -11,23 +11,23 @@ from typing import Any
 import numpy as np
 import torch
 
+from ..batching.tokens import encode_long, tokenize
+from ..batching.turn_format import History, TurnFormat
 from ..data.corpus import read
 from ..data.loading import Data, is_a_path
-from ..data.tokens import encode_long, tokenize
-from ..data.turn_format import History, TurnFormat
 from ..display import Card, Shown, counted, size
 from ..errors import STOPPED_SAVING, Error, notice, stoppable
 from ..files import Name
 from ..generation import asking, inside, scoring
 from ..generation.chat import Conversation, answer, sentences
 from ..generation.decode import ROWS_AT_ONCE, Prompt, joined, require_feasible, write
-from ..generation.placing import last_read, placed
+from ..generation.device import last_read, placed
 from ..generation.reply_options import format_for, reply_options
 from ..generation.sampling import PLAIN, Sampling
 from ..model.base import CausalModel
 from ..model.folder import model_files, save_folder
 from ..model.grow import add_new_tokens
-from ..model.outline import shapes_of
+from ..model.meta import shapes_of
 from ..tokenizer import Tokenizer
 from .computing import computed
 from .sharing import Provenance, companions, destination, saved_dtype

@@ -16,7 +16,7 @@ from ..runs.checkpoints import Checkpoint
 from ..runs.folder import RunFolder, is_run_folder
 from ..setting_checks import checked
 from ..tokenizer import Tokenizer
-from ..tokenizer_files import DEFINITION, VOCABULARIES
+from ..tokenizer.files import DEFINITION, VOCABULARIES
 from .language_model import LanguageModel
 from .run import Run, model_in
 from .sharing import Provenance

@@ -5,10 +5,10 @@ from contextlib import suppress
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 
-from ..data.templated import TemplateFormat, turn_format
+from ..batching.templated import TemplateFormat, turn_format
 from ..errors import Error, notice
 from ..files import Name
-from ..memory.random_job import describe
+from ..memory.forecast.random_job import describe
 from ..model.config import PUBLISHED, Config
 from ..model.folder import ADAPTER_CONFIG, read_config
 from ..model.grow import missing_tokens
@@ -20,7 +20,7 @@ from ..runs.weights import model_folder, sound_description
 from ..settings import Settings
 from ..tokenizer import Tokenizer
 from ..training.text_job import StartingWeights
-from .base_model import fingerprint_of
+from .evaluation.baseline import fingerprint_of
 from .language_model import LanguageModel
 from .loading import checkpoint_at, load
 from .run import Run

@@ -13,8 +13,8 @@ from ..errors import Error, stoppable
 from ..model.config import LARGEST, Config
 from ..model.gpt2 import GPT2
 from ..model.hub import fetch
-from ..model.outline import outline_of
-from ..runtime.host import inspect_host
+from ..model.meta import outline_of
+from ..runtime.hardware.host import inspect_host
 from ..tokenizer import Tokenizer
 from .language_model import LanguageModel
 

@@ -20,10 +20,10 @@ from ..runs.folder import RunFolder
 from ..runs.held_out import HeldOut
 from ..runtime.worker import own_random_state
 from ..tokenizer import Tokenizer
-from .base_model import Load, as_before_training, began_on_the_hub, starting_model, without_adapter
-from .evaluation import Evaluation
-from .forgetting import forgotten
-from .judging import Exam, Score, judge
+from .evaluation.baseline import Load, as_before_training, began_on_the_hub, starting_model, without_adapter
+from .evaluation.evaluate import Exam, Score, judge
+from .evaluation.forgetting import forgotten
+from .evaluation.report import Evaluation
 from .language_model import LanguageModel
 from .sharing import Provenance, destination, write_adapter
 

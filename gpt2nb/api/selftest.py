@@ -18,13 +18,13 @@ import torch
 
 from ..display import Card, Shown, duration, size
 from ..errors import Error, Notice, stoppable
-from ..memory.planner import plan
+from ..memory.forecast.planner import plan
 from ..model.config import Config
 from ..model.gpt2 import GPT2
 from ..runs.folder import RunFolder
 from ..runtime.backends import Backend, needs_worker
-from ..runtime.choice import choose_backend
-from ..runtime.detect import detect
+from ..runtime.hardware.choice import choose_backend
+from ..runtime.hardware.detect import detect
 from ..runtime.tpu_free import backward_would_claim_tpu
 from ..runtime.worker import own_random_state
 from ..tensorfile import TensorFile

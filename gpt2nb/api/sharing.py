@@ -13,8 +13,8 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from ..data.templated import TemplateFormat, template_for, turn_format
-from ..data.turn_format import TurnFormat
+from ..batching.templated import TemplateFormat, template_for, turn_format
+from ..batching.turn_format import TurnFormat
 from ..errors import Error, notice
 from ..events import History
 from ..files import Content, Name, file_content, json_content
@@ -28,8 +28,8 @@ from ..runs.description import Description
 from ..runs.folder import owning_run
 from ..settings import DIALOGUE
 from ..tokenizer import Tokenizer
-from ..tokenizer_files import CONFIG as TOKENIZER_CONFIG
-from ..tokenizer_files import GENERATION, TEMPLATE
+from ..tokenizer.files import CONFIG as TOKENIZER_CONFIG
+from ..tokenizer.files import GENERATION, TEMPLATE
 
 _SEAL = "\n<!-- gpt2nb wrote this card, and will not replace it once it is edited. {} -->\n"
 _SEAL_DIGITS = 16

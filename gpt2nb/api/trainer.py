@@ -10,8 +10,8 @@ from ..display import Shown
 from ..errors import Error, Interrupted, OutOfMemory, notice
 from ..events import History
 from ..files import Name
-from ..memory.planner import planned_jobs, step_seconds
-from ..memory.timing import Expectation
+from ..memory.forecast.planner import planned_jobs, step_seconds
+from ..memory.forecast.timing import Expectation
 from ..runs import disks, lock
 from ..runs.checkpoints import Checkpoint
 from ..runs.description import Description, Identity
@@ -30,7 +30,7 @@ from ..training.module_job import ModuleJob
 from ..training.text_job import TextJob
 from ..widgets.progress import show, show_finished, watching
 from ..widgets.view import Subject
-from .forgetting import rows_to_replay
+from .evaluation.forgetting import rows_to_replay
 from .loading import load
 from .recorder import OnEvent, Recorder
 from .run import Inputs, Run

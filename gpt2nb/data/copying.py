@@ -10,8 +10,8 @@ import numpy as np
 
 from ..display import counted, html_text
 from ..errors import Error
-from .decoding import END
 from .notes import excerpt
+from .read.decoding import END
 
 MIN_WORDS = 8
 

@@ -12,14 +12,15 @@ from typing import Any
 
 from ..display import Card, MiB, Shown, counted, size
 from ..errors import Error, stoppable
-from ..tokenizer_files import END_OF_TEXT
-from . import cache, decoding, fields
+from ..tokenizer.files import END_OF_TEXT
+from . import cache
 from .copying import MIN_WORDS, Copying, find_copies
-from .decoding import END
-from .documents import DocumentReader
-from .formats import FORMATS
 from .notes import Notes, Preview, announce, example_rows, excerpt, learned, listed, unknown_markers
-from .sources import Source, find
+from .read import columns, decoding
+from .read.decoding import END
+from .read.documents import DocumentReader
+from .read.formats import FORMATS
+from .read.sources import Source, find
 
 BLOCK = MiB
 IN_MEMORY = 16 * MiB  # the most bytes of documents that a corpus keeps in memory
@@ -102,7 +103,7 @@ def read(
         raise Error(f'The separator must be the text between records, such as "\\n" or "\\n---\\n", not {separator!r}.')
     if isinstance(column, bool) or not isinstance(column, str | int | None):
         raise Error(f"column takes the name or number of one column, not {column!r}. Join several with template=.")
-    if template is not None and not (isinstance(template, str) and fields.placeholders(template) and column is None):
+    if template is not None and not (isinstance(template, str) and columns.placeholders(template) and column is None):
         raise Error('template takes a text with columns in braces, such as "{title}: {body}", in place of column=.')
     corpus = read_quietly(source, template or column, separator, encoding)
     announce(corpus._facts["notes"] + unknown_markers(corpus._blocks(), [END_OF_TEXT], corpus.name))

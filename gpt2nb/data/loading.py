@@ -10,9 +10,9 @@ from ..errors import notice
 from ..tokenizer import Tokenizer
 from .corpus import Corpus, read_quietly
 from .dialogues import Dialogues, holds_dialogues, read_dialogues
-from .formats import FORMATS
 from .notes import announce, unknown_markers
-from .sources import has_splits
+from .read.formats import FORMATS
+from .read.sources import has_splits
 
 Data = Corpus | Dialogues
 

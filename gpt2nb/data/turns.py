@@ -7,9 +7,9 @@ from itertools import dropwhile, groupby
 from typing import Any
 
 from ..errors import Error
-from .decoding import cleaned, utf8
-from .fields import Row, as_text, is_scalar, trimmed
 from .notes import Notes
+from .read.columns import Row, as_text, is_scalar, trimmed
+from .read.decoding import cleaned, utf8
 
 BOTS = frozenset({"assistant", "bot", "chatbot", "gpt", "chatgpt", "ai", "model", "agent"})
 USERS = frozenset({"user", "human", "customer", "prompter"})

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 from ..errors import notice
 from ..tokenizer import Tokenizer, spelled
-from ..tokenizer_files import END_OF_TEXT
+from ..tokenizer.files import END_OF_TEXT
 from .corpus import Corpus
 from .loading import Data
 from .merges import learn_merges

@@ -6,10 +6,10 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ..data.turn_format import BOT, History, Part, Reply, TurnFormat
+from ..batching.turn_format import BOT, History, Part, Reply, TurnFormat
 from ..errors import Error
 from ..model.base import CausalModel
-from ..reasoning import AnswerStream
+from ..tokenizer.reasoning import AnswerStream
 from .chat import reply_prompt, with_room_for_history
 from .decode import ROWS_AT_ONCE, joined, write
 from .sampling import Sampling

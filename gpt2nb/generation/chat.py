@@ -3,13 +3,13 @@
 from collections.abc import Callable, Generator, Iterable, Sequence
 from dataclasses import replace
 
-from ..data.turn_format import BOT, History, Part, TurnFormat
+from ..batching.turn_format import BOT, History, Part, TurnFormat
 from ..display import Card, Shown
 from ..errors import Error
 from ..model.base import CausalModel
-from ..reasoning import AnswerStream
-from .cache import Prefix
+from ..tokenizer.reasoning import AnswerStream
 from .decode import Prompt, joined, write
+from .kv_cache import Prefix
 from .sampling import Sampling
 from .scoring import reply_score
 

@@ -15,7 +15,7 @@ from torch import Tensor, nn
 
 from ..model.base import CausalModel
 from ..model.gpt2 import MLP, Attention, Projection
-from ..runtime import kept
+from ..runtime import weight_cache
 
 Product = Callable[[Tensor], Tensor]
 Packer = Callable[[Tensor, Tensor | None], Product]
@@ -46,7 +46,7 @@ def decoding(module: CausalModel, rows: int, tokens: int, spare: int, precision:
     if not pack and not works(_onednn):
         yield module
         return
-    packed: dict[str, Product] = kept.with_weights_of(module).setdefault(pack, {}) if pack else {}
+    packed: dict[str, Product] = weight_cache.with_weights_of(module).setdefault(pack, {}) if pack else {}
 
     def product(name: str, weight: Tensor, bias: Tensor | None) -> Product:
         weight = weight.detach()
@@ -86,7 +86,7 @@ def _choose_packer(module: CausalModel, rows: int, tokens: int, spare: int, prec
     if rows >= _PACK_FROM_ROWS and tokens >= _PACK_FROM_TOKENS:
         packers.append(_onednn_packed)
     has_room = spare > _ROOM_TO_PACK * sum(each.nbytes for each in module.parameters())
-    return next((each for each in packers if (has_room or kept.holds(module, each)) and works(each)), None)
+    return next((each for each in packers if (has_room or weight_cache.holds(module, each)) and works(each)), None)
 
 
 def _unchanged(x: Tensor) -> Tensor:

@@ -11,7 +11,7 @@ from ..display import MiB, counted
 from ..errors import Error
 from ..model.base import CausalModel
 from ..tokenizer import CUT, Tokenizer
-from .cache import Feed, KVCache, OwnCaches, Prefix, cache_for
+from .kv_cache import Feed, KVCache, OwnCaches, Prefix, cache_for
 from .sampling import Sampling
 
 ROWS_AT_ONCE = 16

@@ -7,8 +7,8 @@ import torch
 
 from ..model.base import CausalModel
 from ..tokenizer import Tokenizer
-from .cache import Feed, cache_for
 from .decode import ROWS_AT_ONCE, allowed
+from .kv_cache import Feed, cache_for
 
 
 @torch.no_grad()

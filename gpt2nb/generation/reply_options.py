@@ -3,8 +3,8 @@
 from datetime import date
 from typing import Any
 
-from ..data.templated import turn_format
-from ..data.turn_format import History, TurnFormat
+from ..batching.templated import turn_format
+from ..batching.turn_format import History, TurnFormat
 from ..errors import Error, notice
 from ..model.config import Config
 from ..tokenizer import Tokenizer

@@ -10,8 +10,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ..data.rows import Rows
-from ..data.turn_format import BOT, History, Part, Reply, TurnFormat
+from ..batching.rows import Rows
+from ..batching.turn_format import BOT, History, Part, Reply, TurnFormat
 from ..errors import Error
 from ..model.base import CausalModel
 from ..model.loss import chunked_loss

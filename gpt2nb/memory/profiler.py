@@ -6,7 +6,7 @@ from dataclasses import replace
 from typing import Any
 
 from ..errors import Error, stoppable
-from ..runtime.host import returning_freed_memory
+from ..runtime.hardware.host import returning_freed_memory
 from ..runtime.launch import run_on
 from ..runtime.tpu_free import TpuFree
 from ..runtime.worker import Worker, own_random_state
@@ -14,15 +14,15 @@ from ..training.job import Job
 from ..training.module_job import ModuleJob
 from ..training.objectives import Loss
 from ..training.step import Stepper
-from .allocations import block_of, child_of
-from .lines import current_place
-from .measured import Profile
-from .naive import attention_kernel
+from .forecast.naive import attention_kernel
+from .forecast.planner import job_for
+from .forecast.plans import Plan, title_of
+from .forecast.random_job import habits_of
+from .measure.allocations import block_of, child_of
+from .measure.lines import current_place
+from .measure.profile import Profile
+from .measure.steps import LargestFirst, tracker_of
 from .parts import STEP_PARTS
-from .planner import job_for
-from .plans import Plan, title_of
-from .random_job import habits_of
-from .steps import LargestFirst, tracker_of
 
 
 @stoppable()

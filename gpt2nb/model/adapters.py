@@ -19,8 +19,8 @@ from .folder import ADAPTER_CONFIG, ADAPTER_WEIGHTS, BASE, CONFIG, EXTRAS, first
 from .frozen import Frozen, widened_layer
 from .grow import grow_vocabulary
 from .lora import add_correction
-from .outline import outline_of
-from .stored import HEAD, Stored, are_equal, our_name, read_weights, stored_weights
+from .meta import outline_of
+from .weight_files import HEAD, Stored, are_equal, our_name, read_weights, stored_weights
 
 # peft's names for its tensors
 _PREFIX = "base_model.model."

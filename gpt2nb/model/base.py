@@ -15,7 +15,7 @@ from torch import Tensor, nn
 from ..errors import Error
 from ..tokenizer import IGNORED
 from .config import Config
-from .matrix import LONGEST_SUM, Matrix, frozen_product
+from .quantize import LONGEST_SUM, Matrix, frozen_product
 
 
 class LayerCache(Protocol):

@@ -10,7 +10,7 @@ from ..errors import Error
 from ..files import MALFORMED, Content, damaged, json_content, replace_files
 from ..tensorfile import tensor_content
 from ..tokenizer import Tokenizer
-from ..tokenizer_files import DEFINITION, SETTINGS, VOCABULARIES
+from ..tokenizer.files import DEFINITION, SETTINGS, VOCABULARIES
 from .base import CausalModel
 from .config import Config, kind_of, read_json
 from .frozen import plain_weights

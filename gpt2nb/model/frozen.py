@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from ..tensorfile import Deferred
 from .base import CausalModel
 from .gpt2 import Projection
-from .matrix import Matrix, frozen_product
+from .quantize import Matrix, frozen_product
 
 PARTS = ("weight", "bias", "scales", "levels", "merged_a", "merged_b")
 """The tensors of a `Frozen` layer that a file may hold."""

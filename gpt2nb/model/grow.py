@@ -11,7 +11,7 @@ from ..tokenizer import Tokenizer
 from .base import CausalModel
 from .config import Config
 from .gpt2 import GPT2, INITIAL_STD, ChoiceHead
-from .matrix import Matrix
+from .quantize import Matrix
 
 
 @torch.no_grad()

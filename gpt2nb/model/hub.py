@@ -9,7 +9,7 @@ from pathlib import Path, PurePosixPath
 
 from ..errors import Error, did_you_mean, stoppable
 from ..files import Name
-from ..tokenizer_files import DEFINITION, SETTINGS, VOCABULARIES
+from ..tokenizer.files import DEFINITION, SETTINGS, VOCABULARIES
 from .config import PUBLISHED, Config
 from .folder import ADAPTER_CONFIG, ADAPTER_WEIGHTS, BASE, CONFIG, EXTRAS, WEIGHT_FILES, read_config, shard_names
 

@@ -13,8 +13,8 @@ from torch import Tensor
 
 from ..tokenizer import IGNORED
 from .lora import NewRows
-from .matrix import LONGEST_SUM, compute_dtype, without_autocast
 from .output import output_layer
+from .quantize import LONGEST_SUM, compute_dtype, without_autocast
 
 
 def chunked_loss(

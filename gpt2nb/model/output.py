@@ -6,7 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from .matrix import LONGEST_SUM, Matrix, is_in_host_memory, side_by_side
+from .quantize import LONGEST_SUM, Matrix, is_in_host_memory, side_by_side
 
 _ALIGNMENT = 64  # tensor cores need multiples of 8 and do best with 64, and GPT-2's vocabulary is odd
 _CPU_TILE = 256  # ids a thread

@@ -23,9 +23,9 @@ from .folder import WEIGHT_FILES, read_config
 from .frozen import PARTS, Frozen, matrices
 from .gpt2 import Projection
 from .hf import Adapted
-from .outline import plain_outline, shapes_of
-from .proof import blocks_to_prove, prove
-from .stored import HEAD, Stored, are_equal, by_our_names, stored_tensors, stored_weights
+from .meta import plain_outline, shapes_of
+from .parity import blocks_to_prove, prove
+from .weight_files import HEAD, Stored, are_equal, by_our_names, stored_tensors, stored_weights
 
 _WIDE_SHARE = 0.5  # of the machine's memory, up to which a model is used in fp32
 _SECONDS_BEFORE_A_BAR = 10

@@ -9,8 +9,8 @@ from torch import Tensor
 from ..tokenizer import Tokenizer
 from .base import CausalModel
 from .folder import read_config
-from .outline import outline_of
-from .stored import stored_weights
+from .meta import outline_of
+from .weight_files import stored_weights
 
 _ALIKE = 0.1
 """Rows are alike if they are closer than this share of a usual row's distance from the mean. SmolLM2's turn tokens

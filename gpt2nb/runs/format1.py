@@ -7,9 +7,9 @@ from typing import Any
 
 import numpy as np
 
-from ..data.batches import held_out
-from ..data.split import Span, continues, first_turns, spans_of
-from ..data.tokens import Tokens
+from ..batching.batches import held_out
+from ..batching.split import Span, continues, first_turns, spans_of
+from ..batching.tokens import Tokens
 from ..data.turns import Dialogue
 from ..events import Event, read_events
 from .fingerprints import UNKNOWN, of_json

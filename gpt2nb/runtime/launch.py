@@ -18,7 +18,7 @@ from ..errors import Error, OutOfMemory, stoppable
 from . import pickling
 from .backends import Backend
 from .child import LaunchConfig
-from .choice import choose_backend
+from .hardware.choice import choose_backend
 from .placement import move
 from .pool import WorkerPool
 from .worker import Link, Worker

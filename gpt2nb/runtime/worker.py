@@ -18,7 +18,7 @@ from torch.utils.data import Dataset, IterableDataset, Subset
 from ..errors import Error
 from . import placement
 from .gradients import GradientSum
-from .host import resident_peak
+from .hardware.host import resident_peak
 from .pickling import from_bytes, to_bytes
 
 T = TypeVar("T")

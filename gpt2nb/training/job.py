@@ -10,7 +10,7 @@ from contextlib import AbstractContextManager
 from dataclasses import dataclass, replace
 from typing import NamedTuple, TypeVar
 
-from ..data.batches import Examples
+from ..batching.batches import Examples
 from ..errors import Error
 from ..events import Event
 from ..files import Content

@@ -7,18 +7,18 @@ from contextlib import closing
 from dataclasses import replace
 from typing import Any, NamedTuple
 
-from ..data.batches import Order
+from ..batching.batches import Order
 from ..errors import Error
 from ..events import Event
 from ..runs.checkpoints import Checkpoint, Score
 from ..runs.folder import RunFolder
 from ..runs.saving import Saver, Snapshot
 from ..runs.state import TrainState
-from ..runtime.host import return_holes_above, returning_freed_memory
+from ..runtime.hardware.host import return_holes_above, returning_freed_memory
 from ..runtime.worker import Worker
+from .checkpointer import Keeper
 from .clock import Clock
 from .job import Job
-from .keeper import Keeper
 from .schedule import SavePolicy, validation_due
 from .step import Signals, Stepper, StepResult
 

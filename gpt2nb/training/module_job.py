@@ -11,16 +11,16 @@ from torch import nn
 from torch.nn.parameter import is_lazy
 from torch.utils.data import DataLoader, IterableDataset, default_collate
 
-from ..data.batches import DatasetExamples, held_out
-from ..data.split import VALIDATION_SHARE
+from ..batching.batches import DatasetExamples, held_out
+from ..batching.split import VALIDATION_SHARE
 from ..errors import Error
 from ..model.state import has_own_format, stored_state, trainable
 from ..runs import weights
 from ..runs.checkpoints import Checkpoint
 from ..runs.disks import Sizes
 from ..runs.state import TrainState
-from ..runtime.choice import choose_backend
-from ..runtime.hardware import Runtime
+from ..runtime.hardware.choice import choose_backend
+from ..runtime.hardware.machine import Runtime
 from ..runtime.placement import copy_on_cpu
 from ..runtime.worker import Worker, own_random_state
 from ..settings import DIALOGUE, Settings, resolve

@@ -10,12 +10,12 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from ..data.batches import Choices, Examples, TextBatch
+from ..batching.batches import Choices, Examples, TextBatch
 from ..errors import Error
 from ..model.base import CausalModel, LayerCache
 from ..model.lora import NewRows, new_rows, write_new_rows
 from ..model.loss import chunked_loss, lookup
-from ..model.matrix import compute_dtype
+from ..model.quantize import compute_dtype
 from ..model.state import has_batch_norm
 from ..runtime.worker import Worker
 from ..settings import Resolved

@@ -13,7 +13,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ..data.batches import Examples
+from ..batching.batches import Examples
 from ..tokenizer import IGNORED
 
 SIZE = 4096  # tokens in a draw

@@ -12,7 +12,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ..data.batches import PADDING, Examples, micro_batches
+from ..batching.batches import PADDING, Examples, micro_batches
 from ..display import MiB
 from ..runtime.worker import Worker
 from ..settings import Resolved

@@ -8,9 +8,9 @@ from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
 from pathlib import Path
 
-from ..data.batches import Examples
-from ..data.replay import WithReplay
-from ..data.rows import Rows, rows_of_ids
+from ..batching.batches import Examples
+from ..batching.replay import WithReplay
+from ..batching.rows import Rows, rows_of_ids
 from ..errors import Error
 from ..files import Content, Name
 from ..generation.chat import Conversation, answer
@@ -24,7 +24,7 @@ from ..model.frozen import Frozen, quantize, widen
 from ..model.grow import grow_into
 from ..model.hub import HubModel, fetch
 from ..model.lora import add_lora, freeze_embeddings, write_new_rows
-from ..model.outline import shapes_of
+from ..model.meta import shapes_of
 from ..model.reading import Place, load_module
 from ..runs import weights
 from ..runs.checkpoints import Checkpoint

@@ -3,7 +3,7 @@
 import os
 from collections.abc import Mapping
 
-from ..memory.plans import Plan
+from ..memory.forecast.plans import Plan
 from ..training.module_job import ModuleJob
 
 _ONLY_OF_TRAIN = ("collate", "optimizer", "schedule", "metrics", "best")

@@ -10,7 +10,7 @@ import numpy as np
 
 from ..display import GiB, KiB, MiB, shortened
 from ..events import Event, History
-from ..memory.measured import Profile
+from ..memory.measure.profile import Profile
 from ..memory.parts import COLOURS, fine_size
 
 # The colours of lines. Neither is the colour of a memory part.

@@ -14,8 +14,8 @@ def memory(line: str, cell: str) -> object:
     from IPython.core.getipython import get_ipython
     from IPython.display import display
 
-    from ..memory.allocations import Place
-    from ..memory.tracking import tracked
+    from ..memory.measure.allocations import Place
+    from ..memory.measure.tracking import tracked
 
     name, budget = _arguments(line)
     shell = get_ipython()

@@ -10,18 +10,18 @@ import ipywidgets
 
 from ..display import html_text
 from ..errors import Error, stoppable
-from ..memory.changes import QUANTIZING_COSTS, Change, has_own_optimizer
-from ..memory.holders import variables_of
-from ..memory.machines import MACHINES, machine_key
-from ..memory.naive import habits
+from ..memory.forecast.changes import QUANTIZING_COSTS, Change, has_own_optimizer
+from ..memory.forecast.machines import MACHINES, machine_key
+from ..memory.forecast.naive import habits
+from ..memory.forecast.planner import job_for
+from ..memory.forecast.plans import Plan
+from ..memory.forecast.random_job import random_job, with_width
+from ..memory.forecast.timing import about
+from ..memory.measure.holders import variables_of
 from ..memory.parts import bars, fine_size
-from ..memory.planner import job_for
-from ..memory.plans import Plan
 from ..memory.profiler import measure
-from ..memory.random_job import random_job, with_width
-from ..memory.timing import about
 from ..model.config import PUBLISHED
-from ..runtime.hardware import Runtime
+from ..runtime.hardware.machine import Runtime
 from ..setting_checks import QUANTIZATIONS
 from ..settings import PLANNED, Settings, as_arguments
 from ..training.module_job import ModuleJob

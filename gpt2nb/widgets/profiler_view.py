@@ -8,7 +8,7 @@ from torch import nn
 
 from ..display import html_text
 from ..errors import Error
-from ..memory.measured import Profile
+from ..memory.measure.profile import Profile
 from ..memory.parts import COLOURS, fine_size
 from ..memory.profiler import profile
 from .charts import blocks_chart, timeline_chart

@@ -3,10 +3,10 @@
 import pytest
 
 import gpt2nb
+from gpt2nb.batching.split import choose_held_out, dialogues_in, the_rest
 from gpt2nb.data.corpus import Corpus
 from gpt2nb.data.dialogues import Dialogues, read_dialogues
 from gpt2nb.data.loading import load_data
-from gpt2nb.data.split import choose_held_out, dialogues_in, the_rest
 from gpt2nb.errors import Notice
 
 pytestmark = pytest.mark.filterwarnings("error::gpt2nb.errors.Notice")

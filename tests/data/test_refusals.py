@@ -6,8 +6,8 @@ import zipfile
 
 import pytest
 
-from gpt2nb.data import decoding, json_records
 from gpt2nb.data.corpus import read
+from gpt2nb.data.read import decoding, json_records
 from gpt2nb.errors import Error
 
 REFUSED = [

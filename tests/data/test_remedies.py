@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 
 from gpt2nb import read, read_dialogues
-from gpt2nb.data import decoding
+from gpt2nb.data.read import decoding
 from gpt2nb.errors import Error
 
 pytestmark = pytest.mark.filterwarnings("ignore::gpt2nb.errors.Notice")

@@ -5,14 +5,14 @@ import re
 
 import pytest
 
-from gpt2nb.api.examples import preview
+from gpt2nb.api.prepare import preview
+from gpt2nb.batching.rows import make_rows
+from gpt2nb.batching.split import choose_held_out
+from gpt2nb.batching.tokens import tokenize
+from gpt2nb.batching.turn_format import TurnFormat
 from gpt2nb.data.corpus import read
 from gpt2nb.data.dialogues import read_dialogues
 from gpt2nb.data.loading import load_data, report_markers
-from gpt2nb.data.rows import make_rows
-from gpt2nb.data.split import choose_held_out
-from gpt2nb.data.tokens import tokenize
-from gpt2nb.data.turn_format import TurnFormat
 from gpt2nb.tokenizer import IGNORED
 
 pytestmark = pytest.mark.filterwarnings("error::gpt2nb.errors.Notice")

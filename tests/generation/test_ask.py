@@ -6,7 +6,7 @@ import torch
 
 import gpt2nb
 from gpt2nb import cli
-from gpt2nb.data.turn_format import History, Reply
+from gpt2nb.batching.turn_format import History, Reply
 from gpt2nb.generation import asking
 
 QUESTIONS = [f"{'is it ' * (number % 3)}a {animal}?" for number, animal in enumerate(tiny.ANIMALS * 4)]

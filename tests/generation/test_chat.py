@@ -7,9 +7,9 @@ import torch
 import torch.nn.functional as F
 
 import gpt2nb
-from gpt2nb.data.ranking import Distractors
-from gpt2nb.data.rows import make_rows
-from gpt2nb.data.turn_format import History, Reply, TurnFormat
+from gpt2nb.batching.distractors import Distractors
+from gpt2nb.batching.rows import make_rows
+from gpt2nb.batching.turn_format import History, Reply, TurnFormat
 from gpt2nb.runtime.worker import Worker
 from gpt2nb.settings import Settings, resolve
 from gpt2nb.training.objectives import NextTokenAndChoice

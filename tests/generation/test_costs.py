@@ -4,7 +4,7 @@ import pytest
 import tiny
 
 import gpt2nb
-from gpt2nb.generation import cache, decode, scoring
+from gpt2nb.generation import decode, kv_cache, scoring
 
 
 def shapes_read(model):
@@ -27,8 +27,8 @@ def test_long_prompts_go_in_smaller_batches_and_give_the_same_texts(monkeypatch)
 def test_room_for_a_long_text_is_not_set_aside_at_once(monkeypatch):
     model = tiny.model(n_positions=2**15)
     rooms = []
-    begin = cache.KVCache.start
-    monkeypatch.setattr(cache.KVCache, "start", lambda self, *args: rooms.append(self.room) or begin(self, *args))
+    begin = kv_cache.KVCache.start
+    monkeypatch.setattr(kv_cache.KVCache, "start", lambda self, *args: rooms.append(self.room) or begin(self, *args))
     next(model.stream("a", max_new_tokens=30_000, seed=0))
     assert rooms[0] < 2000
 
@@ -46,7 +46,7 @@ def test_a_long_window_is_scored_in_bounded_parts(monkeypatch):
 def test_a_long_text_gets_the_ids_that_it_would_get_at_once(monkeypatch):
     model = tiny.model()
     wanted = model.perplexity(tiny.TEXT[0])
-    monkeypatch.setattr("gpt2nb.data.tokens.CHUNK", 50)
+    monkeypatch.setattr("gpt2nb.batching.tokens.CHUNK", 50)
     assert model.perplexity(tiny.TEXT[0]) == wanted == model.perplexity(tiny.TEXT)
 
 

@@ -7,11 +7,12 @@ import tiny
 import torch
 
 import gpt2nb
-from gpt2nb.generation import cpu_kernels, placing
+from gpt2nb.generation import cpu_kernels
+from gpt2nb.generation import device as placing
 from gpt2nb.generation.decode import Prompt, joined, write
 from gpt2nb.generation.sampling import Sampling
-from gpt2nb.runtime import kept
-from gpt2nb.runtime.host import Host
+from gpt2nb.runtime import weight_cache
+from gpt2nb.runtime.hardware.host import Host
 
 GREEDY = {"temperature": 0, "max_new_tokens": 12, "device": "cpu"}
 needs_fbgemm = pytest.mark.skipif("fbgemm" not in torch.backends.quantized.supported_engines, reason="needs fbgemm")
@@ -67,10 +68,10 @@ def test_fp16_weights_are_packed_once_until_they_change_or_training_begins(packi
     assert len(packings) == 9
     model.module.transformer.h[0].mlp.c_proj.weight.data.neg_()
     assert exact != model.generate("the owl", precision="fp16", **GREEDY) == model.generate("the owl", **GREEDY)
-    assert len(packings) == 18 and kept.holds(model.module, cpu_kernels._fbgemm_fp16)
+    assert len(packings) == 18 and weight_cache.holds(model.module, cpu_kernels._fbgemm_fp16)
     pickle.dumps(model)
     tiny.finetune(steps=1)
-    assert not kept.holds(model.module, cpu_kernels._fbgemm_fp16)
+    assert not weight_cache.holds(model.module, cpu_kernels._fbgemm_fp16)
 
 
 @needs_fbgemm

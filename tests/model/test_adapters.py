@@ -10,7 +10,7 @@ import torch
 import torch.nn.functional as F
 
 import gpt2nb
-from gpt2nb.data.batches import TextBatch
+from gpt2nb.batching.batches import TextBatch
 from gpt2nb.model.lora import new_rows
 from gpt2nb.settings import Settings, resolve
 from gpt2nb.training.text_job import text_objective

@@ -11,8 +11,8 @@ import torch
 
 import gpt2nb
 from gpt2nb.display import GiB
-from gpt2nb.model import matrix, reading
-from gpt2nb.model.matrix import Matrix, frozen_product, nf4_levels
+from gpt2nb.model import quantize, reading
+from gpt2nb.model.quantize import Matrix, frozen_product, nf4_levels
 from gpt2nb.tensorfile import TensorFile
 
 IDS = torch.arange(90, 120).view(2, 15)
@@ -67,7 +67,7 @@ def test_quantising_rounds_to_the_nearest_in_each_group(kind, error, bits):
 @pytest.mark.parametrize("kind", BITS)
 def test_a_product_in_tiles_equals_the_plain_one_and_keeps_no_wide_copy(kind, monkeypatch):
     rows = 5
-    monkeypatch.setattr(matrix, "_CPU_TILE", 3 * 128)
+    monkeypatch.setattr(quantize, "_CPU_TILE", 3 * 128)
     held = Matrix(torch.randn(20, 128).bfloat16())
     held = held.quantized(kind) if kind else held
     inputs = x, a, b = [torch.randn(shape, requires_grad=True) for shape in ((rows, 128), (128, 2), (2, 20))]

@@ -17,9 +17,9 @@ import torch.nn.functional as F
 from safetensors.torch import load_file, save_file
 
 import gpt2nb
-from gpt2nb.data.batches import TextBatch
-from gpt2nb.data.rows import rows_of_ids
-from gpt2nb.data.turn_format import History
+from gpt2nb.batching.batches import TextBatch
+from gpt2nb.batching.rows import rows_of_ids
+from gpt2nb.batching.turn_format import History
 from gpt2nb.display import html_text
 from gpt2nb.generation.asking import choice_losses
 from gpt2nb.generation.decode import Prompt, joined, write

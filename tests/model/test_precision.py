@@ -8,10 +8,10 @@ from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import gpt2nb
-from gpt2nb.generation import replay
-from gpt2nb.generation.cache import Feed, KVCache
+from gpt2nb.generation import cuda_graph
+from gpt2nb.generation.kv_cache import Feed, KVCache
 from gpt2nb.model.loss import chunked_loss
-from gpt2nb.runtime import kept
+from gpt2nb.runtime import weight_cache
 
 
 def far_from_zero(vocabulary):
@@ -113,14 +113,14 @@ def test_a_recording_is_used_only_if_it_proves_itself(error, used, monkeypatch):
             raise RuntimeError("operation not permitted when stream is capturing")
         return lambda x: replays.append(x) or 2 * x + error
 
-    monkeypatch.setattr(replay, "record", record)
-    step = replay.Replayed(lambda x: 2 * x)
+    monkeypatch.setattr(cuda_graph, "record", record)
+    step = cuda_graph.Replayed(lambda x: 2 * x)
     assert [step(torch.tensor(n)).item() for n in (1.0, 2.0, 3.0)] == [2, 4, 6] and (len(replays) == 3) == used
 
 
 def test_a_devices_copy_is_kept_until_the_weights_change_or_workers_start():
     def uploaded():
-        return kept.copy_on(net, torch.device("meta")).output_weight
+        return weight_cache.copy_on(net, torch.device("meta")).output_weight
 
     net = tiny.module(n_embd=64)
     first = uploaded()

@@ -42,8 +42,8 @@ def test_computing(call, monkeypatch):
 @pytest.mark.parametrize("call", ["repr(plan)", "plan._repr_html_()", "plan.prices()", "plan.alternatives", "held()"])
 def test_showing_memory(call, monkeypatch):
     plan = gpt2nb.plan("gpt2-xl", machine="colab-t4")
-    monkeypatch.setattr("gpt2nb.memory.plans.with_change", interrupt)
-    monkeypatch.setattr("gpt2nb.memory.holders._search", interrupt)
+    monkeypatch.setattr("gpt2nb.memory.forecast.plans.with_change", interrupt)
+    monkeypatch.setattr("gpt2nb.memory.measure.holders._search", interrupt)
     with pytest.raises(Interrupted, match="nothing was changed"):
         eval(call, {"plan": plan, "held": gpt2nb.held})
 

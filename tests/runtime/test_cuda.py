@@ -7,7 +7,7 @@ import tiny
 import torch
 
 import gpt2nb
-from gpt2nb.generation.replay import Replayed
+from gpt2nb.generation.cuda_graph import Replayed
 
 pytestmark = pytest.mark.cuda
 UNEVEN = {"data": tiny.RECORDS, "batch_size": 5, "context": 48}

@@ -10,10 +10,10 @@ import torch
 
 import gpt2nb
 from gpt2nb.api import trainer
-from gpt2nb.generation import placing
-from gpt2nb.runtime import choice, detect
+from gpt2nb.generation import device as placing
 from gpt2nb.runtime.backends import base
-from gpt2nb.runtime.host import Host
+from gpt2nb.runtime.hardware import choice, detect
+from gpt2nb.runtime.hardware.host import Host
 
 GiB = 2**30
 COLAB = {"COLAB_RELEASE_TAG": "release", "COLAB_TPU_1VM": ""}

@@ -9,7 +9,7 @@ import pytest
 import torch
 
 import gpt2nb
-from gpt2nb.runtime.choice import choose_backend
+from gpt2nb.runtime.hardware.choice import choose_backend
 
 pytestmark = pytest.mark.torchtpu
 

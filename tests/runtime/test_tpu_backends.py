@@ -17,7 +17,7 @@ import gpt2nb
 from gpt2nb.api import trainer
 from gpt2nb.generation.decode import Prompt, write
 from gpt2nb.generation.sampling import Sampling
-from gpt2nb.runtime.choice import choose_backend
+from gpt2nb.runtime.hardware.choice import choose_backend
 from gpt2nb.runtime.launch import run_on
 from gpt2nb.training.loop import run_job
 

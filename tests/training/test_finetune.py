@@ -9,10 +9,10 @@ import torch
 import torch.nn.functional as F
 
 import gpt2nb
-from gpt2nb.data.batches import Order
-from gpt2nb.data.rows import make_rows
-from gpt2nb.data.split import choose_held_out, the_rest
-from gpt2nb.data.tokens import tokenize
+from gpt2nb.batching.batches import Order
+from gpt2nb.batching.rows import make_rows
+from gpt2nb.batching.split import choose_held_out, the_rest
+from gpt2nb.batching.tokens import tokenize
 from gpt2nb.runs.state import TrainState
 from gpt2nb.training import updates
 from gpt2nb.training.optimizers import Adafactor

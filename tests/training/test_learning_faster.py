@@ -10,9 +10,9 @@ import torch
 import torch.nn.functional as F
 
 import gpt2nb
-from gpt2nb.data.rows import make_rows
-from gpt2nb.data.tokens import tokenize
-from gpt2nb.memory import timing
+from gpt2nb.batching.rows import make_rows
+from gpt2nb.batching.tokens import tokenize
+from gpt2nb.memory.forecast import timing
 from gpt2nb.training.shortlist import SIZE, Draw, Shortlist, sampled_loss
 
 VOCABULARY = 12000

@@ -15,14 +15,14 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 import gpt2nb
-from gpt2nb.data.ranking import Distractors
-from gpt2nb.data.rows import make_rows
-from gpt2nb.data.tokens import tokenize
-from gpt2nb.data.turn_format import TurnFormat
-from gpt2nb.generation import cache
+from gpt2nb.batching.distractors import Distractors
+from gpt2nb.batching.rows import make_rows
+from gpt2nb.batching.tokens import tokenize
+from gpt2nb.batching.turn_format import TurnFormat
+from gpt2nb.generation import kv_cache
 from gpt2nb.generation.decode import Prompt, write
 from gpt2nb.generation.sampling import Sampling
-from gpt2nb.model import loss, matrix
+from gpt2nb.model import loss, quantize
 from gpt2nb.model.config import PUBLISHED
 from gpt2nb.runtime.worker import HALF_TYPES, Worker
 from gpt2nb.settings import Settings, resolve
@@ -87,7 +87,7 @@ class MetaWorker(Worker):
     def autocast(self, precision):
         dtype = HALF_TYPES.get(precision, torch.float32)
         with pytest.MonkeyPatch.context() as patch, Autocast(dtype):
-            for module in (loss, matrix, objectives, cache):
+            for module in (loss, quantize, objectives, kv_cache):
                 patch.setattr(module, "compute_dtype", lambda _: dtype)
             yield
 

@@ -13,7 +13,7 @@ from typing import ClassVar
 import torch.distributed as distributed
 
 from ...display import counted
-from ..hardware import Runtime
+from ..hardware.machine import Runtime
 from ..worker import Worker
 from .group import in_group
 

@@ -15,7 +15,7 @@ from torch import Tensor
 from ...display import counted
 from ...errors import Error, notice
 from ..gradients import GradientSum
-from ..hardware import Runtime
+from ..hardware.machine import Runtime
 from ..worker import Worker
 from . import group
 from .base import Backend, Environment, Work, release_of

@@ -18,7 +18,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from ...errors import Error
 from ..gradients import GradientSum
-from ..hardware import Trouble
+from ..hardware.machine import Trouble
 from . import group
 from .base import Environment, Work, release_of
 from .tpu import TpuBackend, TpuWorker

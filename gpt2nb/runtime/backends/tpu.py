@@ -11,7 +11,7 @@ import torch
 
 from ...errors import Error
 from ...files import cache_folder
-from ..hardware import Trouble
+from ..hardware.machine import Trouble
 from ..worker import Worker
 from .base import Backend, Environment
 

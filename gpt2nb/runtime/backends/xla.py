@@ -18,7 +18,7 @@ from pathlib import Path
 import torch
 from torch import Tensor, nn
 
-from ..hardware import Trouble
+from ..hardware.machine import Trouble
 from .base import Environment, Work, release_of
 from .threads import ThreadRandom, keep_lines_whole
 from .tpu import TpuBackend, TpuWorker

@@ -1,0 +1,301 @@
+"""Preparing the data for one model: the split, the context, and the rows to train and validate on."""
+
+import json
+import math
+from collections import Counter
+from dataclasses import dataclass, replace
+from datetime import date
+
+import numpy as np
+
+from ..batching.dialogue_rows import are_single_exchanges, have_reasoning
+from ..batching.distractors import Distractors
+from ..batching.rows import Rows, make_rows, next_power_of_two
+from ..batching.split import Span, choose_held_out, dialogues_in, the_rest
+from ..batching.tokens import Tokens, tokenize
+from ..batching.turn_format import SEGMENT_TOKENS
+from ..data.corpus import Corpus
+from ..data.dialogues import Dialogues
+from ..data.loading import Data, report_markers, size_in_bytes
+from ..data.notes import Preview, announce, example_rows, excerpt, learned
+from ..data.turns import Dialogue
+from ..display import counted
+from ..errors import Error, notice
+from ..generation.reply_options import format_for
+from ..memory.forecast.random_job import with_head
+from ..model.base import CausalModel
+from ..model.config import Config
+from ..model.hub import fetch
+from ..model.untrained import untrained_tokens
+from ..runs import format1
+from ..runs.description import Description
+from ..runs.folder import RunFolder
+from ..runs.held_out import MOST_DIALOGUES, MOST_TOKENS, HeldOut, exchanges
+from ..settings import CONTEXT, SHORTEST_CONTEXT, Settings
+from ..tokenizer import Tokenizer
+from ..widgets.progress import tokenizing
+from .model_source import ModelSource
+
+_LONGEST_BY_CHOICE = 2048
+"""A longer document or dialogue is spread over several rows. Only a prompt and its reply make the context longer."""
+_ROWS_OF_SMALL_DATA = 64
+_CONTEXT_MULTIPLE = 64
+_SMALL_TEXT_BYTES = 10**5
+_SHOWN_PARTS = 16
+_SHOWN_CHARACTERS = 400
+_PROMPT_WORDS = 4
+_PROMPT_CHARACTERS = 40
+_LOSSES = {
+    "prompt": "context={context} is too short for {prompts}, whose middles are left out. {remedy}",
+    "ending": "context={context} is too short for {replies}, whose ends are not learned. {remedy}",
+    "history": "context={context} is too short for the oldest turns before {replies}, so those are left out there.",
+    "tools": "Did not learn {replies} after a tool's result, as this model's turn format has no place for the call.",
+    "reasoning": "Left out the reasoning of {replies}, since this model's turn format has no place for it.",
+}
+
+
+@dataclass(frozen=True, kw_only=True)
+class Prepared:
+    """The data as rows, and what was chosen on the way."""
+
+    training: Rows
+    validation: Rows
+    context: int
+    held_out: list[Span]
+    to_evaluate: HeldOut
+    config: Config
+    """The model's, with any head and tokens that this data adds."""
+    tokenizer: Tokenizer
+    prompt: str | bool
+    """The prompt for samples. True means samples with no prompt."""
+    prose_tokens: int = 0
+    """How many tokens there are, if the data is running text and not short records or dialogues."""
+    first_date: date
+    """The day on which the run began, for a chat template that writes it."""
+
+    def record(self) -> dict[str, str]:
+        """Return what a run must store, to make the same rows when it resumes."""
+        return {"held_out": json.dumps(self.held_out, separators=(",", ":")), "date": self.first_date.isoformat()}
+
+
+def prepare(
+    data: Data,
+    validation: Data | float | None,
+    source: ModelSource,
+    settings: Settings,
+    folder: RunFolder,
+    stored: Description | None,
+) -> Prepared:
+    """Split the data, choose the context, and make rows. `stored` describes the run in `folder`, if that has begun."""
+    assert source.tokenizer is not None, "the source is pinned"
+    config = replace(with_head(source.config, settings.head), untrained=False)
+    freezes_embeddings = settings.lora or settings.freeze
+    if not freezes_embeddings:  # then new tokens learn as all others do
+        config = replace(config, new_tokens=())
+    recorded = stored.rows if stored else None
+
+    if isinstance(data, Corpus):
+        prepared = _prepare_text(data, validation, config, source.tokenizer, settings, recorded)
+    else:
+        config, tokenizer = _for_dialogues(config, source.tokenizer, data, settings)
+        prepared = _prepare_dialogues(data, validation, config, tokenizer, settings, recorded)
+        if freezes_embeddings and not folder.checkpoints.listed():  # a checkpoint's config has them already
+            prepared = replace(prepared, config=config.with_new_tokens(_untrained_tokens(source, prepared)))
+    report_markers(data, prepared.tokenizer)
+    return prepared
+
+
+def is_small(data: Data) -> bool:
+    """Return True if the data may well make rows that are shorter than the context."""
+    return isinstance(data, Dialogues) or size_in_bytes(data) < _SMALL_TEXT_BYTES
+
+
+def _prepare_text(
+    data: Corpus,
+    validation: Data | float | None,
+    config: Config,
+    tokenizer: Tokenizer,
+    settings: Settings,
+    recorded: dict[str, str] | None,
+) -> Prepared:
+    with tokenizing() as report:
+        tokens = tokenize(data, tokenizer, report)
+        own_validation = tokenize(validation, tokenizer, report) if isinstance(validation, Corpus) else None
+    context = settings.context or min(_text_context(tokens), config.n_positions)
+    too_long = np.diff(tokens.starts) > context
+    if 0 < too_long.mean() < 0.5:  # where most are, they are documents to be read in parts
+        records = counted(int(too_long.sum()), "record")
+        notice(f"context={context} is too short for {records}, whose later parts are learned without their starts.")
+
+    held_out = _held_out(tokens, validation, settings.seed, recorded)
+    training = make_rows(tokens, context, the_rest(tokens, held_out))
+    held = make_rows(own_validation, context) if own_validation else make_rows(tokens, context, held_out)
+    is_prose = not data.records or len(tokens.ids) / len(data) > CONTEXT
+    return Prepared(
+        training=training,
+        validation=held,
+        context=context,
+        held_out=held_out,
+        to_evaluate=_held_out_text(held),
+        config=config,
+        tokenizer=tokenizer,
+        # Samples start from nothing where the model sees many beginnings, and else from a passage of the text.
+        prompt=True if data.records else _first_words(held or training, tokenizer),
+        prose_tokens=len(tokens.ids) if is_prose else 0,
+        first_date=_first_date(recorded),
+    )
+
+
+def _held_out_text(rows: Rows) -> HeldOut:
+    if len(rows) * rows.width > MOST_TOKENS:
+        return HeldOut(is_too_large=True)
+    return HeldOut(rows=[rows.ids_of(index) for index in range(len(rows))])
+
+
+def _prepare_dialogues(
+    data: Dialogues,
+    validation: Data | float | None,
+    config: Config,
+    tokenizer: Tokenizer,
+    settings: Settings,
+    recorded: dict[str, str] | None,
+) -> Prepared:
+    window = config.n_positions
+    first_date = _first_date(recorded)
+    turns = format_for(config, tokenizer, day=first_date)
+    dialogues = list(data)
+    held_out = _held_out(dialogues, validation, settings.seed, recorded)
+    to_train = list(dialogues_in(dialogues, the_rest(dialogues, held_out)))
+    to_validate = list(validation if isinstance(validation, Dialogues) else dialogues_in(dialogues, held_out))
+
+    def rows_of(part: list[Dialogue], wrong_replies_from: list[Dialogue], context: int) -> Rows:
+        ranks = settings.head == "double"
+        distractors = Distractors(wrong_replies_from, settings.candidates - 1, settings.seed) if ranks else None
+        return make_rows(part, context, turns=turns, replies_only=settings.replies_only, distractors=distractors)
+
+    def both(context: int) -> tuple[Rows, Rows]:
+        """Return the training and the validation rows. Training never sees a held-out reply, even as a wrong one."""
+        return rows_of(to_train, to_train, context), rows_of(to_validate, to_train + to_validate, context)
+
+    first_try = settings.context or min(_LONGEST_BY_CHOICE, window)
+    training, held = both(first_try)
+    needed = math.ceil(max(training.needed, held.needed) / _CONTEXT_MULTIPLE) * _CONTEXT_MULTIPLE
+    context = settings.context or min(max(needed, CONTEXT), window)
+    if context > first_try:
+        training, held = both(context)
+
+    if held_out and held and not training:  # all that can be learned was held out, so hold nothing out
+        return _prepare_dialogues(data, 0.0, config, tokenizer, settings, None)
+    lines = _report(training.lost + held.lost, context, window)
+    if not training:
+        raise Error(f"{data.name} has no reply to train on. {' '.join(lines)} Choose another model, or other data.")
+    announce(lines)
+    return Prepared(
+        training=training,
+        validation=held,
+        context=context,
+        held_out=held_out,
+        to_evaluate=HeldOut(dialogues=to_validate, trained=exchanges(to_train[:MOST_DIALOGUES])),
+        config=config,
+        tokenizer=tokenizer,
+        prompt=(to_validate or to_train)[0].turns[0],
+        first_date=first_date,
+    )
+
+
+def _for_dialogues(config: Config, tokenizer: Tokenizer, data: Dialogues, wanted: Settings) -> tuple[Config, Tokenizer]:
+    """Add the tokens that a ranking head needs, and note how the model is trained, so that `chat` can ask alike."""
+    if wanted.head == "double" and not config.segments:
+        tokenizer = tokenizer.with_tokens(SEGMENT_TOKENS)
+        segments = tuple(tokenizer.encode(token)[0] for token in SEGMENT_TOKENS)
+        if wanted.freeze:
+            config = config.with_new_tokens(range(config.vocab_size, len(tokenizer)))
+        config = replace(config, segments=segments, vocab_size=max(config.vocab_size, len(tokenizer)))
+    if wanted.speakers is not None:
+        config = replace(config, speakers=wanted.speakers)
+    return replace(config, single_turn=are_single_exchanges(data), thinking=have_reasoning(data)), tokenizer
+
+
+def _untrained_tokens(source: ModelSource, prepared: Prepared) -> range:
+    """Find the added tokens in the rows that the model has never learned. Frozen, they keep it from ending a reply."""
+    if source.weights is None:
+        return range(0)
+    added = np.array(list(prepared.tokenizer.added_tokens.values()))
+    used = added[np.isin(added, prepared.training.stream.ids)].tolist()
+    weights = source.weights if isinstance(source.weights, CausalModel) else fetch(source.weights)
+    return untrained_tokens(weights, prepared.tokenizer, used)
+
+
+def _first_date(recorded: dict[str, str] | None) -> date:
+    if recorded and "date" in recorded:
+        return date.fromisoformat(recorded["date"])
+    return date.today()
+
+
+def preview(data: Data, rows: Rows, tokenizer: Tokenizer) -> Preview:
+    """Show the first example as the model will see it, with the part that is learned marked."""
+    parts = rows.first_row()
+    last_ids, _ = parts[-1]
+    if isinstance(data, Corpus) and tokenizer.eos_id in last_ids:  # the row's other records are left out
+        first_end = last_ids.index(tokenizer.eos_id)
+        parts[-1] = last_ids[: first_end + 1], True
+    text = ""
+    for ids, is_learned in parts[:_SHOWN_PARTS]:
+        piece = excerpt(tokenizer.continuation(ids) if text else tokenizer.decode(ids), _SHOWN_CHARACTERS)
+        text += learned(piece) if is_learned else piece
+    more = "..." if len(parts) > _SHOWN_PARTS else ""
+    return Preview(f"What the model sees of {data.name}", example_rows([text + more]))
+
+
+def _report(lost: Counter[str], context: int, window: int) -> list[str]:
+    """Return a sentence for each kind of thing that the rows could not keep."""
+    remedy = f"Raise it, up to {window:,}." if context < window else "The model reads no more, so shorten them."
+    lines = []
+    for kind, sentence in _LOSSES.items():
+        if count := lost[kind]:
+            replies = "1 reply" if count == 1 else f"{count:,} replies"
+            lines.append(
+                sentence.format(prompts=counted(count, "prompt"), replies=replies, context=context, remedy=remedy)
+            )
+    return lines
+
+
+def _held_out(
+    examples: Tokens | list[Dialogue], validation: Data | float | None, seed: int, stored: dict[str, str] | None
+) -> list[Span]:
+    """Return the spans to validate on. A run that has begun keeps those that it chose then."""
+    if isinstance(validation, Data):
+        return []
+    if stored is None:
+        return choose_held_out(examples, validation, seed)
+    if "held_out" in stored:
+        spans = json.loads(stored["held_out"])
+    else:
+        spans = format1.held_out_spans(examples, validation, seed)
+    # Where the data has changed, the call is refused later. Until then the spans must lie within it.
+    ((_, last),) = the_rest(examples, [])
+    return [(start, end) for start, end in spans if end <= last and end - start < last]
+
+
+def _text_context(tokens: Tokens) -> int:
+    """Choose a context that holds nearly all records.
+
+    Few short records get a short one, so that an epoch has several steps. A continuous text never does: a model that is
+    tuned on snippets gets worse at reading pages.
+    """
+    lengths = np.diff(tokens.starts)
+    if len(lengths) == 1 or np.median(lengths) > _LONGEST_BY_CHOICE:
+        return CONTEXT
+    usual = int(np.percentile(lengths[lengths <= _LONGEST_BY_CHOICE], 99, method="higher"))
+    for_several_steps = min(math.ceil(len(tokens.ids) / _ROWS_OF_SMALL_DATA), CONTEXT)
+    return next_power_of_two(max(usual, for_several_steps, SHORTEST_CONTEXT))
+
+
+def _first_words(rows: Rows, tokenizer: Tokenizer) -> str:
+    """Return the first words of a line in the first row, as a prompt for samples."""
+    text = tokenizer.decode(rows.first_row()[-1][0]).replace(tokenizer.decode([tokenizer.eos_id]), "")
+    lines = [line for line in text.splitlines() if line.strip()]
+    words = "".join(lines[1:2] or lines).strip("\ufffd").split()  # a row may begin or end inside a character
+    if len(lines) == 1 and rows.ids_of(0)[0] != tokenizer.start_id:  # and inside a word
+        words = words[1:] or words
+    return " ".join(words[:_PROMPT_WORDS])[:_PROMPT_CHARACTERS]

@@ -1,0 +1,147 @@
+"""The turn format of a model that has a chat template of its own.
+
+A template may fold the persona into the first turn, or rewrite earlier replies. So it is never taken apart: each reply
+is learned after exactly the tokens that chat would give the model at that point.
+"""
+
+from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from datetime import date
+from functools import cached_property
+from typing import ClassVar
+
+from ..errors import Error
+from ..tokenizer import Tokenizer, reasoning
+from ..tokenizer.chat_template import ChatTemplate, template_of
+from .turn_format import BOT, USER, History, Message, Part, Reply, TurnFormat
+
+_REASONING_FIELDS = ("reasoning_content", "reasoning", "thinking")
+"""The names by which templates look for a message's reasoning."""
+
+_ANSWER_SLOT, _THOUGHT_SLOT = "\ufdd2", "\ufdd3"  # Unicode reserves them for a program's internal use
+
+# A template is known by what it makes of these.
+_PROBE = "probe-text"
+_QUESTION = History.of((), ["Question"])
+_ANSWER = {"role": "assistant", "content": "Answer"}
+_CALL = {"id": "call00001", "type": "function", "function": {"name": "probe_tool", "arguments": {}}}
+_TOOL_STEPS: list[Message] = [
+    {"role": "assistant", "content": "", "tool_calls": [_CALL]},
+    {"role": "tool", "content": _PROBE, "tool_call_id": _CALL["id"]},
+]
+
+
+def turn_format(
+    tokenizer: Tokenizer,
+    speakers: tuple[str, ...],
+    segments: tuple[int, ...],
+    thinking: bool | None = None,
+    today: date | None = None,
+) -> TurnFormat:
+    """Choose the model's own template, unless it was trained on our speakers or segments, or that is our format."""
+    ours = TurnFormat(tokenizer, speakers, segments)
+    template = tokenizer.chat_template
+    if template is None or ours.tells_speakers_apart:
+        return ours
+    messages = [{"role": "system", "content": "a"}, *History.of((), "bcd").messages]
+    with suppress(Error):
+        if template.render(messages) == ChatTemplate(template_for(ours), {}).render(messages):
+            return ours
+    return TemplateFormat(tokenizer, template=template, thinking=thinking, today=today)
+
+
+def template_for(turns: TurnFormat) -> str:
+    """Write the template with which transformers lays out a dialogue as `turns` does."""
+    tokenizer = turns.tokenizer
+    return template_of(tokenizer.decode(tokenizer.opened([])), turns.speakers, tokenizer.decode([tokenizer.eos_id]))
+
+
+@dataclass(frozen=True, kw_only=True)
+class TemplateFormat(TurnFormat):
+    template: ChatTemplate
+    thinking: bool | None = None
+    """Whether the template is told to turn reasoning on or off. None leaves that to it."""
+    today: date | None = None
+    """For a template that writes the date."""
+
+    turns_stand_alone: ClassVar[bool] = False
+
+    @property
+    def tells_speakers_apart(self) -> bool:
+        return True
+
+    def takes_tools(self, steps: Sequence[Message]) -> bool:
+        return self._shows_tools and bool(self._tried(*steps))  # it may refuse these, as some do two calls at once
+
+    @cached_property
+    def takes_reasoning(self) -> bool:
+        return self._uses_think_blocks or _PROBE in self._tried(_ANSWER | dict.fromkeys(_REASONING_FIELDS, _PROBE))
+
+    def prompt(self, history: History) -> list[Part]:
+        (ids,) = self.markers.encode([self._render(History(*self.markers.as_text(history)))])
+        return [Part(ids, USER)]
+
+    def reply(self, history: History, reply: Reply) -> Part:
+        history = History(*self.markers.as_text(history))
+        before = self._render(history)
+        written = self._written(history, before, Reply(*self.markers.as_text(reply)))
+        prompt, joined, alone = self.markers.encode([before, before + written, written])
+        ids = joined[len(prompt) :] if joined[: len(prompt)] == prompt else alone
+        ends = [index for index, each in enumerate(ids) if each in self.tokenizer.end_ids]
+        return Part(ids[: ends[-1] + 1] if ends else [*ids, self.tokenizer.eos_id], BOT)
+
+    def _written(self, history: History, before: str, reply: Reply) -> str:
+        """Return the text of a reply that follows the prompt `before`.
+
+        The template gives the frame, and never sees the texts: many would drop or double a think block in them.
+        """
+        answer, block, thought = reply.message["content"], reply.block, reply.reasoning
+        message = {**reply.message, "content": _ANSWER_SLOT if answer else ""}
+        if thought:
+            message |= dict.fromkeys(_REASONING_FIELDS, _THOUGHT_SLOT)
+        prompt, whole = before, self._render(history, message)
+        if not whole.startswith(prompt):  # some templates write the persona only into the last message
+            history = history._replace(persona="")
+            prompt, whole = self._render(history), self._render(history, message)
+        has_slots = (_ANSWER_SLOT in whole or not answer) and (_THOUGHT_SLOT in whole or not thought)
+        if whole.startswith(prompt) and has_slots and not block:
+            return whole[len(prompt) :].replace(_THOUGHT_SLOT, thought).replace(_ANSWER_SLOT, answer)
+
+        if thought and not block:
+            block = f"{reasoning.OPEN}\n{thought}\n{reasoning.CLOSE}\n\n"
+        if "tool_calls" in message:  # which only the template can spell
+            rest = _after_shared_start(prompt, whole).replace(_THOUGHT_SLOT, "").replace(_ANSWER_SLOT, answer)
+        else:
+            rest = answer + self._render(_QUESTION, _ANSWER).rpartition(_ANSWER["content"])[2]
+        return reasoning.block_after(before, block) + rest
+
+    @cached_property
+    def _shows_tools(self) -> bool:
+        text = self._tried(*_TOOL_STEPS)
+        return "probe_tool" in text and _PROBE in text
+
+    @property
+    def _uses_think_blocks(self) -> bool:
+        return reasoning.OPEN in self.template.source or reasoning.CLOSE in self.template.source
+
+    def _own_text(self) -> str:
+        return self._tried(_ANSWER, *_QUESTION.messages)
+
+    def _tried(self, *more: Message) -> str:
+        """Render a question and `more` messages. A template that refuses them gives ""."""
+        with suppress(Error):
+            return self._render(_QUESTION, *more)
+        return ""
+
+    def _render(self, history: History, *more: Message) -> str:
+        system = [{"role": "system", "content": history.persona}] if history.persona else []
+        return self.template.render([*system, *history.messages, *more], history.tools, self.thinking, self.today)
+
+
+def _after_shared_start(prompt: str, whole: str) -> str:
+    """Return `whole` from where it differs from `prompt`, or from where that opens a think block."""
+    differs_at = next((index for index, (a, b) in enumerate(zip(prompt, whole)) if a != b), len(prompt))
+    if reasoning.is_open(prompt):
+        differs_at = min(differs_at, prompt.rindex(reasoning.OPEN))
+    return whole[differs_at:]

@@ -1,0 +1,243 @@
+"""`read_dialogues`, the `Dialogues` that it gives, and how to tell that a source holds some."""
+
+import os
+import re
+from collections.abc import Iterable, Iterator, Mapping, Sequence, Set
+from contextlib import suppress
+from dataclasses import replace
+from functools import cached_property
+from itertools import chain, islice
+from typing import Any, overload
+
+from ...display import Card, Shown, counted
+from ...errors import Error, did_you_mean, stoppable
+from ...tokenizer.files import END_OF_TEXT
+from ..copying import MIN_WORDS, Copying, find_copies
+from ..notes import Notes, Preview, announce, example_rows, excerpt, learned, listed
+from ..read.columns import TEXT_NAMES, Row, text_column
+from ..read.decoding import END, NotData, cleaned, lines
+from ..read.formats import FORMATS, Part, Wanted, parts
+from ..read.sources import find
+from ..read.tables import Headings
+from ..turns import Dialogue, Reader, identity, make_dialogue
+from . import exports
+from .messages import TEXTS, is_chat_message
+from .pairs import PASSAGES
+from .schemas import HEADER_NAMES, TURN, from_columns, from_records, inner_records, shape
+from .transcripts import FIRST_LINES, from_lines, is_chat, starts_turn
+from .trees import CURRENT, is_tree
+
+_SHOWN_TURNS = 16
+_SHOWN_CHARACTERS = 400  # of each turn
+_GLANCE = 20  # records, and files, by which to recognise dialogues
+# An object around the records can be too large to parse for a glance.
+_WRAPPED = re.compile(r'\s*\{\s*"\w+"\s*:\s*\[\s*\{\s*"(personality|utterances|messages)"')
+
+
+class Dialogues(Shown):
+    """Conversations to train on: a sequence of `Dialogue`, with a short `name`."""
+
+    def __init__(
+        self, dialogues: Iterable[Dialogue], name: str, formats: Sequence[str] = (), notes: Sequence[str] = ()
+    ) -> None:
+        self.name = name
+        self._dialogues = tuple(dialogues)
+        self._formats = formats
+        self._notes = notes
+
+    def __len__(self) -> int:
+        return len(self._dialogues)
+
+    def __iter__(self) -> Iterator[Dialogue]:
+        return iter(self._dialogues)
+
+    @overload
+    def __getitem__(self, index: int) -> Dialogue: ...
+    @overload
+    def __getitem__(self, index: slice) -> "Dialogues": ...
+    def __getitem__(self, index: int | slice) -> "Dialogue | Dialogues":
+        if isinstance(index, slice):
+            return Dialogues(self._dialogues[index], self.name, self._formats)
+        return self._dialogues[index]
+
+    def copied(self, text: str, min_words: int = MIN_WORDS) -> Copying:
+        """Find what of `text` stands here verbatim: runs of `min_words` words or more, and whole shorter turns."""
+        return find_copies(text, lambda: [self._turns], min_words)
+
+    @cached_property
+    def _turns(self) -> bytes:
+        turns = dict.fromkeys(turn for dialogue in self for turn in dialogue.turns)
+        return b"".join(turn.encode("utf-8", "replace") + END for turn in turns)
+
+    def _card(self) -> Card:
+        turns = counted(sum(len(each.turns) for each in self), "turn")
+        replies = sum(len(each.replies) for each in self)
+        rows = [("size", f"{counted(len(self), 'dialogue')}, {turns}, {replies:,} to learn as replies")]
+        if self._formats:
+            rows.append(("format", ", ".join(self._formats)))
+        return Preview(f"Dialogues: {self.name}", rows + example_rows(map(_as_seen, self[:2])), self._notes)
+
+
+def _as_seen(dialogue: Dialogue) -> str:
+    """Return the start of a dialogue in GPT-2's default turn format, with the turns that are learned marked."""
+    texts = [excerpt(" ".join(dialogue.persona), _SHOWN_CHARACTERS) + END_OF_TEXT] if dialogue.persona else []
+    for index, turn in enumerate(dialogue.turns[: max(dialogue.replies, default=0) + 1]):
+        text = excerpt(turn, _SHOWN_CHARACTERS) + END_OF_TEXT
+        texts.append(learned(text) if index in dialogue.replies else text)
+    return "".join(texts[:_SHOWN_TURNS]) + ("..." if len(texts) > _SHOWN_TURNS else "")
+
+
+@stoppable()
+def read_dialogues(
+    source: Any,
+    encoding: str | None = None,
+    prompt: str | int | None = None,
+    response: str | int | None = None,
+    bot: str | None = None,
+    system: str | None = None,
+) -> Dialogues:
+    """Read conversations or instruction records from a file, folder, zip, glob, DataFrame, dataset or list.
+
+    They can be lists of turns, `messages` with roles, instructions or prompts with their responses, DialoGPT's table,
+    PersonaChat's JSON, one turn a row, chat exports, or "Name: text" transcripts. `prompt` and `response` each take a
+    column's name or position, or a template such as "Translate: {english}". `bot` names the speaker whose turns are
+    learned. `system` is the system prompt of each dialogue that has none. Guesses and skips come as one `Notice`.
+    """
+    if isinstance(source, Dialogues) and all(option is None for option in (prompt, response, bot, system)):
+        return source
+    asked = [column for column in (prompt, response) if column is not None]
+    if asked and (response is None or not all(isinstance(column, str | int) for column in asked)):
+        raise Error("Pass both prompt= and response=, each as a column's name, its position or a template.")
+    if system is not None and not isinstance(system, str):
+        raise Error(f"system takes the system prompt as one string, not {type(system).__name__}.")
+
+    notes = Notes()
+    found = find(source, FORMATS, notes)
+    reader = Reader(notes, None if bot is None else str(bot), exports.people_of(found, encoding))
+    headings = Headings(HEADER_NAMES if prompt is None else (), asked, pairs=not asked)
+    all_parts = parts(found, Wanted(headings, _is_record, encoding), notes)
+    dialogues = _from_parts(exports.days_joined(all_parts) if reader.people else all_parts, prompt, response, reader)
+    if reader.bot is not None and identity(reader.bot) not in map(identity, reader.speakers):
+        known = f"Its speakers are {listed(reader.speakers)}" if reader.speakers else "It names none"
+        hint = did_you_mean(reader.bot, reader.speakers)
+        raise Error(f"{found.label} has no speaker {bot!r}.{hint} {known}. For the usual replies, leave out bot=.")
+    if not dialogues:
+        problem = f"{found.label} is empty: it has no dialogue with a turn and a reply to it."
+        raise Error(" ".join([problem, *notes.lines()]))
+    if persona := reader.text(system):
+        notes.add("kept the own system prompt of {}", "dialogue", sum(bool(each.persona) for each in dialogues))
+        dialogues = [replace(each, persona=each.persona or (persona,)) for each in dialogues]
+    announce(notes.lines())
+    name = source.name if isinstance(source, Dialogues) else found.name or "dialogues"
+    return Dialogues(dialogues, name, list(reader.formats), notes.lines())
+
+
+def _from_parts(
+    all_parts: Iterable[Part], prompt: str | int | None, response: str | int | None, reader: Reader
+) -> list[Dialogue]:
+    """Read each file. One that holds no dialogues, beside others that do, is a side file."""
+    dialogues: list[Dialogue] = []
+    side_files: list[tuple[Notes, NotData]] = []
+    for part in all_parts:
+        reader.notes = part.notes
+        try:
+            if part.text:
+                dialogues += _from_lines(list(lines(part.text, part.notes.place)), reader)
+            elif response is not None:
+                dialogues += from_columns(part.rows, prompt, response, reader)
+            else:
+                dialogues += _from_items(iter(part.rows), reader)
+        except NotData as error:
+            side_files.append((part.notes, error))
+    if side_files and not reader.formats:
+        raise side_files[0][1]
+    for notes, _ in side_files:
+        notes.add("skipped, holding no dialogues")
+    return dialogues
+
+
+def _from_lines(text: list[str], reader: Reader) -> list[Dialogue]:
+    return [dialogue for messages in from_lines(text, reader) for dialogue in make_dialogue(messages, reader)]
+
+
+def _from_items(items: Iterator[Any], reader: Reader) -> Iterable[Dialogue]:
+    """Read records, finished dialogues, or strings: whole transcripts, the lines of one, or the turns of one."""
+    notes = reader.notes
+    start = list(islice(items, 1))
+    if not start or not isinstance(start[0], str | Dialogue):
+        return from_records(chain(start, items), reader)
+    everything = [*start, *items]
+    if all(isinstance(item, Dialogue) for item in everything):
+        return everything
+    if not all(isinstance(item, str) for item in everything):
+        raise Error(f"{notes.place} mixes bare strings or dialogues with other items. Make each a list of turns.")
+    texts = [text for text in everything if text.strip()]
+    if all(sum(map(starts_turn, text.splitlines())) > 1 for text in texts):
+        return [dialogue for text in texts for dialogue in _from_lines(cleaned(text, notes).split("\n"), reader)]
+    if all(map(starts_turn, texts)):
+        return _from_lines([cleaned(text, notes).rstrip("\n") for text in everything], reader)
+    if reader.people:
+        raise NotData(f"{notes.place} lists strings, and no messages.")
+    notes.add("took the strings as the turns of one dialogue")
+    return from_records([everything], reader)
+
+
+def holds_dialogues(source: Any, encoding: str | None = None) -> bool:
+    """Return True if a source starts plainly as conversations. It consumes no iterator, and raises no error."""
+    is_table = hasattr(source, "columns") or hasattr(source, "column_names")
+    if not is_table and not isinstance(source, os.PathLike | Sequence | Set | Mapping):
+        return isinstance(source, Dialogues)
+    with suppress(Error, OSError):
+        found = find(source.head(_GLANCE) if hasattr(source, "head") else source, FORMATS, Notes())
+        in_export = bool(exports.people_of(found, encoding))
+        for part in islice(parts(found, Wanted(Headings(HEADER_NAMES), _is_record, encoding), Notes()), _GLANCE):
+            if part.text is not None:
+                return is_chat(part.head.split("\n")[:FIRST_LINES])
+            if _WRAPPED.match(part.head):
+                return True
+            records: list[Any] = []
+            with suppress(Error):  # what came before a fault still tells
+                records.extend(islice(part.rows, _GLANCE))
+            if sum(_is_surely_dialogue(record, records, in_export) for record in records) > len(records) / 2:
+                return True
+            has_text = any(not Row(record) or Row(record).key(TEXT_NAMES) for record in records)
+            if has_text and not in_export:  # so it is no side file
+                return False
+    return False
+
+
+def _is_surely_dialogue(record: Any, neighbours: list[Any], in_export: bool) -> bool:
+    """Return True if a record can hardly be anything but a dialogue, or a turn of one."""
+    kind = shape(record)
+    row = Row(record)
+    if kind in (None, TURN) and not row.key(TEXTS) and (inner := inner_records(record)):
+        turns = inner[0].get("messages", [])
+        return not turns or is_tree(dict(enumerate(turns))) or is_chat_message(Row(turns[0]))
+    if kind == TURN:
+        return is_chat_message(row) or (in_export and bool(row.key(TEXTS)))
+    if kind == "pairs" and "0" in row:  # without a header, they might be a text and its label
+        return not text_column([Row(each) for each in neighbours], Notes())
+    if kind == "pairs":
+        return "text" not in row
+    if kind and not row:
+        return len(record) > 1 and all(isinstance(turn, str) or shape(turn) == TURN for turn in record)
+    return kind is not None or isinstance(record, Dialogue)
+
+
+def _is_record(value: Mapping[Any, Any]) -> bool:
+    """Tell a lone record from a wrapper. Columns have lists where a record has strings, and so on one level down."""
+    kind = shape(value)
+    row = Row(value)
+    lists = [part for part in value.values() if isinstance(part, list) and part]
+    if kind in ("messages", "lists of turns"):
+        return all(shape(part[0]) in (None, TURN) for part in lists)
+    if kind in (None, TURN):
+        text = row.take(*TEXTS) if is_chat_message(row) else row.take(*PASSAGES)
+        return isinstance(text, str) or bool(row.key_like(CURRENT)) or any(map(is_tree, value.values()))
+    has_text = any(isinstance(part, str | Mapping) for part in value.values()) and not _are_columns(value)
+    return kind == "PersonaChat" or "messages" in map(shape, lists) or has_text
+
+
+def _are_columns(value: Mapping[Any, Any]) -> bool:
+    """Return True for what pandas writes by default: {column: {row number: cell}}."""
+    return all(isinstance(part, Mapping) and all(str(key).isdigit() for key in part) for part in value.values())

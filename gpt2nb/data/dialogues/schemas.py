@@ -1,0 +1,243 @@
+"""The shapes in which records hold dialogues. Each is recognised by its fields, and read into lists of messages."""
+
+import re
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import replace
+from functools import cache
+from itertools import chain, groupby, islice
+from typing import Any
+
+from ...errors import Error
+from ..notes import listed
+from ..read import columns
+from ..read.columns import REJECTED, Row, Template, has_content, is_list, is_mapping, is_scalar, leave_out, plain
+from ..read.decoding import NotData
+from ..turns import Dialogue, Message, Reader, make_dialogue
+from . import exports, messages, pairs, trees
+from .messages import LISTS, SPEAKERS, TEXTS, TIMES, as_list, read_messages, take_turns
+
+HEADER_NAMES = frozenset({"context", "chosen", *LISTS, *SPEAKERS, *TEXTS, *chain(*pairs.NAMES)})
+TURN = "one turn a row"
+
+_PERSONAS = ("personality", "persona", "system", "systemprompt", "systeminstruction")
+_BODIES = ("text", "body", "content")
+_GROUP = re.compile(r"(dialog(ue)?|conv(ersation)?|chat|thread|episode|scene)(id|no\.?|number)?")
+_MOST_LEVELS = 6  # of records within records
+_REMEDY = "To train on it, pass prompt= and response=, with its name in braces in one of them"
+
+
+def shape(record: Any) -> str | None:
+    """Return the name of the format that a record is in, if it is a known one."""
+    if is_list(record):
+        return "messages" if messages.is_message_list(record) else "lists of turns"
+    row = Row(record)
+    pair = pairs.keys_of(row)
+    if pairs.chosen_key(row) and (not pair or row.key_like(REJECTED)):
+        return "preferences"
+    if (turns := take_turns(row)) is not None:
+        keys = {key for turn in turns if is_mapping(turn) for key in turn}
+        return "PersonaChat" if "history" in map(plain, keys) else shape(turns)
+    if "response" in row and "context" in row and not row.key(pairs.ASKS):
+        return "DialoGPT's table"
+    if pair:
+        return "pairs"
+    signs = [row.key(SPEAKERS), row.key(TEXTS), row.key(TIMES), row.key_like(trees.PARENT)]
+    return TURN if sum(map(bool, signs)) > 1 else None
+
+
+def inner_records(record: Any, levels: int = _MOST_LEVELS) -> list[dict[str, Any]]:
+    """Return the dialogues within a record that is none itself. Each gets the plain fields of those around it."""
+    if not is_mapping(record) or not levels:
+        return []
+    found: list[dict[str, Any]] = []
+    for value in record.values():
+        members = as_list(value)
+        if trees.is_tree(value):
+            found.append({"messages": [{"id": key, **Row(node).rest} for key, node in value.items()]})
+        elif members and _is_turn(members[0]):
+            found.append({"messages": members})
+        else:
+            for member in filter(is_mapping, members):
+                found += inner_records(member, levels - 1) if shape(member) in (None, TURN) else [dict(member)]
+    # Above questions, a text is the passage that they ask about.
+    outer = {"passage" if plain(key) in _BODIES else key: value for key, value in record.items() if is_scalar(value)}
+    return [outer | inner for inner in found]
+
+
+def from_records(records: Iterable[Any], reader: Reader) -> Iterator[Dialogue]:
+    """Read JSON values or table rows of any known shape."""
+    for kind, group in groupby(_shaped(records, reader), key=lambda pair: pair[0]):
+        reader.formats[kind] = None
+        if kind == TURN:
+            for conversation in _read_turn_rows([record for _, record in group], reader):
+                yield from make_dialogue(conversation, reader)
+            continue
+        for _, record in group:
+            row = Row({"turns": record} if is_list(record) else record)
+            has_plain_prompt = kind == "pairs" and is_scalar(row[pairs.keys_of(row)[0]])
+            conversations = _READERS[kind](row, reader)
+            yield from _dialogues(conversations, row, reader, _REMEDY if has_plain_prompt else "")
+
+
+def from_columns(
+    records: Iterable[Any], prompt: str | int | None, response: str | int, reader: Reader
+) -> Iterator[Dialogue]:
+    """Read the columns that the user named. Without a `prompt`, that is found as usual."""
+    mappings = (dict(enumerate(each)) if is_list(each) else Row(each).rest for each in _numbered(records, reader))
+    rows = columns.unnested(mappings, columns.named_in(prompt, response), reader.notes)
+    sample = list(islice(rows, columns.SAMPLE_ROWS))
+    template_of = cache(lambda wanted: Template(wanted, list(map(pairs.columns, sample)), reader.notes.place))
+    reader.formats["pairs"] = None
+
+    def take(wanted: str | int, row: Row, cells: dict[str, Any], used: set[str]) -> Any:
+        if isinstance(wanted, str) and not is_scalar(row.get(plain(wanted))):  # messages, or several answers
+            used.update(key for key in cells if plain(key.partition(".")[0]) == plain(wanted))
+            return pairs.take_response(row, plain(wanted), reader)
+        used.update(template_of(wanted).keys_in(cells))
+        return template_of(wanted).fill(cells, reader.where)
+
+    for record in chain(sample, rows):
+        row = Row(record)
+        cells = pairs.columns(record)
+        used: set[str] = set()
+        asked = None if prompt is None else take(prompt, row, cells, used)
+        answer = take(response, row, cells, used)
+        rest = Row({key: cell for key, cell in cells.items() if key not in used})
+        if prompt is None and not rest.key((*LISTS, *pairs.PROMPTS)):
+            raise Error(f"Cannot tell which column of {reader.notes.place} holds the prompt. Pass prompt= too.")
+        before = pairs.take_any_prompt(rest, reader) if prompt is None else pairs.said_by("user", asked, reader)
+        has_plain_prompt = len(before) == 1 and before[0].speaker == "user" and not before[0].has_role
+        yield from _dialogues(pairs.exchange(before, answer, reader), rest, reader, _REMEDY if has_plain_prompt else "")
+
+
+def _numbered(records: Iterable[Any], reader: Reader) -> Iterator[Any]:
+    for number, record in enumerate(records, 1):
+        reader.where = f"Record {number:,} of {reader.notes.place}"
+        yield record
+
+
+def _shaped(records: Iterable[Any], reader: Reader) -> Iterator[tuple[str, Any]]:
+    """Yield each record with its shape, and in place of a nested record those within it."""
+    found_any = False
+    for record in _numbered(records, reader):
+        kind = shape(record)
+        may_nest = kind is None or (kind == TURN and not Row(record).key(TEXTS))
+        inner = inner_records(record) if may_nest else []
+        if inner:
+            yield from ((shape(each) or TURN, each) for each in inner)
+        elif kind:
+            yield kind, record
+        else:
+            _skip_or_refuse(record, found_any, reader)
+        found_any = found_any or bool(inner or kind)
+
+
+def _skip_or_refuse(record: Any, follows_dialogues: bool, reader: Reader) -> None:
+    """Count a record of no known shape if it is just empty, and otherwise raise an error."""
+    row = Row(record)
+    has_no_turns = row.key(LISTS) and not any(has_content(row.get(key)) for key in LISTS)
+    has_empty_list = any(is_list(value) and not has_content(value) for value in row.values())
+    if record is None or (is_mapping(record) and not any(map(has_content, row.values()))):
+        reader.notes.add("skipped {} without text", "record")
+    elif has_no_turns or (follows_dialogues and has_empty_list):
+        reader.notes.add("skipped {} that lacked turns", "record")
+    else:
+        has = f"has {listed(record)}" if row else f"is of type {type(record).__name__}"
+        raise (Error if follows_dialogues else NotData)(
+            f"{reader.where} is not a dialogue: it {has}. Name its columns with prompt= and response=. Known are "
+            "lists of turns; 'messages' with 'role' and 'content'; 'instruction' and 'output'; 'speaker' and "
+            "'text'; and 'response', 'context', 'context/0', ... For text that is no conversation, use read."
+        )
+
+
+def _dialogues(conversations: Iterable[list[Message]], row: Row, reader: Reader, remedy: str) -> Iterator[Dialogue]:
+    """Make a record's dialogues, with the fields that any record may have: marks, a persona, tools and reasoning."""
+    if messages.is_unwanted(row):
+        reader.notes.add("skipped {} that it marks as unwanted", "record")
+        return
+    if str(row.get("label")) == "0":
+        reader.notes.add("learns {} with the label 0", "record", detail=". To leave one out, make its label false")
+    for key in filter(REJECTED.fullmatch, row):
+        reader.notes.add("does not learn {}", "rejected answer", has_content(row.take(key)))
+    instructions = read_messages(as_list(row.take(*_PERSONAS)), reader, ["system"])
+    persona = [message.text for message in instructions if message.text]
+    tools = _take_tools(row)
+    thought = messages.take_reasoning(row, reader)
+    for conversation in conversations:
+        for dialogue in make_dialogue(conversation, reader):
+            if thought:
+                dialogue = replace(dialogue, reasoning={dialogue.replies[-1]: thought, **dialogue.reasoning})
+            if persona or tools:
+                dialogue = replace(dialogue, persona=(*persona, *dialogue.persona), tools=tools)
+            yield dialogue
+    leave_out([row.rest], reader.notes, remedy)
+
+
+def _take_tools(row: Row) -> tuple[dict[str, Any], ...]:
+    key = row.key(("tools", "functions"))
+    schemas = key and messages.as_json(messages.unpacked(row[key]))
+    if not isinstance(schemas, list) or not all(isinstance(schema, dict) for schema in schemas):
+        return ()
+    row.take(key)
+    return tuple(each if "function" in each else {"type": "function", "function": each} for each in schemas)
+
+
+def _read_turns(row: Row, reader: Reader) -> Iterator[list[Message]]:
+    """Read a record's list of turns or messages."""
+    turns = take_turns(row) or []
+    paths = trees.paths(turns, row.get(row.key_like(trees.CURRENT)), reader.notes)
+    for path in paths or [turns]:
+        yield from exports.conversations(read_messages(path, reader), reader.notes, in_order=bool(paths))
+
+
+def _read_turn_rows(records: list[Any], reader: Reader) -> Iterator[list[Message]]:
+    """Read rows of one turn each. A conversation lasts until its id changes, and a thread is one of its own."""
+
+    def conversation_id(record: Any) -> list[Any]:
+        row = Row(record)
+        return [value for key, value in row.items() if _GROUP.fullmatch(key) and key != row.key(TEXTS)]
+
+    paths = trees.paths(records, None, reader.notes)
+    for rows in paths or (rows for _, rows in groupby(records, conversation_id)):
+        threads: dict[str, list[Message]] = defaultdict(list)
+        for record in rows:
+            threads[str(record.get("thread_ts"))] += read_messages([record], reader)
+        for thread in filter(None, threads.values()):
+            yield from exports.conversations(thread, reader.notes, in_order=bool(paths))
+
+
+def _read_persona_chat(record: Row, reader: Reader) -> list[list[Message]]:
+    """Read histories and their candidates, the true reply last. Growing histories are one conversation."""
+    conversations: list[list[Message]] = []
+    for row in map(Row, take_turns(record) or []):
+        history = [reader.text(turn) for turn in as_list(row.take("history"))]
+        *wrong, reply = [reader.text(candidate) for candidate in as_list(row.take("candidates"))] or [""]
+        leave_out([row.rest], reader.notes)
+        if not (history and all(history) and reply):
+            reader.notes.add("skipped {} with a missing or empty history, turn or reply", "utterance")
+            continue
+        so_far = [message.text for message in conversations[-1]] if conversations else []
+        if not so_far or history[: len(so_far)] != so_far:
+            conversations.append([])
+        said = conversations[-1]
+        for turn in history[len(said) :]:
+            said.append(Message(str(len(said) % 2), turn, is_history=True))
+        distractors = tuple(text for text in wrong if text and text != reply)
+        said.append(Message(str(len(said) % 2), reply, distractors=distractors))
+    return conversations
+
+
+def _is_turn(value: Any) -> bool:
+    row = Row(value)
+    return bool(row.key(SPEAKERS) and row.key(TEXTS)) and shape(value) == TURN
+
+
+_READERS: dict[str, Callable[[Row, Reader], Iterable[list[Message]]]] = {
+    "lists of turns": _read_turns,
+    "messages": _read_turns,
+    "PersonaChat": _read_persona_chat,
+    "DialoGPT's table": pairs.read_table_row,
+    "preferences": pairs.read_preference,
+    "pairs": pairs.read_pair,
+}

@@ -1,0 +1,104 @@
+"""Changes of settings that a plan tries out, to say what would fit and what each technique costs."""
+
+import math
+from collections.abc import Iterator
+from dataclasses import replace
+from typing import Any
+
+from ...errors import Error
+from ...setting_checks import QUANTIZATIONS
+from ...settings import PLANNED, resolve
+from ...training.job import Job
+from ...training.module_job import ModuleJob
+from ...training.text_job import TextJob
+from .random_job import habits_of, random_job
+
+Change = dict[str, Any]
+"""Settings by name. None gives a setting back to the planner."""
+
+_USUAL_RANK = 8
+_SMALL_CHUNK = 128
+_SHORTER_CONTEXTS = (1024, 512, 256, 128, 64)
+QUANTIZING_COSTS = {
+    "int8": "int8 raised SmolLM2-135M's perplexity by under 1%.",
+    "nf4": "NF4 raised SmolLM2-135M's perplexity by about a fifth, before tuning.",
+}
+"""As measured in docs/large-models.md."""
+
+
+def with_change(job: Job, change: Change) -> Job:
+    """Return the job as it would be if the user had made this change. It is not planned yet."""
+    given = replace(job.given, **{"batch_size": job.settings.batch_size, **change})
+    backend = replace(job.backend, workers=change.get("workers", job.backend.workers))
+    if isinstance(job, TextJob):
+        given = replace(given, context=given.context or job.settings.context)
+        width = min(job.width, change.get("context", job.width))
+        return random_job(job.name, job.config, given, backend, width, habits_of(job))
+    if has_own_optimizer(job) and (change.get("optimizer") or change.get("step_in_backward")):
+        raise Error("That is a setting of gpt2nb's own optimizers. Leave it out, or leave out your optimizer.")
+    settings = resolve(given, len(job.training), backend.workers, backend.precisions)
+    return replace(job, given=given, backend=backend, settings=settings)
+
+
+def has_own_optimizer(job: Job) -> bool:
+    return isinstance(job, ModuleJob) and job.optimizer is not None
+
+
+def leaner_changes(job: Job) -> Iterator[list[Change]]:
+    """Yield the changes that save memory, the mildest first. Within each list, the first that fits is enough."""
+    alone: Change = {"workers": 1} if job.backend.workers > 1 and not job.backend.joined else {}
+    one_row: Change = {"batch_size": 1} if job.settings.batch_size != 1 else {}
+    in_backward: Change = {"step_in_backward": True, **alone}
+    adafactor: Change = {"optimizer": "adafactor"}
+    ladders: list[list[Change]] = [
+        [{}],
+        [{"memory": None}],
+        [alone],
+        [adafactor],
+        [in_backward],
+        [in_backward | one_row],
+        [adafactor | in_backward | one_row],
+    ]
+    if isinstance(job, TextJob):
+        lora: Change = {"lora": job.settings.lora or _USUAL_RANK}
+        quantized = [lora | {"quantize": kind} for kind in QUANTIZATIONS]
+        shorter = [{"context": context} for context in _SHORTER_CONTEXTS if context < job.width]
+        ladders += [[{"freeze": "embeddings"}], [lora], quantized, shorter]
+        ladders += [[base | change for change in shorter] for base in (lora, quantized[-1])]
+
+    replanned = dict.fromkeys(PLANNED)
+    for ladder in ladders:
+        yield [_what_differs(job, replanned | change) for change in ladder]
+
+
+def _what_differs(job: Job, change: Change) -> Change:
+    return {name: value for name, value in change.items() if getattr(job.given, name) != value}
+
+
+def techniques(job: Job) -> dict[str, tuple[Change, Change]]:
+    """Return, for each way of saving memory, the settings without it and with it."""
+    settings = job.settings
+    share = job.backend.share(settings.batch_size)
+    rows = settings.micro_batch if settings.micro_batch < share else math.ceil(share / 2)
+    adam = None if settings.optimizer == "adafactor" else settings.optimizer
+    whole: Change = {"micro_batch": share, "step_in_backward": False}
+    found: dict[str, tuple[Change, Change]] = {
+        f"micro_batch={rows}": (whole, whole | {"micro_batch": rows}),
+        "step_in_backward=True": (whole, whole | {"step_in_backward": True}),
+        "optimizer='adafactor'": ({"optimizer": adam}, {"optimizer": "adafactor"}),
+    }
+    if not isinstance(job, TextJob):
+        return found
+    chunk = min(settings.loss_chunk, _SMALL_CHUNK)
+    one_chunk = max(settings.micro_batch * job.width, chunk)
+    blocks = settings.recompute or job.config.n_layer
+    rank = settings.lora or _USUAL_RANK
+    bits = settings.quantize or QUANTIZATIONS[0]
+    return found | {
+        f"loss_chunk={chunk}": ({"loss_chunk": one_chunk}, {"loss_chunk": chunk}),
+        f"recompute={blocks}": ({"recompute": 0}, {"recompute": blocks}),
+        f"lora={rank}": ({"lora": None, "quantize": None}, {"lora": rank, "quantize": None}),
+        f"quantize={bits!r}": ({"quantize": None}, {"quantize": bits}),
+        "freeze='embeddings'": ({"freeze": None}, {"freeze": "embeddings"}),
+        "shortlist=True": ({"shortlist": False}, {"shortlist": True}),
+    }

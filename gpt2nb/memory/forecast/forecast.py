@@ -1,0 +1,124 @@
+"""What a job's step will take: its tensors and work from a trace, and the runtime's share from measured constants."""
+
+from dataclasses import dataclass, replace
+
+import torch
+
+from ...display import MiB
+from ...runtime.backends import Backend
+from ...runtime.hardware.host import tunable_allocator
+from ...training.job import Job
+from ...training.module_job import ModuleJob
+from ...training.text_job import TextJob
+from .costs import Cost
+from .module_tracing import ModuleTracer
+from .text_tracing import trace_text
+from .trace import Trace, Values
+
+# Resident in a worker before its first tensor.
+_CPU_TORCH = 350 * MiB
+_CUDA_TORCH = 660 * MiB
+_CUDA_ON_HOST = 1500 * MiB  # more, once a GPU or TPU is in use
+_TRANSFORMERS = 100 * MiB
+_XLA = 500 * MiB
+_THREAD_BUFFERS = 24 * MiB  # for each thread of the matrix library
+_MOST_THREADS = 8
+
+# Taken on the device besides the tensors.
+_GPU_CONTEXT = 500 * MiB
+_TPU_PROGRAMS = 100 * MiB
+
+# What allocators waste, as shares of all tensors or of those that come and go within a step.
+_GPU_ROUNDING = 0.02
+_GPU_HOLES = 0.2
+_XLA_COPIES = 0.5
+_HEAP_HOLES = 1 / 6
+_LEAST_HEAP_HOLES = 40 * MiB
+
+_FLOAT_BYTES = 4
+
+
+@dataclass(frozen=True)
+class Forecaster:
+    """Forecasts a job, or the same job under other settings."""
+
+    module_tracer: ModuleTracer | None
+    """It keeps the traces of a user's module. Those of language models are shared by the whole process."""
+
+    @classmethod
+    def of(cls, job: Job) -> "Forecaster":
+        return cls(ModuleTracer(job) if isinstance(job, ModuleJob) else None)
+
+    def parts(self, job: Job) -> dict[str, int]:
+        """Return one worker's bytes at the step's worst moment, by part."""
+        tensors = self._tensors(job)
+        runtime = _runtime(job, tensors)
+        if self.module_tracer and job.backend.runtime.kind == "cpu":
+            runtime += self.module_tracer.examples.bytes_held
+        if job.settings.shortlist:  # validation scores the whole vocabulary, so it can take more than a step
+            whole = self._tensors(replace(job, settings=replace(job.settings, shortlist=False)))
+            runtime += max(0, whole["loss"] - passing(tensors))
+        return {**tensors, "runtime": runtime}
+
+    def peak(self, job: Job) -> int:
+        return sum(self.parts(job).values())
+
+    def cost(self, job: Job) -> Cost:
+        """Return one worker's work in a step."""
+        trace, values = self._trace(job)
+        cost = trace.cost(values)
+        returns_freed = job.memory.keep_freed is False
+        return cost if returns_freed else cost._replace(fresh=0)
+
+    def _trace(self, job: Job) -> tuple[Trace, Values]:
+        if isinstance(job, TextJob):
+            return trace_text(job)
+        assert self.module_tracer and isinstance(job, ModuleJob)
+        return self.module_tracer.trace(job)
+
+    def _tensors(self, job: Job) -> dict[str, int]:
+        trace, values = self._trace(job)
+        # How much a compiler saves by fusing is known for language models only.
+        share = job.backend.activation_share if isinstance(job, TextJob) else 1.0
+        in_the_trace = trace.parts_at_peak(values, {"activations": share, "loss": share})
+        if not job.backend.gradient_copies:
+            return in_the_trace
+        copies = job.backend.gradient_copies * job.checkpoint_sizes().trained
+        in_the_update = in_the_trace | {"optimizer": in_the_trace["optimizer"] + copies, "activations": 0, "loss": 0}
+        return max(in_the_trace, in_the_update, key=lambda parts: sum(parts.values()))
+
+
+def passing(parts: dict[str, int]) -> int:
+    """Return the bytes that come and go within a step."""
+    return parts["activations"] + parts["loss"]
+
+
+def process_size(backend: Backend) -> int:
+    """Return a worker's resident memory before it has any tensor."""
+    if backend.runtime.kind != "cpu":
+        return _CUDA_TORCH + _CUDA_ON_HOST
+    return _CUDA_TORCH if torch.version.cuda and backend.runtime.present else _CPU_TORCH
+
+
+def _runtime(job: Job, tensors: dict[str, int]) -> int:
+    """Return the bytes of code, libraries and the allocator's waste."""
+    backend = job.backend
+    total = sum(tensors.values())
+    if backend.runtime.kind == "tpu":  # whose compiler lays all tensors out beforehand
+        return _TPU_PROGRAMS
+    if backend.runtime.kind != "cpu":
+        return _GPU_CONTEXT + int(_GPU_ROUNDING * total + _GPU_HOLES * passing(tensors))
+
+    threads = min(_MOST_THREADS, backend.runtime.host.cores // backend.workers)
+    runtime = process_size(backend) + threads * _THREAD_BUFFERS
+    if isinstance(job, TextJob):
+        if job.config.kind != "gpt2":
+            runtime += _TRANSFORMERS
+        if job.settings.precision != "fp32" and job.settings.trains_embeddings:
+            # Within one operator, which no trace sees, the CPU widens the embedding's gradient before it adds it.
+            runtime += job.config.vocab_size * job.config.n_embd * _FLOAT_BYTES
+    if backend.compiles:
+        return runtime + _XLA + int(_XLA_COPIES * total)
+    if job.memory.keep_freed is False and tunable_allocator():
+        return runtime
+    return runtime + _LEAST_HEAP_HOLES + int(_HEAP_HOLES * passing(tensors))

@@ -1,0 +1,129 @@
+"""The job that `plan` and `profile` make of a language model. They have no data, so it trains on random tokens."""
+
+from collections.abc import Sequence
+from contextlib import nullcontext
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+
+from ...batching.batches import Choices, TextBatch
+from ...errors import Error
+from ...model.config import Config
+from ...model.hub import config_of
+from ...model.meta import random_module
+from ...runs.checkpoints import Checkpoint
+from ...runtime.backends import Backend
+from ...runtime.worker import Worker
+from ...settings import CONTEXT, Settings
+from ...training.defaults import for_these_rows, for_this_model
+from ...training.job import Job, ModelInTraining
+from ...training.text_job import TextJob, text_objective
+from .naive import with_habits
+
+_PLENTY = 10**6  # rows, so that no default is the one for small data
+
+
+@dataclass
+class RandomRows:
+    """Full rows of random tokens, which take the same memory as real ones."""
+
+    config: Config
+    width: int
+    candidates: int
+    lengths: np.ndarray | None = None
+
+    def __len__(self) -> int:
+        return 1  # rows are all alike, and `batch` makes as many as it is asked for
+
+    def batch(self, rows: Sequence[int], among: Sequence[int], fixed: bool) -> TextBatch:
+        shape = len(rows), self.width
+        batch = TextBatch(*torch.randint(self.config.vocab_size, (2, *shape)))
+        if self.config.head == "lm":
+            return batch
+        zeros = torch.zeros(shape, dtype=torch.long)
+        ones = torch.ones(len(rows), 1)
+        ends = torch.randint(self.width, (len(rows), 1, self.candidates))
+        return batch._replace(segments=zeros, choices=Choices(zeros, zeros, zeros, ends, ones, ones))
+
+
+@dataclass(frozen=True, kw_only=True, eq=False)
+class RandomJob(TextJob):
+    """A model with random weights, on `RandomRows`."""
+
+    training: RandomRows  # type: ignore[assignment]
+    tokenizer: None = None  # type: ignore[assignment]
+    start: None = None
+    habits: frozenset[str]
+    """Those of the naive recipe that it has."""
+
+    def build(self, worker: Worker, checkpoint: Checkpoint | None) -> ModelInTraining:
+        objective = text_objective(worker, random_module(self.held_config), self.settings)
+        return ModelInTraining(with_habits(objective, self.habits), files=lambda: nullcontext({}))
+
+
+def random_job(
+    name: str,
+    config: Config,
+    given: Settings,
+    backend: Backend,
+    width: int | None = None,
+    habits: frozenset[str] = frozenset(),
+) -> RandomJob:
+    """Check the settings against the model, and make its job. Rows are `width` tokens long, by default the context."""
+    config = with_head(config, given.head)
+    if habits and config.head == "double":
+        raise Error("The naive recipe has one head only. Leave `head` out.")
+    if "logits" in habits and given.shortlist:
+        raise Error("The naive recipe scores every token. Leave `shortlist` out.")
+    if habits:  # the naive recipe has exact weights and plain AdamW
+        wanted = for_this_model(replace(given, optimizer=given.optimizer or "adamw"), replace(config, quantize=""))
+    else:
+        wanted = for_this_model(given, config)
+    context = wanted.context or min(CONTEXT, config.n_positions)
+    return RandomJob(
+        name=name,
+        backend=backend,
+        given=given,
+        settings=for_these_rows(replace(wanted, context=context), config, backend, _PLENTY),
+        training=RandomRows(config, width or context, given.candidates),
+        config=config,
+        habits=habits,
+    )
+
+
+def with_width(job: TextJob, width: int) -> RandomJob:
+    """Return the same job, with its planned settings, on full rows of another length."""
+    return RandomJob(
+        name=job.name,
+        backend=job.backend,
+        given=job.given,
+        settings=job.settings,
+        training=RandomRows(job.config, width, job.settings.candidates),
+        memory=job.memory,
+        config=job.config,
+        habits=habits_of(job),
+    )
+
+
+def habits_of(job: Job) -> frozenset[str]:
+    """Return the job's habits of the naive recipe. A real run has none."""
+    return job.habits if isinstance(job, RandomJob) else frozenset()
+
+
+def describe(model: Any) -> tuple[str, Config]:
+    """Return the short name and the sizes of a `LanguageModel`, a folder or a name on the Hub."""
+    config = getattr(getattr(model, "module", None), "config", None)
+    if isinstance(config, Config):
+        return model.name, config
+    config = config_of(model)
+    return Path(model).resolve().name, config
+
+
+def with_head(config: Config, head: str) -> Config:
+    """Return the config with that head, if its architecture can have it."""
+    if head != "lm" and config.kind != "gpt2":
+        raise Error(f"head={head!r} is for GPT-2, and this is a {config.kind!r} model. Leave `head` out.")
+    return replace(config, head=head)

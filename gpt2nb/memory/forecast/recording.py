@@ -1,0 +1,109 @@
+"""Recording a training step on fake tensors: which tensors it makes and frees, and what work each operator does."""
+
+import logging
+import math
+from bisect import bisect_right
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from torch._subclasses.fake_tensor import FakeTensorMode
+from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
+
+from ...batching.batches import Examples
+from ...runtime.worker import own_random_state
+from ...training.step import Stepper
+from ..measure.allocations import Allocation, child_of
+from ..measure.profile import Profile
+from ..measure.steps import tracker_of
+from .costs import work_of
+from .trace import Amount, Event
+
+# The sections of a step. A forecast repeats each as often as the real step runs it.
+PASS = "pass"
+"""The forward and backward pass of a micro-batch, outside the blocks."""
+RECOMPUTED_BLOCK = "recomputed block"
+PLAIN_BLOCK = "plain block"
+UPDATE = "update"
+
+
+@contextmanager
+def on_fake_tensors() -> Iterator[None]:
+    """Make new tensors fake, which gives them shapes and no memory, and set aside the caller's state of torch."""
+    logger = logging.getLogger(FakeTensorMode.__module__)
+    with ExitStack() as stack:
+        stack.callback(setattr, logger, "disabled", logger.disabled)
+        logger.disabled = True  # torch logs the traceback of an operator that fails, as well as raising it
+        stack.enter_context(own_random_state())
+        stack.enter_context(_disable_current_modes())
+        stack.enter_context(torch.inference_mode(False))
+        stack.enter_context(torch.enable_grad())
+        stack.enter_context(torch.autocast("cpu", enabled=False))
+        stack.enter_context(FakeTensorMode(allow_non_fake_inputs=True))
+        yield
+
+
+class Operator(NamedTuple):
+    began: float
+    """The time, on the clock of the allocations."""
+    section: str
+    work: Sequence[tuple[str, int]]
+
+
+class Recorder(TorchDispatchMode):
+    """Notes every operator of a step, while a `Tracker` notes its tensors. Use it `on_fake_tensors`."""
+
+    def __init__(self, stepper: Stepper) -> None:
+        super().__init__()
+        self.section = PASS
+        self.operators: list[Operator] = []
+        self.profile = Profile(type(stepper.objective.module).__name__)
+        self._stepper = stepper
+
+    def record(self, examples: Examples, rows: int, warm_up: bool = False) -> None:
+        """Record a step of so many rows, as one micro-batch. More micro-batches would take no more memory.
+
+        With `warm_up` it is the second step, for torch's optimizers, which make their state in the first.
+        """
+        stepper = self._stepper
+        stepper.update.scaler.enabled = False  # it would ask whether the step overflowed
+        if warm_up:
+            stepper.step(examples, range(rows), stepper.settings.lr, 0)
+        self._tracker = tracker_of(stepper, fakes=True)
+        update = stepper.update.step
+
+        def announced_update(signals: Tensor) -> Tensor:
+            self.section = UPDATE
+            return update(signals)
+
+        stepper.update.step = announced_update  # type: ignore[method-assign]
+        with self._tracker.watching(), self:
+            stepper.step(examples, range(rows), stepper.settings.lr, 1)
+        self._tracker.report(self.profile, child_of(stepper.objective.module))
+
+    @property
+    def allocations(self) -> Sequence[Allocation]:
+        return self.profile._allocations
+
+    def events_of(self, allocation: Allocation, size: Amount, first_section: str = PASS) -> Iterator[Event]:
+        """Yield a tensor's birth and any death. One that is older than the step is born in `first_section`."""
+        section = self.operators[self.operator_at(allocation.born)].section if allocation.born else first_section
+        yield Event(allocation.born, section, allocation.part, size)
+        if allocation.died < math.inf:
+            section = self.operators[self.operator_at(allocation.died)].section
+            yield Event(allocation.died, section, allocation.part, Amount(-size.factor, size.symbols))
+
+    def operator_at(self, time: float) -> int:
+        """Return the index of the last operator that began by that time."""
+        return max(0, bisect_right(self.operators, time, key=lambda operator: operator.began) - 1)
+
+    def __torch_dispatch__(self, func: Any, types: object, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        if func is torch.ops.prim.device.default:  # a fake tensor is only being asked where it is
+            return func(*args)
+        began = self._tracker.storages.clock.now()
+        result = func(*args, **kwargs)
+        self.operators.append(Operator(began, self.section, list(work_of(func, args, kwargs, result))))
+        return result

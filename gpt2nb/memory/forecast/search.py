@@ -1,0 +1,185 @@
+"""The search for settings that fit: one list of candidates, from the fastest to the leanest.
+
+The first that fits is the plan, and a later one is what a run falls back on if memory runs out anyway. Candidates
+differ only in settings that leave the result unchanged, unless the module has batch norm.
+"""
+
+import math
+from bisect import bisect_left
+from dataclasses import replace
+from typing import NamedTuple
+
+from ...model.state import has_batch_norm
+from ...runtime.backends import Backend
+from ...runtime.hardware.host import tunable_allocator
+from ...settings import Settings
+from ...training.job import Job
+from ...training.module_job import ModuleJob
+from ...training.text_job import TextJob
+from .forecast import Forecaster
+from .random_job import habits_of
+from .timing import bf16_pays
+
+Candidate = dict[str, int]
+"""Values for the settings that a job leaves to the planner."""
+
+USABLE = 0.97
+"""The share of the free memory that a plan may take. A budget is taken as it is given."""
+
+# The share of the limit that is left free, in case the forecast is low.
+_MARGIN = 0.04
+_MARGIN_IF_UNMEASURED = 0.08
+
+# Holes in the heap are hard to foresee, so a worker keeps freed memory only with this much room.
+_ROOM_FOR_PEAK = 17 / 16
+_ROOM_FOR_HOLES = 4
+
+
+class _Rungs(NamedTuple):
+    """Pairs of the most tokens in a micro-batch and in a chunk of the loss, each leaner than the one before."""
+
+    fast: list[tuple[int, int]]
+    """These cost less time than recomputing does. Anything larger than the first is no faster."""
+    slow: list[tuple[int, int]]
+    """These are tried only once every block is recomputed."""
+
+
+_CPU_RUNGS = _Rungs(
+    fast=[(1024, 512), (512, 512), (512, 256), (256, 256), (256, 128)],
+    slow=[(128, 128), (128, 64), (64, 64), (1, 32)],
+)
+_ACCELERATOR_RUNGS = _Rungs(
+    fast=[(16384, 4096), (8192, 4096), (4096, 4096), (4096, 2048), (2048, 2048), (2048, 1024), (2048, 512)],
+    slow=[(1024, 512), (1024, 256), (512, 256), (1, 128)],
+)
+
+
+class Limits(NamedTuple):
+    most: int
+    """The most bytes that a plan may take."""
+    aim: int
+    """The most that the planner aims for, which leaves a margin."""
+
+
+def limits(given: Settings, backend: Backend) -> Limits:
+    free = int(backend.free * USABLE)
+    most = given.memory or free
+    if backend.runtime.present:  # for a named machine, a budget may stand for a larger card of its kind
+        most = min(most, free)
+    if backend.forecast_caveat:
+        return Limits(most, int(most * (1 - _MARGIN_IF_UNMEASURED)))
+    if most == given.memory:
+        return Limits(most, most)
+    return Limits(most, int(most * (1 - _MARGIN)))
+
+
+def candidates(job: Job) -> list[Candidate]:
+    """List what the planner may choose, the fastest first. Settings that the user gave stay as they are."""
+    if isinstance(job, TextJob):
+        rows = job.backend.share(job.settings.batch_size)
+        choices = _text_candidates(job, rows)
+    else:
+        rows = job.backend.share(min(job.settings.batch_size, len(job.training)))
+        choices = _module_candidates(job, rows)
+
+    fixed: Candidate = {}
+    if job.given.micro_batch or job.settings.step_in_backward or habits_of(job):
+        fixed["micro_batch"] = min(job.given.micro_batch or rows, rows)
+    if isinstance(job, TextJob):
+        if job.given.loss_chunk:
+            fixed["loss_chunk"] = job.given.loss_chunk
+        if job.given.recompute is not None:
+            fixed["recompute"] = min(job.given.recompute, job.config.n_layer)
+
+    found: list[Candidate] = []
+    for choice in choices:
+        if choice | fixed not in found[-1:]:
+            found.append(choice | fixed)
+    return found
+
+
+def _text_candidates(job: TextJob, rows: int) -> list[Candidate]:
+    """Shrink the micro-batch and the chunk while that is cheap, then recompute block by block, then shrink further."""
+    rungs = _CPU_RUNGS if job.backend.runtime.kind == "cpu" else _ACCELERATOR_RUNGS
+    layers = job.config.n_layer
+
+    def candidate(tokens: int, chunk: int, recompute: int) -> Candidate:
+        return {"micro_batch": _even_split(rows, tokens // job.width), "loss_chunk": chunk, "recompute": recompute}
+
+    # Under LoRA a micro-batch adds to no large gradients, so on a CPU the largest gains little for its memory.
+    fast = rungs.fast[1:] if job.settings.lora and rungs is _CPU_RUNGS else rungs.fast
+    choices = [candidate(*rung, recompute=0) for rung in fast]
+    if habits_of(job):  # the naive recipe saves nothing
+        return choices[:1]
+    choices += [candidate(*rungs.fast[-1], recompute=blocks) for blocks in range(1, layers + 1)]
+    choices += [candidate(*rung, recompute=layers) for rung in rungs.slow]
+    return choices
+
+
+def _module_candidates(job: Job, rows: int) -> list[Candidate]:
+    """Halve the micro-batch again and again. Batch norm needs two items, since one has no variance."""
+    least = 2 if uses_batch_norm(job) else 1
+    choices = [{"micro_batch": rows}]
+    while choices[-1]["micro_batch"] > least:
+        half = math.ceil(choices[-1]["micro_batch"] / 2)
+        choices.append({"micro_batch": half})
+    return choices
+
+
+def _even_split(rows: int, at_most: int) -> int:
+    """Return the size that cuts `rows` into the fewest nearly equal parts. For 10 rows and at most 8, that is 5."""
+    parts = math.ceil(rows / max(1, at_most))
+    return math.ceil(rows / parts)
+
+
+def uses_batch_norm(job: Job) -> bool:
+    return isinstance(job, ModuleJob) and has_batch_norm(job.module)
+
+
+def with_settings(job: Job, **settings: object) -> Job:
+    return replace(job, settings=replace(job.settings, **settings))  # type: ignore[arg-type]
+
+
+def first_within(job: Job, forecaster: Forecaster, target: int) -> Job:
+    """Return the job with the first candidate whose forecast is within `target` bytes, or else with the leanest."""
+    choices = candidates(job)
+
+    def fits(choice: Candidate) -> bool:
+        return forecaster.peak(with_settings(job, **choice)) <= target
+
+    first = 0 if fits(choices[0]) else bisect_left(choices, True, lo=1, key=fits)
+    return with_settings(job, **choices[min(first, len(choices) - 1)])
+
+
+def search(job: Job, forecaster: Forecaster) -> Job:
+    """Return the job with the fastest settings that fit, or with the leanest if none do."""
+    most, aim = limits(job.given, job.backend)
+    job = with_allocator(job, keep_freed=False)
+    best = first_within(job, forecaster, aim)
+    may_choose_precision = not job.given.precision and not habits_of(job)
+    if may_choose_precision and forecaster.peak(best) <= aim and bf16_pays(best):
+        half = first_within(with_settings(job, precision="bf16"), forecaster, aim)
+        recomputes_more = half.settings.recompute > best.settings.recompute
+        if forecaster.peak(half) <= aim and not recomputes_more and bf16_pays(half):
+            best = half
+    if _has_room_for_holes(best, forecaster, most):
+        best = with_allocator(best, keep_freed=True)
+    return best
+
+
+def with_allocator(job: Job, keep_freed: bool) -> Job:
+    """Tell a CPU worker whether to keep freed memory. The caller's own allocator is left alone, as is `train`'s."""
+    has_own_allocator = job.backend.uses_host_allocator and not job.backend.inline
+    is_planned = isinstance(job, TextJob) or job.given.memory
+    return replace(job, memory=replace(job.memory, keep_freed=keep_freed if has_own_allocator and is_planned else None))
+
+
+def _has_room_for_holes(job: Job, forecaster: Forecaster, limit: int) -> bool:
+    """Return True if the worker can afford to keep freed memory, which is faster but leaves holes in its heap."""
+    # Gradients that come and go, or a user's own tensors, would leave holes of every size, which no forecast follows.
+    is_steady = isinstance(job, TextJob) and not habits_of(job) and not job.settings.step_in_backward
+    if not is_steady or job.memory.keep_freed is None or not tunable_allocator():
+        return False
+    peak = forecaster.peak(job)
+    holes = forecaster.peak(with_allocator(job, keep_freed=True)) - peak
+    return _ROOM_FOR_PEAK * peak + _ROOM_FOR_HOLES * holes <= limit
