@@ -22,7 +22,7 @@ from transformers import GPT2LMHeadModel
 import gpt2nb
 from gpt2nb.generation.device import placed
 
-CLIMBERS = "keeper", "doctor", "girl", "sailor", "king", "cook", "judge", "thief"
+CLIMBERS = "checkpointer", "doctor", "girl", "sailor", "king", "cook", "judge", "thief"
 PROMPTS = [f"The {who} climbed the stairs and" for who in CLIMBERS]
 TARGETS = {  # by our precision, the peer and the batch
     ("fp32", "transformers"): {1: 1.8, 8: 2.5},

@@ -23,7 +23,7 @@ from gpt2nb.settings import Resolved, as_arguments
 from gpt2nb.training.step import Stepper
 from gpt2nb.training.text_job import text_objective
 
-PROMPT = "The old lighthouse keeper climbed the stairs and"
+PROMPT = "The old lighthouse checkpointer climbed the stairs and"
 FORECAST_CASES = [
     {"batch_size": 8, "context": 256},
     {"batch_size": 8, "context": 1024},

@@ -20,7 +20,7 @@ from common import GiB, arguments, command, header, introduce, manual, row, verd
 import gpt2nb
 from gpt2nb.model.folder import read_config
 from gpt2nb.model.hub import fetch
-from gpt2nb.model.meta import outline_of
+from gpt2nb.model.meta import meta_model
 from gpt2nb.tensorfile import tensor_content
 from gpt2nb.tokenizer import Tokenizer
 
@@ -45,7 +45,7 @@ def write_random_model(size: str, folder: Path) -> None:
     folder.mkdir()
     config = QWEN3 | SIZES[size] | {"tie_word_embeddings": size == "1.7B"}
     (folder / "config.json").write_text(json.dumps(config), "utf-8")
-    shapes = {name: each.shape for name, each in outline_of(read_config(folder)).state_dict().items()}
+    shapes = {name: each.shape for name, each in meta_model(read_config(folder)).state_dict().items()}
     shapes["lm_head.weight"] = shapes["model.embed_tokens.weight"]
     drawn = {shape: torch.empty(shape, dtype=torch.bfloat16).normal_(0, 0.02) for shape in set(shapes.values())}
     files = Tokenizer.from_folder(fetch("gpt2", weights=False)).files()

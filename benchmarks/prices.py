@@ -36,7 +36,7 @@ def steps(case: dict[str, Any], count: int) -> None:
 
     def train(worker: Worker) -> None:
         stepper = stepper_of(worker, job)
-        with attention_kernel(job.habits):
+        with attention_kernel(job.naive_options):
             for number in range(count):
                 stepper.step(job.training, range(job.settings.batch_size), job.settings.lr, number)
                 step_done()

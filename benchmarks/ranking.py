@@ -17,7 +17,7 @@ from transformers import GPT2DoubleHeadsModel
 
 import gpt2nb
 from gpt2nb.batching.distractors import Distractors
-from gpt2nb.batching.turn_format import History, Reply, TurnFormat
+from gpt2nb.batching.turn_format import ChatHistory, Reply, TurnFormat
 
 
 def peer_rate(dialogues: list, seed: int, steps: int = 4, replies: int = 4) -> float:
@@ -32,7 +32,7 @@ def peer_rate(dialogues: list, seed: int, steps: int = 4, replies: int = 4) -> f
     for step in range(steps):
         rows, labels = [], []
         for dialogue, index in chosen[step * replies : (step + 1) * replies]:
-            before = History.of(dialogue.persona, dialogue.turns[:index])
+            before = ChatHistory.of(dialogue.persona, dialogue.turns[:index])
             history = turns.flatten(turns.fitted(before, 192))[0]
             for place, text in enumerate([dialogue.turns[index], *wrong.draw(dialogue, index)]):
                 reply = turns.reply(before, Reply({"role": "assistant", "content": text})).ids

@@ -53,13 +53,13 @@ def kill_tree(process: subprocess.Popen) -> None:
     time.sleep(0.1)
 
 
-def wait_for_a_moment(process: subprocess.Popen, out: Path, chance: random.Random, in_a_save: bool) -> None:
+def wait_for_a_moment(process: subprocess.Popen, out: Path, rng: random.Random, in_a_save: bool) -> None:
     """Let a few events pass and, if `in_a_save`, wait until a checkpoint is being written."""
-    for _ in range(chance.randint(0, 5)):
+    for _ in range(rng.randint(0, 5)):
         process.stdout.readline()
     while in_a_save and process.poll() is None and not any(out.glob("checkpoints/*.partial/*")):
         time.sleep(0.001)
-    time.sleep(chance.uniform(0, 0.03))
+    time.sleep(rng.uniform(0, 0.03))
 
 
 def assert_same_result(run: gpt2nb.Run, calm: gpt2nb.Run) -> None:
@@ -70,7 +70,7 @@ def assert_same_result(run: gpt2nb.Run, calm: gpt2nb.Run) -> None:
 
 def soak(folder: Path, kills: int, seed: int = 0) -> dict[str, int]:
     """Kill a run `kills` times: every other time during a save, and every tenth while it starts. Return a tally."""
-    chance = random.Random(seed)
+    rng = random.Random(seed)
     steps = STEPS_A_KILL * kills
     out = folder / "killed"
     tokenizer = Tokenizer.from_folder(fetch("distilgpt2", weights=False))
@@ -83,11 +83,11 @@ def soak(folder: Path, kills: int, seed: int = 0) -> dict[str, int]:
         while_starting = index % 10 == 9
         with subprocess.Popen([*command, str(out), str(steps)], stdout=subprocess.PIPE) as process:
             if while_starting:
-                time.sleep(chance.uniform(0, 3))
+                time.sleep(rng.uniform(0, 3))
             else:
                 start = json.loads(process.stdout.readline())
                 assert (start["kind"], start["step"]) == ("start", expected), f"{start} after step {expected}"
-                wait_for_a_moment(process, out, chance, in_a_save=index % 2 == 1)
+                wait_for_a_moment(process, out, rng, in_a_save=index % 2 == 1)
             tally["kills"] += process.poll() is None
             kill_tree(process)
         tally["while starting"] += while_starting

@@ -140,9 +140,9 @@ class History:
             return next((each for each in reversed(self.validations) if each.best), None)
         if stored.loss is None:
             return None
-        for each in self.validations:
-            if each.step == stored.step and each.loss == stored.loss:
-                return each  # which has more figures than `stored`
+        for validation in self.validations:
+            if validation.step == stored.step and validation.loss == stored.loss:
+                return validation  # which has more figures than `stored`
         return stored
 
     @property
@@ -173,7 +173,7 @@ class History:
         seconds = sum(each.step_seconds or 0 for each in steps)
         return tokens / (seconds or 1)
 
-    def outline(self) -> str:
+    def overview(self) -> str:
         """Say in one line how long the run was and how it ended."""
         text = f"{counted(len(self.steps), 'step')} in {duration(self.seconds)}, {self.ending or 'not finished'}"
         if self.resumed_from:

@@ -14,13 +14,13 @@ from ..widgets.progress import counting
 
 T = TypeVar("T")
 
-Work = Callable[..., Iterator[tuple[int, T]]]
+ModelWork = Callable[..., Iterator[tuple[int, T]]]
 """It takes the module and, on a device that compiles, `sync`. It yields each result with its index, in any order."""
 
 
 def computed(
     module: CausalModel,
-    work: Work[T],
+    work: ModelWork[T],
     count: int,
     device: str | None,
     label: str = "",
@@ -37,6 +37,6 @@ def computed(
     return [found[index] for index in range(count)]
 
 
-def _on_worker(worker: Worker, module: CausalModel, work: Work[T]) -> dict[int, T]:
+def _on_worker(worker: Worker, module: CausalModel, work: ModelWork[T]) -> dict[int, T]:
     worker.set_precision("fp32")
     return dict(work(worker.move(module).eval(), sync=worker.sync))

@@ -13,7 +13,7 @@ from ..files import Name
 from ..memory.forecast.planner import refuse_what_cannot_fit
 from ..model.config import Config
 from ..model.hub import local_folder
-from ..runs.description import Description, Source
+from ..runs.description import Description, RunInput
 from ..runtime.hardware.choice import choose_backend
 from ..settings import DIALOGUE, Resolved, Settings
 from ..training.defaults import for_these_rows, for_this_model
@@ -52,7 +52,7 @@ def finetune(
     source = find_model(model, data_sources, out, given)
     folder, stored = find_run(out, source.identity(data_sources), given, backend)
 
-    # What is wanted is what was given, with the defaults that the run began with and within the model's limits.
+    # A resumed run keeps its stored defaults. Then check the settings against the model.
     wanted = for_this_model(stored.defaults_for(given) if stored else given, source.config)
     _warn_of_unlearned_positions(wanted, source.config)
     if stored is None:
@@ -111,11 +111,11 @@ def _read(raw_data: object, given: Settings) -> tuple[Data, Data | float | None]
     return data, validation
 
 
-def _source_of(data: Data | float | None) -> Source:
+def _source_of(data: Data | float | None) -> RunInput:
     """Return the name and the fingerprint by which a run knows its data."""
     if isinstance(data, Data):
-        return Source(data.name, fingerprint(data))
-    return Source(str(data), str(data))
+        return RunInput(data.name, fingerprint(data))
+    return RunInput(str(data), str(data))
 
 
 def _warn_of_unlearned_positions(wanted: Settings, config: Config) -> None:

@@ -12,7 +12,7 @@ import numpy as np
 import torch
 
 from ..batching.tokens import encode_long, tokenize
-from ..batching.turn_format import History, TurnFormat
+from ..batching.turn_format import ChatHistory, TurnFormat
 from ..data.corpus import read
 from ..data.loading import Data, is_a_path
 from ..display import Card, Shown, counted, size
@@ -133,7 +133,7 @@ class LanguageModel(Shown):
         the one of them that the model is likeliest to give.
         """
         instructions = self.conversation.persona if persona is None else sentences(persona, "persona")
-        histories = [History.of(instructions, [each]) for each in sentences(questions, "questions")]
+        histories = [ChatHistory.of(instructions, [each]) for each in sentences(questions, "questions")]
         if choices is None:
             found = self.replies_to(histories, options, device)
         else:
@@ -146,7 +146,7 @@ class LanguageModel(Shown):
 
     def replies_to(
         self,
-        histories: Sequence[History],
+        histories: Sequence[ChatHistory],
         options: dict[str, Any],
         device: str | None,
         label: str = "Answers",
@@ -175,7 +175,7 @@ class LanguageModel(Shown):
         device: str | None = None,
     ) -> list[float]:
         """Return a score for each candidate reply to the last turn of `history`, in order. Higher is better."""
-        before = History.of(sentences(persona, "persona"), sentences(history, "history"))
+        before = ChatHistory.of(sentences(persona, "persona"), sentences(history, "history"))
         replies = sentences(candidates, "candidates")
         self._warn_if_unfit_to_rank()
         turns = self._turn_format
@@ -310,7 +310,7 @@ class LanguageModel(Shown):
     def _card(self) -> Card:
         config = self.module.config
         held = size(sum(each.nbytes for each in self.module.parameters()))
-        bits = f" in {config.quantize or config.dtype}" if config.is_narrow else ""
+        bits = f" in {config.quantize or config.dtype}" if config.is_low_precision else ""
         rows = [
             ("weights", f"{shapes_of(config).total:,}, {held}{bits}"),
             ("shape", f"{counted(config.n_layer, 'block')} of width {config.n_embd:,}"),

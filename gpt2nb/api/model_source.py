@@ -14,7 +14,7 @@ from ..model.folder import ADAPTER_CONFIG, read_config
 from ..model.grow import missing_tokens
 from ..model.hub import HubModel, canonical, fetch, folder_of, local_folder
 from ..runs import fingerprints, format1
-from ..runs.description import Description, Identity, Source
+from ..runs.description import Description, Identity, RunInput
 from ..runs.folder import RunFolder, is_run_folder, owning_run
 from ..runs.weights import model_folder, sound_description
 from ..settings import Settings
@@ -44,9 +44,9 @@ class ModelSource:
     base: HubModel | None = None
     """The model on the Hub that it descends from."""
 
-    def identity(self, data: dict[str, Source]) -> Identity:
+    def identity(self, data: dict[str, RunInput]) -> Identity:
         """Return the identity of a run of this model on that data."""
-        sources = {"model": Source(self.name, self.fingerprint), **data}
+        sources = {"model": RunInput(self.name, self.fingerprint), **data}
         base = asdict(self.base) if self.base else {}
         return Identity("finetune", sources, self.details, origin=self.origin, base=base)
 
@@ -85,7 +85,7 @@ class ModelSource:
 
 
 def find_model(
-    model: Name | LanguageModel | Run, data: dict[str, Source], out: Name | None, given: Settings
+    model: Name | LanguageModel | Run, data: dict[str, RunInput], out: Name | None, given: Settings
 ) -> ModelSource:
     """Find the model to start from. The other arguments find its run, in case the model's folder is gone or changed."""
     if isinstance(model, Run):
@@ -145,7 +145,7 @@ def _in_memory(model: LanguageModel) -> ModelSource:
 
 
 def _as_an_earlier_run_had_it(
-    model: Path, data: dict[str, Source], out: Name | None, given: Settings
+    model: Path, data: dict[str, RunInput], out: Name | None, given: Settings
 ) -> ModelSource | None:
     """Find a run that began from the folder `model`, if that is gone, or is another run's and so may have moved on.
 

@@ -13,7 +13,7 @@ from ..errors import Error, stoppable
 from ..model.config import LARGEST, Config
 from ..model.gpt2 import GPT2
 from ..model.hub import fetch
-from ..model.meta import outline_of
+from ..model.meta import meta_model
 from ..runtime.hardware.host import inspect_host
 from ..tokenizer import Tokenizer
 from .language_model import LanguageModel
@@ -51,7 +51,7 @@ def new(
         raise Error(f"The heads share the width equally, but {heads} does not divide {width}. Try width={nearest}.")
     tokenizer = _tokenizer(data, vocabulary)
     config = replace(config, vocab_size=len(tokenizer))
-    needed = sum(each.nbytes for each in outline_of(config).parameters())
+    needed = sum(each.nbytes for each in meta_model(config).parameters())
     free = inspect_host(Path("/"), os.environ).free
     if needed > free:
         raise Error(f"This model's weights take {size(needed)}, and {size(free)} is free. Lower width or layers.")

@@ -11,7 +11,7 @@ from ..widgets.view import View
 OnEvent = Callable[[Event], object]
 
 
-class Recorder:
+class EventRecorder:
     def __init__(self, on_event: OnEvent | None) -> None:
         if on_event is not None and not callable(on_event):
             raise Error(f"on_event must be a function that takes an event, not {type(on_event).__name__}.")

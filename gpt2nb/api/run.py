@@ -21,7 +21,7 @@ from ..runs.held_out import HeldOut
 from ..runtime.worker import own_random_state
 from ..tokenizer import Tokenizer
 from .evaluation.baseline import Load, as_before_training, began_on_the_hub, starting_model, without_adapter
-from .evaluation.evaluate import Exam, Score, judge
+from .evaluation.evaluate import Exam, Scorer, judge
 from .evaluation.forgetting import forgotten
 from .evaluation.report import Evaluation
 from .language_model import LanguageModel
@@ -127,7 +127,7 @@ class Run(Shown):
         self,
         data: object = None,
         *,
-        score: Score | None = None,
+        score: Scorer | None = None,
         base: Name | LanguageModel | None = None,
         device: str | None = None,
         **options: Any,
@@ -241,7 +241,7 @@ class Run(Shown):
         return model
 
     def _card(self) -> Card:
-        rows = [("training", self._history.outline()), *self._history.summary()]
+        rows = [("training", self._history.overview()), *self._history.summary()]
         if self.peak_memory:
             rows.append(("memory", f"{size(self.peak_memory)} at the peak"))
         folder = self.out

@@ -79,7 +79,7 @@ def selftest(device: str | None = None) -> SelfTest:
         checks.append(Check("accelerator", False, found.reason))
     with tempfile.TemporaryDirectory(prefix="gpt2nb-") as folder, own_random_state(), warnings.catch_warnings():
         warnings.simplefilter("ignore", Notice)
-        trial = _Trial(backend, device, Path(folder))
+        trial = _Checks(backend, device, Path(folder))
         for name, check in trial.checks().items():
             try:
                 checks.append(Check(name, *check()))
@@ -109,7 +109,7 @@ def _without_paths(text: str) -> str:
     return re.sub(r"(?<![\w)])(?:[A-Za-z]:\\|[/\\])[^\s'\",]+", "<path>", text)[:_LONGEST_ERROR]
 
 
-class _Trial:
+class _Checks:
     """The checks, on one tiny model. Each returns whether it passed, and what it found."""
 
     def __init__(self, backend: Backend, device: str | None, folder: Path) -> None:

@@ -187,7 +187,7 @@ def _copy_of(base: Path, tokenizer: Tokenizer) -> dict[str, Content]:
     """Return the files of a run's frozen model, in a form that transformers opens."""
     config = read_config(base)
     files = {name: file_content(base / name) for name in (WEIGHT_FILES[0], *tokenizer.files(), CONFIG)}
-    if config.is_narrow:
+    if config.is_low_precision:
         weights, dtype = frozen_base_file(base)
         files |= {WEIGHT_FILES[0]: weights, CONFIG: json_content(config.to_json(tokenizer) | {"dtype": dtype})}
     return files

@@ -32,7 +32,7 @@ from ..widgets.progress import show, show_finished, watching
 from ..widgets.view import Subject
 from .evaluation.forgetting import rows_to_replay
 from .loading import load
-from .recorder import OnEvent, Recorder
+from .recorder import EventRecorder, OnEvent
 from .run import Inputs, Run
 
 T = TypeVar("T")
@@ -68,7 +68,7 @@ class Trainer:
         self.backend = job.backend
         self.folder = folder
         self.description = description
-        self.recorder = Recorder(on_event)
+        self.recorder = EventRecorder(on_event)
         self.shown = progress and self.backend.leads
         self.inputs = inputs
         self.preview = preview

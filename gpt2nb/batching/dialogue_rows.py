@@ -9,7 +9,7 @@ from ..data.turns import Dialogue
 from ..tokenizer.markers import OwnMarkers
 from ..tokenizer.reasoning import reasoning_in, split_reply
 from .distractors import Distractors, Ranked
-from .turn_format import PERSONA, History, Message, Part, Reply, TurnFormat, length
+from .turn_format import PERSONA, ChatHistory, ChatMessage, Reply, TokenSpan, TurnFormat, length
 
 _REPLYS_SHARE = 0.75
 """Of the context, what a reply may take when it and its prompt do not both fit."""
@@ -17,7 +17,7 @@ _TOO_FEW_TO_LEARN = 0.02  # of the replies
 
 
 @dataclass
-class Row:
+class DialogueRow:
     """Tokens, and for each whether it is learned."""
 
     ids: list[int] = field(default_factory=list)
@@ -25,17 +25,17 @@ class Row:
     learned: list[bool] = field(default_factory=list)
     ranked: list[Ranked] = field(default_factory=list)
 
-    def is_start_of(self, prompt: list[Part]) -> bool:
+    def is_start_of(self, prompt: list[TokenSpan]) -> bool:
         return [each for part in prompt for each in part.ids][: len(self.ids)] == self.ids
 
-    def complete(self, prompt: list[Part], learned: bool) -> None:
+    def complete(self, prompt: list[TokenSpan], learned: bool) -> None:
         """Add the rest of a prompt that starts with this row."""
         held = len(self.ids)
         for part in prompt:
-            self.add(Part(part.ids[held:], part.role), learned)
+            self.add(TokenSpan(part.ids[held:], part.role), learned)
             held = max(0, held - len(part.ids))
 
-    def add(self, part: Part, learned: bool) -> None:
+    def add(self, part: TokenSpan, learned: bool) -> None:
         self.ids += part.ids
         self.roles += [part.role] * len(part.ids)
         self.learned += [learned] * len(part.ids)
@@ -65,7 +65,7 @@ class Packer:
         self.needed = 0
         """The context at which no prompt or reply would be cut, and no more turns dropped than are now."""
 
-    def rows(self, dialogue: Dialogue) -> Iterator[Row]:
+    def rows(self, dialogue: Dialogue) -> Iterator[DialogueRow]:
         """Yield the rows of one dialogue."""
         sides = sorted({index % 2 for index in dialogue.replies})
         learns_users = not self._replies_only and len(sides) == 1
@@ -78,9 +78,9 @@ class Packer:
                 learned.update(range(side + 1, len(dialogue.turns), 2))
             yield from self._pack(dialogue, *self._script(dialogue, side, learned), learns_users)
 
-    def _script(self, dialogue: Dialogue, side: int, learned: set[int]) -> tuple[list[Message], list[_Target]]:
+    def _script(self, dialogue: Dialogue, side: int, learned: set[int]) -> tuple[list[ChatMessage], list[_Target]]:
         """Return a dialogue's messages, with the turns of one side as the bot's, and those of them to learn."""
-        messages: list[Message] = []
+        messages: list[ChatMessage] = []
         targets = []
         for index, text in enumerate(dialogue.turns):
             is_learned = index in learned and index > 0
@@ -116,17 +116,17 @@ class Packer:
         return reasoning
 
     def _pack(
-        self, dialogue: Dialogue, messages: list[Message], targets: list[_Target], learns_users: bool
-    ) -> Iterator[Row]:
+        self, dialogue: Dialogue, messages: list[ChatMessage], targets: list[_Target], learns_users: bool
+    ) -> Iterator[DialogueRow]:
         """Yield rows. Each goes on for as long as the next reply fits, and its prompt starts with the row."""
         persona = " ".join(dialogue.persona)
         # A template's dialogue must start with the user.
         first = 0 if self._format.turns_stand_alone or messages[0]["role"] == "user" else 1
         start = first  # the oldest message that the model reads
         last_learned = 0
-        row = Row()
+        row = DialogueRow()
         for target in targets:
-            history = History(persona, messages[start : target.place], dialogue.tools)
+            history = ChatHistory(persona, messages[start : target.place], dialogue.tools)
             reply, wrong = self._reply_and_distractors(dialogue, history, target)
             longest = max(map(len, [reply.ids, *wrong]))
             prompt = self._format.prompt(history)
@@ -140,7 +140,7 @@ class Packer:
 
             if row.ids and (is_full or not row.is_start_of(prompt)):
                 yield row
-                row = Row()
+                row = DialogueRow()
             adds_one_users_turn = bool(row.ids) and target.place == last_learned + 2 and target.turn is not None
             row.complete(prompt, learned=learns_users and adds_one_users_turn)
             if wrong:
@@ -151,8 +151,8 @@ class Packer:
             yield row
 
     def _reply_and_distractors(
-        self, dialogue: Dialogue, history: History, target: _Target
-    ) -> tuple[Part, list[list[int]]]:
+        self, dialogue: Dialogue, history: ChatHistory, target: _Target
+    ) -> tuple[TokenSpan, list[list[int]]]:
         """Lay out a reply and the wrong ones beside it. They lose their ends if they would crowd out the prompt."""
         last_turn = history.since(self._format.oldest_kept(history, 0))
         reply = self._format.reply(last_turn, target.reply)
@@ -167,9 +167,11 @@ class Packer:
             for text in self._distractors.draw(dialogue, target.turn):
                 candidate = self._format.reply(last_turn, Reply({"role": "assistant", "content": text}))
                 wrong.append(candidate.ids[:longest])
-        return Part(reply.ids[:longest], reply.role), wrong
+        return TokenSpan(reply.ids[:longest], reply.role), wrong
 
-    def _fitted(self, history: History, whole: list[Part], reply: int, more_to_come: bool) -> tuple[int, list[Part]]:
+    def _fitted(
+        self, history: ChatHistory, whole: list[TokenSpan], reply: int, more_to_come: bool
+    ) -> tuple[int, list[TokenSpan]]:
         """Make a prompt fit before `reply` tokens. Return how many old messages that drops, and the prompt."""
         room = max(1, self._context - reply)
         persona = length([part for part in whole if part.role == PERSONA])

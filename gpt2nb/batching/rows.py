@@ -17,7 +17,7 @@ import torch
 from ..data.turns import Dialogue
 from ..tokenizer import IGNORED
 from .batches import PADDING, Choices, TextBatch
-from .dialogue_rows import Packer, Row
+from .dialogue_rows import DialogueRow, Packer
 from .distractors import Distractors, Ranked, add_branches
 from .split import Span, dialogues_in
 from .tokens import Tokens
@@ -163,7 +163,9 @@ def _windows(record_starts: np.ndarray, span: Span, context: int) -> Iterator[Sp
         start = end
 
 
-def _end_to_end(rows: Iterable[Row], segments: tuple[int, ...]) -> tuple[Stream, np.ndarray, list[list[Ranked]]]:
+def _end_to_end(
+    rows: Iterable[DialogueRow], segments: tuple[int, ...]
+) -> tuple[Stream, np.ndarray, list[list[Ranked]]]:
     """Return the stream of these rows, the span of each, and the replies that each ranks."""
     ids, roles, learned = array("i"), array("b"), array("b")
     edges = [0]

@@ -14,7 +14,7 @@ from typing import ClassVar
 from ..errors import Error
 from ..tokenizer import Tokenizer, reasoning
 from ..tokenizer.chat_template import ChatTemplate, template_of
-from .turn_format import BOT, USER, History, Message, Part, Reply, TurnFormat
+from .turn_format import BOT, USER, ChatHistory, ChatMessage, Reply, TokenSpan, TurnFormat
 
 _REASONING_FIELDS = ("reasoning_content", "reasoning", "thinking")
 """The names by which templates look for a message's reasoning."""
@@ -23,10 +23,10 @@ _ANSWER_SLOT, _THOUGHT_SLOT = "\ufdd2", "\ufdd3"  # Unicode reserves them for a 
 
 # A template is known by what it makes of these.
 _PROBE = "probe-text"
-_QUESTION = History.of((), ["Question"])
+_QUESTION = ChatHistory.of((), ["Question"])
 _ANSWER = {"role": "assistant", "content": "Answer"}
 _CALL = {"id": "call00001", "type": "function", "function": {"name": "probe_tool", "arguments": {}}}
-_TOOL_STEPS: list[Message] = [
+_TOOL_STEPS: list[ChatMessage] = [
     {"role": "assistant", "content": "", "tool_calls": [_CALL]},
     {"role": "tool", "content": _PROBE, "tool_call_id": _CALL["id"]},
 ]
@@ -44,7 +44,7 @@ def turn_format(
     template = tokenizer.chat_template
     if template is None or ours.tells_speakers_apart:
         return ours
-    messages = [{"role": "system", "content": "a"}, *History.of((), "bcd").messages]
+    messages = [{"role": "system", "content": "a"}, *ChatHistory.of((), "bcd").messages]
     with suppress(Error):
         if template.render(messages) == ChatTemplate(template_for(ours), {}).render(messages):
             return ours
@@ -71,27 +71,27 @@ class TemplateFormat(TurnFormat):
     def tells_speakers_apart(self) -> bool:
         return True
 
-    def takes_tools(self, steps: Sequence[Message]) -> bool:
+    def takes_tools(self, steps: Sequence[ChatMessage]) -> bool:
         return self._shows_tools and bool(self._tried(*steps))  # it may refuse these, as some do two calls at once
 
     @cached_property
     def takes_reasoning(self) -> bool:
         return self._uses_think_blocks or _PROBE in self._tried(_ANSWER | dict.fromkeys(_REASONING_FIELDS, _PROBE))
 
-    def prompt(self, history: History) -> list[Part]:
-        (ids,) = self.markers.encode([self._render(History(*self.markers.as_text(history)))])
-        return [Part(ids, USER)]
+    def prompt(self, history: ChatHistory) -> list[TokenSpan]:
+        (ids,) = self.markers.encode([self._render(ChatHistory(*self.markers.as_text(history)))])
+        return [TokenSpan(ids, USER)]
 
-    def reply(self, history: History, reply: Reply) -> Part:
-        history = History(*self.markers.as_text(history))
+    def reply(self, history: ChatHistory, reply: Reply) -> TokenSpan:
+        history = ChatHistory(*self.markers.as_text(history))
         before = self._render(history)
         written = self._written(history, before, Reply(*self.markers.as_text(reply)))
         prompt, joined, alone = self.markers.encode([before, before + written, written])
         ids = joined[len(prompt) :] if joined[: len(prompt)] == prompt else alone
         ends = [index for index, each in enumerate(ids) if each in self.tokenizer.end_ids]
-        return Part(ids[: ends[-1] + 1] if ends else [*ids, self.tokenizer.eos_id], BOT)
+        return TokenSpan(ids[: ends[-1] + 1] if ends else [*ids, self.tokenizer.eos_id], BOT)
 
-    def _written(self, history: History, before: str, reply: Reply) -> str:
+    def _written(self, history: ChatHistory, before: str, reply: Reply) -> str:
         """Return the text of a reply that follows the prompt `before`.
 
         The template gives the frame, and never sees the texts: many would drop or double a think block in them.
@@ -128,13 +128,13 @@ class TemplateFormat(TurnFormat):
     def _own_text(self) -> str:
         return self._tried(_ANSWER, *_QUESTION.messages)
 
-    def _tried(self, *more: Message) -> str:
+    def _tried(self, *more: ChatMessage) -> str:
         """Render a question and `more` messages. A template that refuses them gives ""."""
         with suppress(Error):
             return self._render(_QUESTION, *more)
         return ""
 
-    def _render(self, history: History, *more: Message) -> str:
+    def _render(self, history: ChatHistory, *more: ChatMessage) -> str:
         system = [{"role": "system", "content": history.persona}] if history.persona else []
         return self.template.render([*system, *history.messages, *more], history.tools, self.thinking, self.today)
 

@@ -14,11 +14,11 @@ SEGMENT_TOKENS = ("<|persona|>", "<|user|>", "<|bot|>")
 
 _CACHED_TURNS = 4096
 
-Message = dict[str, Any]
+ChatMessage = dict[str, Any]
 """As a chat template takes it: "role" and "content", and perhaps "tool_calls"."""
 
 
-class Part(NamedTuple):
+class TokenSpan(NamedTuple):
     """Tokens, and whose they are."""
 
     ids: list[int]
@@ -28,37 +28,37 @@ class Part(NamedTuple):
 class Reply(NamedTuple):
     """A message that the model is to write."""
 
-    message: Message
+    message: ChatMessage
     block: str = ""
     """The think block that its text began with."""
     reasoning: str = ""
     """Reasoning that the data has in a field of its own."""
 
 
-class History(NamedTuple):
+class ChatHistory(NamedTuple):
     """What the model reads before it replies."""
 
     persona: str
-    messages: list[Message]
+    messages: list[ChatMessage]
     tools: tuple[dict[str, Any], ...] = ()
 
     @classmethod
-    def of(cls, persona: Sequence[str], turns: Sequence[str]) -> "History":
+    def of(cls, persona: Sequence[str], turns: Sequence[str]) -> "ChatHistory":
         """Make the history of turns that alternate, and end with the user's."""
         roles = ("assistant", "user")
         messages = [{"role": roles[(len(turns) - index) % 2], "content": text} for index, text in enumerate(turns)]
         return cls(" ".join(persona), messages)
 
-    def since(self, start: int) -> "History":
+    def since(self, start: int) -> "ChatHistory":
         return self._replace(messages=self.messages[start:])
 
-    def without_middles(self, characters: int) -> "History":
+    def without_middles(self, characters: int) -> "ChatHistory":
         """Cut the persona and each message down to so many characters."""
         messages = [{**each, "content": _without_middle(each["content"], characters)} for each in self.messages]
-        return History(_without_middle(self.persona, characters), messages, self.tools)
+        return ChatHistory(_without_middle(self.persona, characters), messages, self.tools)
 
 
-def length(parts: Sequence[Part]) -> int:
+def length(parts: Sequence[TokenSpan]) -> int:
     return sum(len(part.ids) for part in parts)
 
 
@@ -77,7 +77,7 @@ class TurnFormat:
     def tells_speakers_apart(self) -> bool:
         return bool(self.speakers or self.segments)
 
-    def takes_tools(self, steps: Sequence[Message]) -> bool:
+    def takes_tools(self, steps: Sequence[ChatMessage]) -> bool:
         """Return True if there is a place for these calls of tools, and their results."""
         return False
 
@@ -86,25 +86,25 @@ class TurnFormat:
         """Whether there is a place for reasoning that the data has in a field of its own."""
         return False
 
-    def prompt(self, history: History) -> list[Part]:
+    def prompt(self, history: ChatHistory) -> list[TokenSpan]:
         """Lay out all of `history`."""
         start = self.tokenizer.opened(self._turn(history.persona, PERSONA) if history.persona else [])
-        parts = [Part(start, PERSONA)] if start else []
+        parts = [TokenSpan(start, PERSONA)] if start else []
         for message in history.messages:
             role = _role_of(message)
-            parts.append(Part(self._turn(message["content"], role), role))
-        return parts or [Part([self.tokenizer.eos_id], USER)]
+            parts.append(TokenSpan(self._turn(message["content"], role), role))
+        return parts or [TokenSpan([self.tokenizer.eos_id], USER)]
 
-    def reply(self, history: History, reply: Reply) -> Part:
+    def reply(self, history: ChatHistory, reply: Reply) -> TokenSpan:
         """Lay out what the model should write after `history`, up to the token that ends it."""
         role = _role_of(reply.message)
-        return Part(self._turn(reply.block + reply.message["content"], role), role)
+        return TokenSpan(self._turn(reply.block + reply.message["content"], role), role)
 
     def opening(self, role: int) -> list[int]:
         """Return the ids of the label that a speaker's turns start with."""
         return self.tokenizer.encode(self._label(role).rstrip(" ")) if self._label(role) else []
 
-    def flatten(self, parts: Sequence[Part]) -> tuple[list[int], list[int] | None]:
+    def flatten(self, parts: Sequence[TokenSpan]) -> tuple[list[int], list[int] | None]:
         """Return the ids, and the segment of each if this format has segments."""
         ids = [each for part in parts for each in part.ids]
         segments = [self.segments[part.role] for part in parts for _ in part.ids] if self.segments else None
@@ -112,11 +112,11 @@ class TurnFormat:
 
     # Making a history fit
 
-    def fitted(self, history: History, room: int) -> list[Part]:
+    def fitted(self, history: ChatHistory, room: int) -> list[TokenSpan]:
         """Lay out as much of `history` as fits in `room` tokens."""
         return self.shortened(history.since(self.oldest_kept(history, room)), room)
 
-    def oldest_kept(self, history: History, room: int) -> int:
+    def oldest_kept(self, history: ChatHistory, room: int) -> int:
         """Return the index of the oldest message from which the prompt fits. The last turn is always kept."""
         messages = history.messages
         newest_first = range(len(messages) - 1, -1, -1)
@@ -125,12 +125,12 @@ class TurnFormat:
         fitting = bisect_left(starts, True, key=lambda start: length(self.prompt(history.since(start))) > room)
         return starts[max(fitting - 1, 0)] if starts else 0
 
-    def shortened(self, history: History, room: int) -> list[Part]:
+    def shortened(self, history: ChatHistory, room: int) -> list[TokenSpan]:
         """Lay out `history`. If that takes more than `room` tokens, its longest texts lose their middles."""
         if length(parts := self.prompt(history)) <= room:
             return parts
 
-        def within(characters: int) -> list[Part]:
+        def within(characters: int) -> list[TokenSpan]:
             return self.prompt(history.without_middles(characters))
 
         longest = max(len(text) for text in (history.persona, *(message["content"] for message in history.messages)))
@@ -139,7 +139,7 @@ class TurnFormat:
         # Not even the format's own tokens fit.
         ids, _ = self.flatten(parts)
         head = room // 2
-        return [Part(ids[:head] + ids[head - room :], USER)]
+        return [TokenSpan(ids[:head] + ids[head - room :], USER)]
 
     # Markers
 
@@ -171,7 +171,7 @@ class TurnFormat:
         return self.speakers[role - USER] if self.speakers and role != PERSONA else ""
 
 
-def _role_of(message: Message) -> int:
+def _role_of(message: ChatMessage) -> int:
     return BOT if message["role"] == "assistant" else USER
 
 

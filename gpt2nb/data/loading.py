@@ -69,10 +69,12 @@ def fingerprint(data: Data) -> str:
     if isinstance(data, Corpus):
         return data._digest
     digest = hashlib.sha256()
-    for each in data:
-        digest.update(ascii((each.turns, each.persona, each.replies, sorted(each.distractors.items()))).encode())
-        if each.reasoning or each.tool_steps or each.tools:
-            digest.update(ascii((each.reasoning, each.tool_steps, each.tools)).encode())
+    for dialogue in data:
+        digest.update(
+            ascii((dialogue.turns, dialogue.persona, dialogue.replies, sorted(dialogue.distractors.items()))).encode()
+        )
+        if dialogue.reasoning or dialogue.tool_steps or dialogue.tools:
+            digest.update(ascii((dialogue.reasoning, dialogue.tool_steps, dialogue.tools)).encode())
     return digest.hexdigest()
 
 

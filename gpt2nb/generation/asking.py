@@ -6,7 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ..batching.turn_format import BOT, History, Part, Reply, TurnFormat
+from ..batching.turn_format import BOT, ChatHistory, Reply, TokenSpan, TurnFormat
 from ..errors import Error
 from ..model.base import CausalModel
 from ..tokenizer.reasoning import AnswerStream
@@ -22,7 +22,7 @@ Sync = Callable[[], None] | None
 
 
 def answers(
-    module: CausalModel, turns: TurnFormat, histories: Sequence[History], sampling: Sampling, sync: Sync = None
+    module: CausalModel, turns: TurnFormat, histories: Sequence[ChatHistory], sampling: Sampling, sync: Sync = None
 ) -> Iterator[tuple[int, str]]:
     """Yield the index of each history with the reply that `chat` would give, as batches of like length finish."""
     sampling = with_room_for_history(sampling, module)
@@ -39,7 +39,7 @@ def answers(
 
 
 def likeliest_choices(
-    module: CausalModel, turns: TurnFormat, histories: Sequence[History], choices: Sequence[str], sync: Sync = None
+    module: CausalModel, turns: TurnFormat, histories: Sequence[ChatHistory], choices: Sequence[str], sync: Sync = None
 ) -> Iterator[tuple[int, str]]:
     """Yield the index of each history with the choice that the model is likeliest to give as its whole reply."""
     for index, history in enumerate(histories):
@@ -49,7 +49,7 @@ def likeliest_choices(
 
 @torch.no_grad()
 def choice_losses(
-    module: CausalModel, turns: TurnFormat, history: History, choices: Sequence[str], sync: Sync = None
+    module: CausalModel, turns: TurnFormat, history: ChatHistory, choices: Sequence[str], sync: Sync = None
 ) -> list[float]:
     """Return the summed loss of each choice as the reply, with the token that ends it."""
     last_turn = history.since(turns.oldest_kept(history, 0))
@@ -69,7 +69,7 @@ def choice_losses(
 
 
 def _branch_losses(
-    module: CausalModel, turns: TurnFormat, prompt: list[Part], replies: list[Part], fixed: bool
+    module: CausalModel, turns: TurnFormat, prompt: list[TokenSpan], replies: list[TokenSpan], fixed: bool
 ) -> Tensor:
     """Read a prompt once, with all replies after it in one row. A reply sees only the prompt and itself."""
     ids, segments = turns.flatten([*prompt, *replies])

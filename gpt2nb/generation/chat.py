@@ -3,7 +3,7 @@
 from collections.abc import Callable, Generator, Iterable, Sequence
 from dataclasses import replace
 
-from ..batching.turn_format import BOT, History, Part, TurnFormat
+from ..batching.turn_format import BOT, ChatHistory, TokenSpan, TurnFormat
 from ..display import Card, Shown
 from ..errors import Error
 from ..model.base import CausalModel
@@ -49,11 +49,11 @@ def with_room_for_history(sampling: Sampling, module: CausalModel) -> Sampling:
     return replace(sampling, max_new_tokens=min(sampling.max_new_tokens, module.window // 2))
 
 
-def reply_prompt(module: CausalModel, turn_format: TurnFormat, history: History, sampling: Sampling) -> Prompt:
+def reply_prompt(module: CausalModel, turn_format: TurnFormat, history: ChatHistory, sampling: Sampling) -> Prompt:
     """Lay out as much history as fits. The reply's room is set aside first, so it is the same at every turn."""
     opening = turn_format.opening(BOT)
     room = max(1, module.window - sampling.max_new_tokens - len(opening))
-    return Prompt(*turn_format.flatten([*turn_format.fitted(history, room), Part(opening, BOT)]))
+    return Prompt(*turn_format.flatten([*turn_format.fitted(history, room), TokenSpan(opening, BOT)]))
 
 
 def answer(
@@ -71,7 +71,7 @@ def answer(
     Both turns join the conversation once the reply is whole.
     """
     earlier = [] if module.config.single_turn else conversation.turns
-    history = History.of(conversation.persona, [*earlier, message])
+    history = ChatHistory.of(conversation.persona, [*earlier, message])
     sampling = with_room_for_history(sampling, module)
     laid_out = reply_prompt(module, turn_format, history, sampling)
     segment = turn_format.segments[BOT] if turn_format.segments else None

@@ -38,7 +38,7 @@ def decoding(module: CausalModel, rows: int, tokens: int, spare: int, precision:
     the weights, which is kept for the next call.
     """
     embedding = module.output_weight
-    plain_cpu = embedding.is_cpu and embedding.dtype == torch.float32 and not module.config.is_narrow
+    plain_cpu = embedding.is_cpu and embedding.dtype == torch.float32 and not module.config.is_low_precision
     if not plain_cpu or embedding.shape[1] ** 2 < _SMALL_MATRIX or torch.is_autocast_enabled("cpu"):
         yield module
         return
@@ -76,8 +76,8 @@ def decoding(module: CausalModel, rows: int, tokens: int, spare: int, precision:
     try:
         yield twin
     finally:  # its modules point at each other, so the copies would wait for the garbage collector
-        for each in list(twin.modules()):
-            vars(each).clear()
+        for layer in list(twin.modules()):
+            vars(layer).clear()
 
 
 def _choose_packer(module: CausalModel, rows: int, tokens: int, spare: int, precision: str) -> Packer | None:

@@ -14,7 +14,7 @@ from ..model.base import CausalModel
 Step = Callable[[Tensor], Tensor]
 
 
-class Replayed:
+class GraphedStep:
     """Calls `step` once, records it, and from then on replays the recording if that gave the same result.
 
     `step` must take the same shapes each time, and do no harm if it is run twice on one input. A result holds until

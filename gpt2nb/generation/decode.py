@@ -89,7 +89,7 @@ class TextStream:
         return ""
 
 
-class _Row:
+class _Draft:
     """One text that is being written."""
 
     def __init__(self, index: int, prompt: Prompt, seed: int, tokenizer: Tokenizer, sampling: Sampling) -> None:
@@ -155,7 +155,7 @@ def write(
         )
     fixed = module.takes_masks and (sync is not None or module.device.type != "cpu")
 
-    def fill(cache: KVCache | OwnCaches, rows: list[_Row], steps: int) -> Iterator[tuple[int, str]]:
+    def fill(cache: KVCache | OwnCaches, rows: list[_Draft], steps: int) -> Iterator[tuple[int, str]]:
         """Add up to `steps` tokens to each row."""
         for step in range(steps):
             unread = [row.unread(whole=step == 0) for row in rows]
@@ -174,7 +174,7 @@ def write(
                 rows = [rows[place] for place in going]
 
     for batch in _batches(module, prompts, sampling.max_new_tokens):
-        rows = [_Row(index, prompts[index], int(seeds[index]), tokenizer, sampling) for index in batch]
+        rows = [_Draft(index, prompts[index], int(seeds[index]), tokenizer, sampling) for index in batch]
         left = sampling.max_new_tokens
         while left and rows:  # once for each filling of the window
             lengths = [row.slide(module.window) for row in rows]

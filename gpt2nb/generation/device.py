@@ -41,8 +41,8 @@ def placed(
         else:
             yield ready
     finally:
-        for each, training in modes:
-            each.training = training
+        for layer, training in modes:
+            layer.training = training
 
 
 def last_read(module: CausalModel, precision: str) -> Prefix | None:

@@ -31,8 +31,8 @@ def likeliest(
     logits: Tensor, tokenizer: Tokenizer, ids: Sequence[int], sampling: Sampling, count: int
 ) -> list[tuple[str, float]]:
     """Return up to `count` pieces that may follow `ids`, with their probabilities."""
-    tokens, chances = sampling.distribution(logits, ids, written=0, ends=tokenizer.end_ids)
-    pairs = zip(tokens[:count].tolist(), chances[:count].tolist())
+    tokens, probabilities = sampling.distribution(logits, ids, written=0, ends=tokenizer.end_ids)
+    pairs = zip(tokens[:count].tolist(), probabilities[:count].tolist())
     return [(tokenizer.continuation([token]), chance) for token, chance in pairs if chance > 0]
 
 
@@ -84,10 +84,10 @@ def inspect(module: CausalModel, tokenizer: Tokenizer, ids: list[int]) -> Inspec
     def watch(weights: Tensor, hidden: Tensor) -> None:
         looks.append(weights[0, :, -_LAST_QUERIES:].to("cpu", torch.float32, copy=True))
         logits = allowed(module.logits(hidden[0, -_LAST_GUESSES:]), module, tokenizer)
-        chances, tokens = logits.softmax(1).max(1)
+        probabilities, tokens = logits.softmax(1).max(1)
         ends = range(len(ids) - len(tokens) + 1, len(ids) + 1)
         best = [piece_after(tokenizer, ids[:end], token) for end, token in zip(ends, tokens.tolist())]
-        guesses.append(list(zip(best, chances.tolist())))
+        guesses.append(list(zip(best, probabilities.tolist())))
 
     module.watch_layers(_row(module, ids), watch)
     losses = token_losses(module, ids)

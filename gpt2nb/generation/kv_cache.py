@@ -12,7 +12,7 @@ from torch import Tensor
 from ..model.base import CausalModel, padding_mask
 from ..model.output import output_layer
 from ..model.quantize import compute_dtype
-from .cuda_graph import Replayed
+from .cuda_graph import GraphedStep
 
 # With fixed shapes, sizes are rounded up to these, so that prompts of similar length share a compiled program.
 _ROUND_WIDTH = 32
@@ -81,8 +81,8 @@ class KVCache:
         is_half = dtype.itemsize < torch.float32.itemsize
         self._logits = output_layer(module.output_weight, dtype).logits if is_half else module.logits
         self._next_token: Callable[[Tensor], Tensor] = self._forward
-        if fixed and more >= _WORTH_RECORDING and Replayed.suits(module):
-            self._next_token = Replayed(self._forward)
+        if fixed and more >= _WORTH_RECORDING and GraphedStep.suits(module):
+            self._next_token = GraphedStep(self._forward)
 
     def start(self, prompts: Sequence[Feed], prefix: Prefix | None = None) -> Tensor:
         """Return the logits (B, vocabulary) after the prompts. With free shapes, what they share is read once."""

@@ -4,7 +4,7 @@ from datetime import date
 from typing import Any
 
 from ..batching.templated import turn_format
-from ..batching.turn_format import History, TurnFormat
+from ..batching.turn_format import ChatHistory, TurnFormat
 from ..errors import Error, notice
 from ..model.config import Config
 from ..tokenizer import Tokenizer
@@ -36,7 +36,7 @@ def format_for(
         raise Error(f"thinking must be True or False, not {thinking!r}.")
     wanted = turn_format(tokenizer, config.speakers, config.segments, thinking, day)
     other = turn_format(tokenizer, config.speakers, config.segments, not thinking, day)
-    question = History.of((), ["Hello"])
+    question = ChatHistory.of((), ["Hello"])
     if wanted.prompt(question) == other.prompt(question) and thinking != wanted.takes_reasoning:
         notice(f"thinking={thinking} has no effect, since this model's turn format has no such switch.")
     return wanted

@@ -90,12 +90,12 @@ class Sampling:
     def shortlist(self, logits: Tensor) -> tuple[Tensor, Tensor]:
         """Return the ids that may be drawn, likeliest first, and their probabilities. It filters like transformers."""
         scores, ids = logits.topk(min(self.top_k or len(logits), len(logits)))
-        chances = ((scores - scores[0]) / max(self.temperature, _COLDEST)).softmax(0)
+        probabilities = ((scores - scores[0]) / max(self.temperature, _COLDEST)).softmax(0)
         if self.top_p is not None and self.top_p < 1:
-            chances = _renormalised(chances, keep=chances.cumsum(0) - chances < self.top_p)
+            probabilities = _renormalised(probabilities, keep=probabilities.cumsum(0) - probabilities < self.top_p)
         if self.min_p:
-            chances = _renormalised(chances, keep=chances >= self.min_p * chances[0])
-        return ids[: len(chances)], chances
+            probabilities = _renormalised(probabilities, keep=probabilities >= self.min_p * probabilities[0])
+        return ids[: len(probabilities)], probabilities
 
     def banned(self, seen: Sequence[int], written: int, ends: Sequence[int]) -> list[int]:
         """Return the ids that would end the text too soon, or repeat an n-gram of `seen`, prompt included."""
@@ -122,13 +122,13 @@ class Sampling:
     def choose(
         self, logits: Tensor, seen: Sequence[int], written: int, ends: Sequence[int], generator: torch.Generator
     ) -> int:
-        ids, chances = self.distribution(logits, seen, written, ends)
-        return int(ids[torch.multinomial(chances, 1, generator=generator)])
+        ids, probabilities = self.distribution(logits, seen, written, ends)
+        return int(ids[torch.multinomial(probabilities, 1, generator=generator)])
 
 
-def _renormalised(chances: Tensor, keep: Tensor) -> Tensor:
-    """Return as many of the first `chances` as `keep` has true values, scaled to a sum of 1."""
-    kept = chances[: int(keep.sum())]
+def _renormalised(probabilities: Tensor, keep: Tensor) -> Tensor:
+    """Return as many of the first `probabilities` as `keep` has true values, scaled to a sum of 1."""
+    kept = probabilities[: int(keep.sum())]
     return kept / kept.sum()
 
 

@@ -11,7 +11,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from ..batching.rows import Rows
-from ..batching.turn_format import BOT, History, Part, Reply, TurnFormat
+from ..batching.turn_format import BOT, ChatHistory, Reply, TokenSpan, TurnFormat
 from ..errors import Error
 from ..model.base import CausalModel
 from ..model.loss import chunked_loss
@@ -112,12 +112,12 @@ def row_losses(
 
 
 @torch.no_grad()
-def reply_score(module: CausalModel, turns: TurnFormat, history: History, reply: str) -> float:
+def reply_score(module: CausalModel, turns: TurnFormat, history: ChatHistory, reply: str) -> float:
     """Return the ranking head's logit or, without that head, the reply's mean log-probability a token."""
     last_turn = history.since(turns.oldest_kept(history, 0))
     answer = turns.reply(last_turn, Reply({"role": "assistant", "content": reply})).ids
     answer = answer[: int(module.window * _LONGEST_REPLY)]
-    ids, segments = turns.flatten([*turns.fitted(history, module.window - len(answer)), Part(answer, BOT)])
+    ids, segments = turns.flatten([*turns.fitted(history, module.window - len(answer)), TokenSpan(answer, BOT)])
     if module.ranking_head is None:
         return -_summed_loss(module, ids, len(answer), segments) / len(answer)
     return float(module.ranking_head(_hidden(module, ids, segments)[-1]))

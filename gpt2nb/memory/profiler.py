@@ -17,7 +17,6 @@ from ..training.step import Stepper
 from .forecast.naive import attention_kernel
 from .forecast.planner import job_for
 from .forecast.plans import Plan, title_of
-from .forecast.random_job import habits_of
 from .measure.allocations import block_of, child_of
 from .measure.lines import current_place
 from .measure.profile import Profile
@@ -37,7 +36,7 @@ def profile(
     """Measure the second of two training steps. A module takes what `train` takes, and is left as it was.
 
     A language model runs on random weights and tokens, which take the same memory as real ones. `naive=True` measures
-    the naive recipe; a list of "cache", "attention" and "logits" keeps only those of its habits.
+    the naive recipe; a list of "cache", "attention" and "logits" keeps only those of its options.
     """
     if "machine" in settings:
         raise Error("profile measures this machine. For another one, forecast with gpt2nb.plan(model, machine=...).")
@@ -102,7 +101,7 @@ def _profile_steps(worker: Worker, job: Job) -> Profile:
         grouping = child_of(stepper.objective.module)
 
     found = Profile(title_of(job))
-    with attention_kernel(habits_of(job)):
+    with attention_kernel(job.naive_options):
         stepper.step(examples, rows, job.settings.lr, 0).wait()
         if worker.compiles:
             began = time.perf_counter()

@@ -19,7 +19,7 @@ from .folder import ADAPTER_CONFIG, ADAPTER_WEIGHTS, BASE, CONFIG, EXTRAS, first
 from .frozen import Frozen, widened_layer
 from .grow import grow_vocabulary
 from .lora import add_correction
-from .meta import outline_of
+from .meta import meta_model
 from .weight_files import HEAD, Stored, are_equal, our_name, read_weights, stored_weights
 
 # peft's names for its tensors
@@ -84,10 +84,10 @@ def adapter_files(
 def is_same_base(ours: Path, theirs: Path) -> bool:
     """Return True if `ours` holds the weights of `theirs`, perhaps quantised, apart from those of our new tokens."""
     config = read_config(ours)
-    outline = outline_of(config)
-    other = stored_weights(theirs, outline)
+    meta = meta_model(config)
+    other = stored_weights(theirs, meta)
     first, end = config.new_tokens or (config.vocab_size, config.vocab_size)
-    for name, stored in stored_weights(ours, outline).items():
+    for name, stored in stored_weights(ours, meta).items():
         if name.endswith((".scales", ".levels")):  # which are compared with their codes
             continue
         if name not in other:

@@ -80,7 +80,7 @@ class CausalModel(nn.Module, ABC):
     @property
     def dtype(self) -> torch.dtype:
         """The type of its activations. Frozen weights may be held in a narrower one."""
-        return torch.float32 if self.config.is_narrow else self.output_weight.dtype
+        return torch.float32 if self.config.is_low_precision else self.output_weight.dtype
 
     @property
     def window(self) -> int:

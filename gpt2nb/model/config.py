@@ -59,7 +59,7 @@ class Config:
     """"int8" or "nf4" if the matrices of its blocks are quantised."""
 
     @property
-    def is_narrow(self) -> bool:
+    def is_low_precision(self) -> bool:
         """Whether its weights are held in fewer than 32 bits, in which they cannot learn."""
         return self.dtype != "float32" or bool(self.quantize)
 

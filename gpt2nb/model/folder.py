@@ -71,7 +71,7 @@ def frozen_files(module: CausalModel, tokenizer: Tokenizer) -> dict[str, Content
     """Return the files of the model that LoRA trains on, with its weights in the bits in which they are held."""
     config = module.current_config()
     stored = config.to_json(tokenizer)
-    if config.is_narrow:
+    if config.is_low_precision:
         stored |= {"dtype": config.dtype, "gpt2nb": config.own_json() | {"quantize": config.quantize}}
     weights = tensor_content(frozen_weights(module))
     return {WEIGHT_FILES[0]: weights, **tokenizer.files(), CONFIG: json_content(stored)}

@@ -23,11 +23,11 @@ def grow_vocabulary(module: CausalModel, size: int) -> None:
     """
     if size <= module.config.vocab_size:
         return
-    for each in module.embeddings:
-        old = each.weight
+    for embedding in module.embeddings:
+        old = embedding.weight
         new = Matrix(old).mean_row().to(old.dtype).expand(size - len(old), -1)
-        each.weight = nn.Parameter(torch.cat([old, new]), old.requires_grad)
-        setattr(each, "num_embeddings" if isinstance(each, nn.Embedding) else "out_features", size)
+        embedding.weight = nn.Parameter(torch.cat([old, new]), old.requires_grad)
+        setattr(embedding, "num_embeddings" if isinstance(embedding, nn.Embedding) else "out_features", size)
     module.config = replace(module.config, vocab_size=size)
 
 
@@ -38,8 +38,8 @@ def add_new_tokens(module: CausalModel, ids: range) -> None:
         return
     config = module.config.with_new_tokens(ids)
     grow_vocabulary(module, config.vocab_size)
-    for each in module.embeddings:
-        each.weight[ids.start : ids.stop] = Matrix(each.weight[: ids.start]).mean_row()
+    for embedding in module.embeddings:
+        embedding.weight[ids.start : ids.stop] = Matrix(embedding.weight[: ids.start]).mean_row()
     module.config = config
 
 

@@ -14,10 +14,10 @@ from .hf import Adapted
 from .hf_config import AdaptedConfig
 
 
-def outline_of(config: Config) -> CausalModel:
+def meta_model(config: Config) -> CausalModel:
     """Build a model on the meta device, where weights have shapes and types and take no memory."""
-    module = plain_outline(config)
-    if config.is_narrow:
+    module = plain_meta_model(config)
+    if config.is_low_precision:
         dtype = getattr(torch, config.dtype)
         for layer in (*module.embeddings, *matrices(module).values()):
             layer.weight = nn.Parameter(layer.get_parameter("weight").to(dtype), requires_grad=False)
@@ -26,7 +26,7 @@ def outline_of(config: Config) -> CausalModel:
     return module
 
 
-def plain_outline(config: Config) -> CausalModel:
+def plain_meta_model(config: Config) -> CausalModel:
     if isinstance(config, AdaptedConfig):
         return Adapted(config)
     with torch.device("meta"):
@@ -51,9 +51,9 @@ class Shapes(NamedTuple):
 @lru_cache
 def shapes_of(config: Config) -> Shapes:
     """Find the sizes of a model's weights from its config alone."""
-    plain = outline_of(config.wide())
+    plain = meta_model(config.wide())
     embeddings = [each for each in plain.modules() if isinstance(each, nn.Embedding) or each in plain.embeddings]
-    held = outline_of(config) if config.is_narrow else plain
+    held = meta_model(config) if config.is_low_precision else plain
     return Shapes(
         weights=[tuple(each.shape) for each in plain.parameters()],
         embeddings=[tuple(each.get_parameter("weight").shape) for each in embeddings],
@@ -65,7 +65,7 @@ def shapes_of(config: Config) -> Shapes:
 @torch.no_grad()
 def random_module(config: Config) -> CausalModel:
     """Build a model whose weights are random, and take the memory that real ones would."""
-    module = outline_of(config)
+    module = meta_model(config)
     weights = {}
     for name, blank in module.state_dict().items():
         weight = torch.empty_like(blank, device="cpu")

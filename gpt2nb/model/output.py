@@ -14,7 +14,7 @@ _CPU_TILE = 256  # ids a thread
 
 def output_layer(weight: Tensor, dtype: torch.dtype) -> "OutputLayer":
     """Make the layer that suits how `weight` is held, for products in `dtype`."""
-    kind = NarrowOutputLayer if weight.itemsize < torch.float32.itemsize else OutputLayer
+    kind = LowPrecisionOutputLayer if weight.itemsize < torch.float32.itemsize else OutputLayer
     return kind(weight, dtype)
 
 
@@ -63,7 +63,7 @@ class OutputLayer:
         return sum(rest, first.to(torch.promote_types(self.dtype, torch.float32)))
 
 
-class NarrowOutputLayer(OutputLayer):
+class LowPrecisionOutputLayer(OutputLayer):
     """The same for a weight in 16 bits. It may take gigabytes, so each tile is widened or centred as it is used."""
 
     def _prepare_half_precision(self, weight: Tensor) -> None:

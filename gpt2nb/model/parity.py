@@ -37,27 +37,29 @@ class _GrowingCache:
 def prove(module: Adapted) -> None:
     """Raise an error unless our logits equal the model's own, both in one pass and through the cache."""
     config = module.config
-    case = config.definition, config.is_narrow
+    case = config.definition, config.is_low_precision
     if case in _proven:
         return
     try:
         with torch.no_grad(), torch.autocast("cpu", enabled=False):
-            problem = _difference(module)
+            was_compared = _compare(module)
     except Error:
         raise
     except Exception as error:  # a family may need inputs that no other does
-        problem = f"trying it raised {error!r:.200}"
-    if problem:
-        raise Error(
-            f"gpt2nb cannot compute this {config.kind!r} model as its own code does: {problem}. "
-            "Choose another model, or train this one with gpt2nb.train."
-        )
-    if problem is not None:
+        raise _mismatch(config, f"trying it raised {error!r:.200}") from None
+    if was_compared:
         _proven.add(case)
 
 
-def _difference(module: Adapted) -> str | None:
-    """Say how the adapter differs from the model's own code. Return "" if it does not, and None if nothing shows."""
+def _mismatch(config: Config, problem: str) -> Error:
+    return Error(
+        f"gpt2nb cannot compute this {config.kind!r} model as its own code does: {problem}. "
+        "Choose another model, or train this one with gpt2nb.train."
+    )
+
+
+def _compare(module: Adapted) -> bool:
+    """Raise an error if the adapter differs from the model's own code. Return whether a comparison was possible."""
     config = _cut(module.config)
     ours = _sharing(module, Adapted(config))
     theirs = _sharing(module, build_theirs(config, our_attention=False))
@@ -71,12 +73,14 @@ def _difference(module: Adapted) -> str | None:
     ids = torch.linspace(1, config.vocab_size - 1, _TOKENS).long()[None, : config.n_positions]
     wanted = theirs(ids, use_cache=False).logits
     if not wanted.isfinite().all():
-        return None  # damaged weights, which whatever uses them will report
+        return False  # damaged weights, which whatever uses them will report
     for how, hidden in (("logits", ours.hidden_states(ids)), ("logits through the cache", _in_two_calls(ours, ids))):
         gap = (ours.logits(hidden) - wanted).abs().max()
         if not gap <= _TOLERANCE * wanted.abs().max():
-            return f"its {how} differ by up to {gap:.2g}"
-    return f"it reads the weight of {min(uncalled)} directly, which it cannot in few bits" if uncalled else ""
+            raise _mismatch(config, f"its {how} differ by up to {gap:.2g}")
+    if uncalled:
+        raise _mismatch(config, f"it reads the weight of {min(uncalled)} directly, which it cannot in few bits")
+    return True
 
 
 def blocks_to_prove(config: Config) -> int:
@@ -93,18 +97,18 @@ def _cut(config: AdaptedConfig) -> AdaptedConfig:
     return small.with_sliding_window(_SLIDING_WINDOW)
 
 
-def _sharing(loaded: Adapted, outline: Any) -> Any:
-    """Give an outline the weights of the `loaded` model, without a copy."""
+def _sharing(loaded: Adapted, meta: Any) -> Any:
+    """Give a meta model the weights of the `loaded` model, without a copy."""
     layers = dict(loaded.named_modules())
-    for name, layer in list(outline.named_modules()):
+    for name, layer in list(meta.named_modules()):
         source = layers.get(name)
         if isinstance(source, Frozen):
-            outline.set_submodule(name, Frozen(source.is_projection, **source._parameters))
+            meta.set_submodule(name, Frozen(source.is_projection, **source._parameters))
         elif source is not None:
             layer._parameters.update(source._parameters)
             for stored in source._buffers.keys() - source._non_persistent_buffers_set:
                 layer._buffers[stored] = source._buffers[stored]
-    return outline.eval()
+    return meta.eval()
 
 
 def _in_two_calls(module: Adapted, ids: Tensor) -> Tensor:

@@ -23,14 +23,14 @@ from .folder import WEIGHT_FILES, read_config
 from .frozen import PARTS, Frozen, matrices
 from .gpt2 import Projection
 from .hf import Adapted
-from .meta import plain_outline, shapes_of
+from .meta import plain_meta_model, shapes_of
 from .parity import blocks_to_prove, prove
 from .weight_files import HEAD, Stored, are_equal, by_our_names, stored_tensors, stored_weights
 
 _WIDE_SHARE = 0.5  # of the machine's memory, up to which a model is used in fp32
 _SECONDS_BEFORE_A_BAR = 10
 
-Place = Callable[[nn.Module], nn.Module]
+Placement = Callable[[nn.Module], nn.Module]
 """Takes a frozen layer as soon as it is read, and returns what the model keeps: the same on a device, for example."""
 
 
@@ -44,14 +44,14 @@ class _Bar(tqdm):
 def load_for_use(folder: Path, quantize: str = "") -> CausalModel:
     """Load a model to generate with. It is in fp32, which is fastest, unless it is quantised or that is too large."""
     config = read_config(folder)
-    wide_bytes = shapes_of(config).total * torch.float32.itemsize if config.is_narrow else 0
+    wide_bytes = shapes_of(config).total * torch.float32.itemsize if config.is_low_precision else 0
     is_small = wide_bytes <= _WIDE_SHARE * psutil.virtual_memory().total
     wide = is_small and not quantize and not config.quantize
     return load_module(folder, wide=wide, quantize=quantize, mapped=not wide)
 
 
 def load_module(
-    folder: Path, wide: bool = True, quantize: str = "", place: Place | None = None, mapped: bool = False
+    folder: Path, wide: bool = True, quantize: str = "", place: Placement | None = None, mapped: bool = False
 ) -> CausalModel:
     """Load the model in `folder`. Each tensor is read once and becomes the parameter.
 
@@ -65,7 +65,7 @@ def load_module(
     if "multiple_choice_head.summary.weight" in files:
         config = replace(config, head="double")
     _require_as_many_blocks(folder, files, config)
-    module = plain_outline(config)
+    module = plain_meta_model(config)
     stored = by_our_names(files, module)
     _require_complete(folder, stored, module)
     module.config = config.wide() if wide else replace(config, quantize=quantize or config.quantize)
@@ -84,9 +84,9 @@ def load_module(
     bar = _Bar(layers.items(), "Loading", delay=_SECONDS_BEFORE_A_BAR, leave=False, file=stream_for_bars())
     for name, blank in bar:
         frozen = reader.layer(name, blank, module.config.quantize)
-        layer = frozen if module.config.is_narrow else frozen.plain()
+        layer = frozen if module.config.is_low_precision else frozen.plain()
         module.set_submodule(name, place(layer) if place and blank not in proven else layer)
-    if module.config.is_narrow:
+    if module.config.is_low_precision:
         module.requires_grad_(False)
     if isinstance(module, Adapted):
         prove(module)
@@ -99,17 +99,17 @@ def frozen_base_file(folder: Path) -> tuple[Content, str]:
     They are read, widened and written a tensor at a time, in the model's 16 bits unless an adapter is merged into it.
     """
     config = read_config(folder)
-    outline = plain_outline(config)
-    stored = stored_weights(folder, outline)
+    meta = plain_meta_model(config)
+    stored = stored_weights(folder, meta)
     reader = _Reader(folder, stored, config.dtype, mapped=False)
-    layers = matrices(outline)
+    layers = matrices(meta)
     file = TensorFile(folder / WEIGHT_FILES[0])
 
     def pieces(key: str) -> Iterable[Tensor]:
         owner = key.removesuffix(".weight")
         return [reader.layer(owner, layers[owner], "").plain_weight()] if owner in layers else file.pieces(key)
 
-    shapes = {key: tuple(each.shape) for key, each in outline.stored_weights().items()}
+    shapes = {key: tuple(each.shape) for key, each in meta.stored_weights().items()}
     has_merged = any(name.endswith(".merged_a") for name in stored)
     dtype = "float32" if has_merged else config.dtype
     weights = {key: Deferred(shape, getattr(torch, dtype), partial(pieces, key)) for key, shape in shapes.items()}
@@ -117,7 +117,7 @@ def frozen_base_file(folder: Path) -> tuple[Content, str]:
 
 
 def bytes_on_the_way(config: Config) -> int:
-    """Return the most that the host holds while `load_module` places a narrow model on a device."""
+    """Return the most that the host holds while `load_module` places a low-precision model on a device."""
     shapes = shapes_of(config)
     itemsize = getattr(torch, config.dtype).itemsize
     embeddings = itemsize * sum(map(math.prod, shapes.embeddings))

@@ -9,7 +9,7 @@ from torch import Tensor
 from ..tokenizer import Tokenizer
 from .base import CausalModel
 from .folder import read_config
-from .meta import outline_of
+from .meta import meta_model
 from .weight_files import stored_weights
 
 _ALIKE = 0.1
@@ -44,9 +44,9 @@ def _embeddings(model: Path | CausalModel) -> Iterator[Tensor]:
     if isinstance(model, CausalModel):
         yield from (each.weight.cpu() for each in model.embeddings)
         return
-    outline = outline_of(read_config(model))
-    stored = stored_weights(model, outline)
-    for name, module in outline.named_modules():
+    meta = meta_model(read_config(model))
+    stored = stored_weights(model, meta)
+    for name, module in meta.named_modules():
         weight = stored.get(f"{name}.weight")
-        if weight and module in outline.embeddings:
+        if weight and module in meta.embeddings:
             yield weight.mapped()

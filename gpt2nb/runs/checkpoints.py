@@ -55,7 +55,7 @@ class Checkpoint:
 
     @property
     def state(self) -> TrainState:
-        return TrainState(**self.manifest["position"])
+        return TrainState.from_json(self.manifest["position"])
 
     @property
     def validation_loss(self) -> float | None:

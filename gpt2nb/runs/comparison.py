@@ -13,7 +13,7 @@ from ..model.config import Config
 from ..model.folder import read_config
 from ..tokenizer import Tokenizer
 from .checkpoints import Checkpoint
-from .description import Description, Source
+from .description import Description, RunInput
 from .folder import RunFolder
 from .weights import model_folder
 
@@ -21,7 +21,7 @@ _PART_OF_THE_LOSS = ("context", "head", "replies_only", "speakers", "candidates"
 
 
 @dataclass(frozen=True)
-class Entry:
+class ComparedRun:
     """One of the runs that are compared."""
 
     name: str
@@ -34,7 +34,7 @@ class Entry:
     """The tokenizer's fingerprint. It and `config` are None for a run of `train`, and where no checkpoint is left."""
 
     @classmethod
-    def of(cls, folder: RunFolder, description: Description, events: Iterable[Event]) -> "Entry":
+    def of(cls, folder: RunFolder, description: Description, events: Iterable[Event]) -> "ComparedRun":
         config = vocabulary = None
         checkpoints = folder.checkpoints.listed()
         if checkpoints and description.identity.kind == "finetune":
@@ -61,10 +61,10 @@ class Entry:
         return found | {"steps": len(self.history.steps), **self.description.settings, **self.description.plan}
 
 
-def entries(given: Any) -> list[Entry]:
+def entries(given: Any) -> list[ComparedRun]:
     """Return an entry for each run in `given`: a run, a run's folder, a folder of runs, or a list of any of those."""
     if isinstance(getattr(given, "description", None), Description):  # a `Run`, whose class is in a layer above
-        return [Entry.of(RunFolder(given.out), given.description, (Event(**each) for each in given.history))]
+        return [ComparedRun.of(RunFolder(given.out), given.description, (Event(**each) for each in given.history))]
     if isinstance(given, list | tuple):
         return [entry for each in given for entry in entries(each)]
     if not isinstance(given, str | os.PathLike) or not str(given).strip():
@@ -81,24 +81,24 @@ def entries(given: Any) -> list[Entry]:
             notice(f"{folder.path.name} is left out, since its description is damaged or from a newer gpt2nb.")
             continue
         if description:
-            found.append(Entry.of(folder, description, folder.history()))
+            found.append(ComparedRun.of(folder, description, folder.history()))
     if not found:
         raise Error(f"There is no run in {top.path}. Pass the `out` of a run, or the folder that holds several.")
     return found
 
 
-def differing_settings(runs: Sequence[Entry]) -> dict[str, list[str]]:
+def differing_settings(runs: Sequence[ComparedRun]) -> dict[str, list[str]]:
     """Return each setting that differs among the runs, with its value in each run."""
     settings = [run.settings for run in runs]
     table = {}
     for name in dict.fromkeys(name for each in settings for name in each):
         values = [each.get(name) for each in settings]
-        if _differ(value.fingerprint if isinstance(value, Source) else value for value in values):
+        if _differ(value.fingerprint if isinstance(value, RunInput) else value for value in values):
             table[name] = [_shown(value, values) for value in values]
     return table
 
 
-def why_incomparable(runs: Sequence[Entry]) -> list[str]:
+def why_incomparable(runs: Sequence[ComparedRun]) -> list[str]:
     """Return the reasons why, among these runs, a lower loss need not mean a better model."""
     identities = [run.description.identity for run in runs]
     reasons = []
@@ -116,10 +116,10 @@ def why_incomparable(runs: Sequence[Entry]) -> list[str]:
     return reasons
 
 
-def _validation_data(run: Entry, with_split: bool) -> list[object]:
+def _validation_data(run: ComparedRun, with_split: bool) -> list[object]:
     """Identify what a run was validated on: data of its own, or a share of the training data."""
     sources = run.description.identity.sources
-    validation = sources.get("validation", Source("", ""))
+    validation = sources.get("validation", RunInput("", ""))
     if validation.name != validation.fingerprint:  # a share is its own fingerprint
         return [validation.fingerprint or validation.name]
     split = run.description.rows.get("held_out", run.description.settings.get("seed"))  # `train` splits by the seed
@@ -133,8 +133,8 @@ def _differ(values: Iterable[object]) -> bool:
 
 def _shown(value: object, among: Sequence[object]) -> str:
     """Return a value as the table shows it. Different sources of one name get a part of their fingerprint."""
-    if isinstance(value, Source):
-        has_namesake = any(isinstance(each, Source) and each.name == value.name and each != value for each in among)
+    if isinstance(value, RunInput):
+        has_namesake = any(isinstance(each, RunInput) and each.name == value.name and each != value for each in among)
         name = "the default" if value.name == "None" else value.name
         return f"{name} ({value.fingerprint[:6]})" if has_namesake else name
     if isinstance(value, float):

@@ -16,13 +16,13 @@ TOLERANCE = 2e-5
 """The relative difference up to which two trials are equal. Another CPU's rounding differs by a tenth of this."""
 
 
-class Source(NamedTuple):
+class RunInput(NamedTuple):
     """One of the things that a run is made from, such as its model or its data."""
 
     name: str
     fingerprint: str
 
-    def matches(self, other: "Source") -> bool:
+    def matches(self, other: "RunInput") -> bool:
         if fingerprints.UNKNOWN in (self.fingerprint, other.fingerprint):
             return self.name == other.name
         return self.fingerprint == other.fingerprint
@@ -34,7 +34,7 @@ class Identity:
 
     kind: str
     """"finetune" or "train"."""
-    sources: dict[str, Source]
+    sources: dict[str, RunInput]
     """The model, the data, the validation data, and any optimizer or schedule of the user's own."""
     details: dict[str, str] = field(default_factory=dict)
     """Fingerprints of what `sources` leave out."""
@@ -79,7 +79,7 @@ class Identity:
         sources = dict(self.sources)
         for what, (name, fingerprint) in self.sources.items():
             if name != fingerprint.rpartition("/")[2]:  # a share, or a model on the Hub, is its own fingerprint
-                sources[what] = Source(f"unnamed {what}", fingerprint)
+                sources[what] = RunInput(f"unnamed {what}", fingerprint)
         return replace(self, sources=sources)
 
 
@@ -119,7 +119,7 @@ class Description:
         """Read the content of a `run.json`. Raise one of `MALFORMED` if it is no description."""
         check_format(stored["gpt2nb"]["format"], path)
         stored = format1.upgraded(stored)
-        sources = {what: Source(*map(str, source)) for what, source in stored["sources"].items()}
+        sources = {what: RunInput(*map(str, source)) for what, source in stored["sources"].items()}
         if stored["kind"] not in ("finetune", "train") or not {"model", "data"} <= sources.keys():
             raise ValueError("it names no kind of run, or no model and data")
         try:
@@ -156,7 +156,7 @@ class Description:
         new = now.identity
         found = [] if old.kind == new.kind else [f"it was made by {old.kind}, not {new.kind}"]
         changes = old.changes(new)
-        absent = Source("the default", fingerprints.UNKNOWN)
+        absent = RunInput("the default", fingerprints.UNKNOWN)
         for what in old.sources | new.sources:
             before = old.sources.get(what, absent)
             after = new.sources.get(what, absent)

@@ -56,8 +56,8 @@ def _pieces(value: Any) -> Content:
     elif isinstance(value, set | frozenset):
         yield from _pieces(sorted(map(digest, value)))
     elif isinstance(value, list | tuple):
-        for each in value:
-            yield from _pieces(each)
+        for item in value:
+            yield from _pieces(item)
         yield b";"
     elif value is None:
         yield b"'NoneType',"

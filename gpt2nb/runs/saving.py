@@ -4,7 +4,7 @@ import shutil
 import tempfile
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, suppress
-from dataclasses import asdict, dataclass, replace
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from torch import Tensor
@@ -57,7 +57,7 @@ class Saver:
             folder.write_base(base)
         facts: dict[str, object] = {
             "run": replace(self.description, identity=self.description.identity.anonymous()).to_json(),
-            "position": asdict(snapshot.state),
+            "position": snapshot.state.to_json(),
             "validation_loss": snapshot.score[-1] if snapshot.score else None,
             "scaler": snapshot.scaler,
             "only_best": snapshot.optimizer is None,

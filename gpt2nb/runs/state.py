@@ -1,6 +1,7 @@
-"""Where a run stands. Each checkpoint stores these fields, under these names."""
+"""Where a run stands, and how a checkpoint stores that."""
 
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
+from typing import Any
 
 
 @dataclass(frozen=True)
@@ -11,15 +12,23 @@ class TrainState:
     minutes: float | None
     step: int = 0
     seconds: float = 0.0
-    leg_step: int = 0
+    segment_step: int = 0
     """Where the current segment of the schedule began. A new length starts one, with its own warm-up and decay."""
-    leg_seconds: float = 0.0
+    segment_seconds: float = 0.0
     stopped_early: bool = False
+
+    @classmethod
+    def from_json(cls, stored: dict[str, Any]) -> "TrainState":
+        return cls(**{name.replace("leg_", "segment_"): value for name, value in stored.items()})
+
+    def to_json(self) -> dict[str, Any]:
+        """Return its fields by their stored names, in which a segment is a "leg"."""
+        return {name.replace("segment_", "leg_"): value for name, value in asdict(self).items()}
 
     def with_length(self, steps: int | None, minutes: float | None) -> "TrainState":
         if (steps, minutes) == (self.steps, self.minutes):
             return self
-        return TrainState(steps, minutes, self.step, self.seconds, leg_step=self.step, leg_seconds=self.seconds)
+        return TrainState(steps, minutes, self.step, self.seconds, segment_step=self.step, segment_seconds=self.seconds)
 
     @property
     def total_seconds(self) -> float:

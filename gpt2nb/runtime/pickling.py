@@ -112,8 +112,8 @@ class _FrozenStayMapped(TensorFile):
 
     def __getitem__(self, name: str) -> Tensor:
         tensor = self.mapped(name)
-        is_narrow = tensor.itemsize < torch.float32.itemsize
-        return tensor if is_narrow and tensor.nbytes >= MiB else super().__getitem__(name)
+        is_low_precision = tensor.itemsize < torch.float32.itemsize
+        return tensor if is_low_precision and tensor.nbytes >= MiB else super().__getitem__(name)
 
 
 def load(path: Path, known: Sequence[type] = (), file_stays: bool = False) -> tuple[list[Any], list[type]]:

@@ -46,12 +46,16 @@ def copy_on_cpu(module: M, shared: Iterable[Tensor] = ()) -> M:
     """
     uncopied = {id(each) for each in shared}
     memo: dict[int, Tensor] = {id(each): each.detach().to("cpu", copy=True) for each in module.buffers()}
-    for each in module.parameters():
-        memo[id(each)] = nn.Parameter(each.detach().to("cpu", copy=id(each) not in uncopied), each.requires_grad)
+    for weight in module.parameters():
+        memo[id(weight)] = nn.Parameter(
+            weight.detach().to("cpu", copy=id(weight) not in uncopied), weight.requires_grad
+        )
     for part in module.modules():
-        for each in vars(part).values():
-            if isinstance(each, Tensor) and not each.is_leaf:  # such as weight norm's result, which deepcopy refuses
-                memo[id(each)] = each.detach().to("cpu", copy=True)
+        for attribute in vars(part).values():
+            if (
+                isinstance(attribute, Tensor) and not attribute.is_leaf
+            ):  # such as weight norm's result, which deepcopy refuses
+                memo[id(attribute)] = attribute.detach().to("cpu", copy=True)
     return copy.deepcopy(module, memo)
 
 

@@ -15,9 +15,9 @@ _POLL_SECONDS = 0.2
 def main(folder: str, caller_id: str, *worker_ids: str) -> None:
     """Wait until the caller has gone, then kill the workers and remove the launch's folder."""
     workers = []
-    for each in worker_ids:
+    for pid in worker_ids:
         with suppress(psutil.Error):
-            workers.append(psutil.Process(int(each)))
+            workers.append(psutil.Process(int(pid)))
     with suppress(psutil.NoSuchProcess):
         caller = psutil.Process(int(caller_id))
         while is_alive(caller):

@@ -20,7 +20,7 @@ from ..runs.saving import Saver, Snapshot
 _PIECE = 4 * MiB
 
 
-class Keeper:
+class Checkpointer:
     """Saves a run's checkpoints, and holds its best weights until the next one. Only rank 0 uses it."""
 
     def __init__(self, saver: Saver, step: int, emit: Callable[..., object]) -> None:

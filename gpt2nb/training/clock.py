@@ -6,7 +6,7 @@ from collections.abc import Callable
 _MOST_PAUSES = 20  # or a run whose shapes never repeat would never end
 
 
-class Clock:
+class TrainingClock:
     """Counts a run's seconds. It leaves out any stretch in which the device compiled, which can outlast the run."""
 
     def __init__(self, seconds: float, compilations: Callable[[], int]) -> None:

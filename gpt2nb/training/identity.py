@@ -18,7 +18,7 @@ from torch.utils._python_dispatch import _disable_current_modes
 from ..errors import Error
 from ..model.state import stored_state, trainable, weights_of
 from ..runs import fingerprints
-from ..runs.description import Identity, Source
+from ..runs.description import Identity, RunInput
 from ..runtime.worker import own_random_state
 from .module_job import Collate, ModuleJob, Schedule
 from .optimizers import TorchOptimizerOf
@@ -37,7 +37,7 @@ def identify(job: ModuleJob) -> Identity:
     """Read the job's data and try its functions, on the CPU. What cannot be established is the identity's `doubt`."""
     module = job.module
     shapes = {name: list(each.shape) for name, each in weights_of(module).items()}
-    sources = {"model": Source(type(module).__name__, fingerprints.digest([shapes, list(trainable(module))]))}
+    sources = {"model": RunInput(type(module).__name__, fingerprints.digest([shapes, list(trainable(module))]))}
     # Unseeded first weights differ in every kernel, so they must not stop a named run from resuming.
     salt: list[object] = [fingerprints.of_weights(stored_state(module))]
     behaviour: dict[str, list[float]] = {}
@@ -51,13 +51,13 @@ def identify(job: ModuleJob) -> Identity:
         if job.optimizer:
             made = made_optimizer(job.optimizer, module)
             sizes = [len(group["params"]) for group in made.param_groups]
-            sources["optimizer"] = Source(type(made).__name__, fingerprints.digest(sizes))
+            sources["optimizer"] = RunInput(type(made).__name__, fingerprints.digest(sizes))
             with _noting(doubts, "the optimizer"):
                 behaviour["optimizer: on fixed gradients"] = _optimizer_moves(job.optimizer, module)
         if job.schedule:
             sources["schedule"] = _schedule_source(job.schedule)
     if job.best:
-        sources["metric for the best model"] = Source(job.best, job.best)
+        sources["metric for the best model"] = RunInput(job.best, job.best)
     doubt = doubts[0] if doubts else ""
     return Identity("train", sources, behaviour=behaviour, salt=fingerprints.digest([salt, bool(doubt)]), doubt=doubt)
 
@@ -75,10 +75,10 @@ def _noting(doubts: list[str], what: str) -> Iterator[None]:
         doubts.append(f"trying {what} beforehand raised {error!r:.120}")
 
 
-def _data_source(data: Any, collate: Collate, doubts: list[str]) -> Source:
+def _data_source(data: Any, collate: Collate, doubts: list[str]) -> RunInput:
     """Fingerprint a dataset by all its items, and check that a second reading gives the same."""
     if isinstance(data, float | None):  # the share to validate on
-        return Source(str(data), str(data))
+        return RunInput(str(data), str(data))
     fingerprint = fingerprints.UNKNOWN
     with _noting(doubts, "the data"):
         seed_host()
@@ -87,7 +87,7 @@ def _data_source(data: Any, collate: Collate, doubts: list[str]) -> Source:
         if again != digests[: len(again)]:
             raise Doubt("the data differs each time that it is read, as with random augmentation")
         fingerprint = fingerprints.digest(digests)
-    return Source(f"{len(data)} items", fingerprint)
+    return RunInput(f"{len(data)} items", fingerprint)
 
 
 def _read_through(data: Any, collate: Collate, count: int) -> list[str]:
@@ -149,7 +149,7 @@ def _optimizer_moves(make: TorchOptimizerOf, module: nn.Module) -> list[float]:
     return moves
 
 
-def _schedule_source(schedule: Schedule) -> Source:
+def _schedule_source(schedule: Schedule) -> RunInput:
     """Fingerprint a schedule by its factor at many points, and check each of them."""
     evenly = np.linspace(0, 1, 1000, endpoint=False)
     early = np.geomspace(1e-6, 1e-3, 30)  # where a short warm-up is
@@ -159,4 +159,4 @@ def _schedule_source(schedule: Schedule) -> Source:
         if not isinstance(factor, Real | torch.Tensor) or not 0 <= float(factor) < inf:
             raise Error(f"schedule({progress}) must be a factor of 0 or more, not {factor!r:.60}.")
         factors.append(f"{float(factor):.6g}")
-    return Source("your own", fingerprints.digest(factors))
+    return RunInput("your own", fingerprints.digest(factors))

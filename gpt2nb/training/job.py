@@ -69,6 +69,8 @@ class Job(ABC):
     training: Examples
     validation: Examples | None = None
     memory: MemoryUse = MemoryUse()
+    naive_options: frozenset[str] = frozenset()
+    """Those of the naive recipe that it has. A real run has none."""
     best: str | None = None
     """The metric whose highest value picks the best model or, after a minus, whose lowest. None means the loss."""
 

@@ -16,8 +16,8 @@ from ..runs.saving import Saver, Snapshot
 from ..runs.state import TrainState
 from ..runtime.hardware.host import return_holes_above, returning_freed_memory
 from ..runtime.worker import Worker
-from .checkpointer import Keeper
-from .clock import Clock
+from .checkpointer import Checkpointer
+from .clock import TrainingClock
 from .job import Job
 from .schedule import SavePolicy, validation_due
 from .step import Signals, Stepper, StepResult
@@ -48,9 +48,9 @@ def run_job(worker: Worker, job: Job, saver: Saver, start: StartingPoint) -> Run
     """Train until the run is finished or asked to stop. On rank 0, return the folder that has the last checkpoint."""
     with returning_freed_memory(then_keep=job.memory.keep_freed):
         loop = Loop(worker, job, saver, start)
-    with closing(loop.keeper):
+    with closing(loop.checkpointer):
         loop.run()
-    return loop.keeper.saver.folder
+    return loop.checkpointer.saver.folder
 
 
 class Loop:
@@ -70,7 +70,7 @@ class Loop:
         self.order = Order(job.training, self.settings.data_rows, self.settings.seed)
         save_seconds = 60 * self.settings.save_minutes
         self.saves = SavePolicy(self.settings.save_every, save_seconds, next_at=self.state.seconds + save_seconds)
-        self.keeper = Keeper(saver, self.state.step, self.emit)
+        self.checkpointer = Checkpointer(saver, self.state.step, self.emit)
         self.validations = [event for event in self.history if event.kind == "validation"]
         self.pending: deque[_PendingStep] = deque()
         self.skipped_in_a_row = 0
@@ -81,7 +81,7 @@ class Loop:
         self.emit("start", text=self.worker.device.type, seconds=self.state.seconds, progress=self.state.progress)
         if self.state.step == 0:
             self.validate()
-        self.clock = Clock(self.state.seconds, self.worker.compilations)
+        self.clock = TrainingClock(self.state.seconds, self.worker.compilations)
         while not self.ending:
             before = self.state
             self.take_step()
@@ -152,7 +152,7 @@ class Loop:
         is_last = self.state.finished and step == self.state.step
         limit = min(_MOST_SKIPPED_AT_THE_END, step) if is_last else _MOST_SKIPPED
         if self.skipped_in_a_row >= limit:
-            folder = self.keeper.saver.folder.path
+            folder = self.checkpointer.saver.folder.path
             raise Error(
                 f"Training stopped at step {step}: the loss or its gradient was NaN or infinite "
                 f"{self.skipped_in_a_row} times in a row. Checkpoints in {folder} from before then are kept. "
@@ -195,7 +195,7 @@ class Loop:
         patience = self.settings.patience
         if patience == 0 or self.state.finished:
             return False
-        latest = [each for each in self.validations if each.step > self.state.leg_step][-patience:]
+        latest = [each for each in self.validations if each.step > self.state.segment_step][-patience:]
         return len(latest) == patience and not any(each.best for each in latest)
 
     def sample(self) -> None:
@@ -215,10 +215,10 @@ class Loop:
             snapshot = self.snapshot(score)
             began = self.clock.read()
             if self.ending:
-                self.keeper.save_last(snapshot)
+                self.checkpointer.save_last(snapshot)
             elif not self.save_due():
-                self.keeper.hold_if_best(snapshot)
-            elif self.keeper.save(snapshot):
+                self.checkpointer.hold_if_best(snapshot)
+            elif self.checkpointer.save(snapshot):
                 self.saves.saved(began, ended=self.clock.read())
             else:
                 self.saves.failed(ended=self.clock.read())

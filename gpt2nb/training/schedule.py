@@ -29,11 +29,11 @@ def lr_factor(state: TrainState, warmup: float) -> float:
 
 def _segment_progress(state: TrainState, warmup: float) -> tuple[float, float]:
     """Return the share of the schedule's current segment that is done, and the share that one step takes."""
-    taken = state.step - state.leg_step
+    taken = state.step - state.segment_step
     if state.steps:
-        length = state.steps - state.leg_step
+        length = state.steps - state.segment_step
         return taken / length, 1 / length
-    done = (state.seconds - state.leg_seconds) / (state.total_seconds - state.leg_seconds)
+    done = (state.seconds - state.segment_seconds) / (state.total_seconds - state.segment_seconds)
     if not taken:  # no step has been timed yet, so the first gets the lowest rate
         return done, warmup * _FLOOR
     return done, done / taken

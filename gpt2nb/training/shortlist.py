@@ -37,16 +37,16 @@ class Shortlist:
         # What the model expects must be scored too, or it is never unlearned. BPE gives common tokens the low ids.
         in_the_model = 1 / (np.arange(vocabulary) + _RANK_OFFSET)
         weights = in_the_data / max(in_the_data.sum(), 1) + in_the_model / in_the_model.sum()
-        self.chances = _chances(weights, SIZE)
+        self.probabilities = _probabilities(weights, SIZE)
 
     def draw(self, seed: int, step: int) -> Draw:
-        """Draw by systematic sampling: lay the chances end to end, and take the tokens under evenly spaced marks."""
+        """Draw by systematic sampling: lay the probabilities end to end, and take the tokens under evenly spaced marks."""
         random = np.random.default_rng([seed, step])
-        order = random.permutation(len(self.chances))
-        ends = self.chances[order].cumsum()
+        order = random.permutation(len(self.probabilities))
+        ends = self.probabilities[order].cumsum()
         marks = (random.random() + np.arange(SIZE)) * (ends[-1] / SIZE)
         ids = np.sort(order[ends.searchsorted(marks)])
-        boosts = -np.log(self.chances[ids])
+        boosts = -np.log(self.probabilities[ids])
         return Draw(torch.from_numpy(ids), torch.from_numpy(boosts).float())
 
 
@@ -70,11 +70,11 @@ def _counts(examples: Examples, vocabulary: int) -> np.ndarray:
     return np.bincount(targets[targets != IGNORED], minlength=vocabulary)
 
 
-def _chances(weights: np.ndarray, total: int) -> np.ndarray:
-    """Return chances that add up to `total`. Each is in proportion to its weight, but at most 1."""
+def _probabilities(weights: np.ndarray, total: int) -> np.ndarray:
+    """Return probabilities that add up to `total`. Each is in proportion to its weight, but at most 1."""
     certain = np.zeros(len(weights), bool)
     while True:
-        chances = np.where(certain, 1, weights * (total - certain.sum()) / weights[~certain].sum())
-        if chances.max() <= 1:
-            return chances
-        certain = chances >= 1
+        probabilities = np.where(certain, 1, weights * (total - certain.sum()) / weights[~certain].sum())
+        if probabilities.max() <= 1:
+            return probabilities
+        certain = probabilities >= 1

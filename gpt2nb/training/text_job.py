@@ -25,7 +25,7 @@ from ..model.grow import grow_into
 from ..model.hub import HubModel, fetch
 from ..model.lora import add_lora, freeze_embeddings, write_new_rows
 from ..model.meta import shapes_of
-from ..model.reading import Place, load_module
+from ..model.reading import Placement, load_module
 from ..runs import weights
 from ..runs.checkpoints import Checkpoint
 from ..runs.disks import Sizes
@@ -122,7 +122,7 @@ class TextJob(Job):
         start = self.for_workers(needs_start=True).start
         return frozen_files(self._load(start, copy=True), self.tokenizer)
 
-    def _load(self, start: StartingWeights | None, copy: bool, place: Place | None = None) -> CausalModel:
+    def _load(self, start: StartingWeights | None, copy: bool, place: Placement | None = None) -> CausalModel:
         """Load the model, with any tokens and head that the job adds. `copy` spares the user's own model.
 
         Under LoRA the frozen layers go to `place` as they are read, so that the host never holds them all.
@@ -131,10 +131,10 @@ class TextJob(Job):
         held = self.held_config
         if isinstance(start, CausalModel):
             module = _copy_to_train(start) if copy else start
-            if not module.config.is_narrow or not held.is_narrow:
+            if not module.config.is_low_precision or not held.is_low_precision:
                 widen(module)
             quantize(module, held.quantize)
-        elif held.is_narrow:
+        elif held.is_low_precision:
             module = load_module(Path(start), wide=False, quantize=held.quantize, place=place)
         else:
             module = load_module(Path(start))

@@ -9,7 +9,7 @@ import ipywidgets
 from ..display import duration, html_text, note_html, size
 from ..errors import Error, stoppable
 from ..events import History
-from ..runs.comparison import Entry, differing_settings, entries, why_incomparable
+from ..runs.comparison import ComparedRun, differing_settings, entries, why_incomparable
 from .charts import Chart, loss_chart
 from .pieces import Panel, control, wrapping_row
 from .svg import svg
@@ -31,7 +31,7 @@ def compare(*runs: object) -> Panel:
 class ComparePanel(Panel):
     label = "comparison"
 
-    def __init__(self, runs: list[Entry]) -> None:
+    def __init__(self, runs: list[ComparedRun]) -> None:
         self._runs = runs
         validated = any(run.history.validations for run in runs)
         curves = ["validation", "training"] if validated else ["training"]
@@ -44,8 +44,8 @@ class ComparePanel(Panel):
         if reasons:
             self.messages.value = note_html(f"These losses are not comparable: {'; '.join(reasons)}.")
         super().__init__([self.messages, wrapping_row(self.curve, self.axis), self.chart, self.table])
-        for each in (self.curve, self.axis):
-            each.observe(self._draw, "value")
+        for menu in (self.curve, self.axis):
+            menu.observe(self._draw, "value")
         self._draw()
 
     def _draw(self, _change: object = None) -> None:
@@ -64,7 +64,7 @@ def _seconds_at(steps: Sequence[float], history: History) -> list[float]:
     return [seconds.get(round(step), 0.0) for step in steps]
 
 
-def _table(runs: list[Entry]) -> str:
+def _table(runs: list[ComparedRun]) -> str:
     """Return an HTML table with a row for each run."""
     histories = [run.history for run in runs]
     columns = {

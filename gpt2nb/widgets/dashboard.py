@@ -78,7 +78,7 @@ class Dashboard(View):
         history = self.history
         if history.sample:  # of the weights that the run returns, which need not be the last
             self._show_sample(history.sample)
-        rows = [("training", history.outline()), *history.summary()]
+        rows = [("training", history.overview()), *history.summary()]
         if history.memory:
             rows.append(("memory", f"{size(max(history.memory))} of {size(self.subject.limit)}"))
         card = Card(self.subject.title, rows)

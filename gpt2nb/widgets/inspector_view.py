@@ -36,7 +36,7 @@ class InspectorPanel(Panel):
         self.text = ipywidgets.Textarea(text, placeholder="Any text", rows=2, continuous_update=False, layout=layout)
         self.button = ipywidgets.Button(description="Inspect", button_style="primary")
         self.messages = ipywidgets.HTML()
-        self.columns = [_Column(model, self._write_on) for model in models]
+        self.columns = [_ModelColumn(model, self._write_on) for model in models]
         self._inspected: str | None = None
         self.sampling = {
             "temperature": control(FloatSlider, "temperature", value=1, max=2, step=0.05),
@@ -74,7 +74,7 @@ class InspectorPanel(Panel):
         if self.text.value != self._inspected:
             self._inspect(self.text.value)
 
-    def _write_on(self, picked: "_Column", token: int) -> None:
+    def _write_on(self, picked: "_ModelColumn", token: int) -> None:
         """Add a token to the text. Its own model reads on from ids, since a token may be part of a character."""
         ids = [*picked.ids, token]
         text = picked.model.tokenizer.decode(ids)
@@ -83,9 +83,9 @@ class InspectorPanel(Panel):
 
     def _inspect(self, text: str, picked: "_Column | None" = None, picked_ids: Sequence[int] = ()) -> None:
         with busy(self.button, self.messages):
-            for each in self.columns:
-                ids = list(picked_ids) if each is picked else each.model.tokenizer.encode(text)
-                each.read(ids)
+            for view in self.columns:
+                ids = list(picked_ids) if view is picked else view.model.tokenizer.encode(text)
+                view.read(ids)
             self._inspected = text
             shapes = [each.found.attention.shape for each in self.columns if each.found]  # (layers, heads, ...)
             self.layer.max = max(shape[0] for shape in shapes) - 1
@@ -95,18 +95,18 @@ class InspectorPanel(Panel):
 
     def _show_probabilities(self, _change: object = None) -> None:
         sampling = Sampling.of({name: slider.value for name, slider in self.sampling.items()})
-        for each in self.columns:
-            each.show_probabilities(sampling)
+        for view in self.columns:
+            view.show_probabilities(sampling)
 
     def _show_attention(self, _change: object = None) -> None:
-        for each in self.columns:
-            each.show_attention(self.layer.value, self.head.value)
+        for view in self.columns:
+            view.show_attention(self.layer.value, self.head.value)
 
 
-class _Column:
+class _ModelColumn:
     """One model's part of each section."""
 
-    def __init__(self, model: Writer, write_on: Callable[["_Column", int], None]) -> None:
+    def __init__(self, model: Writer, write_on: Callable[["_ModelColumn", int], None]) -> None:
         self.model = model
         self._write_on = write_on
         self.ids: list[int] = []

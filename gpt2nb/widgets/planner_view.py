@@ -12,7 +12,7 @@ from ..display import html_text
 from ..errors import Error, stoppable
 from ..memory.forecast.changes import QUANTIZING_COSTS, Change, has_own_optimizer
 from ..memory.forecast.machines import MACHINES, machine_key
-from ..memory.forecast.naive import habits
+from ..memory.forecast.naive import parse_naive
 from ..memory.forecast.planner import job_for
 from ..memory.forecast.plans import Plan
 from ..memory.forecast.random_job import random_job, with_width
@@ -281,7 +281,9 @@ def _slider(label: str, values: tuple[int, ...], first: int) -> ipywidgets.Widge
 def _naive_plan(job: TextJob) -> Plan:
     """Plan the same model, batch and precision with none of the techniques."""
     plain = Settings(batch_size=job.settings.batch_size, context=job.width, precision=job.settings.precision)
-    return Plan.of(random_job(job.name, replace(job.config, head="lm"), plain, job.backend, habits=habits(True)))
+    return Plan.of(
+        random_job(job.name, replace(job.config, head="lm"), plain, job.backend, naive_options=parse_naive(True))
+    )
 
 
 def _chart(plan: Plan) -> Chart:

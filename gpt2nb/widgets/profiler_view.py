@@ -39,11 +39,11 @@ class ProfilerPanel(Panel):
         self.view = ipywidgets.ToggleButtons(options=["Timeline", "Blocks", "Lines"])
         top = max(each.peak for each in profiles)
         block_top = max((sum(parts.values()) for each in profiles for parts in each.blocks.values()), default=0)
-        self.columns = [_Column(each, self.view, top, block_top) for each in profiles]
+        self.columns = [_ProfileColumn(each, self.view, top, block_top) for each in profiles]
         super().__init__([self.view, wrapping_row(*self.columns)])
 
 
-class _Column(ipywidgets.VBox):
+class _ProfileColumn(ipywidgets.VBox):
     """One profile's chart, a slider that picks a moment, and the largest tensors at that moment."""
 
     def __init__(self, profile: Profile, view: ipywidgets.ToggleButtons, top: int, block_top: int) -> None:

@@ -6,7 +6,7 @@ import torch
 
 import gpt2nb
 from gpt2nb import cli
-from gpt2nb.batching.turn_format import History, Reply
+from gpt2nb.batching.turn_format import ChatHistory, Reply
 from gpt2nb.generation import asking
 
 QUESTIONS = [f"{'is it ' * (number % 3)}a {animal}?" for number, animal in enumerate(tiny.ANIMALS * 4)]
@@ -34,7 +34,7 @@ def test_choices_are_scored_as_if_each_stood_alone(bot, monkeypatch):
     monkeypatch.setattr(asking, "_CHOICE_TOKENS_AT_ONCE", 30)
     bot.conversation.persona = []
     choices = ["yes, owl!", "no", "yes, heron!", "yes", "y"]
-    turns, history = bot._turn_format, History.of([], ["a owl?"])
+    turns, history = bot._turn_format, ChatHistory.of([], ["a owl?"])
     plain = []
     for choice in choices:
         reply = turns.reply(history, Reply({"role": "assistant", "content": choice}))

@@ -9,7 +9,7 @@ import torch.nn.functional as F
 import gpt2nb
 from gpt2nb.batching.distractors import Distractors
 from gpt2nb.batching.rows import make_rows
-from gpt2nb.batching.turn_format import History, Reply, TurnFormat
+from gpt2nb.batching.turn_format import ChatHistory, Reply, TurnFormat
 from gpt2nb.runtime.worker import Worker
 from gpt2nb.settings import Settings, resolve
 from gpt2nb.training.objectives import NextTokenAndChoice
@@ -88,7 +88,7 @@ def test_candidates_that_share_a_row_give_the_plain_losses_and_gradients():
         for index in dialogue.replies:
             scores = []
             for text in [dialogue.turns[index], *wrong.draw(dialogue, index)]:
-                history = History.of([], dialogue.turns[:index])
+                history = ChatHistory.of([], dialogue.turns[:index])
                 reply = turns.reply(history, Reply({"role": "assistant", "content": text}))
                 ids, segments = torch.tensor(turns.flatten([*turns.prompt(history), reply]))
                 output = plain(ids[None], token_type_ids=segments[None])

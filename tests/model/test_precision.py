@@ -114,7 +114,7 @@ def test_a_recording_is_used_only_if_it_proves_itself(error, used, monkeypatch):
         return lambda x: replays.append(x) or 2 * x + error
 
     monkeypatch.setattr(cuda_graph, "record", record)
-    step = cuda_graph.Replayed(lambda x: 2 * x)
+    step = cuda_graph.GraphedStep(lambda x: 2 * x)
     assert [step(torch.tensor(n)).item() for n in (1.0, 2.0, 3.0)] == [2, 4, 6] and (len(replays) == 3) == used
 
 

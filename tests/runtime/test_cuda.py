@@ -7,7 +7,7 @@ import tiny
 import torch
 
 import gpt2nb
-from gpt2nb.generation.cuda_graph import Replayed
+from gpt2nb.generation.cuda_graph import GraphedStep
 
 pytestmark = pytest.mark.cuda
 UNEVEN = {"data": tiny.RECORDS, "batch_size": 5, "context": 48}
@@ -72,7 +72,7 @@ def test_a_graph_replays_each_token_to_the_cpus_text(monkeypatch):
 
 
 def test_a_step_that_cannot_be_recorded_runs_as_it_is():
-    step = Replayed(lambda x: x * x.sum().item())
+    step = GraphedStep(lambda x: x * x.sum().item())
     assert [step(torch.full((2,), n, device="cuda")).tolist() for n in (1.0, 2.0)] == [[2, 2], [8, 8]]
     assert torch.randn(2, device="cuda").isfinite().all()
 

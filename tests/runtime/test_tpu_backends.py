@@ -189,7 +189,7 @@ def test_a_run_moves_between_all_three_back_ends(pytestconfig):
     assert starts == [(0, "cpu"), (3, "xla"), (6, "tpu"), (9, "cpu")]
 
 
-def test_ranks_have_their_own_arguments_chance_and_tied_weights(device):
+def test_ranks_have_their_own_arguments_rng_state_and_tied_weights(device):
     def work(worker, seen):
         seen.append(worker.rank)
         drawn = float(torch.rand(())), float(torch.rand((), device=worker.device))

@@ -138,7 +138,7 @@ def test_samples_do_not_change_training():
 
 
 @pytest.mark.parametrize("workers", [0, 1])
-def test_the_given_model_and_the_callers_chance_are_left_alone(workers):
+def test_the_given_model_and_the_callers_rng_state_are_left_alone(workers):
     model = tiny.model()
     state = torch.get_rng_state()
     run = tiny.finetune(start=model, workers=workers, lora=2, dropout=0.1)

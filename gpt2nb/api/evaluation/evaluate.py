@@ -13,7 +13,7 @@ import numpy as np
 
 from ...batching.rows import Rows, make_rows, rows_of_ids
 from ...batching.tokens import tokenize
-from ...batching.turn_format import History
+from ...batching.turn_format import ChatHistory
 from ...data.corpus import Corpus
 from ...data.dialogues import read_dialogues
 from ...data.loading import Data, fingerprint, load_data
@@ -31,7 +31,7 @@ from ..computing import computed
 from ..language_model import LanguageModel
 from .report import Evaluation, is_exact, margin_of_mean
 
-Score = Callable[[str, str], float]
+Scorer = Callable[[str, str], float]
 
 _SAMPLES = 3
 _SAMPLE_TOKENS = 32  # in a sample's prompt, and again in what follows
@@ -108,7 +108,7 @@ def judge(
     models: Mapping[str, LanguageModel],
     exam: Exam,
     description: Description,
-    score: Score | None,
+    score: Scorer | None,
     device: str | None,
     options: dict[str, Any],
 ) -> Evaluation:
@@ -172,7 +172,7 @@ def _answers(
             prompt = dialogue.turns[index - 1]
             _, expected = split_reply(dialogue.turns[index])
             examples.append({"prompt": prompt, "expected": expected, "history": earlier})
-            histories.append(History.of(dialogue.persona, [*earlier, prompt])._replace(tools=dialogue.tools))
+            histories.append(ChatHistory.of(dialogue.persona, [*earlier, prompt])._replace(tools=dialogue.tools))
     longest = max((len(result.tokenizer.encode(each["expected"])) for each in examples), default=0)
     for when, model in models.items():
         answers = model.replies_to(histories, options, device=device, label=f"Answers {when}", room=longest + 1)
@@ -181,7 +181,7 @@ def _answers(
     return examples
 
 
-def _add_scores(found: Evaluation, score: Score) -> None:
+def _add_scores(found: Evaluation, score: Scorer) -> None:
     def checked(answer: str, expected: str) -> float:
         value: Any = score(answer, expected)
         if not isinstance(value, Real | np.bool_) or not math.isfinite(value):

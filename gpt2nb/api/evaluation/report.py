@@ -81,19 +81,21 @@ class Evaluation(Shown):
         return f"{share:.0%} ({low:.0%} to {high:.0%})"
 
     def _notes(self) -> list[str]:
-        doubt = "Ranges are 95% intervals."
+        caveat = "Ranges are 95% intervals."
         if "exact_match" in self.after and len(self.examples) < _FEW_EXAMPLES:
-            doubt += f" With only {counted(len(self.examples), 'example')}, they are wide."
-        return [doubt, *self.notes]
+            caveat += f" With only {counted(len(self.examples), 'example')}, they are wide."
+        return [caveat, *self.notes]
 
     def _misses_first(self) -> list[dict[str, Any]]:
         return sorted(self.examples, key=lambda each: (is_exact(each["after"], each["expected"]), each.get("score", 0)))
 
     def _card(self) -> Card:
         rows = self._figures()
-        for each in (self.misses if "exact_match" in self.after else self.examples)[:_MOST_SHOWN_AS_TEXT]:
-            lines = [f"{name}: {shortened(each[name], _LONGEST_TEXT)!r}" for name in ("expected", "before", "after")]
-            rows.append(("a miss" if self.misses else "a sample", "\n".join([repr(_end_of(each["prompt"])), *lines])))
+        for example in (self.misses if "exact_match" in self.after else self.examples)[:_MOST_SHOWN_AS_TEXT]:
+            lines = [f"{name}: {shortened(example[name], _LONGEST_TEXT)!r}" for name in ("expected", "before", "after")]
+            rows.append(
+                ("a miss" if self.misses else "a sample", "\n".join([repr(_end_of(example["prompt"])), *lines]))
+            )
         return Card(self.title, rows, self._notes())
 
     def _repr_html_(self) -> str:
@@ -105,10 +107,10 @@ class Evaluation(Shown):
             return ""
         has_replies = "exact_match" in self.after
         rows = [["", "prompt", "expected" if has_replies else "the text", "before", "after"]]
-        for each in self._misses_first()[:_MOST_SHOWN]:
-            mark = "✓" if is_exact(each["after"], each["expected"]) else "✗"
-            texts = [shortened(each[name], _LONGEST_TEXT) for name in ("expected", "before", "after")]
-            rows.append([mark if has_replies else "", _end_of(each["prompt"]), *texts])
+        for example in self._misses_first()[:_MOST_SHOWN]:
+            mark = "✓" if is_exact(example["after"], example["expected"]) else "✗"
+            texts = [shortened(example[name], _LONGEST_TEXT) for name in ("expected", "before", "after")]
+            rows.append([mark if has_replies else "", _end_of(example["prompt"]), *texts])
         heading = "Samples"
         if has_replies:
             heading = f"Missed {len(self.misses):,} of {len(self.examples):,}. Examples, the misses first"
@@ -121,9 +123,9 @@ class Evaluation(Shown):
         if "exact_match" not in self.after or not are_few or max(map(len, labels)) > _LONGEST_LABEL:
             return ""
         counts: Counter[tuple[str, str]] = Counter()
-        for each in self.examples:
-            answer = each["after"].strip()
-            counts[each["expected"].strip(), answer if answer in labels else _OTHER] += 1
+        for example in self.examples:
+            answer = example["after"].strip()
+            counts[example["expected"].strip(), answer if answer in labels else _OTHER] += 1
         columns = labels + [_OTHER] * any(answer == _OTHER for _, answer in counts)
         rows = [[label, *(str(counts[label, answer] or "·") for answer in columns)] for label in labels]
         return _table("What the result answers", [["expected ↓ answered →", *columns], *rows])

@@ -180,16 +180,16 @@ def _parts(content: Any) -> defaultdict[str, list[Any]]:
     parts = defaultdict(list)
     pending = as_list(content)
     while pending:
-        each = pending.pop(0)
-        if not is_mapping(each):
-            parts["texts"].append(each)
+        item = pending.pop(0)
+        if not is_mapping(item):
+            parts["texts"].append(item)
             continue
-        part = Row(each)
+        part = Row(item)
         named_by_field = part.key(key for key in (*_CALLS, *_RESULTS, *_REASONING) if part.get(key))
         kind = plain(str(part.take("type", "contenttype", "kind") or named_by_field or "text"))
         text_key = part.key(key for key in ("text", *TEXTS) if part.get(key) is not None)
         if kind in _CALLS or kind in _RESULTS:
-            body = part[kind] if is_mapping(part.get(kind)) else each
+            body = part[kind] if is_mapping(part.get(kind)) else item
             parts["calls" if kind in _CALLS else "results"].append(body)
         elif kind in _REASONING:
             parts["thoughts"].append(part.take("text", kind, *TEXTS))

@@ -123,9 +123,9 @@ def has_prose(value: Any) -> bool:
 def _contents(value: Any) -> list[Any]:
     """Return a value, and all that lies within it at any depth."""
     found = [value]
-    for each in found:
-        if not is_scalar(each):
-            found.extend(each.values() if is_mapping(each) else each)
+    for item in found:
+        if not is_scalar(item):
+            found.extend(item.values() if is_mapping(item) else item)
     return found
 
 

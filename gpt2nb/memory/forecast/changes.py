@@ -11,7 +11,7 @@ from ...settings import PLANNED, resolve
 from ...training.job import Job
 from ...training.module_job import ModuleJob
 from ...training.text_job import TextJob
-from .random_job import habits_of, random_job
+from .random_job import random_job
 
 Change = dict[str, Any]
 """Settings by name. None gives a setting back to the planner."""
@@ -33,7 +33,7 @@ def with_change(job: Job, change: Change) -> Job:
     if isinstance(job, TextJob):
         given = replace(given, context=given.context or job.settings.context)
         width = min(job.width, change.get("context", job.width))
-        return random_job(job.name, job.config, given, backend, width, habits_of(job))
+        return random_job(job.name, job.config, given, backend, width, job.naive_options)
     if has_own_optimizer(job) and (change.get("optimizer") or change.get("step_in_backward")):
         raise Error("That is a setting of gpt2nb's own optimizers. Leave it out, or leave out your optimizer.")
     settings = resolve(given, len(job.training), backend.workers, backend.precisions)

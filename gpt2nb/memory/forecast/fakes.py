@@ -30,13 +30,13 @@ def fake_copy(module: M) -> M:
     """Copy a module with fake tensors, on the CPU wherever the module is. Call it in a `FakeTensorMode`."""
     loose = [each for part in module.modules() for each in vars(part).values() if isinstance(each, Tensor)]
     fakes: dict[int, Tensor] = {}
-    for each in (*loose, *module.buffers(), *module.parameters()):
-        fake = torch.empty_strided(each.shape, each.stride(), dtype=each.dtype, device="cpu")
-        if isinstance(each, nn.Parameter):
-            fake = nn.Parameter(fake, each.requires_grad)
-        elif each.is_cpu and not each.requires_grad and each.nbytes <= _MOST_KNOWN:
-            fake.copy_(each)
-        fakes[id(each)] = fake
+    for real in (*loose, *module.buffers(), *module.parameters()):
+        fake = torch.empty_strided(real.shape, real.stride(), dtype=real.dtype, device="cpu")
+        if isinstance(real, nn.Parameter):
+            fake = nn.Parameter(fake, real.requires_grad)
+        elif real.is_cpu and not real.requires_grad and real.nbytes <= _MOST_KNOWN:
+            fake.copy_(real)
+        fakes[id(real)] = fake
     with _disable_current_modes():
         return copy.deepcopy(module, fakes)
 
@@ -94,8 +94,8 @@ class KnownValues(TorchDispatchMode):
         small = all(each.untyped_storage().nbytes() <= _MOST_KNOWN for each in fakes)
         if not known or not small or len(fakes) < len(outputs) or "empty" in func.__name__:
             if in_place:
-                for each in fakes:
-                    self._values.pop(each.untyped_storage(), None)
+                for fake in fakes:
+                    self._values.pop(fake.untyped_storage(), None)
             return
         real = self._really(func, args, kwargs)
         if in_place:  # which has changed the real values itself

@@ -16,7 +16,7 @@ from ...training.step import Stepper
 from ..measure.profile import Profile
 from ..measure.steps import LargestFirst
 from .fakes import KnownValues, UnknownValue, fake_copy
-from .recording import PASS, UPDATE, Recorder, on_fake_tensors
+from .recording import PASS, UPDATE, StepRecorder, on_fake_tensors
 from .trace import Amount, Trace, Values
 
 
@@ -69,7 +69,7 @@ def _record(job: ModuleJob, examples: LargestFirst, settings: Resolved) -> _Trac
     with on_fake_tensors(), KnownValues() as values:
         objective = _StrictLoss(fake_copy(job.module), job.loss, values)
         stepper = Stepper(Worker(0, 1, torch.device("cpu")), objective, settings, job.make_optimizer)
-        recorder = Recorder(stepper)
+        recorder = StepRecorder(stepper)
         recorder.record(examples, settings.micro_batch, warm_up=job.optimizer is not None)
 
     events = [event for each in recorder.allocations for event in recorder.events_of(each, Amount(each.bytes))]

@@ -1,4 +1,4 @@
-"""The naive recipe, for teaching: the same loss, computed with the habits that waste memory."""
+"""The naive recipe, for teaching: the same loss, computed in the ways that waste memory."""
 
 from collections.abc import Collection
 from contextlib import AbstractContextManager, nullcontext
@@ -13,27 +13,27 @@ from ...errors import Error
 from ...tokenizer import IGNORED
 from ...training.objectives import Measure, NextToken, Objective
 
-HABITS = ("cache", "attention", "logits")
+NAIVE_OPTIONS = ("cache", "attention", "logits")
 """Keeping keys and values, writing out the attention matrix, and holding the logits of every position."""
 
 
-def habits(naive: bool | str | Collection[str]) -> frozenset[str]:
-    """Return the habits that the argument `naive` asks for."""
+def parse_naive(naive: bool | str | Collection[str]) -> frozenset[str]:
+    """Return the options that the argument `naive` asks for."""
     if isinstance(naive, bool):
-        return frozenset(HABITS if naive else ())
+        return frozenset(NAIVE_OPTIONS if naive else ())
     chosen = [naive] if isinstance(naive, str) or not isinstance(naive, Collection) else naive
-    if not all(each in HABITS for each in chosen):
-        raise Error(f"naive must be True, False or some of {HABITS}, not {naive!r}.")
+    if not all(each in NAIVE_OPTIONS for each in chosen):
+        raise Error(f"naive must be True, False or some of {NAIVE_OPTIONS}, not {naive!r}.")
     return frozenset(chosen)
 
 
-def with_habits(lean: NextToken, chosen: frozenset[str]) -> Objective:
-    """Return the same loss with the chosen habits. That of attention needs `attention_kernel` around the step."""
+def with_naive_options(lean: NextToken, chosen: frozenset[str]) -> Objective:
+    """Return the same loss with the chosen options. That of attention needs `attention_kernel` around the step."""
     return _Naive(lean, chosen) if chosen - {"attention"} else lean
 
 
 def attention_kernel(chosen: frozenset[str]) -> AbstractContextManager[object]:
-    """Return a context in which attention has the chosen habit. It must span the backward pass, which recomputes."""
+    """Return a context in which attention has the chosen option. It must span the backward pass, which recomputes."""
     return sdpa_kernel(SDPBackend.MATH) if "attention" in chosen else nullcontext()
 
 

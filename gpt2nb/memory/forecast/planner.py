@@ -19,7 +19,7 @@ from ...training.objectives import Loss
 from ...training.text_job import TextJob
 from .forecast import Forecaster
 from .machines import named_machine
-from .naive import habits
+from .naive import parse_naive
 from .plans import Plan
 from .random_job import describe, random_job, with_width
 from .search import candidates, first_within, uses_batch_norm, with_allocator, with_settings
@@ -72,7 +72,7 @@ def job_for(
     given = Settings.of(options)
     name, config = describe(model)
     backend = choose_backend(given.device, given.workers, named_machine(machine))
-    return random_job(name, config, given, backend, habits=habits(naive))
+    return random_job(name, config, given, backend, naive_options=parse_naive(naive))
 
 
 def refuse_what_cannot_fit(name: str, config: Config, wanted: Settings, backend: Backend, short_rows: bool) -> None:

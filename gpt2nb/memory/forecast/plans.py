@@ -21,8 +21,7 @@ from ...training.text_job import TextJob
 from ..parts import bars, fine_size
 from .changes import QUANTIZING_COSTS, Change, has_own_optimizer, leaner_changes, techniques, with_change
 from .forecast import Forecaster, passing, process_size
-from .naive import HABITS
-from .random_job import habits_of
+from .naive import NAIVE_OPTIONS
 from .search import USABLE, limits, search, uses_batch_norm
 from .timing import about, rates_of
 
@@ -87,14 +86,14 @@ class Plan(Shown):
     @property
     def host(self) -> int:
         """What the workers take of the host's memory. A device's weights pass through it."""
-        each = self.peak if self._in_host_memory else process_size(self.backend) + self._weights_on_the_way
-        return each * self.backend.local_workers
+        per_worker = self.peak if self._in_host_memory else process_size(self.backend) + self._weights_on_the_way
+        return per_worker * self.backend.local_workers
 
     @property
     def _weights_on_the_way(self) -> int:
-        """The most weights that wait on the host. Narrow matrices go to the device one at a time."""
+        """The most weights that wait on the host. Low-precision matrices go to the device one at a time."""
         job = self.job
-        if not isinstance(job, TextJob) or not job.held_config.is_narrow:
+        if not isinstance(job, TextJob) or not job.held_config.is_low_precision:
             return self.parts["weights"]
         return bytes_on_the_way(job.held_config)
 
@@ -217,8 +216,8 @@ class Plan(Shown):
             return f"Does not fit: needs {size(self.peak)}, and there is {size(self.limit)}."
         if not self.fits:
             return f"Does not fit: needs {size(self.host)} of the host's memory, and {size(self._host_limit)} is free."
-        doubt = "" if self.has_margin else " That leaves less than the forecast may be off by."
-        return f"Fits: {size(self.peak)} of {size(self.limit)}.{doubt}"
+        caveat = "" if self.has_margin else " That leaves less than the forecast may be off by."
+        return f"Fits: {size(self.peak)} of {size(self.limit)}.{caveat}"
 
     def advice(self) -> str:
         """Say what to do about a plan that does not fit."""
@@ -260,7 +259,7 @@ class Plan(Shown):
         job = self.job
         if not isinstance(job, TextJob) or self.backend.runtime.kind != "cpu":
             return ""
-        if habits_of(job) or job.config.untrained or job.settings.shortlist:
+        if job.naive_options or job.config.untrained or job.settings.shortlist:
             return ""
         change: Change = {"shortlist": True}
         if job.settings.trains_embeddings:
@@ -302,16 +301,16 @@ def title_of(job: Job) -> str:
     if not isinstance(job, TextJob):
         return f"{job.name}, batches of {settings.batch_size:,}"
     title = f"{job.name}, {settings.batch_size} x {settings.context:,} tokens"
-    habits = habits_of(job)
-    if len(habits) == len(HABITS):
+    naive_options = job.naive_options
+    if len(naive_options) == len(NAIVE_OPTIONS):
         return f"{title}, naive"
-    return f"{title}, naive {' and '.join(sorted(habits))}" if habits else title
+    return f"{title}, naive {' and '.join(sorted(naive_options))}" if naive_options else title
 
 
 def _how(job: Job) -> str:
     """List the settings that decide the job's memory."""
     settings = job.settings
-    has_chunks = isinstance(job, TextJob) and "logits" not in habits_of(job)
+    has_chunks = isinstance(job, TextJob) and "logits" not in job.naive_options
     held = job.held_config if isinstance(job, TextJob) else None
     words = [
         settings.precision,
@@ -319,7 +318,7 @@ def _how(job: Job) -> str:
         "step in backward" if settings.step_in_backward else "",
         f"micro-batch {settings.micro_batch}",
         f"LoRA of rank {settings.lora}" if settings.lora else "",
-        f"frozen weights in {held.quantize or held.dtype}" if held and held.is_narrow else "",
+        f"frozen weights in {held.quantize or held.dtype}" if held and held.is_low_precision else "",
         "embeddings frozen" if settings.freeze else "",
         "shortlist" if settings.shortlist else "",
         f"loss in chunks of {settings.loss_chunk:,}" if has_chunks else "",

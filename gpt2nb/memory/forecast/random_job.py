@@ -19,9 +19,9 @@ from ...runtime.backends import Backend
 from ...runtime.worker import Worker
 from ...settings import CONTEXT, Settings
 from ...training.defaults import for_these_rows, for_this_model
-from ...training.job import Job, ModelInTraining
+from ...training.job import ModelInTraining
 from ...training.text_job import TextJob, text_objective
-from .naive import with_habits
+from .naive import with_naive_options
 
 _PLENTY = 10**6  # rows, so that no default is the one for small data
 
@@ -56,12 +56,10 @@ class RandomJob(TextJob):
     training: RandomRows  # type: ignore[assignment]
     tokenizer: None = None  # type: ignore[assignment]
     start: None = None
-    habits: frozenset[str]
-    """Those of the naive recipe that it has."""
 
     def build(self, worker: Worker, checkpoint: Checkpoint | None) -> ModelInTraining:
         objective = text_objective(worker, random_module(self.held_config), self.settings)
-        return ModelInTraining(with_habits(objective, self.habits), files=lambda: nullcontext({}))
+        return ModelInTraining(with_naive_options(objective, self.naive_options), files=lambda: nullcontext({}))
 
 
 def random_job(
@@ -70,15 +68,15 @@ def random_job(
     given: Settings,
     backend: Backend,
     width: int | None = None,
-    habits: frozenset[str] = frozenset(),
+    naive_options: frozenset[str] = frozenset(),
 ) -> RandomJob:
     """Check the settings against the model, and make its job. Rows are `width` tokens long, by default the context."""
     config = with_head(config, given.head)
-    if habits and config.head == "double":
+    if naive_options and config.head == "double":
         raise Error("The naive recipe has one head only. Leave `head` out.")
-    if "logits" in habits and given.shortlist:
+    if "logits" in naive_options and given.shortlist:
         raise Error("The naive recipe scores every token. Leave `shortlist` out.")
-    if habits:  # the naive recipe has exact weights and plain AdamW
+    if naive_options:  # the naive recipe has exact weights and plain AdamW
         wanted = for_this_model(replace(given, optimizer=given.optimizer or "adamw"), replace(config, quantize=""))
     else:
         wanted = for_this_model(given, config)
@@ -90,7 +88,7 @@ def random_job(
         settings=for_these_rows(replace(wanted, context=context), config, backend, _PLENTY),
         training=RandomRows(config, width or context, given.candidates),
         config=config,
-        habits=habits,
+        naive_options=naive_options,
     )
 
 
@@ -104,13 +102,8 @@ def with_width(job: TextJob, width: int) -> RandomJob:
         training=RandomRows(job.config, width, job.settings.candidates),
         memory=job.memory,
         config=job.config,
-        habits=habits_of(job),
+        naive_options=job.naive_options,
     )
-
-
-def habits_of(job: Job) -> frozenset[str]:
-    """Return the job's habits of the naive recipe. A real run has none."""
-    return job.habits if isinstance(job, RandomJob) else frozenset()
 
 
 def describe(model: Any) -> tuple[str, Config]:

@@ -19,7 +19,7 @@ from ..measure.allocations import Allocation, child_of
 from ..measure.profile import Profile
 from ..measure.steps import tracker_of
 from .costs import work_of
-from .trace import Amount, Event
+from .trace import Amount, MemoryEvent
 
 # The sections of a step. A forecast repeats each as often as the real step runs it.
 PASS = "pass"
@@ -52,7 +52,7 @@ class Operator(NamedTuple):
     work: Sequence[tuple[str, int]]
 
 
-class Recorder(TorchDispatchMode):
+class StepRecorder(TorchDispatchMode):
     """Notes every operator of a step, while a `Tracker` notes its tensors. Use it `on_fake_tensors`."""
 
     def __init__(self, stepper: Stepper) -> None:
@@ -87,13 +87,13 @@ class Recorder(TorchDispatchMode):
     def allocations(self) -> Sequence[Allocation]:
         return self.profile._allocations
 
-    def events_of(self, allocation: Allocation, size: Amount, first_section: str = PASS) -> Iterator[Event]:
+    def events_of(self, allocation: Allocation, size: Amount, first_section: str = PASS) -> Iterator[MemoryEvent]:
         """Yield a tensor's birth and any death. One that is older than the step is born in `first_section`."""
         section = self.operators[self.operator_at(allocation.born)].section if allocation.born else first_section
-        yield Event(allocation.born, section, allocation.part, size)
+        yield MemoryEvent(allocation.born, section, allocation.part, size)
         if allocation.died < math.inf:
             section = self.operators[self.operator_at(allocation.died)].section
-            yield Event(allocation.died, section, allocation.part, Amount(-size.factor, size.symbols))
+            yield MemoryEvent(allocation.died, section, allocation.part, Amount(-size.factor, size.symbols))
 
     def operator_at(self, time: float) -> int:
         """Return the index of the last operator that began by that time."""

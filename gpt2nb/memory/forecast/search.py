@@ -17,7 +17,6 @@ from ...training.job import Job
 from ...training.module_job import ModuleJob
 from ...training.text_job import TextJob
 from .forecast import Forecaster
-from .random_job import habits_of
 from .timing import bf16_pays
 
 Candidate = dict[str, int]
@@ -83,7 +82,7 @@ def candidates(job: Job) -> list[Candidate]:
         choices = _module_candidates(job, rows)
 
     fixed: Candidate = {}
-    if job.given.micro_batch or job.settings.step_in_backward or habits_of(job):
+    if job.given.micro_batch or job.settings.step_in_backward or job.naive_options:
         fixed["micro_batch"] = min(job.given.micro_batch or rows, rows)
     if isinstance(job, TextJob):
         if job.given.loss_chunk:
@@ -109,7 +108,7 @@ def _text_candidates(job: TextJob, rows: int) -> list[Candidate]:
     # Under LoRA a micro-batch adds to no large gradients, so on a CPU the largest gains little for its memory.
     fast = rungs.fast[1:] if job.settings.lora and rungs is _CPU_RUNGS else rungs.fast
     choices = [candidate(*rung, recompute=0) for rung in fast]
-    if habits_of(job):  # the naive recipe saves nothing
+    if job.naive_options:  # the naive recipe saves nothing
         return choices[:1]
     choices += [candidate(*rungs.fast[-1], recompute=blocks) for blocks in range(1, layers + 1)]
     choices += [candidate(*rung, recompute=layers) for rung in rungs.slow]
@@ -156,7 +155,7 @@ def search(job: Job, forecaster: Forecaster) -> Job:
     most, aim = limits(job.given, job.backend)
     job = with_allocator(job, keep_freed=False)
     best = first_within(job, forecaster, aim)
-    may_choose_precision = not job.given.precision and not habits_of(job)
+    may_choose_precision = not job.given.precision and not job.naive_options
     if may_choose_precision and forecaster.peak(best) <= aim and bf16_pays(best):
         half = first_within(with_settings(job, precision="bf16"), forecaster, aim)
         recomputes_more = half.settings.recompute > best.settings.recompute
@@ -177,7 +176,7 @@ def with_allocator(job: Job, keep_freed: bool) -> Job:
 def _has_room_for_holes(job: Job, forecaster: Forecaster, limit: int) -> bool:
     """Return True if the worker can afford to keep freed memory, which is faster but leaves holes in its heap."""
     # Gradients that come and go, or a user's own tensors, would leave holes of every size, which no forecast follows.
-    is_steady = isinstance(job, TextJob) and not habits_of(job) and not job.settings.step_in_backward
+    is_steady = isinstance(job, TextJob) and not job.naive_options and not job.settings.step_in_backward
     if not is_steady or job.memory.keep_freed is None or not tunable_allocator():
         return False
     peak = forecaster.peak(job)

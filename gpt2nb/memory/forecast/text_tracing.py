@@ -22,7 +22,7 @@ from ...batching.batches import TextBatch
 from ...errors import Error
 from ...model.base import CausalModel
 from ...model.config import Config
-from ...model.meta import outline_of
+from ...model.meta import meta_model
 from ...model.state import trainable
 from ...runtime.tpu_free import TpuFree
 from ...runtime.worker import Worker
@@ -31,10 +31,10 @@ from ...training.step import Stepper
 from ...training.text_job import TextJob, text_objective
 from ..measure.allocations import Allocation, block_of
 from .fakes import fake_copy
-from .naive import attention_kernel, with_habits
-from .random_job import RandomRows, habits_of
-from .recording import PASS, PLAIN_BLOCK, RECOMPUTED_BLOCK, UPDATE, Recorder, on_fake_tensors
-from .trace import Amount, Event, Trace, Values
+from .naive import attention_kernel, with_naive_options
+from .random_job import RandomRows
+from .recording import PASS, PLAIN_BLOCK, RECOMPUTED_BLOCK, UPDATE, StepRecorder, on_fake_tensors
+from .trace import Amount, MemoryEvent, Trace, Values
 
 _PRIMES = {"rows": 10_007, "tokens": 10_009, "scored": 10_037}
 """The traced batch: its rows, the tokens in each, and the positions in all that the loss scores."""
@@ -47,7 +47,7 @@ class _Structure(NamedTuple):
 
     config: Config
     settings: Settings
-    habits: frozenset[str]
+    naive_options: frozenset[str]
     on_cpu: bool
     """Whether the job runs the CPU's own operators."""
 
@@ -84,12 +84,12 @@ def trace_text(job: TextJob) -> tuple[Trace, Values]:
 def _structure_of(job: TextJob) -> _Structure:
     """Find what to trace for a job."""
     settings = job.settings
-    habits = habits_of(job)
+    naive_options = job.naive_options
     if not job.backend.fuses_attention(bool(settings.dropout)):
-        habits |= {"attention"}
+        naive_options |= {"attention"}
     on_cpu = job.backend.uses_host_allocator
     # Written-out attention copies the values of several rows, but keeps those of one row as a view of a larger tensor.
-    one_row = settings.micro_batch == 1 and "attention" in habits and on_cpu
+    one_row = settings.micro_batch == 1 and "attention" in naive_options and on_cpu
     traced_settings = Settings(
         precision=settings.precision,
         optimizer=settings.optimizer,
@@ -104,22 +104,22 @@ def _structure_of(job: TextJob) -> _Structure:
         recompute=1,
     )
     config = replace(job.held_config, n_layer=len(_BLOCKS), untrained=False, single_turn=False)
-    return _Structure(config, traced_settings, habits, on_cpu)
+    return _Structure(config, traced_settings, naive_options, on_cpu)
 
 
 def _record(structure: _Structure) -> TextTrace:
     config = structure.config
     settings = resolve(structure.settings, examples=1)
     examples = _PartlyScored(config, _PRIMES["tokens"], settings.candidates)
-    outline = outline_of(config)
-    outline.config = replace(config, n_positions=_PRIMES["tokens"])  # or it would refuse rows that long
-    as_on_device = nullcontext() if structure.on_cpu else _AsOnAccelerator("attention" not in structure.habits)
-    with on_fake_tensors(), attention_kernel(structure.habits), as_on_device:
+    meta = meta_model(config)
+    meta.config = replace(config, n_positions=_PRIMES["tokens"])  # or it would refuse rows that long
+    as_on_device = nullcontext() if structure.on_cpu else _AsOnAccelerator("attention" not in structure.naive_options)
+    with on_fake_tensors(), attention_kernel(structure.naive_options), as_on_device:
         worker = _FakeWorker(as_on_device)
-        objective = text_objective(worker, fake_copy(outline), settings)
+        objective = text_objective(worker, fake_copy(meta), settings)
         with _disable_current_modes():  # a shortlist counts real tokens before its first step
             objective.begin_step(examples, 0)
-        recorder = Recorder(Stepper(worker, with_habits(objective, structure.habits), settings))
+        recorder = StepRecorder(Stepper(worker, with_naive_options(objective, structure.naive_options), settings))
         objective.blocks = [_announced(recorder, block, index) for index, block in enumerate(objective.blocks)]
         try:
             recorder.record(examples, settings.batch_size)
@@ -175,7 +175,7 @@ class _FakeWorker(Worker):
         return super().recomputed(call)  # type: ignore[arg-type]
 
 
-def _announced(recorder: Recorder, block: Callable[..., Tensor], index: int) -> Callable[..., Tensor]:
+def _announced(recorder: StepRecorder, block: Callable[..., Tensor], index: int) -> Callable[..., Tensor]:
     """Wrap a block so that the recorder knows when its forward and its backward pass run."""
     section = _BLOCKS[index]
 
@@ -202,7 +202,7 @@ def _in_symbols(number: int) -> Amount:
     return Amount(number, tuple(symbols))
 
 
-def _chunk_operators(recorder: Recorder, config: Config) -> range:
+def _chunk_operators(recorder: StepRecorder, config: Config) -> range:
     """Find the operators of the loss's one chunk, which are those that run while its logits exist."""
 
     def is_logits(allocation: Allocation) -> bool:
@@ -219,7 +219,7 @@ def _chunk_operators(recorder: Recorder, config: Config) -> range:
     return range(first, last + 1)
 
 
-def _events(recorder: Recorder, chunk: range) -> Iterator[Event]:
+def _events(recorder: StepRecorder, chunk: range) -> Iterator[MemoryEvent]:
     for allocation in recorder.allocations:
         size = _in_symbols(allocation.bytes)
         if recorder.operator_at(allocation.born) in chunk and recorder.operator_at(allocation.died) in chunk:
@@ -229,7 +229,7 @@ def _events(recorder: Recorder, chunk: range) -> Iterator[Event]:
         yield from recorder.events_of(allocation, size, _BLOCKS[int(number)] if number.isdigit() else PASS)
 
 
-def _work(recorder: Recorder, chunk: range) -> Iterator[tuple[str, Amount]]:
+def _work(recorder: StepRecorder, chunk: range) -> Iterator[tuple[str, Amount]]:
     for index, operator in enumerate(recorder.operators):
         for kind, number in operator.work:
             factor, symbols = _in_symbols(number)

@@ -76,8 +76,8 @@ class Rates(NamedTuple):
     measured: bool
 
     def seconds(self, cost: Cost, precision: str) -> float:
-        each = self.others._replace(products=self.product[precision])
-        return sum(amount * seconds for amount, seconds in zip(cost, each))
+        rates = self.others._replace(products=self.product[precision])
+        return sum(amount * seconds for amount, seconds in zip(cost, rates))
 
 
 def rates_of(backend: Backend) -> Rates | None:

@@ -25,7 +25,7 @@ class Amount(NamedTuple):
     symbols: tuple[str, ...] = ()
 
 
-class Event(NamedTuple):
+class MemoryEvent(NamedTuple):
     """A tensor is made or, with a negative size, freed."""
 
     time: float
@@ -37,7 +37,7 @@ class Event(NamedTuple):
 class Trace:
     """The tensors and the work of one training step."""
 
-    def __init__(self, events: list[Event], work: Iterable[tuple[str, Amount]]) -> None:
+    def __init__(self, events: list[MemoryEvent], work: Iterable[tuple[str, Amount]]) -> None:
         """`work` has pairs of a field of `Cost` and an amount."""
         events = sorted(events, key=lambda event: event.time)
         self._terms = sorted({event.size.symbols for event in events})

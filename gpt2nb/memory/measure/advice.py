@@ -228,10 +228,10 @@ def _large_batch(evidence: Evidence) -> Finding | None:
 def _deep_stack(evidence: Evidence) -> Finding | None:
     """Find activations that only one numbered block uses, which recomputing that block would not keep."""
     by_block: dict[object, list[Allocation]] = defaultdict(list)
-    for each in _activations(evidence.allocations):
-        block = block_of(each.owner)
-        if block != "other" and block == block_of(each.last_user) and each.saved[0] <= each.last_used:
-            by_block[block, each.forward_pass].append(each)
+    for activation in _activations(evidence.allocations):
+        block = block_of(activation.owner)
+        if block != "other" and block == block_of(activation.last_user) and activation.saved[0] <= activation.last_used:
+            by_block[block, activation.forward_pass].append(activation)
     inner = [each for group in by_block.values() for each in group]
     at_peak = list(set(inner).intersection(evidence.at_peak))
     if not at_peak:

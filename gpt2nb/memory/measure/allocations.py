@@ -97,7 +97,9 @@ def levels_of(
 ) -> tuple[np.ndarray, np.ndarray]:
     """Return every time at which something happened, and the live bytes at those times, as (times, parts)."""
     stretches = [
-        (start, end, parts.index(part), each.bytes) for each in allocations for start, end, part in each.stretches()
+        (start, end, parts.index(part), allocation.bytes)
+        for allocation in allocations
+        for start, end, part in allocation.stretches()
     ]
     starts = np.array([stretch[0] for stretch in stretches], float)
     ends = np.array([stretch[1] for stretch in stretches], float)

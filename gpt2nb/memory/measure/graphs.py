@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from .allocations import Allocation, Pass
-from .storages import Clock, Storages
+from .storages import Storages, Timestamps
 
 
 def saved_tensors(node: Any) -> Iterator[Tensor]:
@@ -24,9 +24,9 @@ def saved_tensors(node: Any) -> Iterator[Tensor]:
             saved = getattr(node, name)
         except RuntimeError:  # it was freed by a backward pass, or overwritten
             continue
-        for each in saved if isinstance(saved, tuple) else [saved]:
-            if isinstance(each, Tensor):
-                yield each
+        for saved_tensor in saved if isinstance(saved, tuple) else [saved]:
+            if isinstance(saved_tensor, Tensor):
+                yield saved_tensor
 
 
 @cache
@@ -40,7 +40,7 @@ def _saved_names(kind: type) -> list[str]:
 class _NodeNote:
     """What is known of one node. The node owns its note, so the note lets go of the records when the node dies."""
 
-    def __init__(self, owner: str, clock: Clock) -> None:
+    def __init__(self, owner: str, clock: Timestamps) -> None:
         self.owner = owner
         self.records: list[Allocation] = []
         self._clock = clock

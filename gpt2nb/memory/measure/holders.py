@@ -51,10 +51,10 @@ class Held(Shown, list[Holder]):
 
     def _card(self) -> Card:
         rows = []
-        for each in self[:_MOST_SHOWN]:
-            largest = each.largest.removeprefix(f"{_TRACEBACK}, in ")
-            way = "" if largest == each.name else f", the largest in {largest}"
-            rows.append((each.name, f"{fine_size(each.bytes)}{way}\nto free it: {each.statement}"))
+        for holder in self[:_MOST_SHOWN]:
+            largest = holder.largest.removeprefix(f"{_TRACEBACK}, in ")
+            way = "" if largest == holder.name else f", the largest in {largest}"
+            rows.append((holder.name, f"{fine_size(holder.bytes)}{way}\nto free it: {holder.statement}"))
         rest = self[_MOST_SHOWN:]
         notes = [f"{len(rest):,} more hold {fine_size(sum(each.bytes for each in rest))}."] if rest else []
         return Card(f"Tensors that a name holds: {fine_size(sum(each.bytes for each in self))}", rows, notes)

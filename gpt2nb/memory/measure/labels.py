@@ -96,18 +96,18 @@ class Labels:
         objects = gc.get_objects()  # perhaps a million, so their types are sifted first
         wanted = {Tensor, nn.Module, Optimizer, torch.optim.Optimizer}
         kinds = {kind for kind in set(map(type, objects)) if not wanted.isdisjoint(kind.__mro__)}
-        for each in [each for each in objects if type(each) in kinds]:
-            kind = type(each)
+        for found in [found for found in objects if type(found) in kinds]:
+            kind = type(found)
             if kind is nn.Parameter or kind is Tensor:
-                if kind is nn.Parameter or is_trained_leaf(each):
-                    self._relabel([each], "weights")
-                    self._relabel([each.grad], "gradients")
+                if kind is nn.Parameter or is_trained_leaf(found):
+                    self._relabel([found], "weights")
+                    self._relabel([found.grad], "gradients")
             elif issubclass(kind, nn.Module):
-                self._relabel(list(vars(each).get("_buffers", {}).values()), "weights")
+                self._relabel(list(vars(found).get("_buffers", {}).values()), "weights")
             elif Optimizer in kind.__mro__:
-                self._relabel(list(vars(each).get("state", {}).values()), "optimizer")
+                self._relabel(list(vars(found).get("state", {}).values()), "optimizer")
             elif issubclass(kind, torch.optim.Optimizer):
-                for state in vars(each).get("state", {}).values():
+                for state in vars(found).get("state", {}).values():
                     self._relabel(list(state.values()), "optimizer")
 
     def remove_hooks(self) -> None:

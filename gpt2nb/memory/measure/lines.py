@@ -62,9 +62,9 @@ def place_of_error(error: BaseException) -> Place | None:
 def lines_of(alive: Iterable[Allocation], seconds: float) -> list[Line]:
     """Add up the tensors that are alive at a time by the lines that made them, largest first."""
     parts: dict[Place, Counter[str]] = defaultdict(Counter)
-    for each in alive:
-        if each.born and each.place and each.bytes:
-            parts[each.place][each.part_at(seconds)] += each.bytes
+    for allocation in alive:
+        if allocation.born and allocation.place and allocation.bytes:
+            parts[allocation.place][allocation.part_at(seconds)] += allocation.bytes
     lines = [Line.at(place, dict(counts)) for place, counts in parts.items()]
     return sorted(lines, key=lambda line: -line.bytes)
 

@@ -53,7 +53,8 @@ class Profile(Shown):
         alive = sorted(self.alive_at(seconds), key=lambda each: -each.bytes)
         names = ("bytes", "shape", "dtype", "owner", "operation", "name")
         return [
-            {name: getattr(each, name) for name in names} | {"part": each.part_at(seconds)} for each in alive[:count]
+            {name: getattr(tensor, name) for name in names} | {"part": tensor.part_at(seconds)}
+            for tensor in alive[:count]
         ]
 
     def alive_at(self, seconds: float) -> list[Allocation]:
@@ -82,9 +83,9 @@ class Profile(Shown):
         self.parts = dict(zip(parts, levels[top].tolist()))
         self.phases = {name: int(totals[phase_at == name].max()) for name in PHASES if name in phase_at}
 
-        for each in self.alive_at(self.peak_time):
-            block = self.blocks.setdefault(block_of(each.owner), dict.fromkeys(parts, 0))
-            block[each.part_at(self.peak_time)] += each.bytes
+        for allocation in self.alive_at(self.peak_time):
+            block = self.blocks.setdefault(block_of(allocation.owner), dict.fromkeys(parts, 0))
+            block[allocation.part_at(self.peak_time)] += allocation.bytes
         self.blocks = {name: self.blocks[name] for name in sorted(self.blocks, key=_in_layer_order)}
 
         self.timeline = []
@@ -97,9 +98,9 @@ class Profile(Shown):
 
         `start` is where the user began the measuring. It is charged with what a worker made outside the user's code.
         """
-        for each in self._allocations:
-            if each.place is None:
-                each.place = start
+        for allocation in self._allocations:
+            if allocation.place is None:
+                allocation.place = start
         self.lines = lines_of(self.alive_at(self.peak_time), self.peak_time)
         self._cell = cell_listing(start, self.lines)
         self.failed_at = Line.at(failure) if failure else None

@@ -18,7 +18,7 @@ _MOST_SAVES = 200  # times of saving and letting go that are kept for one tensor
 _LEAST_TICK = 1e-9  # seconds
 
 
-class Clock:
+class Timestamps:
     """Counts seconds, but never gives the same twice, as some clocks tick slowly and order matters."""
 
     def __init__(self) -> None:
@@ -37,7 +37,7 @@ class Storages:
     """Keeps one `Allocation` for each storage. Tensors that have a size but no memory count only if `fakes` do."""
 
     def __init__(self, fakes: bool) -> None:
-        self.clock = Clock()
+        self.clock = Timestamps()
         self.records: list[Allocation] = []
         self.live_bytes = 0
         self.devices: set[str] = set()

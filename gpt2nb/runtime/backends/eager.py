@@ -116,8 +116,8 @@ class GroupWorker(Worker):
             self._start_sum(bundle).wait()
             parts = bundle.split([each.numel() for each in small])
             torch._foreach_copy_(small, [part.view_as(each) for part, each in zip(parts, small)])
-        for each in pending:
-            each.wait()
+        for transfer in pending:
+            transfer.wait()
 
     def all_gather_bytes(self, data: bytes) -> list[bytes]:
         gathered = [b""] * self.size
@@ -178,6 +178,6 @@ class OverlappedSum(GradientSum):
         gradients = self._gradients()
         totals = torch.cat([self._totals, signals])
         self._all_reduce([*filter(_is_small, gradients.values()), totals])
-        for each in self._pending:
-            each.wait()
+        for transfer in self._pending:
+            transfer.wait()
         return gradients, totals
