@@ -94,8 +94,7 @@ def __dir__() -> list[str]:
 
 def load_ipython_extension(shell: Any) -> None:
     """Add the `%%memory` magic, and show notices as notes. Importing gpt2nb in a notebook does the same."""
-    from .widgets.magic import memory
-    from .widgets.notices import show_notices_as_notes
+    from .widgets.shell import memory, show_notices_as_notes
 
     shell.register_magic_function(memory, "cell")
     if getattr(shell, "kernel", None):

@@ -2,24 +2,29 @@
 
 import os
 import sys
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from html import escape
-from typing import TextIO
+from typing import NamedTuple, TextIO
 
 KiB = 2**10
 MiB = 2**20
 GiB = 2**30
 
+# Styles of a table's cells
+PROSE = "white-space:pre-wrap;overflow-wrap:anywhere"
+FIGURE = "text-align:right;white-space:nowrap"
+
 
 def size(count: float) -> str:
-    """Write a number of bytes in binary units, such as "1.85 GiB"."""
+    """Write a number of bytes in binary units, to three digits or more, such as "1.85 GiB" or "16.5 MiB"."""
     if abs(count) >= GiB:
         return f"{count / GiB:.2f} GiB"
-    if abs(count) >= MiB:
-        return f"{count / MiB:.0f} MiB"
-    if abs(count) >= KiB:
-        return f"{count / KiB:.0f} KiB"
+    for name, unit in (("MiB", MiB), ("KiB", KiB)):
+        if abs(count) >= 100 * unit:
+            return f"{count / unit:.0f} {name}"
+        if abs(count) >= unit:
+            return f"{count / unit:.3g} {name}"
     return f"{count:.0f} B"
 
 
@@ -36,7 +41,7 @@ def counted(count: int, noun: str) -> str:
     return f"{count:,} {noun}{'' if count == 1 else 's'}"
 
 
-def shortened(text: str, most: int) -> str:
+def shortened(text: str, most: int = 60) -> str:
     """Cut a text to at most `most` characters, of which the last is then an ellipsis."""
     return text if len(text) <= most else text[: most - 1] + "…"
 
@@ -55,6 +60,25 @@ def note_html(text: str, colour: str = "#56B4E9") -> str:
         f"white-space:pre-wrap;overflow-wrap:anywhere;line-height:1.45;max-width:760px;border-left:4px solid {colour}"
     )
     return f'<div role="note" style="{style};padding:4px 10px;margin:2px 0">{html_text(text)}</div>'
+
+
+class Cell(NamedTuple):
+    """A table's cell: trusted HTML, its style, and a tooltip."""
+
+    html: str
+    style: str = ""
+    hint: str = ""
+
+
+def html_table(rows: Iterable[Iterable[Cell]], style: str = "", label: str = "") -> str:
+    """Return an HTML table that keeps its shape in any notebook, and scrolls if it is too wide."""
+    usual = "padding:0 12px 0 0;border:0;text-align:left;vertical-align:top;line-height:1.5"
+    body = ""
+    for row in rows:
+        cells = [f'<td title="{escape(cell.hint)}" style="{usual};{cell.style}">{cell.html}</td>' for cell in row]
+        body += f'<tr style="background:none">{"".join(cells)}</tr>'
+    style = f"margin:0;border:0;border-collapse:collapse;font-size:inherit;color:inherit;table-layout:auto;{style}"
+    return f'<div style="overflow-x:auto"><table aria-label="{label}" style="{style}">{body}</table></div>'
 
 
 def stream_for_bars() -> TextIO:
@@ -77,14 +101,9 @@ class Card:
         return "\n".join([self.title, *rows, *(f"  {note}" for note in self.notes)])
 
     def table(self) -> str:
-        """Return the rows as an HTML table, which keeps its shape where a notebook's styles are stripped."""
-        cell = "padding:0 16px 0 0;border:0;text-align:left;vertical-align:top;line-height:1.5"
-        rows = "".join(
-            f'<tr style="background:none"><td style="{cell};opacity:.7;white-space:nowrap">{html_text(label)}</td>'
-            f'<td style="{cell};white-space:pre-wrap;overflow-wrap:anywhere">{html_text(value)}</td></tr>'
-            for label, value in self.rows
-        )
-        return f'<table style="margin:0;border:0;font-size:inherit;color:inherit;table-layout:auto">{rows}</table>'
+        """Return the rows as an HTML table."""
+        faint = "opacity:.7;white-space:nowrap"
+        return html_table([Cell(html_text(label), faint), Cell(html_text(value), PROSE)] for label, value in self.rows)
 
     def html(self, picture: str = "", after: str = "") -> str:
         """Return the card as HTML. `picture` and `after` are trusted HTML, and go under the title and at the end."""

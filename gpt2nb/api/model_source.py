@@ -8,11 +8,10 @@ from pathlib import Path
 from ..batching.templated import TemplateFormat, turn_format
 from ..errors import Error, notice
 from ..files import Name
-from ..memory.forecast.random_job import describe
 from ..model.config import PUBLISHED, Config
 from ..model.folder import ADAPTER_CONFIG, read_config
 from ..model.grow import missing_tokens
-from ..model.hub import HubModel, canonical, fetch, folder_of, local_folder
+from ..model.hub import HubModel, canonical, describe, fetch, folder_of, local_folder
 from ..runs import fingerprints, format1
 from ..runs.description import Description, Identity, RunInput
 from ..runs.folder import RunFolder, is_run_folder, owning_run

@@ -17,16 +17,15 @@ from ..batching.turn_format import SEGMENT_TOKENS
 from ..data.corpus import Corpus
 from ..data.dialogues import Dialogues
 from ..data.loading import Data, report_markers, size_in_bytes
-from ..data.notes import Preview, announce, example_rows, excerpt, learned
+from ..data.notes import Preview, announce, example_rows, learned
 from ..data.turns import Dialogue
-from ..display import counted
+from ..display import counted, shortened
 from ..errors import Error, notice
 from ..generation.reply_options import format_for
-from ..memory.forecast.random_job import with_head
 from ..model.base import CausalModel
 from ..model.config import Config
+from ..model.grow import untrained_tokens
 from ..model.hub import fetch
-from ..model.untrained import untrained_tokens
 from ..runs import format1
 from ..runs.description import Description
 from ..runs.folder import RunFolder
@@ -88,7 +87,7 @@ def prepare(
 ) -> Prepared:
     """Split the data, choose the context, and make rows. `stored` describes the run in `folder`, if that has begun."""
     assert source.tokenizer is not None, "the source is pinned"
-    config = replace(with_head(source.config, settings.head), untrained=False)
+    config = replace(source.config.with_head(settings.head), untrained=False)
     freezes_embeddings = settings.lora or settings.freeze
     if not freezes_embeddings:  # then new tokens learn as all others do
         config = replace(config, new_tokens=())
@@ -241,7 +240,7 @@ def preview(data: Data, rows: Rows, tokenizer: Tokenizer) -> Preview:
         parts[-1] = last_ids[: first_end + 1], True
     text = ""
     for ids, is_learned in parts[:_SHOWN_PARTS]:
-        piece = excerpt(tokenizer.continuation(ids) if text else tokenizer.decode(ids), _SHOWN_CHARACTERS)
+        piece = shortened(tokenizer.continuation(ids) if text else tokenizer.decode(ids), _SHOWN_CHARACTERS)
         text += learned(piece) if is_learned else piece
     more = "..." if len(parts) > _SHOWN_PARTS else ""
     return Preview(f"What the model sees of {data.name}", example_rows([text + more]))

@@ -8,9 +8,8 @@ from itertools import groupby
 
 import numpy as np
 
-from ..display import counted, html_text
+from ..display import counted, html_text, shortened
 from ..errors import Error
-from .notes import excerpt
 from .read.decoding import END
 
 MIN_WORDS = 8
@@ -37,7 +36,7 @@ class Copying:
         return f"{max(self.share, 0.01):.0%} is copied from the training data, in {counted(len(self.spans), 'span')}"
 
     def __repr__(self) -> str:
-        spans = [f"  {excerpt(self.text[start:end], 100)!r}" for start, end in self.spans]
+        spans = [f"  {shortened(self.text[start:end], 100)!r}" for start, end in self.spans]
         return "\n".join([self.headline(), *spans])
 
     def marked(self) -> str:

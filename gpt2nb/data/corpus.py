@@ -10,12 +10,12 @@ from collections.abc import Iterator
 from itertools import chain
 from typing import Any
 
-from ..display import Card, MiB, Shown, counted, size
+from ..display import Card, MiB, Shown, counted, shortened, size
 from ..errors import Error, stoppable
 from ..tokenizer.files import END_OF_TEXT
 from . import cache
 from .copying import MIN_WORDS, Copying, find_copies
-from .notes import Notes, Preview, announce, example_rows, excerpt, learned, listed, unknown_markers
+from .notes import Notes, Preview, announce, example_rows, learned, listed, unknown_markers
 from .read import columns, decoding
 from .read.decoding import END
 from .read.documents import DocumentReader
@@ -71,7 +71,7 @@ class Corpus(Shown):
 
     def _examples(self, count: int, opening: str = END_OF_TEXT, ending: str = END_OF_TEXT) -> list[str]:
         *whole, start = next(self._parts())
-        return [opening + learned(excerpt(text + ending, 400)) for text in (whole or [start])[:count]]
+        return [opening + learned(shortened(text + ending, 400)) for text in (whole or [start])[:count]]
 
     def _card(self) -> Card:
         amount = counted(len(self), "record") if self.records else "one continuous text"

@@ -5,7 +5,7 @@ from collections.abc import Container, Iterable, Sequence
 from dataclasses import dataclass, field, replace
 from itertools import islice
 
-from ..display import Card, Shown, counted
+from ..display import Card, Shown, counted, shortened
 from ..errors import notice
 
 _MARKER = re.compile(rb"<\|[\w-]{1,30}\|>|</?(?:s|(?i:bos|eos|sos|sep|pad|start|end))>|\[/?(?:BOS|EOS|SEP|PAD|INST)\]")
@@ -97,10 +97,6 @@ def announce(lines: Sequence[str]) -> None:
         notice("\n".join(lines))
 
 
-def excerpt(text: str, length: int = 60) -> str:
-    return text if len(text) <= length else text[: length - 3] + "..."
-
-
 def listed(names: Iterable[object], most: int = 20) -> str:
-    shown = [repr(excerpt(str(name))) for name in names]
+    shown = [repr(shortened(str(name))) for name in names]
     return ", ".join(shown[:most]) + (f" and {len(shown) - most:,} more" if len(shown) > most else "")

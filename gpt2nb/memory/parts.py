@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 
-from ..display import KiB, MiB, html_text, size
+from ..display import html_text, size
 
 COLOURS = {
     "weights": "#0072B2",
@@ -22,14 +22,6 @@ TENSOR_PARTS = (*STEP_PARTS, "other")
 _ROOM_AFTER_LONGEST_BAR = 1.02
 
 
-def fine_size(count: float) -> str:
-    """Write a number of bytes as `size` does, but to three digits even if it is small, such as "1.53 MiB"."""
-    for name, unit in (("MiB", MiB), ("KiB", KiB)):
-        if unit <= count < 100 * unit:
-            return f"{count / unit:.3g} {name}"
-    return size(count)
-
-
 def bars(rows: Mapping[str, Mapping[str, int]], limit: int | None = None) -> str:
     """Return HTML of one stacked bar for each label, all to one scale, against a dashed limit."""
     totals = {label: sum(parts.values()) for label, parts in rows.items()}
@@ -41,12 +33,12 @@ def bars(rows: Mapping[str, Mapping[str, int]], limit: int | None = None) -> str
     html = ""
     for label, parts in rows.items():
         pieces = "".join(
-            f'<div title="{part}: {fine_size(count)}" '
+            f'<div title="{part}: {size(count)}" '
             f'style="width:{100 * count / scale:.2f}%;background:{COLOURS[part]}"></div>'
             for part, count in parts.items()
         )
         html += (
-            f"<div>{html_text(label)}{': ' if label else ''}<b>{fine_size(totals[label])}</b></div>"
+            f"<div>{html_text(label)}{': ' if label else ''}<b>{size(totals[label])}</b></div>"
             f'<div style="position:relative;padding:3px 0"><div style="display:flex;height:18px;background:#8882">'
             f"{pieces}</div>{mark}</div>"
         )

@@ -81,6 +81,12 @@ class Config:
     def kind(self) -> str:
         return "gpt2"
 
+    def with_head(self: C, head: str) -> C:
+        """Return the config with that head, if its architecture can have it."""
+        if head != "lm" and self.kind != "gpt2":
+            raise Error(f"head={head!r} is for GPT-2, and this is a {self.kind!r} model. Leave `head` out.")
+        return replace(self, head=head)
+
     def with_new_tokens(self, ids: range) -> "Config":
         """Return a config whose vocabulary and `new_tokens` include `ids`."""
         if not ids:

@@ -6,6 +6,7 @@ from collections.abc import Iterable
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path, PurePosixPath
+from typing import Any
 
 from ..errors import Error, did_you_mean, stoppable
 from ..files import Name
@@ -37,6 +38,15 @@ class HubModel:
         """Return this model, pinned to the commit that its `folder` in the cache belongs to."""
         depth = len(PurePosixPath(self.subfolder or "").parts)
         return replace(self, revision=folder.parts[-1 - depth])
+
+
+def describe(model: Any) -> tuple[str, Config]:
+    """Return the short name and the sizes of a `LanguageModel`, a folder or a name on the Hub."""
+    config = getattr(getattr(model, "module", None), "config", None)
+    if isinstance(config, Config):
+        return model.name, config
+    config = config_of(model)
+    return Path(model).resolve().name, config
 
 
 def config_of(name: Name) -> Config:
@@ -134,12 +144,13 @@ def _fetch_weights(model: HubModel, folder: Path, formats: Iterable[str]) -> Non
 @stoppable("Stopped while downloading. Whole files are kept. Run the cell again to fetch the rest.")
 def _download(model: HubModel, file: str) -> Path | None:
     """Return a file's place in the cache, or None if there is no such file. Any other failure is an error."""
-    from huggingface_hub import _CACHED_NO_EXIST, constants, errors, hf_hub_download
+    from huggingface_hub import constants, errors, hf_hub_download
 
     name = model.name
     revision = model.revision
     is_commit = re.fullmatch("[0-9a-f]{40}", revision or "")
-    if is_commit and _in_cache(model, file) is _CACHED_NO_EXIST:  # a commit never gains a file
+    is_known_missing = not isinstance(_in_cache(model, file), str | None)
+    if is_commit and is_known_missing:  # a commit never gains a file
         return None
     try:
         return Path(hf_hub_download(name, model.path_of(file), revision=revision))
@@ -169,7 +180,7 @@ def _download(model: HubModel, file: str) -> Path | None:
 
 
 def _in_cache(model: HubModel, file: str) -> object:
-    """Return a file's cached path, `_CACHED_NO_EXIST` if it is known to be missing, or else None."""
+    """Return a file's cached path, None if the cache knows nothing of it, or another object if it is missing."""
     from huggingface_hub import errors, try_to_load_from_cache
 
     with suppress(errors.HFValidationError):  # `_download` explains a malformed name

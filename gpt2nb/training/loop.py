@@ -17,9 +17,8 @@ from ..runs.state import TrainState
 from ..runtime.hardware.host import return_holes_above, returning_freed_memory
 from ..runtime.worker import Worker
 from .checkpointer import Checkpointer
-from .clock import TrainingClock
 from .job import Job
-from .schedule import SavePolicy, validation_due
+from .schedule import SavePolicy, TrainingClock, validation_due
 from .step import Signals, Stepper, StepResult
 
 _MOST_SKIPPED = 5  # steps in a row

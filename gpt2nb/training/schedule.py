@@ -1,6 +1,8 @@
-"""The learning rate over a run, and when it validates and saves."""
+"""The course of a run: its learning rate, its clock, and when it validates and saves."""
 
 import math
+import time
+from collections.abc import Callable
 from dataclasses import dataclass
 
 from ..runs.state import TrainState
@@ -16,6 +18,8 @@ _GAP_GROWTH = 0.5  # of the steps so far
 
 _RETRY_SECONDS = 30
 _TRAINING_PER_SAVING = 15  # seconds for each second, which keeps saving well under a tenth of the time
+
+_MOST_PAUSES = 20  # or a run whose shapes never repeat would never end
 
 
 def lr_factor(state: TrainState, warmup: float) -> float:
@@ -77,3 +81,25 @@ class SavePolicy:
 
     def failed(self, ended: float) -> None:
         self.next_at = ended + _RETRY_SECONDS
+
+
+class TrainingClock:
+    """Counts a run's seconds. It leaves out any stretch in which the device compiled, which can outlast the run."""
+
+    def __init__(self, seconds: float, compilations: Callable[[], int]) -> None:
+        self._seconds = seconds
+        self._compilations = compilations
+        self._read_at = time.monotonic()
+        self._compiled = compilations()
+        self._pauses = 0
+
+    def read(self) -> float:
+        now = time.monotonic()
+        compiled = self._compilations()
+        if compiled > self._compiled and self._pauses < _MOST_PAUSES:
+            self._pauses += 1
+        else:
+            self._seconds += now - self._read_at
+        self._read_at = now
+        self._compiled = compiled
+        return self._seconds

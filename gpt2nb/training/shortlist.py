@@ -40,7 +40,7 @@ class Shortlist:
         self.probabilities = _probabilities(weights, SIZE)
 
     def draw(self, seed: int, step: int) -> Draw:
-        """Draw by systematic sampling: lay the probabilities end to end, and take the tokens under evenly spaced marks."""
+        """Sample systematically: lay the probabilities end to end, and take the tokens under evenly spaced marks."""
         random = np.random.default_rng([seed, step])
         order = random.permutation(len(self.probabilities))
         ends = self.probabilities[order].cumsum()

@@ -8,10 +8,10 @@ from typing import Any
 
 import numpy as np
 
-from ..display import GiB, KiB, MiB, shortened
+from ..display import GiB, KiB, MiB, shortened, size
 from ..events import Event, History
 from ..memory.measure.profile import Profile
-from ..memory.parts import COLOURS, fine_size
+from ..memory.parts import COLOURS
 
 # The colours of lines. Neither is the colour of a memory part.
 FIRST = "#8c6bd6"
@@ -97,7 +97,7 @@ def timeline_chart(profile: Profile, top: int) -> Chart:
         heights = [point[part] / unit for point in (*points, points[-1])]
         if any(heights):
             chart.layers.append(Series(part, COLOURS[part], edges, heights))
-    chart.peak = (profile.peak_time, profile.peak / unit, f"peak {fine_size(profile.peak)}")
+    chart.peak = (profile.peak_time, profile.peak / unit, f"peak {size(profile.peak)}")
 
     start = 0
     for phase, stretch in groupby(point["phase"] for point in points):

@@ -6,7 +6,7 @@ from itertools import cycle
 
 import ipywidgets
 
-from ..display import duration, html_text, note_html, size
+from ..display import Cell, duration, html_table, html_text, note_html, size
 from ..errors import Error, stoppable
 from ..events import History
 from ..runs.comparison import ComparedRun, differing_settings, entries, why_incomparable
@@ -75,11 +75,9 @@ def _table(runs: list[ComparedRun]) -> str:
         "time": [duration(each.seconds) for each in histories],
         "memory": [size(max(each.memory)) if each.memory else "unknown" for each in histories],
     }
-    style = "padding:2px 12px 2px 0;text-align:left;line-height:1.5;border-bottom:1px solid #8884"
-    body = "<tr>" + "".join(f'<th style="{style}">{html_text(name)}</th>' for name in columns) + "</tr>"
-    for row in zip(*columns.values()):
-        body += "<tr>" + "".join(f'<td style="{style}">{html_text(text)}</td>' for text in row) + "</tr>"
-    return f'<div style="overflow-x:auto"><table style="border-collapse:collapse;color:inherit">{body}</table></div>'
+    style = "padding:2px 12px 2px 0;border-bottom:1px solid #8884"
+    names = [Cell(html_text(name), f"{style};font-weight:bold") for name in columns]
+    return html_table([names, *([Cell(html_text(text), style) for text in row] for row in zip(*columns.values()))])
 
 
 def _best_loss(history: History) -> str:

@@ -81,7 +81,7 @@ class InspectorPanel(Panel):
         self._inspect(text.rstrip(CUT), picked, ids)  # without half a character
         self.text.value = text.rstrip(CUT)
 
-    def _inspect(self, text: str, picked: "_Column | None" = None, picked_ids: Sequence[int] = ()) -> None:
+    def _inspect(self, text: str, picked: "_ModelColumn | None" = None, picked_ids: Sequence[int] = ()) -> None:
         with busy(self.button, self.messages):
             for view in self.columns:
                 ids = list(picked_ids) if view is picked else view.model.tokenizer.encode(text)

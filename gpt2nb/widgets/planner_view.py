@@ -8,7 +8,7 @@ from typing import Any
 
 import ipywidgets
 
-from ..display import html_text
+from ..display import FIGURE, Cell, html_table, html_text, size
 from ..errors import Error, stoppable
 from ..memory.forecast.changes import QUANTIZING_COSTS, Change, has_own_optimizer
 from ..memory.forecast.machines import MACHINES, machine_key
@@ -18,7 +18,7 @@ from ..memory.forecast.plans import Plan
 from ..memory.forecast.random_job import random_job, with_width
 from ..memory.forecast.timing import about
 from ..memory.measure.holders import variables_of
-from ..memory.parts import bars, fine_size
+from ..memory.parts import bars
 from ..memory.profiler import measure
 from ..model.config import PUBLISHED
 from ..runtime.hardware.machine import Runtime
@@ -317,12 +317,9 @@ def _prices(plan: Plan) -> str:
     for name, price in plan.prices().items():
         sign = "−" if price.bytes < 0 else "+"
         time = "" if price.time is None else f"{round(100 * price.time):+d}%".replace("-", "−")
-        rows.append((name, sign + fine_size(abs(price.bytes)), time))
-    number = '<td style="text-align:right;padding-left:18px;white-space:nowrap">'
-    cells = "".join(
-        f"<tr><td>{html_text(name)}</td>{number}{saved}</td>{number}{time}</td></tr>" for name, saved, time in rows
-    )
-    table = f'<table style="font-size:.92em;margin-top:4px">{cells}</table>' if rows[1:] else ""
+        rows.append((name, sign + size(abs(price.bytes)), time))
+    cells = [[Cell(html_text(name)), Cell(saved, FIGURE), Cell(time, FIGURE)] for name, saved, time in rows]
+    table = html_table(cells, "font-size:.92em;margin-top:4px") if rows[1:] else ""
     return f'<div style="line-height:1.5"><b>Time:</b> {html_text(plan.timing())}{table}</div>'
 
 

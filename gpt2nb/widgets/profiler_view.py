@@ -6,10 +6,10 @@ from typing import Any
 import ipywidgets
 from torch import nn
 
-from ..display import html_text
+from ..display import FIGURE, PROSE, Cell, html_table, html_text, size
 from ..errors import Error
 from ..memory.measure.profile import Profile
-from ..memory.parts import COLOURS, fine_size
+from ..memory.parts import COLOURS
 from ..memory.profiler import profile
 from .charts import blocks_chart, timeline_chart
 from .pieces import Panel, column, wrapping_row
@@ -53,7 +53,7 @@ class _ProfileColumn(ipywidgets.VBox):
         peak_stop = round(_SLIDER_STOPS * profile.peak_time / (profile.seconds or 1))
         self._moments[peak_stop] = profile.peak_time  # so that the slider can stop exactly on the peak
 
-        heading = ipywidgets.HTML(f"<b>{html_text(profile.title)}</b>: peak {fine_size(profile.peak)}")
+        heading = ipywidgets.HTML(f"<b>{html_text(profile.title)}</b>: peak {size(profile.peak)}")
         self.chart = ipywidgets.HTML()
         self.slider = ipywidgets.IntSlider(peak_stop, max=_SLIDER_STOPS, readout=False)
         self.slider.layout = ipywidgets.Layout(width="auto", max_width="428px", margin="0 12px 0 50px")
@@ -65,7 +65,7 @@ class _ProfileColumn(ipywidgets.VBox):
             self.children = [heading]
             return
         if profile.workers:
-            heading.value += f" here, and {', '.join(map(fine_size, profile.workers))} in the workers"
+            heading.value += f" here, and {', '.join(map(size, profile.workers))} in the workers"
         self._timeline = timeline_chart(profile, top)
         self._blocks = blocks_chart(profile, block_top)
         self.slider.observe(self._redraw, "value")
@@ -91,22 +91,21 @@ def _largest_tensors(profile: Profile, now: float) -> str:
     points_so_far = bisect_right(profile.timeline, now, key=lambda point: point["seconds"])
     phase = profile.timeline[max(0, points_so_far - 1)]["phase"]
     alive = sum(each.bytes for each in profile.alive_at(now))
-    rows = "".join(_row(tensor) for tensor in profile.largest(now))
-    return (
-        f'<div style="line-height:1.5">At {now:.3g} s, in {phase}: <b>{fine_size(alive)}</b>. The largest tensors:'
-        f'<table style="font-size:.92em">{rows}</table></div>'
-    )
+    moment = f"At {now:.3g} s, in {phase}: <b>{size(alive)}</b>"
+    table = html_table(map(_row, profile.largest(now)), "font-size:.92em")
+    return f'<div style="line-height:1.5">{moment}. The largest tensors:{table}</div>'
 
 
-def _row(tensor: dict[str, Any]) -> str:
+def _row(tensor: dict[str, Any]) -> list[Cell]:
     part = tensor["part"]
     shape = " × ".join(map(str, tensor["shape"]))
     name = tensor["name"].removeprefix("transformer.")
     if tensor["owner"] != part:
         name += f" ({part})"
-    return (
-        f'<tr><td title="{part}" style="color:{COLOURS[part]};padding-right:4px">■</td>'
-        f'<td style="text-align:right;white-space:nowrap;padding-right:10px">{fine_size(tensor["bytes"])}</td>'
-        f'<td style="white-space:nowrap;padding-right:10px">{shape}</td>'
-        f'<td style="overflow-wrap:anywhere">{html_text(name)}</td></tr>'
-    )
+    swatch = Cell("■", f"color:{COLOURS[part]};padding-right:4px", part)
+    return [
+        swatch,
+        Cell(size(tensor["bytes"]), FIGURE),
+        Cell(shape, "white-space:nowrap"),
+        Cell(html_text(name), PROSE),
+    ]

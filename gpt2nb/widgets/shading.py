@@ -1,11 +1,10 @@
 """Tokens and numbers as shaded HTML. Shades are strengths of one hue, and text keeps the page's colour."""
 
 from collections.abc import Sequence
-from html import escape
 
 from torch import Tensor
 
-from ..display import counted, html_text, shortened
+from ..display import Cell, counted, html_table, html_text, shortened
 from .charts import FIRST
 
 ROW_HEIGHT = 24
@@ -17,7 +16,7 @@ _THICKEST_UNDERLINE = 4  # pixels
 _LONGEST_BAR = 0.8  # of its row, which leaves room for the figure
 _LEAST_WRITTEN_WEIGHT = 0.05
 _LONGEST_LABEL = 14
-_CELL = "padding:0 4px;border:0;line-height:20px;white-space:nowrap"
+_CELL = "padding:0 4px;line-height:20px;white-space:nowrap;text-align:center;vertical-align:bottom"
 _VISIBLE = str.maketrans({" ": "·", "\n": "↵", "\t": "⇥"})
 
 
@@ -105,7 +104,7 @@ def attention_grid(pieces: Sequence[str], weights: Tensor) -> str:
         figures = [f"{100 * weight:.0f}" if weight >= _LEAST_WRITTEN_WEIGHT else "" for weight in row]
         cells = [_cell(text, f"{_shade(weight)};padding:0;min-width:20px") for text, weight in zip(figures, row)]
         lines.append([_cell(html_text(name), "text-align:right"), *cells])
-    return _table(lines, "attention") + _which_tokens(queries, pieces)
+    return html_table(lines, "font-size:12px", "attention") + _which_tokens(queries, pieces)
 
 
 def guess_table(pieces: Sequence[str], guesses: Sequence[Sequence[tuple[str, float]]]) -> str:
@@ -116,18 +115,12 @@ def guess_table(pieces: Sequence[str], guesses: Sequence[Sequence[tuple[str, flo
     for layer, row in enumerate(guesses):
         cells = [_cell(html_text(label(piece)), _shade(share), f"{share:.1%}") for piece, share in row]
         lines.append([_cell(f"layer {layer}", "opacity:.7"), *cells])
-    return _table(lines, "best guesses") + _which_tokens(len(last_pieces), pieces)
+    return html_table(lines, "font-size:12px", "best guesses") + _which_tokens(len(last_pieces), pieces)
 
 
 def _shade(share: float) -> str:
     return f"background:{FIRST}{round(_DARKEST_ALPHA * share):02x}"
 
 
-def _cell(html: str, style: str = "", hint: str = "") -> str:
-    return f'<td title="{escape(hint)}" style="{_CELL};text-align:center;vertical-align:bottom;{style}">{html}</td>'
-
-
-def _table(lines: Sequence[Sequence[str]], name: str) -> str:
-    rows = "".join(f"<tr>{''.join(cells)}</tr>" for cells in lines)
-    style = "border-collapse:collapse;font-size:12px;color:inherit"
-    return f'<div style="overflow-x:auto"><table aria-label="{name}" style="{style}">{rows}</table></div>'
+def _cell(html: str, style: str = "", hint: str = "") -> Cell:
+    return Cell(html, f"{_CELL};{style}", hint)

@@ -99,10 +99,10 @@ def test_a_failing_callback_loses_no_work():
 
 
 def test_minutes_follow_the_clock(monkeypatch):
-    from gpt2nb.training import clock
+    from gpt2nb.training import schedule
 
     now = [0.0]
-    monkeypatch.setattr(clock, "time", type("Clock", (), {"monotonic": staticmethod(lambda: now[0])}))
+    monkeypatch.setattr(schedule, "time", type("Clock", (), {"monotonic": staticmethod(lambda: now[0])}))
 
     def a_step_passes(event):
         now[0] += 2 * (event.kind == "step")

@@ -14,7 +14,7 @@ from live_kernel import kernel, shown
 
 import gpt2nb
 from gpt2nb.runs import disks, saving
-from gpt2nb.training import clock, job
+from gpt2nb.training import job, schedule
 
 HELD = "abab ab? aabb"
 OVERFITS = {"data": ["abababab" * 20], "validation": [HELD], "steps": 20, "lr": 0.02, "eval_every": 1}
@@ -79,7 +79,7 @@ def test_saving_takes_under_a_tenth_of_the_time(settings, monkeypatch):
     def a_step_passes(event):
         now[0] += 5 * (event.kind == "step")
 
-    monkeypatch.setattr(clock, "time", SimpleNamespace(monotonic=lambda: now[0]))
+    monkeypatch.setattr(schedule, "time", SimpleNamespace(monotonic=lambda: now[0]))
     monkeypatch.setattr(saving, "publish", slow_publish)
     run = tiny.finetune(eval_every=2, on_event=a_step_passes, **settings)
     assert sum(tiny.field(run, "best", "validation")) > 8 and 0 < sum(saves) < now[0] / 10

@@ -1,13 +1,14 @@
+import json
 import math
 import random
 
 import pytest
 import tiny
+import tokenizers
 import torch
 
 import gpt2nb
-from gpt2nb.data.merges import learn_merges, learn_merges_in_python
-from gpt2nb.tokenizer import Tokenizer
+from gpt2nb.data.vocabulary import learn_merges
 
 SMALL = {"layers": 1, "heads": 2, "width": 32, "context": 32}
 HERE = {"workers": 0, "device": "cpu", "progress": False, "prompt": False}
@@ -37,12 +38,13 @@ def test_it_takes_dialogues_and_the_vocabulary_of_gpt2(tokenizer, monkeypatch):
     assert gpt2nb.new(tiny.TEXT, **SMALL, vocabulary="gpt2").tokenizer.encode(UNSEEN) == tokenizer.encode(UNSEEN)
 
 
-def test_merges_without_the_librarys_trainer_compress_as_well():
+def test_merges_are_those_of_the_librarys_trainer():
     texts = [*MANY_SCRIPTS, *tiny.RECORDS, "aaaaaaa isn't 1234"]
-    assert learn_merges_in_python(["abab abc"], 9) == [("a", "b")]
-    for count in (10, 40, 1000):
-        ours, theirs = (Tokenizer.of_bytes(learn(texts, count)) for learn in (learn_merges_in_python, learn_merges))
-        assert len(ours.encode("".join(texts))) == pytest.approx(len(theirs.encode("".join(texts))), rel=0.03)
+    assert learn_merges(["abab abc"], 9) == [("a", "b")]
+    engine = tokenizers.Tokenizer(tokenizers.models.BPE())
+    engine.pre_tokenizer = tokenizers.pre_tokenizers.ByteLevel(add_prefix_space=False)
+    engine.train_from_iterator(texts, tokenizers.trainers.BpeTrainer(min_frequency=2, show_progress=False))
+    assert list(map(list, learn_merges(texts, 1000))) == json.loads(engine.to_str())["model"]["merges"]
     with pytest.warns(gpt2nb.Notice, match="repeats too little for 5,000"):
         gpt2nb.new(tiny.TEXT, **SMALL, vocabulary=5000)
 

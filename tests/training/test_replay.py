@@ -7,7 +7,7 @@ import tiny
 import torch
 
 import gpt2nb
-from gpt2nb.generation.own_text import own_rows
+from gpt2nb.generation.decode import own_rows
 
 DIGITS = [" ".join(str(number * 7919 % 1000) for number in range(300))]
 

@@ -8,8 +8,7 @@ from ...batching.replay import replayed_length
 from ...batching.rows import Rows, rows_of_ids
 from ...errors import Error
 from ...files import MALFORMED
-from ...generation.decode import ROWS_AT_ONCE
-from ...generation.own_text import own_rows
+from ...generation.decode import ROWS_AT_ONCE, own_rows
 from ...generation.scoring import row_losses
 from ...model.base import CausalModel
 from ...model.hub import fetch

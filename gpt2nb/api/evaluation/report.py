@@ -5,9 +5,10 @@ import statistics
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from itertools import zip_longest
 from typing import Any
 
-from ...display import Card, Shown, counted, html_text, shortened
+from ...display import PROSE, Card, Cell, Shown, counted, html_table, html_text, shortened
 
 _Z = 1.96  # standard errors in half of a 95% interval
 _FEW_EXAMPLES = 100
@@ -16,7 +17,6 @@ _MOST_SHOWN_AS_TEXT = 3
 _MOST_LABELS = 12
 _LONGEST_LABEL = 24  # characters
 _LONGEST_TEXT = 240
-_CELL = "padding:1px 12px 1px 0;border:0;text-align:left;vertical-align:top;white-space:pre-wrap;overflow-wrap:anywhere"
 _OTHER = "(other)"
 
 
@@ -138,11 +138,12 @@ def _end_of(prompt: str) -> str:
 
 def _table(heading: str, rows: list[list[str]], widths: Sequence[str] = ()) -> str:
     """Return HTML of a heading over a table of texts, whose first row names the columns."""
-    html = "".join(f'<col style="width:{width}">' for width in widths)
-    for index, row in enumerate(rows):
-        style = "background:none;border-top:1px solid #8883" if index else "background:none;opacity:.7"
-        cells = "".join(f'<td style="{_CELL}">{html_text(text)}</td>' for text in row)
-        html += f'<tr style="{style}">{cells}</tr>'
-    layout = "table-layout:fixed;width:100%" if widths else "table-layout:auto"
-    style = f"margin:0;border:0;border-collapse:collapse;font-size:.92em;color:inherit;{layout}"
-    return f'<div style="margin-top:8px"><b>{heading}</b></div><table style="{style}">{html}</table>'
+    names = [
+        Cell(html_text(name), f"{PROSE};opacity:.7;width:{width}")
+        for name, width in zip_longest(rows[0], widths, fillvalue="auto")
+    ]
+    body = [[Cell(html_text(text), f"{PROSE};border-top:1px solid #8883") for text in row] for row in rows[1:]]
+    layout = "table-layout:fixed;width:100%" if widths else ""
+    return f'<div style="margin-top:8px"><b>{heading}</b></div>' + html_table(
+        [names, *body], f"font-size:.92em;{layout}"
+    )

@@ -9,11 +9,11 @@ from functools import cached_property
 from itertools import chain, islice
 from typing import Any, overload
 
-from ...display import Card, Shown, counted
+from ...display import Card, Shown, counted, shortened
 from ...errors import Error, did_you_mean, stoppable
 from ...tokenizer.files import END_OF_TEXT
 from ..copying import MIN_WORDS, Copying, find_copies
-from ..notes import Notes, Preview, announce, example_rows, excerpt, learned, listed
+from ..notes import Notes, Preview, announce, example_rows, learned, listed
 from ..read.columns import TEXT_NAMES, Row, text_column
 from ..read.decoding import END, NotData, cleaned, lines
 from ..read.formats import FORMATS, Part, Wanted, parts
@@ -80,9 +80,9 @@ class Dialogues(Shown):
 
 def _as_seen(dialogue: Dialogue) -> str:
     """Return the start of a dialogue in GPT-2's default turn format, with the turns that are learned marked."""
-    texts = [excerpt(" ".join(dialogue.persona), _SHOWN_CHARACTERS) + END_OF_TEXT] if dialogue.persona else []
+    texts = [shortened(" ".join(dialogue.persona), _SHOWN_CHARACTERS) + END_OF_TEXT] if dialogue.persona else []
     for index, turn in enumerate(dialogue.turns[: max(dialogue.replies, default=0) + 1]):
-        text = excerpt(turn, _SHOWN_CHARACTERS) + END_OF_TEXT
+        text = shortened(turn, _SHOWN_CHARACTERS) + END_OF_TEXT
         texts.append(learned(text) if index in dialogue.replies else text)
     return "".join(texts[:_SHOWN_TURNS]) + ("..." if len(texts) > _SHOWN_TURNS else "")
 

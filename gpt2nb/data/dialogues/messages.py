@@ -198,7 +198,7 @@ def _parts(content: Any) -> defaultdict[str, list[Any]]:
             if not kind.endswith("text") and text_key != "parts":
                 parts["styles"].append(kind)
         else:
-            parts["others"].append(each)
+            parts["others"].append(item)
     return parts
 
 

@@ -5,7 +5,8 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 from itertools import pairwise
 
-from ..notes import Notes, excerpt
+from ...display import shortened
+from ..notes import Notes
 from ..read.columns import HEADER_NAMES, plain
 from ..read.decoding import NotData
 from ..turns import ROLES, Message, Reader, has_roles
@@ -101,7 +102,7 @@ def _typed_turn(lines: Sequence[str], reader: Reader) -> list[Message]:
     end = next((at for at, line in enumerate(lines) if _RULE.fullmatch(line)), len(lines))
     _skip(lines[end:], "no speaker says", reader.notes)
     for line in filter(starts_turn, lines[1:end]):
-        reader.notes.add("took {} with a colon as part of the turn before", "line", detail=f": {excerpt(line)!r}")
+        reader.notes.add("took {} with a colon as part of the turn before", "line", detail=f": {shortened(line)!r}")
     text = "\n".join([lines[0][label.end() :], *map(str.rstrip, lines[1:end])])
     return [Message(label[1], reader.text(text.strip()))]
 
@@ -128,7 +129,7 @@ def _exported_turn(lines: Sequence[str], reader: Reader) -> list[Message]:
 
 def _skip(lines: Sequence[str], reason: str, notes: Notes) -> None:
     for line in _spoken(lines):
-        notes.add("skipped {} that " + reason, "line", detail=f", such as {excerpt(line)!r}")
+        notes.add("skipped {} that " + reason, "line", detail=f", such as {shortened(line)!r}")
 
 
 def _spoken(lines: Sequence[str]) -> list[str]:

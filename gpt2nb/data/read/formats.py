@@ -6,9 +6,9 @@ from dataclasses import dataclass
 from itertools import chain, islice
 from typing import Any
 
-from ...display import MiB
+from ...display import MiB, shortened
 from ...errors import Error
-from ..notes import Notes, excerpt
+from ..notes import Notes
 from . import decoding
 from .decoding import File, NotData
 from .json_records import is_json, json_values, records_inside
@@ -124,7 +124,7 @@ def _subtitles(pieces: Iterator[str], notes: Notes) -> list[str]:
     before, *subtitles = _CUE.split(_STYLE.sub("", text))
     notes.add("removed the numbers, times and styles of {}", "subtitle", len(subtitles))
     if before.strip():
-        notes.add(f"skipped {excerpt(before.strip())!r}, which has no times above it")
+        notes.add(f"skipped {shortened(before.strip())!r}, which has no times above it")
     return subtitles
 
 

@@ -10,8 +10,9 @@ from itertools import chain, islice
 from pathlib import Path, PurePosixPath
 from typing import Any
 
+from ...display import shortened
 from ...errors import Error, did_you_mean
-from ..notes import Notes, excerpt, listed
+from ..notes import Notes, listed
 from .decoding import File
 
 # Such as Jupyter's checkpoints, which would double the text.
@@ -82,7 +83,7 @@ def _in_memory(source: Any, notes: Notes) -> Iterable[Any]:
 def _named(name: str, formats: Mapping[str, str], notes: Notes) -> Source:
     """Find the files of a file's, zip's or folder's path, or of a glob."""
     if not name.strip() or "\0" in name:
-        raise Error(f"{excerpt(name)!r} is not a path. Name a file or a folder, or pass text in a list: [text].")
+        raise Error(f"{shortened(name)!r} is not a path. Name a file or a folder, or pass text in a list: [text].")
     path = Path(os.path.expanduser(name))
     if os.path.isfile(path) and suffix(path) == ".zip":
         return Source(path.stem, path.name, _data_files(_members(path), formats, notes.at(path.name)))
@@ -160,9 +161,9 @@ def _natural(path: object) -> tuple[str, str]:
 
 def _missing(name: str, path: Path) -> Error:
     if re.match(r"\w+://", name):
-        return Error(f"{excerpt(name, 200)} is an address, not a file. Download it first, and pass its path.")
+        return Error(f"{shortened(name, 200)} is an address, not a file. Download it first, and pass its path.")
     if "\n" in name or len(name) > 1000 or (" " in name and not re.search(r"\.\w{1,8}$|[/\\]", name)):
-        return Error(f"There is no file {excerpt(name)!r}. A string is always a path; pass text in a list: [text].")
+        return Error(f"There is no file {shortened(name)!r}. A string is always a path; pass text in a list: [text].")
     try:
         hint = did_you_mean(path.name, os.listdir(path.parent))
     except OSError:

@@ -7,8 +7,9 @@ from collections.abc import Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from itertools import chain, islice
 
+from ...display import shortened
 from ...errors import Error
-from ..notes import Notes, excerpt, listed
+from ..notes import Notes, listed
 from . import decoding
 from .columns import named_in, plain
 
@@ -70,14 +71,14 @@ def table_rows(head: str, pieces: Iterable[str], headings: Headings, notes: Note
     layout = _best_layout(sample, (preamble and preamble["delimiter"]) or _DELIMITERS, headings)
     rows = _rows(lines, 2 if preamble else 1, layout, notes)
     for _, cells, _ in islice(rows, layout.titles):
-        notes.add("skipped {} above the header", "row", detail=f", such as {excerpt(' '.join(_filled(cells)))!r}")
+        notes.add("skipped {} above the header", "row", detail=f", such as {shortened(' '.join(_filled(cells)))!r}")
     keys = [str(index) for index in range(layout.width)]
     header = None
     if layout.has_header:
         _, header, _ = next(rows)
         keys = _keys(header[: layout.columns], headings, notes)
     else:
-        first = excerpt(next(islice(filter(str.strip, sample), layout.titles, None), ""))
+        first = shortened(next(islice(filter(str.strip, sample), layout.titles, None), ""))
         notes.add("found no header, so every row is data", detail=f". If {first!r} is one, name a column of it")
     for line, cells, source in rows:
         if cells == header and len(keys) > 1:

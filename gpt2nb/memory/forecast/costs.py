@@ -4,7 +4,8 @@ from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 from torch import Tensor
-from torch.utils._pytree import tree_leaves
+
+from ..measure.tracking import tensors_in
 
 # Words in the names of operators.
 _TRANSCENDENTAL = ("gelu", "softmax", "tanh", "sigmoid", "silu", "exp", "erf", "elu", "log", "pool2d")
@@ -36,8 +37,8 @@ def work_of(operator: Any, args: Any, kwargs: Any, result: Any) -> Iterator[tupl
     if operator.is_view or "view" in name or "empty" in name:
         return
     yield "operators", 1
-    inputs = _tensors_in((args, kwargs))
-    outputs = _tensors_in(result)
+    inputs = tensors_in([*args, *kwargs.values()])
+    outputs = tensors_in([result])
     changed = changed_in_place(operator, args, kwargs)
     fresh = [] if changed else outputs
     for tensor in fresh:
@@ -65,11 +66,7 @@ def changed_in_place(operator: Any, args: Any, kwargs: Any) -> list[Tensor]:
     """Return the arguments that an operator writes to."""
     declared = operator._schema.arguments
     given = dict(zip((each.name for each in declared), args)) | kwargs
-    return _tensors_in([given.get(each.name) for each in declared if each.alias_info and each.alias_info.is_write])
-
-
-def _tensors_in(nest: object) -> list[Tensor]:
-    return [leaf for leaf in tree_leaves(nest) if isinstance(leaf, Tensor)]
+    return tensors_in([given.get(each.name) for each in declared if each.alias_info and each.alias_info.is_write])
 
 
 def _products(operator: Any, args: Any, kwargs: Any, result: Any) -> int:

@@ -10,6 +10,7 @@ from torch import nn
 
 from ...errors import Error, OutOfMemory, notice, stoppable
 from ...model.config import Config
+from ...model.hub import describe
 from ...runtime.backends import Backend
 from ...runtime.hardware.choice import choose_backend
 from ...settings import SHORTEST_CONTEXT, Settings
@@ -21,7 +22,7 @@ from .forecast import Forecaster
 from .machines import named_machine
 from .naive import parse_naive
 from .plans import Plan
-from .random_job import describe, random_job, with_width
+from .random_job import random_job, with_width
 from .search import candidates, first_within, uses_batch_norm, with_allocator, with_settings
 from .timing import may_take_bf16
 

@@ -18,7 +18,7 @@ from ...runtime.backends import Backend
 from ...settings import as_arguments
 from ...training.job import Job
 from ...training.text_job import TextJob
-from ..parts import bars, fine_size
+from ..parts import bars
 from .changes import QUANTIZING_COSTS, Change, has_own_optimizer, leaner_changes, techniques, with_change
 from .forecast import Forecaster, passing, process_size
 from .naive import NAIVE_OPTIONS
@@ -284,7 +284,7 @@ class Plan(Shown):
     @stoppable()
     def _card(self) -> Card:
         rows = [("verdict", self.verdict()), ("how", _how(self.job))]
-        rows += [(part, fine_size(count)) for part, count in self.parts.items()]
+        rows += [(part, size(count)) for part, count in self.parts.items()]
         if self.host != self.peak:
             rows.append(("host memory", size(self.host)))
         files = f" for the run, beside {size(self.download)} of the model's own files" if self.download else ""

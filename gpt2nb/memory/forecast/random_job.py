@@ -3,8 +3,6 @@
 from collections.abc import Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass, replace
-from pathlib import Path
-from typing import Any
 
 import numpy as np
 import torch
@@ -12,7 +10,6 @@ import torch
 from ...batching.batches import Choices, TextBatch
 from ...errors import Error
 from ...model.config import Config
-from ...model.hub import config_of
 from ...model.meta import random_module
 from ...runs.checkpoints import Checkpoint
 from ...runtime.backends import Backend
@@ -71,7 +68,7 @@ def random_job(
     naive_options: frozenset[str] = frozenset(),
 ) -> RandomJob:
     """Check the settings against the model, and make its job. Rows are `width` tokens long, by default the context."""
-    config = with_head(config, given.head)
+    config = config.with_head(given.head)
     if naive_options and config.head == "double":
         raise Error("The naive recipe has one head only. Leave `head` out.")
     if "logits" in naive_options and given.shortlist:
@@ -104,19 +101,3 @@ def with_width(job: TextJob, width: int) -> RandomJob:
         config=job.config,
         naive_options=job.naive_options,
     )
-
-
-def describe(model: Any) -> tuple[str, Config]:
-    """Return the short name and the sizes of a `LanguageModel`, a folder or a name on the Hub."""
-    config = getattr(getattr(model, "module", None), "config", None)
-    if isinstance(config, Config):
-        return model.name, config
-    config = config_of(model)
-    return Path(model).resolve().name, config
-
-
-def with_head(config: Config, head: str) -> Config:
-    """Return the config with that head, if its architecture can have it."""
-    if head != "lm" and config.kind != "gpt2":
-        raise Error(f"head={head!r} is for GPT-2, and this is a {config.kind!r} model. Leave `head` out.")
-    return replace(config, head=head)

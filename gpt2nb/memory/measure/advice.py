@@ -8,8 +8,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ...display import MiB, html_text
-from ..parts import fine_size
+from ...display import MiB, html_text, size
 from .allocations import Allocation, Place, block_of
 from .lines import Line
 
@@ -35,7 +34,7 @@ class Advice:
     bytes: int
 
     def __str__(self) -> str:
-        return f"To save {fine_size(self.bytes)} at {self.line.place}: {self.change}"
+        return f"To save {size(self.bytes)} at {self.line.place}: {self.change}"
 
     def html(self) -> str:
         """Return the advice as HTML, with the words between backquotes set as code."""
@@ -44,7 +43,7 @@ class Advice:
         change = "".join(code.format(piece) if index % 2 else piece for index, piece in enumerate(pieces))
         return (
             '<div style="margin-top:8px;padding:2px 10px;border-left:4px solid #009E73;overflow-wrap:anywhere">'
-            f"<b>To save {fine_size(self.bytes)}</b> at {html_text(self.line.place)}: "
+            f"<b>To save {size(self.bytes)}</b> at {html_text(self.line.place)}: "
             f"{code.format(html_text(self.line.text.strip()))}<div>{change}</div></div>"
         )
 

@@ -17,10 +17,9 @@ from torch import Tensor, nn
 from torch.autograd.graph import Node
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 
-from ...display import Card, Shown, shortened
+from ...display import Card, Shown, shortened, size
 from ...errors import stoppable
 from ...runtime.backends import LAZY_DEVICE_TYPES
-from ..parts import fine_size
 from .graphs import saved_tensors
 from .lines import ipython
 
@@ -54,10 +53,10 @@ class Held(Shown, list[Holder]):
         for holder in self[:_MOST_SHOWN]:
             largest = holder.largest.removeprefix(f"{_TRACEBACK}, in ")
             way = "" if largest == holder.name else f", the largest in {largest}"
-            rows.append((holder.name, f"{fine_size(holder.bytes)}{way}\nto free it: {holder.statement}"))
+            rows.append((holder.name, f"{size(holder.bytes)}{way}\nto free it: {holder.statement}"))
         rest = self[_MOST_SHOWN:]
-        notes = [f"{len(rest):,} more hold {fine_size(sum(each.bytes for each in rest))}."] if rest else []
-        return Card(f"Tensors that a name holds: {fine_size(sum(each.bytes for each in self))}", rows, notes)
+        notes = [f"{len(rest):,} more hold {size(sum(each.bytes for each in rest))}."] if rest else []
+        return Card(f"Tensors that a name holds: {size(sum(each.bytes for each in self))}", rows, notes)
 
     def _repr_pretty_(self, printer: Any, cycle: bool) -> None:
         printer.text(repr(self))  # or IPython would print it as a list

@@ -10,9 +10,9 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from ...display import html_text, shortened
+from ...display import FIGURE, PROSE, Cell, html_table, html_text, shortened, size
 from ...errors import is_the_users
-from ..parts import COLOURS, fine_size
+from ..parts import COLOURS
 from .allocations import Allocation, Place
 
 _LONGEST_CELL = 60  # lines. Of a longer one, only those that hold memory are shown.
@@ -117,25 +117,21 @@ def listing_html(cell: Sequence[Line], lines: Sequence[Line], earlier: int, fail
         rows.append(_row(line.parts, longest, label, text, failed))
     if earlier >= _LEAST_SHARE * longest:
         rows.append(_row({"runtime": earlier}, longest, "", "(tensors from before this code ran)", failed=False))
-    style = "margin:0;border:0;border-collapse:collapse;font-size:.92em;color:inherit;table-layout:auto"
-    return f'<div><b>What each line held at the peak</b></div><table style="{style}">{"".join(rows)}</table>'
+    return "<div><b>What each line held at the peak</b></div>" + html_table(rows, "font-size:.92em")
 
 
-def _row(parts: dict[str, int], longest: int, label: str, text: str, failed: bool) -> str:
+def _row(parts: dict[str, int], longest: int, label: str, text: str, failed: bool) -> list[Cell]:
     total = sum(parts.values())
-    figure = fine_size(total) if total >= _LEAST_SHARE * longest else ""
+    figure = size(total) if total >= _LEAST_SHARE * longest else ""
     bar = "".join(
         f'<div title="{part}" style="width:{100 * parts[part] / longest:.1f}%;background:{colour}"></div>'
         for part, colour in COLOURS.items()
         if part in parts
     )
     mark = '<b style="color:#D55E00;font-family:sans-serif;white-space:nowrap"> ◀ stopped here</b>' if failed else ""
-    cell = "padding:0 8px 0 0;border:0;vertical-align:top;line-height:1.45"
-    source = html_text(shortened(text, _LONGEST_TEXT))
-    return (
-        f'<tr style="background:none"><td style="{cell};text-align:right;white-space:nowrap">{figure}</td>'
-        f'<td style="{cell}"><div style="display:flex;width:80px;height:12px;margin-top:3px">{bar}</div></td>'
-        f'<td style="{cell};text-align:right;opacity:.6;white-space:nowrap">{html_text(label)}</td>'
-        f'<td style="{cell};text-align:left;font-family:monospace;white-space:pre-wrap;overflow-wrap:anywhere">'
-        f"{source}{mark}</td></tr>"
-    )
+    return [
+        Cell(figure, FIGURE),
+        Cell(f'<div style="display:flex;width:80px;height:12px;margin-top:3px">{bar}</div>'),
+        Cell(html_text(label), f"{FIGURE};opacity:.6"),
+        Cell(html_text(shortened(text, _LONGEST_TEXT)) + mark, f"{PROSE};font-family:monospace"),
+    ]

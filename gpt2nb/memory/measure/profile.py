@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from ...display import Card, Shown, counted, size
-from ..parts import TENSOR_PARTS, bars, fine_size
+from ..parts import TENSOR_PARTS, bars
 from .advice import Advice, advise
 from .allocations import Allocation, Place, block_of, levels_of
 from .lines import Line, cell_listing, lines_of, listing_html
@@ -118,21 +118,21 @@ class Profile(Shown):
         """Return the figures, and the findings as text."""
         card = self._figures()
         largest = self.lines[:_MOST_LINES_IN_TEXT]
-        rows = [(each.place, f"{fine_size(each.bytes)}: {each.text.strip()}") for each in largest]
+        rows = [(each.place, f"{size(each.bytes)}: {each.text.strip()}") for each in largest]
         return Card(card.title, [*card.rows, *rows], [*map(str, self.advice), *card.notes])
 
     def _figures(self) -> Card:
         rows = [(f"worker {rank}", f"{size(count)} with its runtime") for rank, count in enumerate(self.workers)]
-        rows += [(part, fine_size(count)) for part, count in self.parts.items() if count]
+        rows += [(part, size(count)) for part, count in self.parts.items() if count]
         if len(self.phases) > 1:
-            peaks = ", ".join(f"{name} {fine_size(count)}" for name, count in self.phases.items())
+            peaks = ", ".join(f"{name} {size(count)}" for name, count in self.phases.items())
             rows.append(("peak by phase", peaks))
         if self.device_peak:
             rows.append(("with the runtime", size(self.device_peak)))
         rows.append(("time", f"{self.seconds:.2f} s"))
         if self.failed_at:
             rows.append(("stopped at", f"{self.failed_at.place}: {self.failed_at.text.strip()}"))
-        title = f"tensors peak at {fine_size(self.peak)}"
+        title = f"tensors peak at {size(self.peak)}"
         if self.workers:
             title = f"{counted(len(self.workers), 'worker')} took up to {size(max(self.workers))}; here, {title}"
         return Card(f"{self.title}: {title}", rows, self.notes)

@@ -13,13 +13,14 @@ from torch.nn.modules.module import register_module_forward_hook, register_modul
 from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 from torch.utils._python_dispatch import TorchDispatchMode
 
+from ...display import size
 from ...errors import OutOfMemory, stoppable
 from ...runtime.backends import LAZY_DEVICE_TYPES, Backend
 from ...runtime.hardware.host import resident_peak
 from ...runtime.launch import worker_peaks
 from ...settings import Settings
 from ...training.optimizers import STEP_HOOKS, Optimizer
-from ..parts import STEP_PARTS, TENSOR_PARTS, fine_size
+from ..parts import STEP_PARTS, TENSOR_PARTS
 from .allocations import Allocation, Call, Place, block_of
 from .graphs import Graphs
 from .labels import Labels, is_trained_leaf
@@ -145,7 +146,7 @@ class Tracker(TorchDispatchMode):
             self._graphs.catch_up()
         began = self.storages.clock.now()
         node = torch._C._current_autograd_node()  # None outside the backward pass
-        inputs = _tensors_in([*args, *kwargs.values()])
+        inputs = tensors_in([*args, *kwargs.values()])
         recorded = torch.is_grad_enabled() and any(each.requires_grad for each in inputs)
         in_backward = node is not None and not torch.is_grad_enabled()  # and not a forward pass that is run again
         self.labels.node(node)
@@ -161,7 +162,7 @@ class Tracker(TorchDispatchMode):
 
         result = func(*args, **kwargs)
 
-        outputs = _tensors_in([result])
+        outputs = tensors_in([result])
         batched = not sources or any(record.batched for _, record in sources)
         made = self._note_outputs(func, outputs, owner, phase, batched, in_backward)
         if recorded and outputs and not func.is_view:
@@ -246,7 +247,7 @@ class Tracker(TorchDispatchMode):
             budget = self._budget
             self._budget = None  # so that code which cleans up after the error may run
             raise OutOfMemory(
-                f"Tensors take {fine_size(self.storages.live_bytes)} here, and the budget is {fine_size(budget)}. "
+                f"Tensors take {size(self.storages.live_bytes)} here, and the budget is {size(budget)}. "
                 "The profile's lines and advice say where that went, and what to change."
             )
         if self.storages.is_crowded() and not self._one_step:
@@ -265,7 +266,7 @@ class Tracker(TorchDispatchMode):
         if not self._stack and not is_loss and torch._C._current_autograd_node() is None:
             self._phase = "forward"
             self._updating = False
-            first = next((each for each in _tensors_in(inputs) if each.dim()), ())
+            first = next((each for each in tensors_in(inputs) if each.dim()), ())
             self._call = Call(self._place(), len(first), module.training)
         self._stack.append("loss" if is_loss else self._names[module])
 
@@ -299,12 +300,12 @@ class Tracker(TorchDispatchMode):
         self._phase = "update" if self._one_step else "forward"
 
 
-def _tensors_in(values: Iterable[object]) -> list[Tensor]:
+def tensors_in(values: Iterable[object]) -> list[Tensor]:
     """List the tensors among some values, and in their lists and tuples."""
     tensors = []
     for value in values:
         if isinstance(value, Tensor):
             tensors.append(value)
         elif isinstance(value, list | tuple):
-            tensors += _tensors_in(value)
+            tensors += tensors_in(value)
     return tensors

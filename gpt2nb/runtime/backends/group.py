@@ -48,7 +48,8 @@ def group_for_sums() -> distributed.ProcessGroup | None:
     """
     world = cast(distributed.ProcessGroup, distributed.group.WORLD)
     if distributed.get_backend() != "gloo" and world not in _groups_for_sums:
-        _groups_for_sums[world] = distributed.new_group(timeout=NCCL_TIMEOUT)
+        group: Any = distributed.new_group(timeout=NCCL_TIMEOUT)  # whose type differs between torch's releases
+        _groups_for_sums[world] = group
     return _groups_for_sums.get(world)
 
 

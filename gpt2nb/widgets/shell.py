@@ -1,8 +1,13 @@
-"""The `%%memory` cell magic. `import gpt2nb` registers it, so it imports torch only when it is used."""
+"""What `import gpt2nb` adds to a notebook: the `%%memory` magic, and notices shown as notes. It imports no torch."""
 
 import ast
+import warnings
+from collections.abc import Callable
+from functools import partial
+from typing import Any
 
-from ..errors import Error, stoppable
+from ..display import note_html
+from ..errors import Error, Notice, stoppable
 
 
 @stoppable()
@@ -58,3 +63,18 @@ def _split_off_last_expression(code: str, filename: str) -> tuple[ast.Module, as
         return statements, None
     statements.body.pop()
     return statements, ast.Expression(last.value)
+
+
+def show_notices_as_notes() -> None:
+    """Change only how a `Notice` looks. It stays a warning, which the usual filters can hide or raise."""
+    if getattr(warnings.showwarning, "func", None) is not _show:
+        warnings.showwarning = partial(_show, warnings.showwarning)
+
+
+def _show(usual: Callable[..., None], message: Any, category: type[Warning], *rest: Any, **options: Any) -> None:
+    from IPython.display import display
+
+    if issubclass(category, Notice):
+        display({"text/plain": f"Note: {message}", "text/html": note_html(str(message))}, raw=True)
+    else:
+        usual(message, category, *rest, **options)
