@@ -20,8 +20,9 @@ from gpt2nb.batching.rows import Rows, make_rows
 from gpt2nb.batching.tokens import tokenize
 from gpt2nb.runtime.worker import HALF_TYPES, Worker
 from gpt2nb.settings import Resolved, as_arguments
+from gpt2nb.training.job import Adaptation, ready_to_train
+from gpt2nb.training.objectives import next_token_objective
 from gpt2nb.training.step import Stepper
-from gpt2nb.training.text_job import text_objective
 
 PROMPT = "The old lighthouse checkpointer climbed the stairs and"
 FORECAST_CASES = [
@@ -56,7 +57,9 @@ def compared(times: list[list[float]], tokens: int) -> list[str]:
 
 def our_step(name: str, device: str, settings: Resolved, rows: Rows) -> Callable[[], object]:
     worker = Worker(0, 1, torch.device(device))
-    stepper = Stepper(worker, text_objective(worker, gpt2nb.load(name).module, settings), settings)
+    stepper = Stepper(
+        worker, ready_to_train(worker, gpt2nb.load(name).module, Adaptation(settings), next_token_objective), settings
+    )
     return lambda: stepper.step(rows, range(settings.batch_size), 1e-5, 0).figures["loss"]
 
 

@@ -11,7 +11,8 @@ from gpt2nb.batching.batches import Order
 from gpt2nb.batching.rows import Rows, make_rows
 from gpt2nb.batching.tokens import tokenize
 from gpt2nb.runs.state import TrainState
-from gpt2nb.settings import Settings, resolve
+from gpt2nb.settings import Settings
+from gpt2nb.training.defaults import resolve
 from gpt2nb.training.schedule import lr_factor
 
 SHAPE = {"batch_size": 4, "context": 128}

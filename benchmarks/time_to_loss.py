@@ -28,9 +28,10 @@ from gpt2nb.batching.tokens import tokenize
 from gpt2nb.runs.state import TrainState
 from gpt2nb.runtime.hardware.host import keep_freed_memory
 from gpt2nb.runtime.worker import Worker
+from gpt2nb.training.job import Adaptation, ready_to_train
+from gpt2nb.training.objectives import next_token_objective
 from gpt2nb.training.schedule import lr_factor
 from gpt2nb.training.step import Stepper
-from gpt2nb.training.text_job import text_objective
 
 BATCH, CONTEXT, JUDGED_ROWS = 4, 128, 32
 SHARES = (0.5, 0.7, 0.8, 1, 1.2, 1.5, 2)
@@ -45,7 +46,7 @@ def ours(name: str, **settings: object) -> tuple[torch.nn.Module, Step]:
     resolved = gpt2nb.plan(name, **shape, **settings).job.settings
     worker = Worker(0, 1, torch.device("cpu"))
     module = gpt2nb.load(name).module
-    stepper = Stepper(worker, text_objective(worker, module, resolved), resolved)
+    stepper = Stepper(worker, ready_to_train(worker, module, Adaptation(resolved), next_token_objective), resolved)
     return module, lambda chosen, number, lr: stepper.step(rows, chosen, lr, number).wait()
 
 

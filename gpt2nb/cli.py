@@ -9,7 +9,6 @@ import sys
 import warnings
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
-from dataclasses import fields
 from functools import partial
 from importlib import util
 from pathlib import Path
@@ -18,7 +17,7 @@ from typing import Any
 import gpt2nb
 
 from .errors import Error, Notice
-from .settings import Settings, as_arguments
+from .settings import NAMES, SWITCHES, as_arguments
 
 _SAMPLING = (
     "max_new_tokens",
@@ -32,10 +31,9 @@ _SAMPLING = (
     "seed",
 )
 # Options that are on or off, and options that stay text even if they look like a number.
-_SWITCHES = ("step_in_backward", "replies_only", "shortlist", "thinking")
+_SWITCHES = (*SWITCHES, "thinking")
 _WORDS = ("prompt", "persona", "optimizer", "head", "device", "precision", "freeze", "quantize", "out", "encoding",
           "machine")  # fmt: skip
-_SETTINGS = tuple(field.name for field in fields(Settings))
 _FOR_TEXT = ("column", "separator", "template")
 _FOR_DIALOGUES = ("response", "bot", "system")
 _MODEL = "distilgpt2"
@@ -284,7 +282,7 @@ def _parser() -> argparse.ArgumentParser:
 
     command(demo, ["minutes", "steps", "validation", "device", "out"])
 
-    sub = command(finetune, ["out", "column", "encoding", *_SETTINGS])
+    sub = command(finetune, ["out", "column", "encoding", *NAMES])
     sub.add_argument("file")
     sub.add_argument("--model", default=_MODEL, help="a name or a folder (default: %(default)s)")
     sub.add_argument("--separator", type=_unescaped, help=r'the text between records, such as "\n" or "\n---\n"')
@@ -301,7 +299,7 @@ def _parser() -> argparse.ArgumentParser:
     sub = command(chat, [*_SAMPLING, "persona", "thinking", "best_of", "device", "precision"])
     sub.add_argument("model")
 
-    sub = command(plan, ["machine", *_SETTINGS])
+    sub = command(plan, ["machine", *NAMES])
     sub.add_argument("model")
     sub.add_argument("--naive", action="store_true")
 

@@ -1,110 +1,228 @@
-"""Every setting of a run. `Settings` is what the user gave, and `resolve` makes the `Resolved` that training reads.
+"""Every setting of a run, declared once. `Settings` is what the user gave, and `Resolved` what training reads.
 
-A new setting is a field in both, and a line in the table of setting_checks.py. If it changes what is learned, it
-is in `LEARNING` too.
+A check returns its value as a plain Python type, or raises `_Wanted`. training/defaults.py fills in what is left out.
 """
 
 import math
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, fields, replace
-from typing import Any
+import re
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field, fields
+from functools import partial
+from numbers import Integral, Real
+from typing import Any, Generic, NoReturn, TypeVar
 
-from .errors import Error, notice
-from .setting_checks import PRECISIONS, checked, unknown_setting
+from .errors import Error, did_you_mean
 
-DIALOGUE = ("head", "replies_only", "speakers", "candidates", "choice_weight")
-LEARNING = ("batch_size", "context", "lr", "warmup", "weight_decay", "clip", "dropout", "seed", "optimizer", "lora",
-            "step_in_backward", "shortlist", "freeze", "quantize", "replay", *DIALOGUE)  # fmt: skip
-"""The settings that decide what is learned, and so cannot change within a run."""
-LENGTH = ("steps", "epochs", "minutes")
-PLANNED = ("micro_batch", "loss_chunk", "recompute")
-"""The settings that change only memory and speed, and that the planner chooses when they are left out."""
-_OFF_AT_ZERO = ("minutes", "context", "lora", "eval_every", "patience", "save_every", "recompute")
+Check = Callable[[Any], Any]
+Open = TypeVar("Open")
+"""The type of a setting that is left open: None in `Settings`, and none at all in `Resolved`."""
 
-CONTEXT = 256
-SHORTEST_CONTEXT = 32
-"""Records get a context that suits their length, down to this."""
+PRECISIONS = ("fp32", "bf16", "fp16")
+QUANTIZATIONS = ("int8", "nf4")
 
-_BATCH_SIZE = 8
-_LEAST_BATCHES = 4  # in an epoch: small data gets a smaller batch
-_CLIP = 1.0
-_LOSS_CHUNK = 512
-_LEARNING_RATES = {"adamw": 1e-4, "deflated": 2e-4, "adafactor": 3e-4, "lora": 3e-3}
-"""As measured in docs/memory.md and docs/training.md."""
-_SHORT_RUN = 150  # steps, up to which the deflated optimizer keeps its whole rate
-_FEW_PAGES = 8192  # tokens of prose; judged by benchmarks/scorecard.py
+_LEAST_MEMORY = 2**20  # bytes. A smaller number was surely meant in other units.
+_SIZE = re.compile(r"(?P<number>\d+\.?\d*|\.\d+)\s*(?:(?P<prefix>[kmgt])(?P<binary>i?))?b?")
+_POWERS = {None: 0, "k": 1, "m": 2, "g": 3, "t": 4}
+_NAMES_IN_TRANSFORMERS = {
+    "bf16": "precision",
+    "block_size": "context",
+    "eval_steps": "eval_every",
+    "fp16": "precision",
+    "gradient_accumulation_steps": "micro_batch",
+    "gradient_checkpointing": "recompute",
+    "learning_rate": "lr",
+    "load_in_4bit": "quantize",
+    "load_in_8bit": "quantize",
+    "max_grad_norm": "clip",
+    "max_length": "context",
+    "max_steps": "steps",
+    "num_train_epochs": "epochs",
+    "output_dir": "out",
+    "per_device_train_batch_size": "batch_size",
+    "save_steps": "save_every",
+}
 
-# A run takes one pass over large data, and a few over small.
-_MOST_STEPS = 2000
-_SMALL_DATA_STEPS = 60
-_SMALL_DATA_EPOCHS = 4
 
-# For a model from `new`, as measured in docs/inside.md.
-_UNTRAINED_LR_TIMES_WIDTH = 0.4
-_UNTRAINED_MOST_LR = 5e-3
-_UNTRAINED_BATCH_SIZE = 16
-_UNTRAINED_EPOCHS = 10
-_UNTRAINED_LEAST_STEPS = 200
+class _Wanted(Exception):
+    """Says what a value should have been."""
+
+
+def checked(name: str, value: Any, check: Check) -> Any:
+    """Return an argument's value as a plain Python type, or raise an error that says what is allowed."""
+    try:
+        return check(value)
+    except _Wanted as wanted:
+        raise Error(f"{name} must be {wanted}, not {value!r:.80}.") from None
+
+
+def _is_number(value: Any) -> bool:
+    return isinstance(value, Real) and not isinstance(value, bool)
+
+
+def whole(value: Any, least: int = 1, most: int | None = None) -> int:
+    if _is_number(value) and isinstance(value, Integral) and least <= int(value) <= (most or 2**63 - 1):
+        return int(value)
+    raise _Wanted(f"a whole number from {least} to {most:,}" if most else f"a whole number, {least} or more")
+
+
+def number(wanted: str, is_allowed: Callable[[float], bool]) -> Check:
+    """Make a check for a finite number. `wanted` says in words which are allowed."""
+
+    def check(value: Any) -> float:
+        if _is_number(value) and -math.inf < value < math.inf and is_allowed(value):
+            return float(value)
+        raise _Wanted(wanted)
+
+    return check
+
+
+natural = partial(whole, least=0)
+positive = number("a number above 0", lambda value: value > 0)
+not_negative = number("a number, 0 or more", lambda value: value >= 0)
+_fraction = number("a fraction, at least 0 and below 1", lambda value: 0 <= value < 1)
+
+
+def one_of(*choices: str) -> Check:
+    def check(value: Any) -> str:
+        if isinstance(value, str) and value in choices:
+            return value
+        raise _Wanted("one of " + ", ".join(map(repr, choices)))
+
+    return check
+
+
+def _flag(value: Any) -> bool:
+    if isinstance(value, bool):
+        return value
+    raise _Wanted("True or False")
+
+
+def _speakers(value: Any) -> tuple[str, ...]:
+    if isinstance(value, list | tuple) and len(value) in (0, 2) and all(isinstance(each, str) for each in value):
+        return tuple(value)
+    raise _Wanted("two strings, such as ('User: ', 'Bot: ')")
+
+
+def _validation(value: Any) -> object:
+    if not isinstance(value, Real):
+        return value  # data, which the readers check
+    if 0 <= float(value) < 1:
+        return float(value)
+    raise _Wanted("a fraction below 1, 0 for none, or data")
+
+
+def _prompt(value: Any) -> str | bool:
+    if isinstance(value, str | bool):
+        return value
+    raise _Wanted("a string, or False for no samples")
+
+
+def _memory(value: Any) -> int:
+    count = 0.0
+    if isinstance(value, Real):
+        count = float(value)
+    elif size := _SIZE.fullmatch(str(value).strip().lower()):
+        base = 1024 if size["binary"] else 1000
+        count = float(size["number"]) * base ** _POWERS[size["prefix"]]
+    if _LEAST_MEMORY <= count < math.inf:
+        return int(count)
+    raise _Wanted("a number of bytes, or a size such as '6GiB'")
+
+
+def _setting(check: Check, tags: str = "", default: object = None, off: object = 0) -> Any:
+    """Declare a setting. `off` is what training reads if it is left open and no default is chosen for it.
+
+    The tags are "length" (sets the run's length), "learning" (decides what is learned, so cannot change within a run),
+    "planned" (changes only memory and speed), "language" (only for language models) and "dialogues" (only for those).
+    """
+    return field(default=default, metadata={"check": check, "tags": tags.split(), "off": off})
 
 
 @dataclass(frozen=True)
-class Settings:
-    """docs/api.md explains each. None means chosen to suit the data or the machine."""
+class _Declared(Generic[Open]):
+    """docs/api.md explains each."""
 
-    steps: int | None = None
-    epochs: float | None = None
-    minutes: float | None = None
+    steps: int | Open = _setting(whole, "length")
+    epochs: float | Open = _setting(positive, "length")
+    minutes: float | Open = _setting(positive, "length")
 
-    batch_size: int | None = None
-    context: int | None = None
-    lr: float | None = None
-    warmup: float = 0.05
-    weight_decay: float = 0.01
-    clip: float | None = None
-    dropout: float = 0.0
-    seed: int = 0
-    optimizer: str | None = None
-    lora: int | None = None
-    step_in_backward: bool = False
-    shortlist: bool = False
-    freeze: str | None = None
-    quantize: str | None = None
-    replay: float = 0.0
+    batch_size: int | Open = _setting(whole, "learning")
+    context: int | Open = _setting(whole, "learning language")
+    lr: float | Open = _setting(positive, "learning")
+    warmup: float = _setting(_fraction, "learning", default=0.05)
+    weight_decay: float = _setting(not_negative, "learning", default=0.01)
+    clip: float | Open = _setting(not_negative, "learning")
+    dropout: float = _setting(_fraction, "learning language", default=0.0)
+    seed: int = _setting(natural, "learning", default=0)
+    optimizer: str | Open = _setting(one_of("adamw", "deflated", "adafactor"), "learning")
+    lora: int | Open = _setting(whole, "learning language")
+    step_in_backward: bool = _setting(_flag, "learning", default=False)
+    shortlist: bool = _setting(_flag, "learning language", default=False)
+    freeze: str | Open = _setting(one_of("embeddings"), "learning language", off="")
+    quantize: str | Open = _setting(one_of(*QUANTIZATIONS), "learning language", off="")
+    replay: float = _setting(_fraction, "learning language", default=0.0)
 
-    head: str = "lm"
-    replies_only: bool = True
-    speakers: tuple[str, ...] | None = None
-    candidates: int = 4
-    choice_weight: float = 1.0
+    head: str = _setting(one_of("lm", "double"), "learning language dialogues", default="lm")
+    replies_only: bool = _setting(_flag, "learning language dialogues", default=True)
+    speakers: tuple[str, ...] | None = _setting(_speakers, "learning language dialogues", off=None)
+    candidates: int = _setting(partial(whole, least=2), "learning language dialogues", default=4)
+    choice_weight: float = _setting(not_negative, "learning language dialogues", default=1.0)
 
-    validation: object = None
-    eval_every: int | None = None
-    patience: int | None = None
-    save_every: int | None = None
-    save_minutes: float = 5.0
-    prompt: str | bool = True
+    validation: object = _setting(_validation, off=None)
+    eval_every: int | Open = _setting(whole)
+    patience: int | Open = _setting(whole)
+    save_every: int | Open = _setting(whole)
+    save_minutes: float = _setting(positive, default=5.0)
+    prompt: str | bool = _setting(_prompt, "language", default=True)
 
-    workers: int | None = None
-    device: str | None = None
-    precision: str | None = None
-    memory: int | None = None
-    micro_batch: int | None = None
-    loss_chunk: int | None = None
-    recompute: int | None = None
+    workers: int | None = _setting(natural, off=None)
+    device: str | None = _setting(lambda value: value, off=None)  # the back ends know which there are
+    precision: str | Open = _setting(one_of(*PRECISIONS))
+    memory: int | None = _setting(_memory, off=None)
+    micro_batch: int | Open = _setting(whole, "planned")
+    loss_chunk: int | Open = _setting(whole, "planned language")
+    recompute: int | Open = _setting(natural, "planned language")
+
+
+_FIELDS = {each.name: each for each in fields(_Declared)}
+NAMES = tuple(_FIELDS)
+SWITCHES = tuple(name for name in NAMES if _FIELDS[name].metadata["check"] is _flag)
+
+
+def _tagged(tag: str) -> tuple[str, ...]:
+    return tuple(name for name in NAMES if tag in _FIELDS[name].metadata["tags"])
+
+
+LENGTH = _tagged("length")
+LEARNING = _tagged("learning")
+PLANNED = _tagged("planned")
+LANGUAGE = _tagged("language")
+DIALOGUE = _tagged("dialogues")
+
+
+def checked_setting(name: str, value: Any) -> Any:
+    return checked(name, value, _FIELDS[name].metadata["check"])
+
+
+@dataclass(frozen=True)
+class Settings(_Declared[None]):
+    """The settings as the user gave them. None means chosen to suit the model, the data or the machine."""
 
     @classmethod
     def of(cls, given: Mapping[str, Any]) -> "Settings":
         """Make settings from a user's keyword arguments, in which None stands for the default."""
-        names = [field.name for field in fields(cls)]
         for name in given:
-            if name not in names:
-                raise unknown_setting(name, names)
+            if name in _NAMES_IN_TRANSFORMERS:
+                raise Error(f"There is no setting {name!r}. Here it is {_NAMES_IN_TRANSFORMERS[name]!r}.")
+            if name not in NAMES:
+                hint = did_you_mean(name, [*NAMES, "out"]) or f" The settings are: {', '.join(NAMES)}"
+                raise Error(f"There is no setting {name!r}.{hint}")
         return cls(**{name: value for name, value in given.items() if value is not None})
 
     def __post_init__(self) -> None:
         for name, value in vars(self).items():
             if value is not None:
-                object.__setattr__(self, name, checked(name, value))
+                object.__setattr__(self, name, checked_setting(name, value))
         lengths = [name for name in LENGTH if getattr(self, name) is not None]
         if len(lengths) > 1:
             raise Error(f"{' and '.join(lengths)} each set the length of the run. Give just one.")
@@ -116,50 +234,20 @@ class Settings:
 
     def changed(self) -> dict[str, Any]:
         """Return the settings that differ from their defaults."""
-        defaults = {field.name: field.default for field in fields(self)}
         given = {name: value for name, value in vars(self).items() if value is not None}
+        defaults = {name: _FIELDS[name].default for name in given}
         return {name: value for name, value in given.items() if defaults[name] is None or value != defaults[name]}
+
+    def resolved(self, **chosen: Any) -> "Resolved":
+        """Return the settings with these choices made. Whatever else was left open is off."""
+        values = {name: _FIELDS[name].metadata["off"] if value is None else value for name, value in vars(self).items()}
+        values["validation"] = None  # which may hold the raw data
+        return Resolved(**values | chosen)
 
 
 @dataclass(frozen=True)
-class Resolved:
+class Resolved(_Declared[NoReturn]):
     """The settings with every choice made. 0 means off, or for `eval_every` a few times a run."""
-
-    steps: int
-    minutes: float
-
-    batch_size: int
-    context: int
-    lr: float
-    warmup: float
-    weight_decay: float
-    clip: float
-    dropout: float
-    seed: int
-    optimizer: str
-    lora: int
-    step_in_backward: bool
-    shortlist: bool
-    freeze: str
-    quantize: str
-    replay: float
-
-    head: str
-    replies_only: bool
-    speakers: tuple[str, ...] | None
-    candidates: int
-    choice_weight: float
-
-    eval_every: int
-    patience: int
-    save_every: int
-    save_minutes: float
-    prompt: str | bool
-
-    precision: str
-    micro_batch: int
-    loss_chunk: int
-    recompute: int
 
     @property
     def learning(self) -> dict[str, Any]:
@@ -168,13 +256,9 @@ class Resolved:
         return values | {name: values[name] or None for name in ("context", "lora", "freeze", "quantize")}
 
     @property
-    def planned(self) -> dict[str, int]:
-        return {name: getattr(self, name) for name in PLANNED}
-
-    @property
     def replayed_rows(self) -> int:
         """How many rows of a batch are replayed."""
-        return _replayed_rows(self.replay, self.batch_size)
+        return replayed_rows(self.replay, self.batch_size)
 
     @property
     def data_rows(self) -> int:
@@ -186,145 +270,13 @@ class Resolved:
         return not (self.lora or self.freeze)
 
 
-def resolve(given: Settings, examples: int, workers: int = 1, precisions: Sequence[str] = PRECISIONS) -> Resolved:
-    """Fill in what suits so many examples, on a device that has these `precisions`, its default first.
-
-    The planned settings get their plainest values, which the planner then replaces.
-    """
-    batch_size = _batch_size(given, examples, usual=_BATCH_SIZE)
-    steps = _steps(given, _epoch(examples, batch_size, given.replay))
-    usual_clip = 0.0 if given.step_in_backward else _CLIP
-    chosen: dict[str, Any] = {
-        "steps": steps,
-        "batch_size": batch_size,
-        "lr": given.lr or _usual_rate(given, steps),
-        "optimizer": _optimizer(given),
-        "clip": usual_clip if given.clip is None else given.clip,
-        "freeze": given.freeze or "",
-        "quantize": given.quantize or "",
-        "precision": _precision(given, precisions),
-        "micro_batch": given.micro_batch or math.ceil(batch_size / workers),
-        "loss_chunk": given.loss_chunk or _LOSS_CHUNK,
-    }
-    as_given = {field.name: getattr(given, field.name) for field in fields(Resolved)}
-    off: dict[str, Any] = {name: 0 for name in _OFF_AT_ZERO if as_given[name] is None}
-    resolved = Resolved(**(as_given | off | chosen))
-    if resolved.step_in_backward:
-        _check_step_in_backward(resolved, workers)
-    return resolved
-
-
-def for_untrained(given: Settings, width: int, examples: int) -> Settings:
-    """Give a model that has nothing to forget far larger steps, and many more of them."""
-    batch_size = _batch_size(given, examples, usual=_UNTRAINED_BATCH_SIZE)
-    lr = given.lr or min(_UNTRAINED_LR_TIMES_WIDTH / width, _UNTRAINED_MOST_LR)
-    if given.has_length:
-        return replace(given, batch_size=batch_size, lr=lr)
-    steps = max(_UNTRAINED_EPOCHS * _epoch(examples, batch_size, given.replay), _UNTRAINED_LEAST_STEPS)
-    return replace(given, batch_size=batch_size, lr=lr, steps=min(steps, _MOST_STEPS))
-
-
-def for_pretrained(given: Settings) -> Settings:
-    """Give a model that has something to forget the optimizer that forgets least. An adapter is too thin for it."""
-    return given if given.optimizer or given.lora else replace(given, optimizer="deflated")
-
-
-def for_prose(given: Settings, tokens: int, examples: int) -> Settings:
-    """Lower the default rate for a text that a run reads several times, and further for a few pages.
-
-    At the usual rate, a model learns such a text by heart and gets worse at more of it.
-    """
-    batch_size = _batch_size(given, examples, usual=_BATCH_SIZE)
-    epoch = _epoch(examples, batch_size, given.replay)
-    steps = _steps(given, epoch)
-    passes = 1 if given.minutes else min(max(steps / epoch, 1), _SMALL_DATA_EPOCHS)  # by the clock, they are not known
-    share = math.sqrt(min(1 / passes, tokens / _FEW_PAGES))
-    return replace(given, lr=given.lr or _rounded(share * _usual_rate(given, steps)))
-
-
-def _batch_size(given: Settings, examples: int, usual: int) -> int:
-    if given.batch_size:
-        return given.batch_size
-    if given.step_in_backward:
-        return 1
-    least = 2 if given.replay else 1
-    return max(least, min(usual, examples // _LEAST_BATCHES))
-
-
-def _epoch(examples: int, batch_size: int, replay: float) -> int:
-    """Return the steps that read the data once."""
-    data_rows = batch_size - _replayed_rows(replay, batch_size)
-    return math.ceil(examples / data_rows)
-
-
-def _replayed_rows(share: float, batch_size: int) -> int:
+def replayed_rows(share: float, batch_size: int) -> int:
+    """Return how many rows of a batch are replayed, for that share."""
     if not share:
         return 0
     if batch_size < 2:
         raise Error("replay needs a row of its own in each batch. Pass a batch_size of 2 or more.")
     return min(max(1, round(share * batch_size)), batch_size - 1)
-
-
-def _optimizer(given: Settings) -> str:
-    return given.optimizer or "adamw"
-
-
-def _usual_rate(given: Settings, steps: int) -> float:
-    """Return the optimizer's rate. The deflated one's falls to AdamW's in a long run, or the run would forget more."""
-    name = "lora" if given.lora else _optimizer(given)
-    rate = _LEARNING_RATES[name]
-    if name != "deflated" or steps <= _SHORT_RUN:
-        return rate
-    lowered = rate * math.sqrt(_SHORT_RUN / steps)
-    return _rounded(max(lowered, _LEARNING_RATES["adamw"]))
-
-
-def _rounded(rate: float) -> float:
-    return float(f"{rate:.2g}")
-
-
-def announce_unread(given: Settings, settings: Resolved, examples: int) -> None:
-    """Say so if a run of the default length will not read all of so many examples."""
-    epoch = _epoch(examples, settings.batch_size, settings.replay)
-    if settings.steps < epoch and not given.has_length:
-        percent = min(100 * settings.steps / epoch, 99)
-        notice(
-            f"By default a run takes {settings.steps:,} steps at most, which read {percent:.2g}% of this data. "
-            f"To read it all, in {epoch:,} steps, pass epochs=1."
-        )
-
-
-def _steps(given: Settings, epoch: int) -> int:
-    if given.epochs:
-        return math.ceil(given.epochs * epoch)
-    if given.steps or given.minutes:
-        return given.steps or 0
-    for_small_data = min(_SMALL_DATA_STEPS, _SMALL_DATA_EPOCHS * epoch)
-    return min(_MOST_STEPS, max(epoch, for_small_data))
-
-
-def _precision(given: Settings, offered: Sequence[str]) -> str:
-    if given.precision is None:
-        usual = offered[0]
-        return "fp32" if given.step_in_backward and usual == "fp16" else usual
-    if given.precision not in offered:
-        raise Error(f"This device has no {given.precision}. Pass precision='bf16', which needs no scaling.")
-    return given.precision
-
-
-def _check_step_in_backward(settings: Resolved, workers: int) -> None:
-    """Refuse what cannot be done when weights step inside the backward pass, where no whole gradient ever exists."""
-    if workers > 1:
-        conflict = f"add up the gradients of {workers} workers. Pass workers=1"
-    elif settings.micro_batch < settings.batch_size:
-        conflict = "accumulate over micro-batches. Lower batch_size in place of micro_batch"
-    elif settings.precision == "fp16":
-        conflict = "take back a step that overflows in fp16. Pass precision='bf16' or 'fp32'"
-    elif settings.clip:
-        conflict = "clip by the norm of all gradients. Leave `clip` out"
-    else:
-        return
-    raise Error(f"step_in_backward=True cannot {conflict}.")
 
 
 def as_arguments(settings: Mapping[str, object]) -> str:

@@ -2,6 +2,7 @@
 
 import os
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -18,6 +19,7 @@ from ..runtime.hardware.choice import choose_backend
 from ..settings import DIALOGUE, Resolved, Settings
 from ..training.defaults import for_these_rows, for_this_model
 from ..training.text_job import TextJob
+from .evaluation.forgetting import rows_to_replay
 from .language_model import LanguageModel
 from .model_source import find_model
 from .prepare import Prepared, is_small, prepare, preview
@@ -83,7 +85,8 @@ def finetune(
     description = Description.of(identity, given, job.settings, prepared.record()).continuing(stored, folder.path)
     first_row = preview(data, job.training, job.tokenizer)
     inputs = _inputs(model, data, prepared, job.settings)
-    return Trainer(job, folder, description, on_event, progress, inputs, first_row).run()
+    sample_replay = partial(rows_to_replay, job) if job.settings.replay else None
+    return Trainer(job, folder, description, on_event, progress, inputs, first_row, sample_replay).run()
 
 
 def _inputs(model: Name | LanguageModel | Run, data: Data, prepared: Prepared, settings: Resolved) -> Inputs:

@@ -4,7 +4,6 @@ import math
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from functools import partial
-from numbers import Integral
 from pathlib import Path
 from typing import Any
 
@@ -28,6 +27,7 @@ from ..model.base import CausalModel
 from ..model.folder import model_files, save_folder
 from ..model.grow import add_new_tokens
 from ..model.meta import shapes_of
+from ..settings import checked, whole
 from ..tokenizer import Tokenizer
 from .computing import computed
 from .sharing import Provenance, companions, destination, saved_dtype
@@ -66,7 +66,7 @@ class LanguageModel(Shown):
         `seed`. On a CPU, `precision="fp16"` is faster.
         """
         sampling = Sampling.of(options)
-        count = 1 if samples is None else _at_least_one(samples, "samples")
+        count = 1 if samples is None else checked("samples", samples, whole)
         given = sentences(prompt, "prompt")
         require_feasible(len(given) * count, sampling.max_new_tokens)
         prompts = []
@@ -206,7 +206,7 @@ class LanguageModel(Shown):
         options, so its defaults count for the others.
         """
         sampling = Sampling.of(options) if options else PLAIN
-        count = _at_least_one(k, "k")
+        count = checked("k", k, whole)
         ids = self.tokenizer.opened(self.tokenizer.encode(prompt)) or [self.tokenizer.start_id]
         with placed(self.module, device) as module:
             logits = inside.next_logits(module, self.tokenizer, ids)
@@ -269,7 +269,7 @@ class LanguageModel(Shown):
         turns, sampling = reply_options(self.module.config, self.tokenizer, thinking, options)
         if not isinstance(message, str):
             raise Error(f"A message is one string, not {type(message).__name__}.")
-        best_of = _at_least_one(best_of, "best_of")
+        best_of = checked("best_of", best_of, whole)
         require_feasible(best_of, min(sampling.max_new_tokens, self.module.window))
         if best_of > 1:
             self._warn_if_unfit_to_rank()
@@ -319,12 +319,6 @@ class LanguageModel(Shown):
         if self.module.ranking_head is not None:
             rows.append(("heads", "language and ranking"))
         return Card(f"LanguageModel: {self.name}", rows)
-
-
-def _at_least_one(count: object, name: str) -> int:
-    if not isinstance(count, Integral) or int(count) < 1:
-        raise Error(f"{name} must be a whole number, 1 or more, not {count!r}.")
-    return int(count)
 
 
 def _checked_choices(choices: Sequence[str], options: dict[str, Any]) -> list[str]:

@@ -14,7 +14,7 @@ from ..model.hub import HubModel, fetch, local_folder
 from ..model.reading import load_for_use
 from ..runs.checkpoints import Checkpoint
 from ..runs.folder import RunFolder, is_run_folder
-from ..setting_checks import checked
+from ..settings import checked_setting
 from ..tokenizer import Tokenizer
 from ..tokenizer.files import DEFINITION, VOCABULARIES
 from .language_model import LanguageModel
@@ -31,7 +31,7 @@ def load(
     `revision` is a branch, a tag or a commit on the Hub, and `subfolder` the model's place within the whole.
     `quantize="int8"` or `"nf4"` rounds the matrices to so many bits as they are read.
     """
-    bits = "" if quantize is None else checked("quantize", quantize)
+    bits = "" if quantize is None else checked_setting("quantize", quantize)
     for what, value in (("revision", revision), ("subfolder", subfolder)):
         if not isinstance(value, str | None):
             raise Error(f"{what} must be a string, not {value!r:.80}.")

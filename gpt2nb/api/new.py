@@ -3,7 +3,7 @@
 import math
 import os
 from dataclasses import replace
-from numbers import Integral
+from functools import partial
 from pathlib import Path
 
 from ..data import vocabulary as vocabularies
@@ -15,11 +15,11 @@ from ..model.gpt2 import GPT2
 from ..model.hub import fetch
 from ..model.meta import meta_model
 from ..runtime.hardware.host import inspect_host
+from ..settings import checked, natural, whole
 from ..tokenizer import Tokenizer
 from .language_model import LanguageModel
 
 _LARGEST_VOCABULARY = 2**20
-_LARGEST_SEED = 2**63 - 1
 
 
 @stoppable()
@@ -39,13 +39,13 @@ def new(
     which alone needs a download. `context` is the most tokens that the model reads at once.
     """
     config = Config(
-        n_layer=_whole(layers, "layers", 1, LARGEST["n_layer"]),
-        n_embd=_whole(width, "width", 1, LARGEST["n_embd"]),
-        n_head=_whole(heads, "heads", 1, LARGEST["n_head"]),
-        n_positions=_whole(context, "context", 2, LARGEST["n_positions"]),
+        n_layer=checked("layers", layers, partial(whole, most=LARGEST["n_layer"])),
+        n_embd=checked("width", width, partial(whole, most=LARGEST["n_embd"])),
+        n_head=checked("heads", heads, partial(whole, most=LARGEST["n_head"])),
+        n_positions=checked("context", context, partial(whole, least=2, most=LARGEST["n_positions"])),
         untrained=True,
     )
-    seed = _whole(seed, "seed", 0, _LARGEST_SEED)
+    seed = checked("seed", seed, natural)
     if width % heads:
         nearest = math.ceil(width / heads) * heads
         raise Error(f"The heads share the width equally, but {heads} does not divide {width}. Try width={nearest}.")
@@ -66,11 +66,5 @@ def _tokenizer(source: object, vocabulary: object) -> Tokenizer:
         return Tokenizer.from_folder(fetch("gpt2", weights=False))
     if vocabulary == "characters":
         return vocabularies.of_characters(data)
-    return vocabularies.learned(data, _whole(vocabulary, "vocabulary", vocabularies.SMALLEST, _LARGEST_VOCABULARY))
-
-
-def _whole(value: object, name: str, least: int, most: int) -> int:
-    """Return the argument `name` as an int, or raise an error if it is not a whole number in the range."""
-    if isinstance(value, bool) or not isinstance(value, Integral) or not least <= int(value) <= most:
-        raise Error(f"{name} must be a whole number from {least} to {most:,}, not {value!r:.80}.")
-    return int(value)
+    allowed = partial(whole, least=vocabularies.SMALLEST, most=_LARGEST_VOCABULARY)
+    return vocabularies.learned(data, checked("vocabulary", vocabulary, allowed))

@@ -30,8 +30,9 @@ from ..runs import format1
 from ..runs.description import Description
 from ..runs.folder import RunFolder
 from ..runs.held_out import MOST_DIALOGUES, MOST_TOKENS, HeldOut, exchanges
-from ..settings import CONTEXT, SHORTEST_CONTEXT, Settings
+from ..settings import Settings
 from ..tokenizer import Tokenizer
+from ..training.defaults import CONTEXT, SHORTEST_CONTEXT
 from ..widgets.progress import tokenizing
 from .model_source import ModelSource
 

@@ -8,7 +8,7 @@ from torch import nn
 from ..errors import STOPPED_BEFORE_TRAINING, Error, notice, stoppable
 from ..files import Name
 from ..runs.description import Description
-from ..settings import resolve
+from ..training.defaults import resolve
 from ..training.identity import identify, made_optimizer
 from ..training.module_job import Collate, ModuleJob, Schedule, module_job
 from ..training.objectives import Loss, Metrics

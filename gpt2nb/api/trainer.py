@@ -23,19 +23,20 @@ from ..runtime.failures import FolderLost
 from ..runtime.launch import on_rank_zero, run_on
 from ..runtime.stopping import stopping_gently
 from ..runtime.worker import own_random_state
-from ..settings import Resolved, Settings, announce_unread, as_arguments
+from ..settings import Resolved, Settings, as_arguments
+from ..training.defaults import announce_unread
 from ..training.job import Job, MemoryUse
 from ..training.loop import StartingPoint, run_job
-from ..training.module_job import ModuleJob
-from ..training.text_job import TextJob
 from ..widgets.progress import show, show_finished, watching
 from ..widgets.view import Subject
-from .evaluation.forgetting import rows_to_replay
 from .loading import load
 from .recorder import EventRecorder, OnEvent
 from .run import Inputs, Run
 
 T = TypeVar("T")
+
+SampleReplay = Callable[[RunFolder, bool], list[list[int]]]
+"""Gives the rows to replay, for a run's folder and whether that run is resumed."""
 
 
 def find_run(
@@ -61,6 +62,7 @@ class Trainer:
         progress: bool,
         inputs: Inputs | None = None,
         preview: Shown | None = None,
+        sample_replay: SampleReplay | None = None,
     ) -> None:
         if job.settings.patience and not job.validation:
             raise Error("patience needs a validation loss, and there is no validation data. Leave one of them out.")
@@ -72,7 +74,7 @@ class Trainer:
         self.shown = progress and self.backend.leads
         self.inputs = inputs
         self.preview = preview
-        self.module = job.module if isinstance(job, ModuleJob) else None
+        self.sample_replay = sample_replay
         self.was_rescued = False  # whether the last checkpoint had to go to another folder
 
     def run(self) -> Run:
@@ -90,14 +92,14 @@ class Trainer:
                 except KeyboardInterrupt:
                     raise Interrupted(self.what_was_kept()) from None
         self.recorder.raise_callback_error()
-        return Run(self.folder, self.description, self.recorder.events, load, self.module, state.step, self.inputs)
+        return Run(self.folder, self.description, self.recorder.events, load, self.job.module, state.step, self.inputs)
 
     # Training
 
     def train(self, checkpoint: Checkpoint | None) -> None:
         """Run the workers. If memory runs out or their folder is lost, run them again from the last checkpoint."""
-        if isinstance(self.job, TextJob) and self.job.settings.replay:
-            self.add_replay(self.job, checkpoint)
+        if self.sample_replay:
+            self.add_replay(self.sample_replay, checkpoint)
         plans = planned_jobs(self.job, self.description.plan)  # the fastest that should fit, then ever leaner ones
         job = self.take_first_plan(plans)
         retention = self.on_rank_zero(
@@ -129,10 +131,10 @@ class Trainer:
                     self.folder.write_history(self.recorder.events)
                     return
 
-    def add_replay(self, job: TextJob, checkpoint: Checkpoint | None) -> None:
+    def add_replay(self, sample: SampleReplay, checkpoint: Checkpoint | None) -> None:
         self.on_rank_zero(lambda: self.folder.describe(self.description))  # a folder without one is not ours
-        replayed = self.on_rank_zero(lambda: rows_to_replay(job, self.folder, is_resumed=checkpoint is not None))
-        self.job = replace(job, replayed=replayed)
+        replayed = self.on_rank_zero(lambda: sample(self.folder, checkpoint is not None))
+        self.job = replace(self.job, replayed=replayed)
 
     def take_first_plan(self, plans: Iterator[Job]) -> Job:
         """Take the first of the planned jobs. Under torchrun, rank 0 plans, and sends the others what it chose."""
@@ -276,7 +278,7 @@ class Trainer:
         again = "Run the cell again"
         if self.was_rescued or self.description.identity.doubt:  # the same call would not find the folder
             again += f" with out={out}"
-        arguments = out if self.module is None else f"{out}, module"
+        arguments = out if self.job.module is None else f"{out}, module"
         return f"Stopped, and saved up to step {steps[0]:,}. {again} to go on, or use gpt2nb.open_run({arguments})."
 
     def warn_if_no_better(self) -> None:

@@ -1,29 +1,28 @@
 """Choosing the next token. It runs on the CPU, so that a seed means the same on every device."""
 
-import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, fields
-from numbers import Integral, Real
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from ..errors import Error, did_you_mean
+from ..settings import Check, checked, natural, number, one_of, whole
 
-_WHOLE = (Integral, 0, math.inf, "a whole number, 0 or more")
-_RANGES: dict[str, tuple[type, float, float, str]] = {
-    "max_new_tokens": _WHOLE,
-    "min_new_tokens": _WHOLE,
-    "no_repeat_ngram_size": _WHOLE,
-    "min_p": (Real, 0, 1, "from 0 to 1"),
-    "top_k": _WHOLE,
-    "seed": _WHOLE,
-    "temperature": (Real, 0, 1e9, "a number, 0 for greedy or more"),
-    "top_p": (Real, 1e-9, 1, "above 0 and at most 1"),
-    "repetition_penalty": (Real, 1e-9, 1e9, "a number above 0, where 1 is none"),
+_CHECKS: dict[str, Check] = {
+    "max_new_tokens": natural,
+    "min_new_tokens": natural,
+    "no_repeat_ngram_size": natural,
+    "min_p": number("from 0 to 1", lambda value: 0 <= value <= 1),
+    "top_k": natural,
+    "seed": partial(whole, least=0, most=2**128),
+    "temperature": number("a number, 0 for greedy or more", lambda value: 0 <= value <= 1e9),
+    "top_p": number("above 0 and at most 1", lambda value: 1e-9 <= value <= 1),
+    "repetition_penalty": number("a number above 0, where 1 is none", lambda value: 1e-9 <= value <= 1e9),
+    "precision": one_of("fp32", "fp16"),
 }
-"""Each numeric option's type, its least and greatest values, and the same in words."""
 _COLDEST = 1e-30  # the least temperature to divide by
 
 
@@ -61,14 +60,9 @@ class Sampling:
         return sampling
 
     def __post_init__(self) -> None:
-        for name, (kind, least, most, wanted) in _RANGES.items():
-            value: Any = getattr(self, name)
-            if value is not None and not (isinstance(value, kind) and least <= value <= most):  # type: ignore[operator]
-                raise Error(f"{name} must be {wanted}, not {value!r}.")
-        if self.precision not in ("fp32", "fp16"):
-            raise Error(
-                f"precision must be 'fp32', which is exact, or 'fp16', which is faster, not {self.precision!r}."
-            )
+        for name, check in _CHECKS.items():
+            if getattr(self, name) is not None:
+                checked(name, getattr(self, name), check)
         if not all(isinstance(each, str) and each for each in self.stops):
             raise Error(f"stop must be a string that is not empty, or a list of them, not {self.stop!r}.")
 

@@ -11,7 +11,6 @@ from ..runtime.launch import run_on
 from ..runtime.tpu_free import TpuFree
 from ..runtime.worker import Worker, own_random_state
 from ..training.job import Job
-from ..training.module_job import ModuleJob
 from ..training.objectives import Loss
 from ..training.step import Stepper
 from .forecast.naive import attention_kernel
@@ -41,7 +40,7 @@ def profile(
     if "machine" in settings:
         raise Error("profile measures this machine. For another one, forecast with gpt2nb.plan(model, machine=...).")
     job = job_for(model, dataset, loss, None, naive, settings)
-    if isinstance(job, ModuleJob) and not job.given.memory:  # as in `train`, so a module need not be traceable
+    if not job.is_traced:  # as in `train`, so a module need not be traceable
         return _profile_module(job)
     return measure(Plan.of(job))
 
@@ -50,7 +49,7 @@ def measure(plan: Plan) -> Profile:
     """Profile the job of a plan that fits."""
     plan.require_fit()
     job = plan.job
-    if isinstance(job, ModuleJob):
+    if job.module is not None:
         return _profile_module(job)
     in_this_process = job.backend.inline and job.backend.name == "eager"
     found = TpuFree(_profile)(job) if in_this_process else _profile(job)
@@ -63,8 +62,8 @@ def measure(plan: Plan) -> Profile:
     return found
 
 
-def _profile_module(job: ModuleJob) -> Profile:
-    if any(weight.is_meta for weight in job.module.parameters()):
+def _profile_module(job: Job) -> Profile:
+    if job.module is not None and any(weight.is_meta for weight in job.module.parameters()):
         raise Error("A module on the 'meta' device has no weights to run. Forecast it with gpt2nb.plan.")
     has_own_allocator = job.backend.uses_host_allocator and not job.backend.inline
     memory = replace(job.memory, keep_freed=False if has_own_allocator else None)
@@ -84,7 +83,7 @@ def stepper_of(worker: Worker, job: Job) -> Stepper:
     """Build the job's model and optimizer, ready for a first step."""
     with returning_freed_memory(then_keep=job.memory.keep_freed):
         model = job.build(worker, None)
-        stepper = Stepper(worker, model.objective, job.settings, model.make_optimizer)
+        stepper = Stepper(worker, model.objective, job.settings, job.make_optimizer)
     worker.sync()
     return stepper
 
@@ -95,8 +94,8 @@ def _profile_steps(worker: Worker, job: Job) -> Profile:
     examples = job.training
     rows = range(job.settings.batch_size)
     grouping: Callable[[str], str] = block_of
-    if isinstance(job, ModuleJob):
-        examples = LargestFirst.of(job.training)
+    if job.items:
+        examples = LargestFirst.of(job.items)
         rows = rows[: len(examples)]
         grouping = child_of(stepper.objective.module)
 

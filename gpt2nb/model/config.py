@@ -7,7 +7,7 @@ from typing import Any, TypeVar
 
 from ..errors import Error
 from ..files import MALFORMED, damaged
-from ..setting_checks import QUANTIZATIONS
+from ..settings import QUANTIZATIONS
 from ..tokenizer import Tokenizer
 
 FORMAT = 1

@@ -1,11 +1,38 @@
-"""The settings of a language model's job. `finetune`, `plan` and `profile` all resolve them here."""
+"""The defaults: what the settings that were left open become, for `finetune`, `train`, `plan` and `profile` alike."""
 
+import math
+from collections.abc import Sequence
 from dataclasses import replace
 
-from ..errors import Error
+from ..errors import Error, notice
 from ..model.config import Config
 from ..runtime.backends import Backend
-from ..settings import Resolved, Settings, for_pretrained, for_prose, for_untrained, resolve
+from ..settings import PRECISIONS, Resolved, Settings, replayed_rows
+
+CONTEXT = 256
+SHORTEST_CONTEXT = 32
+"""Records get a context that suits their length, down to this."""
+
+_BATCH_SIZE = 8
+_LEAST_BATCHES = 4  # in an epoch: small data gets a smaller batch
+_CLIP = 1.0
+_LOSS_CHUNK = 512
+_LEARNING_RATES = {"adamw": 1e-4, "deflated": 2e-4, "adafactor": 3e-4, "lora": 3e-3}
+"""As measured in docs/memory.md and docs/training.md."""
+_SHORT_RUN = 150  # steps, up to which the deflated optimizer keeps its whole rate
+_FEW_PAGES = 8192  # tokens of prose; judged by benchmarks/scorecard.py
+
+# A run takes one pass over large data, and a few over small.
+_MOST_STEPS = 2000
+_SMALL_DATA_STEPS = 60
+_SMALL_DATA_EPOCHS = 4
+
+# For a model from `new`, as measured in docs/inside.md.
+_UNTRAINED_LR_TIMES_WIDTH = 0.4
+_UNTRAINED_MOST_LR = 5e-3
+_UNTRAINED_BATCH_SIZE = 16
+_UNTRAINED_EPOCHS = 10
+_UNTRAINED_LEAST_STEPS = 200
 
 
 def for_this_model(wanted: Settings, config: Config) -> Settings:
@@ -45,3 +72,131 @@ def _with_quantize(wanted: Settings, config: Config) -> Settings:
     if quantize and not wanted.lora:
         raise Error(f"Weights in {quantize} cannot learn, but an adapter on top of them can. Pass lora=16 as well.")
     return replace(wanted, quantize=quantize)
+
+
+def resolve(given: Settings, examples: int, workers: int = 1, precisions: Sequence[str] = PRECISIONS) -> Resolved:
+    """Fill in what suits so many examples, on a device that has these `precisions`, its default first.
+
+    The planned settings get their plainest values, which the planner then replaces.
+    """
+    batch_size = _batch_size(given, examples, usual=_BATCH_SIZE)
+    steps = _steps(given, _epoch(examples, batch_size, given.replay))
+    usual_clip = 0.0 if given.step_in_backward else _CLIP
+    resolved = given.resolved(
+        steps=steps,
+        batch_size=batch_size,
+        lr=given.lr or _usual_rate(given, steps),
+        optimizer=_optimizer(given),
+        clip=usual_clip if given.clip is None else given.clip,
+        precision=_precision(given, precisions),
+        micro_batch=given.micro_batch or math.ceil(batch_size / workers),
+        loss_chunk=given.loss_chunk or _LOSS_CHUNK,
+    )
+    if resolved.step_in_backward:
+        _check_step_in_backward(resolved, workers)
+    return resolved
+
+
+def for_untrained(given: Settings, width: int, examples: int) -> Settings:
+    """Give a model that has nothing to forget far larger steps, and many more of them."""
+    batch_size = _batch_size(given, examples, usual=_UNTRAINED_BATCH_SIZE)
+    lr = given.lr or min(_UNTRAINED_LR_TIMES_WIDTH / width, _UNTRAINED_MOST_LR)
+    if given.has_length:
+        return replace(given, batch_size=batch_size, lr=lr)
+    steps = max(_UNTRAINED_EPOCHS * _epoch(examples, batch_size, given.replay), _UNTRAINED_LEAST_STEPS)
+    return replace(given, batch_size=batch_size, lr=lr, steps=min(steps, _MOST_STEPS))
+
+
+def for_pretrained(given: Settings) -> Settings:
+    """Give a model that has something to forget the optimizer that forgets least. An adapter is too thin for it."""
+    return given if given.optimizer or given.lora else replace(given, optimizer="deflated")
+
+
+def for_prose(given: Settings, tokens: int, examples: int) -> Settings:
+    """Lower the default rate for a text that a run reads several times, and further for a few pages.
+
+    At the usual rate, a model learns such a text by heart and gets worse at more of it.
+    """
+    batch_size = _batch_size(given, examples, usual=_BATCH_SIZE)
+    epoch = _epoch(examples, batch_size, given.replay)
+    steps = _steps(given, epoch)
+    passes = 1 if given.minutes else min(max(steps / epoch, 1), _SMALL_DATA_EPOCHS)  # by the clock, they are not known
+    share = math.sqrt(min(1 / passes, tokens / _FEW_PAGES))
+    return replace(given, lr=given.lr or _rounded(share * _usual_rate(given, steps)))
+
+
+def _batch_size(given: Settings, examples: int, usual: int) -> int:
+    if given.batch_size:
+        return given.batch_size
+    if given.step_in_backward:
+        return 1
+    least = 2 if given.replay else 1
+    return max(least, min(usual, examples // _LEAST_BATCHES))
+
+
+def _epoch(examples: int, batch_size: int, replay: float) -> int:
+    """Return the steps that read the data once."""
+    data_rows = batch_size - replayed_rows(replay, batch_size)
+    return math.ceil(examples / data_rows)
+
+
+def _optimizer(given: Settings) -> str:
+    return given.optimizer or "adamw"
+
+
+def _usual_rate(given: Settings, steps: int) -> float:
+    """Return the optimizer's rate. The deflated one's falls to AdamW's in a long run, or the run would forget more."""
+    name = "lora" if given.lora else _optimizer(given)
+    rate = _LEARNING_RATES[name]
+    if name != "deflated" or steps <= _SHORT_RUN:
+        return rate
+    lowered = rate * math.sqrt(_SHORT_RUN / steps)
+    return _rounded(max(lowered, _LEARNING_RATES["adamw"]))
+
+
+def _rounded(rate: float) -> float:
+    return float(f"{rate:.2g}")
+
+
+def announce_unread(given: Settings, settings: Resolved, examples: int) -> None:
+    """Say so if a run of the default length will not read all of so many examples."""
+    epoch = _epoch(examples, settings.batch_size, settings.replay)
+    if settings.steps < epoch and not given.has_length:
+        percent = min(100 * settings.steps / epoch, 99)
+        notice(
+            f"By default a run takes {settings.steps:,} steps at most, which read {percent:.2g}% of this data. "
+            f"To read it all, in {epoch:,} steps, pass epochs=1."
+        )
+
+
+def _steps(given: Settings, epoch: int) -> int:
+    if given.epochs:
+        return math.ceil(given.epochs * epoch)
+    if given.steps or given.minutes:
+        return given.steps or 0
+    for_small_data = min(_SMALL_DATA_STEPS, _SMALL_DATA_EPOCHS * epoch)
+    return min(_MOST_STEPS, max(epoch, for_small_data))
+
+
+def _precision(given: Settings, offered: Sequence[str]) -> str:
+    if given.precision is None:
+        usual = offered[0]
+        return "fp32" if given.step_in_backward and usual == "fp16" else usual
+    if given.precision not in offered:
+        raise Error(f"This device has no {given.precision}. Pass precision='bf16', which needs no scaling.")
+    return given.precision
+
+
+def _check_step_in_backward(settings: Resolved, workers: int) -> None:
+    """Refuse what cannot be done when weights step inside the backward pass, where no whole gradient ever exists."""
+    if workers > 1:
+        conflict = f"add up the gradients of {workers} workers. Pass workers=1"
+    elif settings.micro_batch < settings.batch_size:
+        conflict = "accumulate over micro-batches. Lower batch_size in place of micro_batch"
+    elif settings.precision == "fp16":
+        conflict = "take back a step that overflows in fp16. Pass precision='bf16' or 'fp32'"
+    elif settings.clip:
+        conflict = "clip by the norm of all gradients. Leave `clip` out"
+    else:
+        return
+    raise Error(f"step_in_backward=True cannot {conflict}.")

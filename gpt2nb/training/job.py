@@ -1,26 +1,32 @@
 """A `Job`: the model, data and settings of one `finetune` or `train` call. `plan` and `profile` make one too.
 
-There are two kinds. `TextJob` trains a language model on tokens, and `ModuleJob` any module with the user's own loss.
+`TextJob` trains a language model on tokens, and `ModuleJob` any module. Other code asks a job for what it needs, and
+never which of them it is. What is adapted and what is minimised are parts that either holds.
 """
 
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from contextlib import AbstractContextManager
-from dataclasses import dataclass, replace
-from typing import NamedTuple, TypeVar
+from dataclasses import dataclass, field, replace
+from typing import Any, ClassVar, NamedTuple, TypeVar
 
-from ..batching.batches import Examples
+from torch import nn
+
+from ..batching.batches import DatasetExamples, Examples
 from ..errors import Error
 from ..events import Event
 from ..files import Content
+from ..model.config import Config
+from ..model.lora import add_lora, freeze_embeddings
+from ..model.state import has_batch_norm
 from ..runs.checkpoints import Checkpoint, Score
 from ..runs.disks import Sizes
 from ..runs.state import TrainState
 from ..runtime.backends import Backend
 from ..runtime.worker import Worker
-from ..settings import Resolved, Settings
-from .objectives import Objective
+from ..settings import PLANNED, Resolved, Settings
+from .objectives import MakeObjective, Objective
 from .optimizers import MakeOptimizer
 from .schedule import lr_factor
 
@@ -30,6 +36,37 @@ J = TypeVar("J", bound="Job")
 class Sample(NamedTuple):
     prompt: str
     text: str
+
+
+class Adaptation(NamedTuple):
+    """Which of a model's weights learn, and in how many bits the others are held."""
+
+    settings: Resolved
+    frozen: Collection[str] = ()
+    """The names of the weights that the user does not want trained. They get no adapter."""
+
+    def held(self, config: Config) -> Config:
+        """Return the config of the model as training holds it: in fp32 or, under LoRA, in as few bits as it may."""
+        if not self.settings.lora:
+            return config.wide()
+        return replace(config, quantize=self.settings.quantize or config.quantize)
+
+    def apply(self, module: Any) -> None:
+        """Add the adapters to `module`, or freeze a part of it."""
+        if self.settings.lora:
+            add_lora(module, self.settings.lora, self.settings.seed, self.frozen)
+        elif self.settings.freeze:
+            freeze_embeddings(module)
+
+
+class Architecture(NamedTuple):
+    """The sizes of a stack of blocks that reads rows of tokens. Its step can be forecast from them alone."""
+
+    config: Config
+    held: Config
+    """The same, as training holds it."""
+    width: int
+    """The tokens in the longest row."""
 
 
 @dataclass(frozen=True)
@@ -54,12 +91,15 @@ class ModelInTraining:
     base_files: Callable[[], dict[str, Content]] = dict
     """Gives the files that every checkpoint needs and none changes: the frozen model under LoRA."""
     sample: Callable[[], Sample | None] = lambda: None
-    make_optimizer: MakeOptimizer | None = None
-    """Makes the user's own optimizer. None means the one that the settings name."""
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
 class Job(ABC):
+    call: ClassVar[str]
+    """The public call that makes it."""
+    refused: ClassVar[tuple[str, ...]] = ()
+    """The settings that it has no use for."""
+
     name: str
     """The model's short name."""
     backend: Backend
@@ -68,6 +108,15 @@ class Job(ABC):
     settings: Resolved
     training: Examples
     validation: Examples | None = None
+    replayed: list[list[int]] = field(default_factory=list)
+    """The ids of rows that the starting model wrote."""
+    module: nn.Module | None = None
+    """The user's own module, if that is what is trained."""
+    frozen: frozenset[str] = frozenset()
+    """The names of the weights that the user does not want trained."""
+    objective: MakeObjective
+    make_optimizer: MakeOptimizer | None = None
+    """Makes the user's own optimizer. None means the one that the settings name."""
     memory: MemoryUse = MemoryUse()
     naive_options: frozenset[str] = frozenset()
     """Those of the naive recipe that it has. A real run has none."""
@@ -83,9 +132,32 @@ class Job(ABC):
         """Return the bytes of the weights and the optimizer's state."""
 
     @property
-    @abstractmethod
+    def adaptation(self) -> Adaptation:
+        return Adaptation(self.settings, self.frozen)
+
+    @property
+    def architecture(self) -> Architecture | None:
+        """The model's sizes, if they are all that a forecast needs. Otherwise the user's `module` must be traced."""
+        return None
+
+    @property
+    def items(self) -> DatasetExamples | None:
+        """The user's own items, if the batches are made of those."""
+        return None
+
+    @property
+    def is_traced(self) -> bool:
+        """Whether it is planned by a forecast. Tracing a module runs the user's code, so that takes a budget."""
+        return bool(self.architecture or self.given.memory)
+
+    @property
+    def has_batch_norm(self) -> bool:
+        return self.module is not None and has_batch_norm(self.module)
+
+    @property
     def planned(self) -> dict[str, int]:
-        """The settings that the planner chooses for this kind of job, with their values."""
+        """The settings that the planner chooses for this job, with their values."""
+        return {name: getattr(self.settings, name) for name in PLANNED if name not in self.refused}
 
     def batch_of(self, rows: list[int], step: int) -> tuple[Examples, list[int]]:
         """Return what a step trains on, given the `rows` of the data whose turn it is."""
@@ -115,3 +187,9 @@ class Job(ABC):
     def learning_rate(self, state: TrainState) -> float:
         """Return the rate for the step that follows `state`."""
         return self.settings.lr * lr_factor(state, self.settings.warmup)
+
+
+def ready_to_train(worker: Worker, module: nn.Module, adaptation: Adaptation, objective: MakeObjective) -> Objective:
+    """Adapt `module`, move it to the worker's device, and return its loss."""
+    adaptation.apply(module)
+    return objective(worker, worker.move(module), adaptation.settings)

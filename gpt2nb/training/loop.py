@@ -61,7 +61,7 @@ class Loop:
         self.history = list(start.history)
 
         self.model = job.build(worker, start.checkpoint)
-        self.stepper = Stepper(worker, self.model.objective, self.settings, self.model.make_optimizer)
+        self.stepper = Stepper(worker, self.model.objective, self.settings, job.make_optimizer)
         if start.checkpoint:
             self.stepper.update.restore(start.checkpoint)
         worker.sync()

@@ -1,7 +1,7 @@
 """The job of `train`: any module, dataset and loss, checked and split."""
 
 from collections.abc import Callable, Iterator, Sized
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
 
@@ -23,16 +23,15 @@ from ..runtime.hardware.choice import choose_backend
 from ..runtime.hardware.machine import Runtime
 from ..runtime.placement import copy_on_cpu
 from ..runtime.worker import Worker, own_random_state
-from ..settings import DIALOGUE, Settings, resolve
-from .job import Job, ModelInTraining
+from ..settings import LANGUAGE, Settings
+from .defaults import resolve
+from .job import Job, ModelInTraining, ready_to_train
 from .objectives import Loss, Metrics, UserLoss
-from .optimizers import OPTIMIZERS, MakeOptimizer, TorchOptimizerOf, UsersOptimizer
+from .optimizers import OPTIMIZERS, TorchOptimizerOf, UsersOptimizer
 
 Collate = Callable[[list[Any]], object]
 Schedule = Callable[[float], float]
 
-_ONLY_FINETUNE = ("context", "dropout", "lora", "quantize", "shortlist", "freeze", "prompt", "loss_chunk", "recompute",
-                  "replay", *DIALOGUE)  # fmt: skip
 _MOST_HELD_OUT = 512  # items
 _LEAST_TO_SPLIT = 10  # items
 _FLOAT_BYTES = 4
@@ -40,9 +39,12 @@ _FLOAT_BYTES = 4
 
 @dataclass(frozen=True, kw_only=True, eq=False)
 class ModuleJob(Job):
+    call = "train"
+    refused = LANGUAGE
+
     training: DatasetExamples
     validation: DatasetExamples | None = None
-    module: nn.Module
+    module: nn.Module = field()
     loss: Loss
     metrics: Metrics | None = None
     optimizer: TorchOptimizerOf | None = None
@@ -58,19 +60,15 @@ class ModuleJob(Job):
         return self.training.collate
 
     @property
-    def planned(self) -> dict[str, int]:
-        return {"micro_batch": self.settings.micro_batch}  # of the user's module, only the batch can be cut up
-
-    @property
-    def make_optimizer(self) -> MakeOptimizer | None:
-        return partial(UsersOptimizer, self.optimizer) if self.optimizer else None
+    def items(self) -> DatasetExamples:
+        return self.training
 
     def build(self, worker: Worker, checkpoint: Checkpoint | None) -> ModelInTraining:
         module = copy_on_cpu(self.module) if worker.in_caller else self.module
         if checkpoint:
             weights.restore_module(checkpoint, module)
-        objective = UserLoss(worker.move(module), self.loss, self.metrics)
-        return ModelInTraining(objective, partial(weights.module_files, module), make_optimizer=self.make_optimizer)
+        objective = ready_to_train(worker, module, self.adaptation, self.objective)
+        return ModelInTraining(objective, partial(weights.module_files, module))
 
     def checkpoint_sizes(self) -> Sizes:
         copies = 2 if has_own_format(self.module) else 1
@@ -125,7 +123,9 @@ def module_job(
         loss=loss,
         metrics=metrics,
         best=best,
+        objective=partial(UserLoss, loss, metrics),
         optimizer=own_optimizer,
+        make_optimizer=partial(UsersOptimizer, own_optimizer) if own_optimizer else None,
         schedule=schedule,
     )
 
@@ -205,7 +205,7 @@ def _check_best(best: object, metrics: Metrics | None) -> None:
 def _check_settings(given: Settings, own_optimizer: TorchOptimizerOf | None, schedule: Schedule | None) -> None:
     """Refuse a setting that would have no effect."""
     for name in given.changed():
-        if name in _ONLY_FINETUNE:
+        if name in ModuleJob.refused:
             raise Error(f"{name} is a setting of finetune. train leaves what happens inside your module to you.")
         if own_optimizer and name in ("weight_decay", "step_in_backward"):
             raise Error(f"{name} is for gpt2nb's own optimizers. Leave it out, or name one: optimizer='adamw'.")

@@ -65,6 +65,10 @@ class Objective(ABC):
         return {}
 
 
+MakeObjective = Callable[[Worker, Any, Resolved], Objective]
+"""Takes the module, once that is on the worker's device."""
+
+
 class NextToken(Objective):
     """The cross-entropy of each next token."""
 
@@ -155,6 +159,13 @@ class NextTokenAndChoice(NextToken):
         return {"reply_loss": sums["reply_loss"] / sums["count"], "hits_at_1": sums["hits"] / max(sums["replies"], 1)}
 
 
+def next_token_objective(worker: Worker, module: CausalModel, settings: Resolved) -> NextToken:
+    """Return the loss of the next token, with that of the ranking head if the model has one."""
+    module.set_dropout(settings.dropout)
+    kind = NextToken if module.ranking_head is None else NextTokenAndChoice
+    return kind(worker, module, settings)
+
+
 def _branch_mask(choices: Choices, dtype: torch.dtype) -> Tensor:
     """Return a mask, (B, 1, T, T), by which a token sees its own candidate and the dialogue before that."""
     place = torch.arange(choices.branches.shape[1], device=choices.branches.device)
@@ -170,7 +181,7 @@ class UserLoss(Objective):
     same_on_all_ranks = False
     one_backward = False
 
-    def __init__(self, module: nn.Module, loss: Loss, metrics: Metrics | None = None) -> None:
+    def __init__(self, loss: Loss, metrics: Metrics | None, worker: Worker, module: nn.Module, _: Resolved) -> None:
         self.module = module
         self._loss = loss
         self._metrics = metrics

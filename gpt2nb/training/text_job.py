@@ -2,9 +2,8 @@
 
 import math
 from collections import Counter
-from collections.abc import Collection
 from contextlib import AbstractContextManager, nullcontext
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from pathlib import Path
 
@@ -23,7 +22,7 @@ from ..model.folder import frozen_files, model_files
 from ..model.frozen import Frozen, quantize, widen
 from ..model.grow import grow_into
 from ..model.hub import HubModel, fetch
-from ..model.lora import add_lora, freeze_embeddings, write_new_rows
+from ..model.lora import write_new_rows
 from ..model.meta import shapes_of
 from ..model.reading import Placement, load_module
 from ..runs import weights
@@ -33,8 +32,8 @@ from ..runtime.placement import copy_on_cpu
 from ..runtime.worker import Worker
 from ..settings import Resolved
 from ..tokenizer import Tokenizer
-from .job import Job, ModelInTraining, Sample
-from .objectives import NextToken, NextTokenAndChoice
+from .job import Adaptation, Architecture, Job, ModelInTraining, Sample, ready_to_train
+from .objectives import MakeObjective, next_token_objective
 from .optimizers import OPTIMIZERS
 
 StartingWeights = Name | HubModel | CausalModel
@@ -45,37 +44,25 @@ _FLOAT_BYTES = 4
 
 @dataclass(frozen=True, kw_only=True, eq=False)
 class TextJob(Job):
+    call = "finetune"
+
     training: Rows
     validation: Rows | None = None
     config: Config
     tokenizer: Tokenizer
     start: StartingWeights | None
     """The pretrained model. None means that the weights come from the run's folder."""
-    frozen: frozenset[str] = frozenset()
-    """The names of the weights that the user does not want trained."""
+    objective: MakeObjective = next_token_objective
     chats: bool = False
     """Whether the data is dialogues, so that a sample is a reply."""
-    replayed: list[list[int]] = field(default_factory=list)
-    """The ids of rows that the starting model wrote."""
 
     @property
-    def width(self) -> int:
-        """The tokens in the longest row."""
-        return max(rows.width for rows in (self.training, self.validation) if rows)
-
-    @property
-    def held_config(self) -> Config:
-        """The config of the model as training holds it: in fp32 or, under LoRA, in as few bits as it may."""
-        if not self.settings.lora:
-            return self.config.wide()
-        return replace(self.config, quantize=self.settings.quantize or self.config.quantize)
-
-    @property
-    def planned(self) -> dict[str, int]:
-        return self.settings.planned
+    def architecture(self) -> Architecture:
+        width = max(rows.width for rows in (self.training, self.validation) if rows)
+        return Architecture(self.config, self.adaptation.held(self.config), width)
 
     def checkpoint_sizes(self) -> Sizes:
-        return text_sizes(self.held_config, self.settings)
+        return text_sizes(self.architecture.held, self.settings)
 
     def batch_of(self, rows: list[int], step: int) -> tuple[Examples, list[int]]:
         if not self.replayed:
@@ -108,7 +95,7 @@ class TextJob(Job):
         for name, parameter in module.named_parameters():
             parameter.requires_grad_(name not in frozen and parameter.is_floating_point())
 
-        objective = text_objective(worker, module, self.settings, frozen)
+        objective = ready_to_train(worker, module, Adaptation(self.settings, frozen), self.objective)
         if self.settings.lora and checkpoint:
             weights.restore_adapter(checkpoint, module)
         return ModelInTraining(
@@ -128,7 +115,7 @@ class TextJob(Job):
         Under LoRA the frozen layers go to `place` as they are read, so that the host never holds them all.
         """
         assert start is not None and not isinstance(start, HubModel), "for_workers has fetched it"
-        held = self.held_config
+        held = self.architecture.held
         if isinstance(start, CausalModel):
             module = _copy_to_train(start) if copy else start
             if not module.config.is_low_precision or not held.is_low_precision:
@@ -166,19 +153,6 @@ class TextJob(Job):
 def _copy_to_train(module: CausalModel) -> CausalModel:
     """Copy a model, but for the weights of its frozen layers, which training never writes."""
     return copy_on_cpu(module, shared=[each.weight for each in module.modules() if isinstance(each, Frozen)])
-
-
-def text_objective(worker: Worker, module: CausalModel, settings: Resolved, frozen: Collection[str] = ()) -> NextToken:
-    """Make `module` ready to train on the worker's device, and return its loss. `frozen` weights get no adapter."""
-    module.set_dropout(settings.dropout)
-    if settings.lora:
-        add_lora(module, settings.lora, settings.seed, frozen)
-    elif settings.freeze:
-        freeze_embeddings(module)
-    module = worker.move(module)
-    if module.ranking_head is None:
-        return NextToken(worker, module, settings)
-    return NextTokenAndChoice(worker, module, settings)
 
 
 def text_sizes(config: Config, settings: Resolved) -> Sizes:

@@ -68,7 +68,7 @@ class _Trial:
 
     def __init__(self, job: ModuleJob, random_weights: bool = False) -> None:
         self.module, loss, metrics = copied((job.module, job.loss, job.metrics))
-        self.objective = UserLoss(self.module, loss, metrics)
+        self.objective = UserLoss(loss, metrics, _CPU, self.module, job.settings)
         self.collate = job.collate
         self.dataset = job.dataset
         most_rows = _ROWS_ON_A_BUDGET if job.given.memory else _ROWS

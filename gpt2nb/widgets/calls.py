@@ -4,7 +4,6 @@ import os
 from collections.abc import Mapping
 
 from ..memory.forecast.plans import Plan
-from ..training.module_job import ModuleJob
 
 _ONLY_OF_TRAIN = ("collate", "optimizer", "schedule", "metrics", "best")
 
@@ -28,14 +27,12 @@ def training_call(
         return names.get(id(value), stand_in)
 
     settings = plan.settings | {name: value for name, value in given.items() if name == "validation"}
-    if isinstance(plan.job, ModuleJob):
-        function = "train"
+    if plan.job.module is not None:
         arguments = [typed(model, "module"), typed(dataset, "dataset"), typed(loss, "loss")]
         settings = {name: given[name] for name in _ONLY_OF_TRAIN if given.get(name) is not None} | settings
     else:
-        function = "finetune"
         arguments = [typed(model, "model"), "data"]
         undefined.append("data")
     arguments += [f"{name}={typed(value, name)}" for name, value in settings.items()]
     comment = f"# with your own {', '.join(undefined)}\n" if undefined else ""
-    return f"{comment}run = gpt2nb.{function}({', '.join(arguments)})"
+    return f"{comment}run = gpt2nb.{plan.job.call}({', '.join(arguments)})"

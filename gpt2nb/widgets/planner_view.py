@@ -10,7 +10,7 @@ import ipywidgets
 
 from ..display import FIGURE, Cell, html_table, html_text, size
 from ..errors import Error, stoppable
-from ..memory.forecast.changes import QUANTIZING_COSTS, Change, has_own_optimizer
+from ..memory.forecast.changes import QUANTIZING_COSTS, Change
 from ..memory.forecast.machines import MACHINES, machine_key
 from ..memory.forecast.naive import parse_naive
 from ..memory.forecast.planner import job_for
@@ -22,12 +22,10 @@ from ..memory.parts import bars
 from ..memory.profiler import measure
 from ..model.config import PUBLISHED
 from ..runtime.hardware.machine import Runtime
-from ..setting_checks import QUANTIZATIONS
-from ..settings import PLANNED, Settings, as_arguments
-from ..training.module_job import ModuleJob
+from ..settings import PLANNED, QUANTIZATIONS, Settings, as_arguments
+from ..training.job import Architecture, Job
 from ..training.objectives import Loss
 from ..training.optimizers import OPTIMIZERS
-from ..training.text_job import TextJob
 from .calls import training_call
 from .charts import FIRST, SECOND, Chart, Series, blocks_chart, unit_for
 from .pieces import Panel, busy, column, control, problem, wrapping_row
@@ -78,8 +76,8 @@ class PlannerPanel(Panel):
         names: dict[int, str],
     ) -> None:
         job = job_for(model, dataset, loss, machine, False, settings)
-        if isinstance(job, TextJob) and not job.given.context:
-            context = min(job.config.n_positions, _USUAL_WINDOW)
+        if job.architecture and not job.given.context:
+            context = min(job.architecture.config.n_positions, _USUAL_WINDOW)
             job = job_for(model, dataset, loss, machine, False, settings | {"context": context})
         self.plan = Plan.of(job)
         self._name = model if isinstance(model, str) else job.name
@@ -154,8 +152,8 @@ class PlannerPanel(Panel):
 
     def _draw_bars(self, measured: dict[str, dict[str, int]], notes: list[str]) -> None:
         rows = {"these settings": self.plan.parts, **measured}
-        if isinstance(self.plan.job, TextJob):
-            rows["naive recipe"] = _naive_plan(self.plan.job).parts
+        if sizes := self.plan.job.architecture:
+            rows["naive recipe"] = _naive_plan(self.plan.job, sizes).parts
         self.bars.value = bars(rows, self.plan.limit) + _small(" ".join(notes))
 
     def _limit_sliders(self) -> None:
@@ -170,8 +168,8 @@ class PlannerPanel(Panel):
                 slider.options = options
             slider.value = job.settings.micro_batch
             slider.disabled = job.settings.step_in_backward or share == 1
-            if isinstance(job, TextJob):
-                self.controls["recompute"].max = job.config.n_layer
+            if job.architecture:
+                self.controls["recompute"].max = job.architecture.config.n_layer
 
     @contextmanager
     def _quietly(self) -> Iterator[None]:
@@ -243,13 +241,13 @@ def _controls(plan: Plan, machine: str | None, models: list[str], model: str) ->
         "batch_size": _slider("batch", _BATCH_SIZES, first["batch_size"]),
         "micro_batch": _slider("micro-batch", _BATCH_SIZES, first["micro_batch"]),
     }
-    if not has_own_optimizer(job):
+    if not job.make_optimizer:
         optimizers = [("automatic", _OFF), *((name, name) for name in OPTIMIZERS)]
         controls["optimizer"] = _menu("optimizer", optimizers, job.given.optimizer)
         controls["step_in_backward"] = control(ipywidgets.Checkbox, "step in backward", value=first["step_in_backward"])
 
-    if isinstance(job, TextJob):
-        contexts = tuple(context for context in _CONTEXTS if context <= job.config.n_positions)
+    if sizes := job.architecture:
+        contexts = tuple(context for context in _CONTEXTS if context <= sizes.config.n_positions)
         ranks = sorted({*_RANKS, first["lora"] or _RANKS[0]})
         bits = [("off", _OFF), *((kind, kind) for kind in QUANTIZATIONS)]
         controls |= {
@@ -258,7 +256,7 @@ def _controls(plan: Plan, machine: str | None, models: list[str], model: str) ->
             "loss_chunk": _slider("loss chunk", _CHUNKS, first["loss_chunk"]),
             "lora": _menu("LoRA", [("off", _OFF), *((f"rank {rank}", rank) for rank in ranks)], first["lora"]),
             "quantize": _menu("quantise", bits, first["quantize"]),
-            "recompute": control(ipywidgets.IntSlider, "recompute", max=job.config.n_layer, value=first["recompute"]),
+            "recompute": control(ipywidgets.IntSlider, "recompute", max=sizes.config.n_layer, value=first["recompute"]),
         }
     else:  # a module is traced anew for each size, which is too slow to follow a slider while it is dragged
         controls["batch_size"].continuous_update = False
@@ -278,26 +276,26 @@ def _slider(label: str, values: tuple[int, ...], first: int) -> ipywidgets.Widge
     return control(ipywidgets.SelectionSlider, label, options=sorted({*values, first}), value=first)
 
 
-def _naive_plan(job: TextJob) -> Plan:
+def _naive_plan(job: Job, sizes: Architecture) -> Plan:
     """Plan the same model, batch and precision with none of the techniques."""
-    plain = Settings(batch_size=job.settings.batch_size, context=job.width, precision=job.settings.precision)
+    plain = Settings(batch_size=job.settings.batch_size, context=sizes.width, precision=job.settings.precision)
     return Plan.of(
-        random_job(job.name, replace(job.config, head="lm"), plain, job.backend, naive_options=parse_naive(True))
+        random_job(job.name, replace(sizes.config, head="lm"), plain, job.backend, naive_options=parse_naive(True))
     )
 
 
 def _chart(plan: Plan) -> Chart:
     """Chart a module's memory by block, or a language model's peak against its context, beside the naive recipe's."""
     job = plan.job
-    if isinstance(job, ModuleJob) and plan.forecaster.module_tracer:
+    if plan.forecaster.module_tracer:
         traced = plan.forecaster.module_tracer.profile(job)
         return blocks_chart(traced, max(sum(parts.values()) for parts in traced.blocks.values()))
 
-    assert isinstance(job, TextJob)
-    longest = min(job.config.n_positions, max(_USUAL_WINDOW, job.width))
+    sizes = job.architecture
+    assert sizes
+    longest = min(sizes.config.n_positions, max(_USUAL_WINDOW, sizes.width))
     contexts = [max(1, longest * point // _CURVE_SEGMENTS) for point in range(_CURVE_SEGMENTS + 1)]
-    naive_job = _naive_plan(job).job
-    assert isinstance(naive_job, TextJob)
+    naive_job = _naive_plan(job, sizes).job
     ours = [plan.forecaster.peak(with_width(job, context)) for context in contexts]
     naive = [plan.forecaster.peak(with_width(naive_job, context)) for context in contexts]
 

@@ -18,8 +18,9 @@ import tiny
 import torch
 
 import gpt2nb
-from gpt2nb.settings import Settings, for_prose
+from gpt2nb.settings import Settings
 from gpt2nb.training import objectives
+from gpt2nb.training.defaults import for_prose
 
 USER, END = "<|open|>user\n", "<|close|>"
 BOT = "<|open|>assistant\n"

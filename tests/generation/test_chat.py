@@ -11,7 +11,8 @@ from gpt2nb.batching.distractors import Distractors
 from gpt2nb.batching.rows import make_rows
 from gpt2nb.batching.turn_format import ChatHistory, Reply, TurnFormat
 from gpt2nb.runtime.worker import Worker
-from gpt2nb.settings import Settings, resolve
+from gpt2nb.settings import Settings
+from gpt2nb.training.defaults import resolve
 from gpt2nb.training.objectives import NextTokenAndChoice
 
 EOS = "<|endoftext|>"

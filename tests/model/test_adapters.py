@@ -12,8 +12,10 @@ import torch.nn.functional as F
 import gpt2nb
 from gpt2nb.batching.batches import TextBatch
 from gpt2nb.model.lora import new_rows
-from gpt2nb.settings import Settings, resolve
-from gpt2nb.training.text_job import text_objective
+from gpt2nb.settings import Settings
+from gpt2nb.training.defaults import resolve
+from gpt2nb.training.job import Adaptation, ready_to_train
+from gpt2nb.training.objectives import next_token_objective
 
 KINDS = ["gpt2", "llama", "qwen2", "gpt_neox", "lfm2"]
 IDS = torch.arange(60, 100).view(2, 20)
@@ -142,7 +144,9 @@ def test_new_tokens_get_their_true_gradient_under_lora(kind):
     F.cross_entropy(plain(ids[:, :-1]).logits[0], ids[0, 1:], reduction="sum").backward()
 
     def step(worker):
-        objective = text_objective(worker, model.module, resolve(Settings(lora=2), 100))
+        objective = ready_to_train(
+            worker, model.module, Adaptation(resolve(Settings(lora=2), 100)), next_token_objective
+        )
         objective(TextBatch(ids[:, :-1], ids[:, 1:]), 1.0).loss.backward()
         return [new_rows(each).rows.grad for each in model.module.embeddings]
 

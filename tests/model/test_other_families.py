@@ -25,9 +25,11 @@ from gpt2nb.generation.asking import choice_losses
 from gpt2nb.generation.decode import Prompt, joined, write
 from gpt2nb.generation.sampling import Sampling
 from gpt2nb.model.reading import load_module
-from gpt2nb.settings import Settings, resolve
+from gpt2nb.settings import Settings
+from gpt2nb.training.defaults import resolve
+from gpt2nb.training.job import Adaptation, ready_to_train
+from gpt2nb.training.objectives import next_token_objective
 from gpt2nb.training.step import Stepper
-from gpt2nb.training.text_job import text_objective
 from gpt2nb.widgets.shading import label
 
 KINDS = list(families.OPTIONS)
@@ -52,7 +54,7 @@ def one_step_and_some_text(worker, models, settings):
     found = []
     for model in models:
         worker.set_precision("fp32")
-        objective = text_objective(worker, model.module.train(), settings)
+        objective = ready_to_train(worker, model.module.train(), Adaptation(settings), next_token_objective)
         measure = objective(worker.move(TextBatch(IDS[:, :-1], IDS[:, 1:])), 1.0)
         measure.loss.backward()
         worker.sync()
@@ -95,7 +97,7 @@ def lora_losses(worker, folders):
     for folder in folders:
         module = load_module(folder, wide=False, quantize=folder.suffix[1:], place=worker.move)
         settings = replace(resolve(Settings(lora=2, precision="fp32"), 100), recompute=1, micro_batch=3)
-        stepper = Stepper(worker, text_objective(worker, module, settings), settings)
+        stepper = Stepper(worker, ready_to_train(worker, module, Adaptation(settings), next_token_objective), settings)
         rows = rows_of_ids(IDS.tolist())
         found.append([stepper.step(rows, range(3), 0.01, step).figures["loss"] for step in range(3)])
     return found

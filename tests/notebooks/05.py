@@ -9,7 +9,7 @@ assert steps == list(range(1, len(run.losses) + 1)) and run.history[-1]["text"] 
 with pytest.raises(gpt2nb.Error, match="holds a different run: batch_size"):
     gpt2nb.finetune("distilgpt2", corpus, OUT, **settings | {"batch_size": 2})
 assert best < steps[-1] == saves[-1]
-assert os.environ.get("GPT2NB_QUICK") or copying(run.last).share > copying(run.model).share
+assert copying(run.last).share > copying(run.model).share
 assert stored.losses == run.losses
 if util.find_spec("transformers") and machine.memory > 3 * 2**30:
     assert gap < 1e-3

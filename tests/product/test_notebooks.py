@@ -27,6 +27,8 @@ import sys
 sys.path.append({str(tiny.ROOT / "tests")!r})
 import one_chip
 one_chip.count()
+import gpt2nb, quick
+gpt2nb.finetune = quick.finetune
 displayed = []
 get_ipython().display_pub.register_hook(lambda message: displayed.append(message) or message)
 """
@@ -46,8 +48,7 @@ OWN_FILES = [  # model-written: for the notebooks that take text, and for the on
     },
 ]
 FEW_STEPS_IN_THE_KERNEL = """
-import os, gpt2nb
-del os.environ["GPT2NB_QUICK"]  # which would also change the split, the context and the samples
+import gpt2nb
 whole = gpt2nb.finetune
 gpt2nb.finetune = lambda *given, **settings: whole(*given, **settings | {"minutes": None, "steps": 4, "workers": 0})
 """
@@ -66,7 +67,7 @@ def run_under_nbval(path, sources, device=None):
     notebook = nbformat.read(path, 4)
     notebook.cells = [nbformat.v4.new_code_cell(source) for source in sources]
     nbformat.write(notebook, path.name)
-    environment = os.environ | {"GPT2NB_QUICK": "1", "HF_HUB_OFFLINE": "1"}
+    environment = os.environ | {"HF_HUB_OFFLINE": "1"}
     if device:
         environment["GPT2NB_DEVICE"] = device
     command = [sys.executable, "-m", "pytest", "-x", "--nbval-lax", "--nbval-current-env", path.name]
@@ -117,7 +118,7 @@ def test_it_runs_on_a_students_own_files(number):
 @each_notebook
 def test_its_cells_hold_only_the_lesson(path):
     lesson = [cell.source for cell in nbformat.read(path, 4).cells[2:]]
-    assert [source for source in lesson if re.search(r"(?m)^\s*assert |QUICK", source)] == []
+    assert [source for source in lesson if re.search(r"(?m)^\s*assert ", source)] == []
 
 
 @each_notebook

@@ -25,10 +25,12 @@ from gpt2nb.generation.sampling import Sampling
 from gpt2nb.model import loss, quantize
 from gpt2nb.model.config import PUBLISHED
 from gpt2nb.runtime.worker import HALF_TYPES, Worker
-from gpt2nb.settings import Settings, resolve
+from gpt2nb.settings import Settings
 from gpt2nb.training import objectives
+from gpt2nb.training.defaults import resolve
+from gpt2nb.training.job import Adaptation, ready_to_train
+from gpt2nb.training.objectives import next_token_objective
 from gpt2nb.training.step import Stepper
-from gpt2nb.training.text_job import text_objective
 
 aten = torch.ops.aten
 PRECISIONS = pytest.mark.parametrize("precision", ["fp32", "bf16", "fp16"])
@@ -113,7 +115,7 @@ def prepared(config, **given):
     settings, worker = resolve(Settings(**{"batch_size": 4, **given}), len(rows)), MetaWorker()
     with torch.device("meta"):
         module = tiny.GPT2(config)
-    return Stepper(worker, text_objective(worker, module, settings), settings), rows
+    return Stepper(worker, ready_to_train(worker, module, Adaptation(settings), next_token_objective), settings), rows
 
 
 @PRECISIONS

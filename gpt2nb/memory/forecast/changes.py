@@ -6,11 +6,9 @@ from dataclasses import replace
 from typing import Any
 
 from ...errors import Error
-from ...setting_checks import QUANTIZATIONS
-from ...settings import PLANNED, resolve
+from ...settings import PLANNED, QUANTIZATIONS
+from ...training.defaults import resolve
 from ...training.job import Job
-from ...training.module_job import ModuleJob
-from ...training.text_job import TextJob
 from .random_job import random_job
 
 Change = dict[str, Any]
@@ -30,18 +28,15 @@ def with_change(job: Job, change: Change) -> Job:
     """Return the job as it would be if the user had made this change. It is not planned yet."""
     given = replace(job.given, **{"batch_size": job.settings.batch_size, **change})
     backend = replace(job.backend, workers=change.get("workers", job.backend.workers))
-    if isinstance(job, TextJob):
+    if sizes := job.architecture:
         given = replace(given, context=given.context or job.settings.context)
-        width = min(job.width, change.get("context", job.width))
-        return random_job(job.name, job.config, given, backend, width, job.naive_options)
-    if has_own_optimizer(job) and (change.get("optimizer") or change.get("step_in_backward")):
+        width = min(sizes.width, change.get("context", sizes.width))
+        changed = random_job(job.name, sizes.config, given, backend, width, job.naive_options)
+        return replace(changed, objective=job.objective)
+    if job.make_optimizer and (change.get("optimizer") or change.get("step_in_backward")):
         raise Error("That is a setting of gpt2nb's own optimizers. Leave it out, or leave out your optimizer.")
     settings = resolve(given, len(job.training), backend.workers, backend.precisions)
     return replace(job, given=given, backend=backend, settings=settings)
-
-
-def has_own_optimizer(job: Job) -> bool:
-    return isinstance(job, ModuleJob) and job.optimizer is not None
 
 
 def leaner_changes(job: Job) -> Iterator[list[Change]]:
@@ -59,10 +54,10 @@ def leaner_changes(job: Job) -> Iterator[list[Change]]:
         [in_backward | one_row],
         [adafactor | in_backward | one_row],
     ]
-    if isinstance(job, TextJob):
+    if sizes := job.architecture:
         lora: Change = {"lora": job.settings.lora or _USUAL_RANK}
         quantized = [lora | {"quantize": kind} for kind in QUANTIZATIONS]
-        shorter = [{"context": context} for context in _SHORTER_CONTEXTS if context < job.width]
+        shorter = [{"context": context} for context in _SHORTER_CONTEXTS if context < sizes.width]
         ladders += [[{"freeze": "embeddings"}], [lora], quantized, shorter]
         ladders += [[base | change for change in shorter] for base in (lora, quantized[-1])]
 
@@ -87,11 +82,12 @@ def techniques(job: Job) -> dict[str, tuple[Change, Change]]:
         "step_in_backward=True": (whole, whole | {"step_in_backward": True}),
         "optimizer='adafactor'": ({"optimizer": adam}, {"optimizer": "adafactor"}),
     }
-    if not isinstance(job, TextJob):
+    sizes = job.architecture
+    if sizes is None:
         return found
     chunk = min(settings.loss_chunk, _SMALL_CHUNK)
-    one_chunk = max(settings.micro_batch * job.width, chunk)
-    blocks = settings.recompute or job.config.n_layer
+    one_chunk = max(settings.micro_batch * sizes.width, chunk)
+    blocks = settings.recompute or sizes.config.n_layer
     rank = settings.lora or _USUAL_RANK
     bits = settings.quantize or QUANTIZATIONS[0]
     return found | {

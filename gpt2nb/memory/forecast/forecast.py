@@ -8,8 +8,6 @@ from ...display import MiB
 from ...runtime.backends import Backend
 from ...runtime.hardware.host import tunable_allocator
 from ...training.job import Job
-from ...training.module_job import ModuleJob
-from ...training.text_job import TextJob
 from .costs import Cost
 from .module_tracing import ModuleTracer
 from .text_tracing import trace_text
@@ -47,7 +45,7 @@ class Forecaster:
 
     @classmethod
     def of(cls, job: Job) -> "Forecaster":
-        return cls(ModuleTracer(job) if isinstance(job, ModuleJob) else None)
+        return cls(ModuleTracer(job, job.items) if job.items else None)
 
     def parts(self, job: Job) -> dict[str, int]:
         """Return one worker's bytes at the step's worst moment, by part."""
@@ -71,15 +69,15 @@ class Forecaster:
         return cost if returns_freed else cost._replace(fresh=0)
 
     def _trace(self, job: Job) -> tuple[Trace, Values]:
-        if isinstance(job, TextJob):
-            return trace_text(job)
-        assert self.module_tracer and isinstance(job, ModuleJob)
+        if job.architecture:
+            return trace_text(job, job.architecture)
+        assert self.module_tracer
         return self.module_tracer.trace(job)
 
     def _tensors(self, job: Job) -> dict[str, int]:
         trace, values = self._trace(job)
         # How much a compiler saves by fusing is known for language models only.
-        share = job.backend.activation_share if isinstance(job, TextJob) else 1.0
+        share = job.backend.activation_share if job.architecture else 1.0
         in_the_trace = trace.parts_at_peak(values, {"activations": share, "loss": share})
         if not job.backend.gradient_copies:
             return in_the_trace
@@ -111,12 +109,13 @@ def _runtime(job: Job, tensors: dict[str, int]) -> int:
 
     threads = min(_MOST_THREADS, backend.runtime.host.cores // backend.workers)
     runtime = process_size(backend) + threads * _THREAD_BUFFERS
-    if isinstance(job, TextJob):
-        if job.config.kind != "gpt2":
+    if job.architecture:
+        config = job.architecture.config
+        if config.kind != "gpt2":
             runtime += _TRANSFORMERS
         if job.settings.precision != "fp32" and job.settings.trains_embeddings:
             # Within one operator, which no trace sees, the CPU widens the embedding's gradient before it adds it.
-            runtime += job.config.vocab_size * job.config.n_embd * _FLOAT_BYTES
+            runtime += config.vocab_size * config.n_embd * _FLOAT_BYTES
     if backend.compiles:
         return runtime + _XLA + int(_XLA_COPIES * total)
     if job.memory.keep_freed is False and tunable_allocator():

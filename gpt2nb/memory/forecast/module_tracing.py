@@ -4,19 +4,17 @@ import traceback
 from functools import partial
 from typing import NamedTuple
 
-import torch
-
+from ...batching.batches import DatasetExamples
 from ...errors import Error
 from ...runtime.tpu_free import TpuFree
-from ...runtime.worker import Worker
 from ...settings import Resolved
-from ...training.module_job import ModuleJob
-from ...training.objectives import Loss, Measure, UserLoss
+from ...training.job import Adaptation, Job, ready_to_train
+from ...training.objectives import Measure, Objective
 from ...training.step import Stepper
 from ..measure.profile import Profile
 from ..measure.steps import LargestFirst
 from .fakes import KnownValues, UnknownValue, fake_copy
-from .recording import PASS, UPDATE, StepRecorder, on_fake_tensors
+from .recording import PASS, UPDATE, FakeWorker, StepRecorder, on_fake_tensors
 from .trace import Amount, Trace, Values
 
 
@@ -28,20 +26,20 @@ class _Traced(NamedTuple):
 class ModuleTracer:
     """Traces a job's step under any settings. It keeps its traces, as a search or a slider asks for them again."""
 
-    def __init__(self, job: ModuleJob) -> None:
-        self.examples = LargestFirst.of(job.training)
+    def __init__(self, job: Job, items: DatasetExamples) -> None:
+        self.examples = LargestFirst.of(items)
         self._traces: dict[object, _Traced] = {}
         record = partial(_record_or_explain, job.for_workers(needs_start=True), self.examples)
         trains_here = job.given.workers == 0  # such a job claims the TPU anyway, and need not be picklable
         self._record = record if trains_here else TpuFree(record)
 
-    def trace(self, job: ModuleJob) -> tuple[Trace, Values]:
+    def trace(self, job: Job) -> tuple[Trace, Values]:
         """Return the trace of the job's step, and the values that the job gives its symbols."""
         rows = job.backend.share(min(job.settings.batch_size, len(job.training)))
         values = {PASS: 1, UPDATE: 1, "micro-batches": rows / job.settings.micro_batch}
         return self._traced(job.settings).trace, values
 
-    def profile(self, job: ModuleJob) -> Profile:
+    def profile(self, job: Job) -> Profile:
         """Return what a profile of the job's step would be."""
         return self._traced(job.settings).profile
 
@@ -52,7 +50,7 @@ class ModuleTracer:
         return self._traces[key]
 
 
-def _record_or_explain(job: ModuleJob, examples: LargestFirst, settings: Resolved) -> _Traced:
+def _record_or_explain(job: Job, examples: LargestFirst, settings: Resolved) -> _Traced:
     try:
         return _record(job, examples, settings)
     except Error:
@@ -65,12 +63,14 @@ def _record_or_explain(job: ModuleJob, examples: LargestFirst, settings: Resolve
         ) from error
 
 
-def _record(job: ModuleJob, examples: LargestFirst, settings: Resolved) -> _Traced:
+def _record(job: Job, examples: LargestFirst, settings: Resolved) -> _Traced:
+    assert job.module is not None
     with on_fake_tensors(), KnownValues() as values:
-        objective = _StrictLoss(fake_copy(job.module), job.loss, values)
-        stepper = Stepper(Worker(0, 1, torch.device("cpu")), objective, settings, job.make_optimizer)
+        worker = FakeWorker()
+        objective = ready_to_train(worker, fake_copy(job.module), Adaptation(settings, job.frozen), job.objective)
+        stepper = Stepper(worker, _Strict(objective, values), settings, job.make_optimizer)
         recorder = StepRecorder(stepper)
-        recorder.record(examples, settings.micro_batch, warm_up=job.optimizer is not None)
+        recorder.record(examples, settings.micro_batch, warm_up=job.make_optimizer is not None)
 
     events = [event for each in recorder.allocations for event in recorder.events_of(each, Amount(each.bytes))]
     work = []
@@ -80,16 +80,20 @@ def _record(job: ModuleJob, examples: LargestFirst, settings: Resolved) -> _Trac
     return _Traced(Trace(events, work), recorder.profile)
 
 
-class _StrictLoss(UserLoss):
+class _Strict(Objective):
     """Keeps made-up values from the user's code, which might then take another path than in training."""
 
-    def __init__(self, module: torch.nn.Module, loss: Loss, values: KnownValues) -> None:
-        super().__init__(module, loss)
+    def __init__(self, objective: Objective, values: KnownValues) -> None:
+        self.module = objective.module
+        self.same_on_all_ranks = objective.same_on_all_ranks
+        self.one_backward = objective.one_backward
+        self.has_batch_norm = objective.has_batch_norm
+        self._objective = objective
         self._values = values
 
-    def __call__(self, batch: tuple[object, int], scale: float) -> Measure:
+    def __call__(self, batch: object, scale: float) -> Measure:
         self._values.strict = True
-        measure = super().__call__(batch, scale)
+        measure = self._objective(batch, scale)
         self._values.strict = False
         return measure
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Collection
 from contextlib import AbstractContextManager, nullcontext
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -27,7 +28,7 @@ def parse_naive(naive: bool | str | Collection[str]) -> frozenset[str]:
     return frozenset(chosen)
 
 
-def with_naive_options(lean: NextToken, chosen: frozenset[str]) -> Objective:
+def with_naive_options(lean: Any, chosen: frozenset[str]) -> Objective:
     """Return the same loss with the chosen options. That of attention needs `attention_kernel` around the step."""
     return _Naive(lean, chosen) if chosen - {"attention"} else lean
 

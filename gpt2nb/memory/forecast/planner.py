@@ -13,17 +13,17 @@ from ...model.config import Config
 from ...model.hub import describe
 from ...runtime.backends import Backend
 from ...runtime.hardware.choice import choose_backend
-from ...settings import SHORTEST_CONTEXT, Settings
+from ...settings import Settings
+from ...training.defaults import SHORTEST_CONTEXT
 from ...training.job import Job, MemoryUse
 from ...training.module_job import module_job
 from ...training.objectives import Loss
-from ...training.text_job import TextJob
 from .forecast import Forecaster
 from .machines import named_machine
 from .naive import parse_naive
 from .plans import Plan
 from .random_job import random_job, with_width
-from .search import candidates, first_within, uses_batch_norm, with_allocator, with_settings
+from .search import candidates, first_within, with_allocator, with_settings
 from .timing import may_take_bf16
 
 _NOT_OF_THE_STEP = ("out", "on_event", "progress")  # arguments of `finetune` and `train`
@@ -87,12 +87,11 @@ def refuse_what_cannot_fit(name: str, config: Config, wanted: Settings, backend:
 
 def planned_jobs(job: Job, stored_plan: Mapping[str, Any]) -> Iterator[Job]:
     """Yield the job as it should first be tried, and then a leaner one for each time that memory runs out."""
-    is_traced = isinstance(job, TextJob) or job.given.memory  # tracing a module runs the user's code in the caller
-    jobs = _by_forecast(job, stored_plan) if is_traced else _in_order(job, stored_plan)
+    jobs = _by_forecast(job, stored_plan) if job.is_traced else _in_order(job, stored_plan)
     first = next(jobs)
     yield first
     for leaner in jobs:
-        if uses_batch_norm(job):
+        if job.has_batch_norm:
             rows = first.settings.micro_batch
             raise OutOfMemory(
                 f"Memory ran out with {rows} items at a time. Batch norm learns something else from fewer, so that "
@@ -154,10 +153,10 @@ def _as_stored(job: Job, stored_plan: Mapping[str, Any]) -> Job:
 
 def step_seconds(job: Job) -> float | None:
     """Return the expected time of a planned job's step. A user's module is not traced just for that."""
-    if not isinstance(job, TextJob):
+    if job.architecture is None:
         return None
     lengths = job.training.lengths
-    width = job.training.width
+    width = job.architecture.width
     if lengths is not None and not job.backend.compiles:  # rows are batched with others of like length
         width = math.ceil(np.mean(lengths))
     return Plan(with_width(job, width), Forecaster.of(job)).step_seconds

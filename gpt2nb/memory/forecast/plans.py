@@ -17,12 +17,11 @@ from ...runs.disks import Retention
 from ...runtime.backends import Backend
 from ...settings import as_arguments
 from ...training.job import Job
-from ...training.text_job import TextJob
 from ..parts import bars
-from .changes import QUANTIZING_COSTS, Change, has_own_optimizer, leaner_changes, techniques, with_change
+from .changes import QUANTIZING_COSTS, Change, leaner_changes, techniques, with_change
 from .forecast import Forecaster, passing, process_size
 from .naive import NAIVE_OPTIONS
-from .search import USABLE, limits, search, uses_batch_norm
+from .search import USABLE, limits, search
 from .timing import about, rates_of
 
 _SYSTEMS_SHARE = 0.2  # of a laptop's memory, which cannot be swapped out
@@ -64,7 +63,7 @@ class Plan(Shown):
     @property
     def settings(self) -> Change:
         """Keyword arguments for `finetune` or `train`: those given, and those chosen."""
-        names = ["batch_size", "context", "precision"] if isinstance(self.job, TextJob) else ["batch_size", "precision"]
+        names = [name for name in ("batch_size", "context", "precision") if name not in self.job.refused]
         chosen = {name: getattr(self.job.settings, name) for name in names}
         return self.job.given.changed() | chosen | self.job.planned
 
@@ -92,24 +91,24 @@ class Plan(Shown):
     @property
     def _weights_on_the_way(self) -> int:
         """The most weights that wait on the host. Low-precision matrices go to the device one at a time."""
-        job = self.job
-        if not isinstance(job, TextJob) or not job.held_config.is_low_precision:
+        sizes = self.job.architecture
+        if sizes is None or not sizes.held.is_low_precision:
             return self.parts["weights"]
-        return bytes_on_the_way(job.held_config)
+        return bytes_on_the_way(sizes.held)
 
     @property
     def download(self) -> int:
         """The size of a language model's files, which a model from the Hub takes in the cache."""
-        if not isinstance(self.job, TextJob):
+        if self.job.architecture is None:
             return 0
-        config = self.job.config
+        config = self.job.architecture.config
         return shapes_of(config.wide()).total * getattr(torch, config.dtype).itemsize
 
     @property
     def disk(self) -> int:
         """The most that the run's folder takes, with two full checkpoints and the best model."""
         sizes = self.job.checkpoint_sizes()
-        if has_own_optimizer(self.job):
+        if self.job.make_optimizer:
             sizes = replace(sizes, optimizer=self.parts["optimizer"])
         return Retention().bytes_needed(sizes)
 
@@ -162,7 +161,7 @@ class Plan(Shown):
         if self.job.given.minutes:
             return 60 * self.job.given.minutes
         # A language model is planned without its data, so only the user can have said how many steps it takes.
-        steps = self.job.given.steps if isinstance(self.job, TextJob) else self.job.settings.steps
+        steps = self.job.settings.steps if self.job.items else self.job.given.steps
         return steps * self.step_seconds if steps and self.step_seconds else None
 
     # Other settings
@@ -250,16 +249,16 @@ class Plan(Shown):
     def batch_norm_warning(self) -> str:
         rows = self.job.settings.micro_batch
         share = self.backend.share(self.job.settings.batch_size)
-        if not uses_batch_norm(self.job) or rows >= min(share, len(self.job.training)):
+        if not self.job.has_batch_norm or rows >= min(share, len(self.job.training)):
             return ""
         return f"Batch norm will see {rows} items at a time and not {share}, which changes what is learned."
 
     def _quicker(self) -> str:
         """Suggest a shortlist and frozen embeddings, where they would save much of a CPU's time."""
         job = self.job
-        if not isinstance(job, TextJob) or self.backend.runtime.kind != "cpu":
+        if job.architecture is None or self.backend.runtime.kind != "cpu":
             return ""
-        if job.naive_options or job.config.untrained or job.settings.shortlist:
+        if job.naive_options or job.architecture.config.untrained or job.settings.shortlist:
             return ""
         change: Change = {"shortlist": True}
         if job.settings.trains_embeddings:
@@ -298,7 +297,7 @@ class Plan(Shown):
 def title_of(job: Job) -> str:
     """Name the job's model and the size of its batch."""
     settings = job.settings
-    if not isinstance(job, TextJob):
+    if job.architecture is None:
         return f"{job.name}, batches of {settings.batch_size:,}"
     title = f"{job.name}, {settings.batch_size} x {settings.context:,} tokens"
     naive_options = job.naive_options
@@ -310,11 +309,11 @@ def title_of(job: Job) -> str:
 def _how(job: Job) -> str:
     """List the settings that decide the job's memory."""
     settings = job.settings
-    has_chunks = isinstance(job, TextJob) and "logits" not in job.naive_options
-    held = job.held_config if isinstance(job, TextJob) else None
+    has_chunks = "loss_chunk" in job.planned and "logits" not in job.naive_options
+    held = job.architecture.held if job.architecture else None
     words = [
         settings.precision,
-        "your optimizer" if has_own_optimizer(job) else settings.optimizer,
+        "your optimizer" if job.make_optimizer else settings.optimizer,
         "step in backward" if settings.step_in_backward else "",
         f"micro-batch {settings.micro_batch}",
         f"LoRA of rank {settings.lora}" if settings.lora else "",

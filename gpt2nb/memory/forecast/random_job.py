@@ -2,7 +2,8 @@
 
 from collections.abc import Sequence
 from contextlib import nullcontext
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, fields, replace
+from typing import Any
 
 import numpy as np
 import torch
@@ -14,10 +15,10 @@ from ...model.meta import random_module
 from ...runs.checkpoints import Checkpoint
 from ...runtime.backends import Backend
 from ...runtime.worker import Worker
-from ...settings import CONTEXT, Settings
-from ...training.defaults import for_these_rows, for_this_model
-from ...training.job import ModelInTraining
-from ...training.text_job import TextJob, text_objective
+from ...settings import Settings
+from ...training.defaults import CONTEXT, for_these_rows, for_this_model
+from ...training.job import Job, ModelInTraining, ready_to_train
+from ...training.text_job import TextJob
 from .naive import with_naive_options
 
 _PLENTY = 10**6  # rows, so that no default is the one for small data
@@ -55,7 +56,7 @@ class RandomJob(TextJob):
     start: None = None
 
     def build(self, worker: Worker, checkpoint: Checkpoint | None) -> ModelInTraining:
-        objective = text_objective(worker, random_module(self.held_config), self.settings)
+        objective = ready_to_train(worker, random_module(self.architecture.held), self.adaptation, self.objective)
         return ModelInTraining(with_naive_options(objective, self.naive_options), files=lambda: nullcontext({}))
 
 
@@ -89,15 +90,10 @@ def random_job(
     )
 
 
-def with_width(job: TextJob, width: int) -> RandomJob:
-    """Return the same job, with its planned settings, on full rows of another length."""
-    return RandomJob(
-        name=job.name,
-        backend=job.backend,
-        given=job.given,
-        settings=job.settings,
-        training=RandomRows(job.config, width, job.settings.candidates),
-        memory=job.memory,
-        config=job.config,
-        naive_options=job.naive_options,
-    )
+def with_width(job: Job, width: int) -> RandomJob:
+    """Return a job that has an architecture, with its planned settings, on full rows of another length."""
+    assert job.architecture
+    config = job.architecture.config
+    shared: dict[str, Any] = {each.name: getattr(job, each.name) for each in fields(Job)}
+    shared |= {"training": RandomRows(config, width, job.settings.candidates), "validation": None}
+    return RandomJob(**shared, config=config)

@@ -3,17 +3,17 @@
 import logging
 import math
 from bisect import bisect_right
-from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 
 from ...batching.batches import Examples
-from ...runtime.worker import own_random_state
+from ...runtime.worker import Worker, own_random_state
 from ...training.step import Stepper
 from ..measure.allocations import Allocation, child_of
 from ..measure.profile import Profile
@@ -107,3 +107,21 @@ class StepRecorder(TorchDispatchMode):
         result = func(*args, **kwargs)
         self.operators.append(Operator(began, self.section, list(work_of(func, args, kwargs, result))))
         return result
+
+
+class FakeWorker(Worker):
+    """The worker of a traced step. `as_on_device` is entered again where a block is recomputed."""
+
+    def __init__(self, as_on_device: AbstractContextManager[object] | None = None) -> None:
+        super().__init__(0, 1, torch.device("cpu"))
+        self._as_on_device = as_on_device or nullcontext()
+
+    def move(self, obj: Any) -> Any:
+        return obj  # all is on the CPU already, and torch cannot move a module of fake tensors
+
+    def recomputed(self, block: nn.Module) -> Callable[..., Tensor]:
+        def call(*inputs: object) -> Tensor:
+            with self._as_on_device:  # which a backward pass does not inherit
+                return block(*inputs)
+
+        return super().recomputed(call)  # type: ignore[arg-type]

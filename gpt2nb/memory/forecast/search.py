@@ -9,13 +9,10 @@ from bisect import bisect_left
 from dataclasses import replace
 from typing import NamedTuple
 
-from ...model.state import has_batch_norm
 from ...runtime.backends import Backend
 from ...runtime.hardware.host import tunable_allocator
 from ...settings import Settings
-from ...training.job import Job
-from ...training.module_job import ModuleJob
-from ...training.text_job import TextJob
+from ...training.job import Architecture, Job
 from .forecast import Forecaster
 from .timing import bf16_pays
 
@@ -74,9 +71,9 @@ def limits(given: Settings, backend: Backend) -> Limits:
 
 def candidates(job: Job) -> list[Candidate]:
     """List what the planner may choose, the fastest first. Settings that the user gave stay as they are."""
-    if isinstance(job, TextJob):
+    if job.architecture:
         rows = job.backend.share(job.settings.batch_size)
-        choices = _text_candidates(job, rows)
+        choices = _text_candidates(job, job.architecture, rows)
     else:
         rows = job.backend.share(min(job.settings.batch_size, len(job.training)))
         choices = _module_candidates(job, rows)
@@ -84,11 +81,10 @@ def candidates(job: Job) -> list[Candidate]:
     fixed: Candidate = {}
     if job.given.micro_batch or job.settings.step_in_backward or job.naive_options:
         fixed["micro_batch"] = min(job.given.micro_batch or rows, rows)
-    if isinstance(job, TextJob):
-        if job.given.loss_chunk:
-            fixed["loss_chunk"] = job.given.loss_chunk
-        if job.given.recompute is not None:
-            fixed["recompute"] = min(job.given.recompute, job.config.n_layer)
+    if job.given.loss_chunk:
+        fixed["loss_chunk"] = job.given.loss_chunk
+    if job.architecture and job.given.recompute is not None:
+        fixed["recompute"] = min(job.given.recompute, job.architecture.config.n_layer)
 
     found: list[Candidate] = []
     for choice in choices:
@@ -97,13 +93,13 @@ def candidates(job: Job) -> list[Candidate]:
     return found
 
 
-def _text_candidates(job: TextJob, rows: int) -> list[Candidate]:
+def _text_candidates(job: Job, sizes: Architecture, rows: int) -> list[Candidate]:
     """Shrink the micro-batch and the chunk while that is cheap, then recompute block by block, then shrink further."""
     rungs = _CPU_RUNGS if job.backend.runtime.kind == "cpu" else _ACCELERATOR_RUNGS
-    layers = job.config.n_layer
+    layers = sizes.config.n_layer
 
     def candidate(tokens: int, chunk: int, recompute: int) -> Candidate:
-        return {"micro_batch": _even_split(rows, tokens // job.width), "loss_chunk": chunk, "recompute": recompute}
+        return {"micro_batch": _even_split(rows, tokens // sizes.width), "loss_chunk": chunk, "recompute": recompute}
 
     # Under LoRA a micro-batch adds to no large gradients, so on a CPU the largest gains little for its memory.
     fast = rungs.fast[1:] if job.settings.lora and rungs is _CPU_RUNGS else rungs.fast
@@ -117,7 +113,7 @@ def _text_candidates(job: TextJob, rows: int) -> list[Candidate]:
 
 def _module_candidates(job: Job, rows: int) -> list[Candidate]:
     """Halve the micro-batch again and again. Batch norm needs two items, since one has no variance."""
-    least = 2 if uses_batch_norm(job) else 1
+    least = 2 if job.has_batch_norm else 1
     choices = [{"micro_batch": rows}]
     while choices[-1]["micro_batch"] > least:
         half = math.ceil(choices[-1]["micro_batch"] / 2)
@@ -129,10 +125,6 @@ def _even_split(rows: int, at_most: int) -> int:
     """Return the size that cuts `rows` into the fewest nearly equal parts. For 10 rows and at most 8, that is 5."""
     parts = math.ceil(rows / max(1, at_most))
     return math.ceil(rows / parts)
-
-
-def uses_batch_norm(job: Job) -> bool:
-    return isinstance(job, ModuleJob) and has_batch_norm(job.module)
 
 
 def with_settings(job: Job, **settings: object) -> Job:
@@ -169,14 +161,14 @@ def search(job: Job, forecaster: Forecaster) -> Job:
 def with_allocator(job: Job, keep_freed: bool) -> Job:
     """Tell a CPU worker whether to keep freed memory. The caller's own allocator is left alone, as is `train`'s."""
     has_own_allocator = job.backend.uses_host_allocator and not job.backend.inline
-    is_planned = isinstance(job, TextJob) or job.given.memory
-    return replace(job, memory=replace(job.memory, keep_freed=keep_freed if has_own_allocator and is_planned else None))
+    choice = keep_freed if has_own_allocator and job.is_traced else None
+    return replace(job, memory=replace(job.memory, keep_freed=choice))
 
 
 def _has_room_for_holes(job: Job, forecaster: Forecaster, limit: int) -> bool:
     """Return True if the worker can afford to keep freed memory, which is faster but leaves holes in its heap."""
     # Gradients that come and go, or a user's own tensors, would leave holes of every size, which no forecast follows.
-    is_steady = isinstance(job, TextJob) and not job.naive_options and not job.settings.step_in_backward
+    is_steady = job.architecture and not job.naive_options and not job.settings.step_in_backward
     if not is_steady or job.memory.keep_freed is None or not tunable_allocator():
         return False
     peak = forecaster.peak(job)

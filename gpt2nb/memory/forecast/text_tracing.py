@@ -7,14 +7,14 @@ it grows with the batch.
 
 import math
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import nullcontext
 from dataclasses import replace
 from functools import lru_cache
 from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
-from torch import Tensor, nn
+from torch import Tensor
 from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import _disable_current_modes
 
@@ -25,15 +25,16 @@ from ...model.config import Config
 from ...model.meta import meta_model
 from ...model.state import trainable
 from ...runtime.tpu_free import TpuFree
-from ...runtime.worker import Worker
-from ...settings import Settings, resolve
+from ...settings import Settings
+from ...training.defaults import resolve
+from ...training.job import Adaptation, Architecture, Job, ready_to_train
+from ...training.objectives import MakeObjective
 from ...training.step import Stepper
-from ...training.text_job import TextJob, text_objective
 from ..measure.allocations import Allocation, block_of
 from .fakes import fake_copy
 from .naive import attention_kernel, with_naive_options
 from .random_job import RandomRows
-from .recording import PASS, PLAIN_BLOCK, RECOMPUTED_BLOCK, UPDATE, StepRecorder, on_fake_tensors
+from .recording import PASS, PLAIN_BLOCK, RECOMPUTED_BLOCK, UPDATE, FakeWorker, StepRecorder, on_fake_tensors
 from .trace import Amount, MemoryEvent, Trace, Values
 
 _PRIMES = {"rows": 10_007, "tokens": 10_009, "scored": 10_037}
@@ -47,6 +48,7 @@ class _Structure(NamedTuple):
 
     config: Config
     settings: Settings
+    objective: MakeObjective
     naive_options: frozenset[str]
     on_cpu: bool
     """Whether the job runs the CPU's own operators."""
@@ -58,15 +60,15 @@ class TextTrace(NamedTuple):
     """One block's share of the weights that the traced model trains."""
 
 
-def trace_text(job: TextJob) -> tuple[Trace, Values]:
+def trace_text(job: Job, sizes: Architecture) -> tuple[Trace, Values]:
     """Return the trace of the job's step, and the values that the job gives its symbols."""
-    traced = _cached_trace(_structure_of(job))
+    traced = _cached_trace(_structure_of(job, sizes))
     settings = job.settings
-    layers = job.config.n_layer
-    scored = settings.micro_batch * job.width
+    layers = sizes.config.n_layer
+    scored = settings.micro_batch * sizes.width
     values = {
         "rows": settings.micro_batch,
-        "tokens": job.width,
+        "tokens": sizes.width,
         "scored": scored,
         "chunk": min(settings.loss_chunk, scored),
         "chunks": math.ceil(scored / settings.loss_chunk),
@@ -81,7 +83,7 @@ def trace_text(job: TextJob) -> tuple[Trace, Values]:
     return traced.trace, values
 
 
-def _structure_of(job: TextJob) -> _Structure:
+def _structure_of(job: Job, sizes: Architecture) -> _Structure:
     """Find what to trace for a job."""
     settings = job.settings
     naive_options = job.naive_options
@@ -103,8 +105,8 @@ def _structure_of(job: TextJob) -> _Structure:
         loss_chunk=_PRIMES["scored"],
         recompute=1,
     )
-    config = replace(job.held_config, n_layer=len(_BLOCKS), untrained=False, single_turn=False)
-    return _Structure(config, traced_settings, naive_options, on_cpu)
+    config = replace(sizes.held, n_layer=len(_BLOCKS), untrained=False, single_turn=False)
+    return _Structure(config, traced_settings, job.objective, naive_options, on_cpu)
 
 
 def _record(structure: _Structure) -> TextTrace:
@@ -115,8 +117,8 @@ def _record(structure: _Structure) -> TextTrace:
     meta.config = replace(config, n_positions=_PRIMES["tokens"])  # or it would refuse rows that long
     as_on_device = nullcontext() if structure.on_cpu else _AsOnAccelerator("attention" not in structure.naive_options)
     with on_fake_tensors(), attention_kernel(structure.naive_options), as_on_device:
-        worker = _FakeWorker(as_on_device)
-        objective = text_objective(worker, fake_copy(meta), settings)
+        worker = FakeWorker(as_on_device)
+        objective: Any = ready_to_train(worker, fake_copy(meta), Adaptation(settings), structure.objective)
         with _disable_current_modes():  # a shortlist counts real tokens before its first step
             objective.begin_step(examples, 0)
         recorder = StepRecorder(Stepper(worker, with_naive_options(objective, structure.naive_options), settings))
@@ -157,22 +159,6 @@ class _AsOnAccelerator(TorchFunctionMode):
         if func is F.scaled_dot_product_attention and self._fuses_attention:
             args = args[:4]  # without dropout, for which the CPU would write the attention matrix out
         return func(*args, **kwargs)
-
-
-class _FakeWorker(Worker):
-    def __init__(self, as_on_device: AbstractContextManager[object]) -> None:
-        super().__init__(0, 1, torch.device("cpu"))
-        self._as_on_device = as_on_device
-
-    def move(self, obj: Any) -> Any:
-        return obj  # all is on the CPU already, and torch cannot move a module of fake tensors
-
-    def recomputed(self, block: nn.Module) -> Callable[..., Tensor]:
-        def call(*inputs: object) -> Tensor:
-            with self._as_on_device:  # which a backward pass does not inherit
-                return block(*inputs)
-
-        return super().recomputed(call)  # type: ignore[arg-type]
 
 
 def _announced(recorder: StepRecorder, block: Callable[..., Tensor], index: int) -> Callable[..., Tensor]:

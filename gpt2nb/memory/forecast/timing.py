@@ -27,7 +27,6 @@ from ...runtime.hardware.host import keep_freed_memory
 from ...runtime.launch import run_on
 from ...runtime.worker import HALF_TYPES, Worker, own_random_state
 from ...training.job import Job
-from ...training.text_job import TextJob
 from .costs import Cost
 
 _FORMAT = 2
@@ -99,11 +98,12 @@ _rates: dict[Path, Rates | None] = {}
 
 def may_take_bf16(job: Job) -> bool:
     """Return True if the planner chooses between fp32 and bf16: for a large language model, on a CPU with bf16."""
-    if not isinstance(job, TextJob):
+    sizes = job.architecture
+    if sizes is None:
         return False
     backend = job.backend
     on_this_cpu = backend.runtime.kind == "cpu" and backend.runtime.present and not backend.compiles
-    is_large = job.config.n_embd >= _BF16_LEAST_WIDTH and job.settings.micro_batch * job.width >= _BF16_LEAST_TOKENS
+    is_large = sizes.config.n_embd >= _BF16_LEAST_WIDTH and job.settings.micro_batch * sizes.width >= _BF16_LEAST_TOKENS
     return on_this_cpu and is_large and has_bf16()
 
 

@@ -1,20 +1,19 @@
-"""The one place that shortens the notebooks' runs. Their first cell puts it in place if GPT2NB_QUICK is set."""
+"""Shortens the notebooks' runs. The tests' kernel puts it in the place of `gpt2nb.finetune`."""
 
-from typing import Any
-
-from .finetune import finetune as full_finetune
-from .run import Run
+from gpt2nb.api.finetune import finetune as full_finetune
 
 _STEPS = 3
 _LEAST_LR = 5e-4
 _VALIDATION = 0.002
-_AT_MOST = {"batch_size": 4, "context": 32, "candidates": 2}
+_AT_MOST = {"batch_size": 4, "context": 32}
 
 
-def finetune(*arguments: Any, **settings: Any) -> Run:
+def finetune(*arguments, **settings):
     """Call `finetune` for a few small steps, which are large enough to show in the loss, and with no samples."""
-    if settings.get("head") == "double":
-        settings.setdefault("candidates", _AT_MOST["candidates"])
+    settings["prompt"] = False
+    has_own_folder = len(arguments) > 2
+    if settings.get("head") == "double" or has_own_folder:  # ranking, and learning by heart, take all their steps
+        return full_finetune(*arguments, **settings)
     for name, most in _AT_MOST.items():
         if settings.get(name):
             settings[name] = min(settings[name], most)
@@ -24,5 +23,4 @@ def finetune(*arguments: Any, **settings: Any) -> Run:
         two_validations = 2 * (settings.get("eval_every") or 0)
         settings |= {"steps": max(_STEPS, two_validations), "minutes": None, "epochs": None}
     settings.setdefault("validation", _VALIDATION)
-    settings["prompt"] = False
     return full_finetune(*arguments, **settings)
