@@ -63,11 +63,12 @@ def note_html(text: str, colour: str = "#56B4E9") -> str:
 
 
 class Cell(NamedTuple):
-    """A table's cell: trusted HTML, its style, and a tooltip."""
+    """A table's cell: trusted HTML, its style, a tooltip, and "th" as the tag of a heading."""
 
     html: str
     style: str = ""
     hint: str = ""
+    tag: str = "td"
 
 
 def html_table(rows: Iterable[Iterable[Cell]], style: str = "", label: str = "") -> str:
@@ -75,7 +76,7 @@ def html_table(rows: Iterable[Iterable[Cell]], style: str = "", label: str = "")
     usual = "padding:0 12px 0 0;border:0;text-align:left;vertical-align:top;line-height:1.5"
     body = ""
     for row in rows:
-        cells = [f'<td title="{escape(cell.hint)}" style="{usual};{cell.style}">{cell.html}</td>' for cell in row]
+        cells = [f'<{tag} title="{escape(hint)}" style="{usual};{own}">{html}</{tag}>' for html, own, hint, tag in row]
         body += f'<tr style="background:none">{"".join(cells)}</tr>'
     style = f"margin:0;border:0;border-collapse:collapse;font-size:inherit;color:inherit;table-layout:auto;{style}"
     return f'<div style="overflow-x:auto"><table aria-label="{label}" style="{style}">{body}</table></div>'

@@ -1,7 +1,7 @@
 """The adapter for language models other than GPT-2. It knows no family by name.
 
 The body of the model is transformers' own, and gives the hidden states. We look up the embeddings before it, and
-multiply by the output layer after it. Where every layer has ordinary attention, we also lend it ours. proof.py checks
+multiply by the output layer after it. Where every layer has ordinary attention, we also lend it ours. parity.py tests
 that all this computes what the model's own code does.
 """
 

@@ -76,7 +76,7 @@ def _table(runs: list[ComparedRun]) -> str:
         "memory": [size(max(each.memory)) if each.memory else "unknown" for each in histories],
     }
     style = "padding:2px 12px 2px 0;border-bottom:1px solid #8884"
-    names = [Cell(html_text(name), f"{style};font-weight:bold") for name in columns]
+    names = [Cell(html_text(name), style, tag="th") for name in columns]
     return html_table([names, *([Cell(html_text(text), style) for text in row] for row in zip(*columns.values()))])
 
 

@@ -135,7 +135,7 @@ def test_calls_leave_the_module_as_it_was():
     [
         ({"temprature": 1}, "Did you mean 'temperature'"),
         ({"top_p": 1.5}, "at most 1"),
-        ({"precision": "int8"}, "'fp32', which is exact, or 'fp16'"),
+        ({"precision": "int8"}, "one of 'fp32', 'fp16'"),
         ({"stop": ""}, "not empty"),
         ({"samples": 0}, "1 or more"),
         ({"prompt": 7}, "must be a string"),

@@ -72,7 +72,7 @@ def test_training_keeps_no_cache_no_full_logits_and_one_embedding_gradient(small
 
 def test_one_trace_serves_every_size_and_depth(monkeypatch):
     gpt2nb.plan(tiny.model(**SHAPE), device="cpu")
-    monkeypatch.setattr(text_tracing, "Recorder", pytest.fail)
+    monkeypatch.setattr(text_tracing, "StepRecorder", pytest.fail)
     for layers, rows, context, chunk, recompute in ((1, 1, 7, 3, 1), (5, 3, 200, 70, 2), (3, 5, 31, 4096, 0)):
         model = tiny.model(**SHAPE | {"n_layer": layers})
         settings = {"batch_size": rows, "micro_batch": rows, "context": context}
