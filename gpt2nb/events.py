@@ -97,8 +97,9 @@ def _with_nan(record: dict[str, object]) -> dict[str, object]:
 class History:
     """A run's events, sorted by kind, and the figures that follow from them."""
 
-    def __init__(self, events: Iterable[Event] = (), kind: str = "finetune") -> None:
+    def __init__(self, events: Iterable[Event] = (), kind: str = "finetune", could_memorize: bool = False) -> None:
         self.of_text = kind == "finetune"
+        self.could_memorize = could_memorize
         self.steps: list[Event] = []
         self.validations: list[Event] = []
         self.samples: list[Event] = []
@@ -213,4 +214,20 @@ class History:
             rows.append(("hits@1", f"{shown.hits_at_1:.3f}"))
         if shown and shown.metrics:
             rows += [(name, f"{value:.4g}") for name, value in shown.metrics.items()]
+        return rows + self._remarks() if self.is_over else rows
+
+    def _remarks(self) -> list[tuple[str, str]]:
+        """Say if no step beat the starting model, and if the validation loss of dialogues turned upward early."""
+        losses = {each.step: each.loss for each in self.validations if each.loss and math.isfinite(each.loss)}
+        before = losses.pop(0, math.inf)
+        if not losses:
+            return []
+        rows = []
+        lowest = min(losses, key=losses.__getitem__)
+        if losses[lowest] >= before:
+            rows.append(("no gain", "no step beat the starting model's validation loss. Try a lower lr, or more data"))
+        turned_early = lowest <= max(losses) / 2 or losses[lowest] >= before
+        if self.could_memorize and turned_early:
+            advice = "validation turned upward early. If each reply is to be learned by heart, pass memorize=True"
+            rows.append(("to teach facts", advice))
         return rows

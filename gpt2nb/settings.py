@@ -165,6 +165,7 @@ class _Declared(Generic[Open]):
     head: str = _setting(one_of("lm", "double"), "learning language dialogues", default="lm")
     replies_only: bool = _setting(_flag, "learning language dialogues", default=True)
     speakers: tuple[str, ...] | None = _setting(_speakers, "learning language dialogues", off=None)
+    memorize: bool = _setting(_flag, "learning language dialogues", default=False)
     candidates: int = _setting(partial(whole, least=2), "learning language dialogues", default=4)
     choice_weight: float = _setting(not_negative, "learning language dialogues", default=1.0)
 

@@ -1,6 +1,7 @@
 """`finetune`: a language model on text or dialogues. It makes a `Job`, and hands that to the `Trainer`."""
 
 import os
+import sys
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -14,16 +15,18 @@ from ..files import Name
 from ..memory.forecast.planner import refuse_what_cannot_fit
 from ..model.config import Config
 from ..model.hub import local_folder
-from ..runs.description import Description, RunInput
+from ..runs.description import FULL_RATE, Description, RunInput
 from ..runtime.hardware.choice import choose_backend
 from ..settings import DIALOGUE, Resolved, Settings
-from ..training.defaults import for_these_rows, for_this_model
+from ..training.defaults import for_these_rows, for_this_model, steps_an_epoch
+from ..training.objectives import GIVEN_BACK
+from ..training.rate import RateRule, full_rate, rate_limits
 from ..training.text_job import TextJob
-from .evaluation.forgetting import rows_to_replay
 from .language_model import LanguageModel
-from .model_source import find_model
+from .model_source import ModelSource, find_model
 from .prepare import Prepared, is_small, prepare, preview
 from .recorder import OnEvent
+from .replaying import rows_to_replay
 from .run import Inputs, Run
 from .trainer import Trainer, find_run
 
@@ -66,11 +69,17 @@ def finetune(
     wanted = replace(wanted, context=prepared.context)
     if wanted.prompt is True:
         wanted = replace(wanted, prompt=prepared.prompt)
+    resolved = for_these_rows(wanted, source.config, backend, len(prepared.training))
+    rate = _rate_rule(given, resolved, source, prepared, stored)
+    if rate and (stored is None or given.has_length):
+        resolved = replace(resolved, lr=rate.peak(resolved.steps))
     job = TextJob(
         name=source.name,
         backend=backend,
         given=given,
-        settings=for_these_rows(wanted, source.config, backend, len(prepared.training), prepared.prose_tokens),
+        settings=resolved,
+        rate=rate,
+        best=GIVEN_BACK if wanted.memorize else None,
         training=prepared.training,
         validation=prepared.validation or None,
         config=prepared.config,
@@ -82,11 +91,29 @@ def finetune(
 
     # The identity is taken again, since pinning has settled which version of the model this is.
     identity = replace(source.identity(data_sources), chats=job.chats)
-    description = Description.of(identity, given, job.settings, prepared.record()).continuing(stored, folder.path)
+    chosen = prepared.record() | ({FULL_RATE: repr(rate.full)} if rate else {})
+    description = Description.of(identity, given, job.settings, chosen).continuing(stored, folder.path)
     first_row = preview(data, job.training, job.tokenizer)
     inputs = _inputs(model, data, prepared, job.settings)
     sample_replay = partial(rows_to_replay, job) if job.settings.replay else None
     return Trainer(job, folder, description, on_event, progress, inputs, first_row, sample_replay).run()
+
+
+def _rate_rule(
+    given: Settings, settings: Resolved, source: ModelSource, prepared: Prepared, stored: Description | None
+) -> RateRule | None:
+    """Return how the rate follows from the model and the run's length, or None if it is fixed."""
+    if given.lr or source.config.untrained or (stored and FULL_RATE not in stored.rows):
+        return None
+    if stored:
+        full = float(stored.rows[FULL_RATE])
+    else:
+        full = full_rate(source.fetched(), source.config, settings)
+    limits = rate_limits(source.config, settings)
+    if settings.memorize:  # repeating the data is the very point
+        return RateRule(full, epoch=sys.maxsize, limits=limits)
+    epoch = steps_an_epoch(len(prepared.training), settings.batch_size, settings.replay)
+    return RateRule(full, epoch, prepared.prose_tokens, limits)
 
 
 def _inputs(model: Name | LanguageModel | Run, data: Data, prepared: Prepared, settings: Resolved) -> Inputs:

@@ -8,11 +8,12 @@ from pathlib import Path
 from ..batching.templated import TemplateFormat, turn_format
 from ..errors import Error, notice
 from ..files import Name
+from ..model.base import CausalModel
 from ..model.config import PUBLISHED, Config
 from ..model.folder import ADAPTER_CONFIG, read_config
 from ..model.grow import missing_tokens
 from ..model.hub import HubModel, canonical, describe, fetch, folder_of, local_folder
-from ..runs import fingerprints, format1
+from ..runs import fingerprints, older_formats
 from ..runs.description import Description, Identity, RunInput
 from ..runs.folder import RunFolder, is_run_folder, owning_run
 from ..runs.weights import model_folder, sound_description
@@ -67,6 +68,11 @@ class ModelSource:
                 "with, and it keeps its own. To train with the new ones, pass another `out`."
             )
         return replace(source, config=config, tokenizer=tokenizer)
+
+    def fetched(self) -> Path | CausalModel:
+        """Return the model in memory, or its folder, downloaded if need be."""
+        assert self.weights is not None, "only a run that has begun can have lost them"
+        return self.weights if isinstance(self.weights, CausalModel) else fetch(self.weights)
 
     def _at(self, commit: HubModel) -> "ModelSource":
         weights = commit if isinstance(self.weights, HubModel) else self.weights
@@ -178,7 +184,9 @@ def _as_an_earlier_run_had_it(
 
 
 def _began_from(identity: Identity, model: Path) -> bool:
-    return identity.origin == _origin(model) or format1.began_from(model, identity.details, *identity.sources["model"])
+    return identity.origin == _origin(model) or older_formats.began_from(
+        model, identity.details, *identity.sources["model"]
+    )
 
 
 def _is_adapter(model: Name) -> bool:

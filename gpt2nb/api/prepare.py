@@ -22,11 +22,9 @@ from ..data.turns import Dialogue
 from ..display import counted, shortened
 from ..errors import Error, notice
 from ..generation.reply_options import format_for
-from ..model.base import CausalModel
 from ..model.config import Config
 from ..model.grow import untrained_tokens
-from ..model.hub import fetch
-from ..runs import format1
+from ..runs import older_formats
 from ..runs.description import Description
 from ..runs.folder import RunFolder
 from ..runs.held_out import MOST_DIALOGUES, MOST_TOKENS, HeldOut, exchanges
@@ -164,7 +162,7 @@ def _prepare_dialogues(
     first_date = _first_date(recorded)
     turns = format_for(config, tokenizer, day=first_date)
     dialogues = list(data)
-    held_out = _held_out(dialogues, validation, settings.seed, recorded)
+    held_out = [] if settings.memorize else _held_out(dialogues, validation, settings.seed, recorded)
     to_train = list(dialogues_in(dialogues, the_rest(dialogues, held_out)))
     to_validate = list(validation if isinstance(validation, Dialogues) else dialogues_in(dialogues, held_out))
 
@@ -190,6 +188,9 @@ def _prepare_dialogues(
     if not training:
         raise Error(f"{data.name} has no reply to train on. {' '.join(lines)} Choose another model, or other data.")
     announce(lines)
+    if settings.memorize:  # what was taught is what is asked
+        held = training
+        to_validate = to_train
     return Prepared(
         training=training,
         validation=held,
@@ -222,8 +223,7 @@ def _untrained_tokens(source: ModelSource, prepared: Prepared) -> range:
         return range(0)
     added = np.array(list(prepared.tokenizer.added_tokens.values()))
     used = added[np.isin(added, prepared.training.stream.ids)].tolist()
-    weights = source.weights if isinstance(source.weights, CausalModel) else fetch(source.weights)
-    return untrained_tokens(weights, prepared.tokenizer, used)
+    return untrained_tokens(source.fetched(), prepared.tokenizer, used)
 
 
 def _first_date(recorded: dict[str, str] | None) -> date:
@@ -271,7 +271,7 @@ def _held_out(
     if "held_out" in stored:
         spans = json.loads(stored["held_out"])
     else:
-        spans = format1.held_out_spans(examples, validation, seed)
+        spans = older_formats.held_out_spans(examples, validation, seed)
     # Where the data has changed, the call is refused later. Until then the spans must lie within it.
     ((_, last),) = the_rest(examples, [])
     return [(start, end) for start, end in spans if end <= last and end - start < last]

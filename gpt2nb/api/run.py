@@ -21,8 +21,8 @@ from ..runs.held_out import HeldOut
 from ..runtime.worker import own_random_state
 from ..tokenizer import Tokenizer
 from .evaluation.baseline import Load, as_before_training, began_on_the_hub, starting_model, without_adapter
-from .evaluation.evaluate import Exam, Scorer, judge
-from .evaluation.forgetting import forgotten
+from .evaluation.evaluate import Exam, Scorer, general_answers, judge
+from .evaluation.forgetting import Forgetting, forgetting
 from .evaluation.report import Evaluation
 from .language_model import LanguageModel
 from .sharing import Provenance, destination, write_adapter
@@ -60,14 +60,14 @@ class Run(Shown):
         self._inputs = inputs
         self._data = inputs.data if inputs else None
         self._events = events
-        self._history = History(events, description.identity.kind)
+        self._history = description.history(events)
         self._steps = max((each.step for each in self._history.steps), default=0)
         best = folder.checkpoints.best(until=self._steps)
         if best:
             self._history.stored = best.validation
         self.out = folder.path
         self.resumed_from = self._history.resumed_from if resumed_from is None else resumed_from
-        self._forgotten: float | None = None
+        self._forgetting: Forgetting | None = None
         self._loaded: dict[Path, LanguageModel | nn.Module] = {}
 
     @property
@@ -143,7 +143,10 @@ class Run(Shown):
             exam = Exam.of_held_out(held_out)
         else:
             exam = Exam.of_data(data, self._description, result.tokenizer, held_out or HeldOut(), self._data)
-        if exam.is_validation and sum(each.step > 0 for each in self._history.validations) > 1:
+        if data is None and self._description.settings["memorize"]:
+            exam.name = "what it was taught"
+            exam.notes.append("It trained on these very examples. Pass reworded ones to see what carries over.")
+        elif exam.is_validation and sum(each.step > 0 for each in self._history.validations) > 1:
             exam.notes.append("This data also picked the run's best step, so new data may show a little less.")
 
         before = without_adapter(result.module, self._best()) if base is None else None
@@ -153,12 +156,13 @@ class Run(Shown):
             before = as_before_training(start, result.module, self._description.settings["seed"], self._load)
         models = {"before": LanguageModel(before, result.tokenizer), "after": result}
         found = judge(models, exam, self._description, score, device, options)
-        if base is not None:
-            found.forgotten = forgotten(before, result.module, result.tokenizer)
-            return found
-        if self._forgotten is None:  # it is the same for any data
-            self._forgotten = forgotten(before, result.module, result.tokenizer)
-        found.forgotten = self._forgotten
+        forgot = self._forgetting if base is None else None  # it is the same for any data
+        forgot = forgot or forgetting(before, result.module, result.tokenizer)
+        if base is None:
+            self._forgetting = forgot
+        found.forgotten = forgot.loss
+        if self._description.settings["memorize"]:
+            found.lost = general_answers(models, forgot.questions, device)
         return found
 
     @stoppable(STOPPED_SAVING)

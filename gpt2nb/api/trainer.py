@@ -6,6 +6,7 @@ from dataclasses import replace
 from functools import partial
 from typing import TypeVar
 
+from ..batching.replay import OwnRows
 from ..display import Shown
 from ..errors import Error, Interrupted, OutOfMemory, notice
 from ..events import History
@@ -35,8 +36,8 @@ from .run import Inputs, Run
 
 T = TypeVar("T")
 
-SampleReplay = Callable[[RunFolder, bool], list[list[int]]]
-"""Gives the rows to replay, for a run's folder and whether that run is resumed."""
+SampleReplay = Callable[[MemoryUse, RunFolder, bool], OwnRows]
+"""Gives the rows to replay, for the planned memory, the run's folder, and whether the run is resumed."""
 
 
 def find_run(
@@ -98,17 +99,16 @@ class Trainer:
 
     def train(self, checkpoint: Checkpoint | None) -> None:
         """Run the workers. If memory runs out or their folder is lost, run them again from the last checkpoint."""
-        if self.sample_replay:
-            self.add_replay(self.sample_replay, checkpoint)
         plans = planned_jobs(self.job, self.description.plan)  # the fastest that should fit, then ever leaner ones
         job = self.take_first_plan(plans)
         retention = self.on_rank_zero(
             lambda: disks.choose_retention(self.folder.path, job.checkpoint_sizes(), bool(job.validation))
         )
         self.announce(job, checkpoint)
+        replayed = self.rows_to_replay(job.memory, checkpoint)
         while True:
             try:
-                self.launch(job, retention, checkpoint)
+                self.launch(replace(job, replayed=replayed), retention, checkpoint)
                 self.warn_if_no_better()
                 return
             except OutOfMemory as error:
@@ -131,10 +131,11 @@ class Trainer:
                     self.folder.write_history(self.recorder.events)
                     return
 
-    def add_replay(self, sample: SampleReplay, checkpoint: Checkpoint | None) -> None:
+    def rows_to_replay(self, memory: MemoryUse, checkpoint: Checkpoint | None) -> OwnRows | None:
+        if self.sample_replay is None:
+            return None
         self.on_rank_zero(lambda: self.folder.describe(self.description))  # a folder without one is not ours
-        replayed = self.on_rank_zero(lambda: sample(self.folder, checkpoint is not None))
-        self.job = replace(self.job, replayed=replayed)
+        return self.on_rank_zero(partial(self.sample_replay, memory, self.folder, checkpoint is not None))
 
     def take_first_plan(self, plans: Iterator[Job]) -> Job:
         """Take the first of the planned jobs. Under torchrun, rank 0 plans, and sends the others what it chose."""
@@ -233,7 +234,7 @@ class Trainer:
     # What the user is told
 
     def history(self) -> History:
-        return History(self.recorder.events, self.description.identity.kind)
+        return self.description.history(self.recorder.events)
 
     def subject(self, job: Job) -> Subject:
         where = self.backend.label

@@ -34,6 +34,15 @@ class TextBatch(NamedTuple):
     """Where shapes may vary, the flat indices of the positions that have a target."""
     segments: Tensor | None = None
     choices: "Choices | None" = None
+    soft: "SoftTargets | None" = None
+
+
+class SoftTargets(NamedTuple):
+    """A distribution to learn at each position, in the place of one token. Both are (B, T, k)."""
+
+    ids: Tensor
+    shares: Tensor
+    """They add up to 1, or to 0 where there is no target."""
 
 
 class Choices(NamedTuple):

@@ -1,6 +1,7 @@
 """The key/value cache, with which the model reads each token only once while it writes."""
 
 from collections.abc import Callable, Sequence
+from contextlib import closing
 from dataclasses import dataclass, field
 from itertools import zip_longest
 from typing import NamedTuple
@@ -217,3 +218,12 @@ def _padded(rows: Sequence[Sequence[int]], width: int) -> Tensor:
 
 def _round_up(count: int, multiple: int) -> int:
     return count + -count % multiple
+
+
+def bytes_a_token(module: CausalModel) -> int:
+    """Measure the keys and values of one token. A model with a cache of its own is taken to keep two of its width."""
+    if not module.takes_masks:
+        return 2 * module.config.n_layer * module.config.n_embd * module.dtype.itemsize
+    with torch.no_grad(), closing(KVCache(module, [1], more=0, fixed=False)) as cache:
+        cache.start([Feed((0,), ())])
+        return sum(store.nbytes for layer in cache._layers for store in layer.stores)

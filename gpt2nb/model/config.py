@@ -20,7 +20,7 @@ _LARGEST_INNER = 2**20
 _SCALINGS = ("scale_attn_weights", "scale_attn_by_inverse_layer_idx")
 _TRANSFORMERS_FIELDS = (*LARGEST, "n_inner", "layer_norm_epsilon", "activation_function", *_SCALINGS)
 _FLAGS = ("untrained", "single_turn", "thinking")
-_HOW_IT_WAS_TRAINED = (*_FLAGS, "new_tokens")
+_HOW_IT_WAS_TRAINED = (*_FLAGS, "new_tokens", "from_fp16")
 
 C = TypeVar("C", bound="Config")
 
@@ -53,6 +53,8 @@ class Config:
     """Whether it was tuned on single exchanges, so that `chat` must give it no earlier turns."""
     thinking: bool = False
     """Whether it was tuned on replies with reasoning, so that `chat` turns that on."""
+    from_fp16: bool = False
+    """Whether it was published in fp16. Such a model can rely on the three bits that bf16 lacks, as Pythia does."""
     dtype: str = "float32"
     """The type in which its matrices and embeddings are held, in a file or in memory."""
     quantize: str = ""
@@ -184,6 +186,7 @@ def held_fields(stored: dict[str, Any]) -> dict[str, Any]:
     dtype = stored.get("dtype") or stored.get("torch_dtype")
     quantize = stored.get("gpt2nb", {}).get("quantize")
     return {
+        "from_fp16": dtype == "float16" or stored.get("gpt2nb", {}).get("from_fp16") is True,
         "dtype": dtype if dtype in ("bfloat16", "float16") else "float32",
         "quantize": quantize if quantize in QUANTIZATIONS else "",
     }

@@ -26,16 +26,20 @@ def chunked_loss(
     *,
     in_place: bool = False,
     new: NewRows | None = None,
+    soft: tuple[Tensor, Tensor] | None = None,
 ) -> Tensor:
     """Return the cross-entropy of `hidden @ weight.T` (N, vocabulary), summed over the targets that are not IGNORED.
 
     The gradient is computed now, times `scale`, without which it would underflow in fp16. With `in_place`, the weight's
     part goes straight into `weight.grad`. That saves a tensor of its size, but the caller must then run exactly
     `(loss * scale).backward()`. The gradient of the `new` rows of a frozen weight always goes in place.
+
+    `soft` stands in for `targets`: several ids (N, k) for each position, and their shares, which add up to 1 or 0.
     """
+    ids, shares = soft or (targets[:, None].clamp(min=0), (targets[:, None] != IGNORED).float())
     if torch.is_grad_enabled() and (hidden.requires_grad or weight.requires_grad):
-        return _ChunkedLoss.apply(hidden, weight, targets, chunk, scale, in_place, new)
-    return _sum_chunks(hidden, weight, targets, chunk)[0]
+        return _ChunkedLoss.apply(hidden, weight, ids, shares, chunk, scale, in_place, new)
+    return _sum_chunks(hidden, weight, ids, shares, chunk)[0]
 
 
 def lookup(weight: Tensor, ids: Tensor) -> Tensor:
@@ -53,7 +57,8 @@ def _gradient_of(weight: Tensor) -> Tensor:
 def _sum_chunks(
     hidden: Tensor,
     weight: Tensor,
-    targets: Tensor,
+    ids: Tensor,
+    shares: Tensor,
     chunk: int,
     scale: float | None = None,
     weight_gradient: Tensor | None = None,
@@ -69,17 +74,12 @@ def _sum_chunks(
     hidden_gradients = []
     with without_autocast(hidden):
         layer = output_layer(weight, dtype)
-        chunks = zip(
-            hidden.to(dtype).split(chunk),
-            targets[:, None].clamp(min=0).split(chunk),
-            (targets[:, None] != IGNORED).float().split(chunk),
-        )
-        for rows, wanted, labelled in chunks:
+        for rows, wanted, share in zip(hidden.to(dtype).split(chunk), ids.split(chunk), shares.split(chunk)):
             scores = _log_softmax(layer.scores(rows))
-            total -= (scores.gather(1, wanted) * labelled).sum()
+            total -= (scores.gather(1, wanted) * share).sum()
             if scale is not None:
-                scores.exp_().scatter_add_(1, wanted, -labelled)  # d loss / d logits = softmax - one-hot
-                scores = scores.mul_(labelled * scale).to(dtype)
+                scores.exp_().scatter_add_(1, wanted, -share)  # d loss / d logits = softmax - target
+                scores = scores.mul_(share.sum(1, keepdim=True) * scale).to(dtype)
                 hidden_gradients.append(layer.backward(scores))
                 if weight_gradient is not None:
                     _add_product(weight_gradient, scores.t()[first:], rows)
@@ -108,7 +108,8 @@ class _ChunkedLoss(torch.autograd.Function):
         ctx: Any,
         hidden: Tensor,
         weight: Tensor,
-        targets: Tensor,
+        ids: Tensor,
+        shares: Tensor,
         chunk: int,
         scale: float,
         in_place: bool,
@@ -122,7 +123,7 @@ class _ChunkedLoss(torch.autograd.Function):
             in_place = True
         elif weight.requires_grad:
             weight_gradient = _gradient_of(weight) if in_place else torch.zeros_like(weight)
-        total, hidden_gradients = _sum_chunks(hidden, weight, targets, chunk, scale, weight_gradient, first)
+        total, hidden_gradients = _sum_chunks(hidden, weight, ids, shares, chunk, scale, weight_gradient, first)
         ctx.scale = scale
         ctx.save_for_backward(torch.cat(hidden_gradients).to(hidden.dtype), None if in_place else weight_gradient)
         return total
@@ -131,7 +132,7 @@ class _ChunkedLoss(torch.autograd.Function):
     def backward(ctx: Any, incoming: Tensor) -> tuple[Tensor | None, ...]:
         factor = incoming / ctx.scale
         of_hidden, of_weight = (None if each is None else each * factor for each in ctx.saved_tensors)
-        return of_hidden, of_weight, None, None, None, None, None
+        return of_hidden, of_weight, None, None, None, None, None, None
 
 
 class _Lookup(torch.autograd.Function):

@@ -1,7 +1,7 @@
 """Finding the tensors in a model's files, whatever they are called there, and reading them."""
 
 import zipfile
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import NamedTuple
 
@@ -11,12 +11,16 @@ from torch import Tensor
 from ..errors import Error
 from ..tensorfile import TensorFile
 from .base import CausalModel
-from .folder import WEIGHT_FILES, first_file, shard_names
+from .folder import WEIGHT_FILES, first_file, read_config, shard_names
+from .frozen import PARTS, Frozen, matrices
+from .meta import plain_meta_model
+from .quantize import Matrix
 
 HEAD = "lm_head.weight"
 _OTHER_HEADS = ("lm_head.decoder.weight", "embed_out.weight")  # DialoGPT's name for it, and GPT-NeoX's
 _FLOATS = (torch.float32, torch.float16, torch.bfloat16, torch.float64)
 _COMPARED_ROWS = 1024
+_SAMPLED_ROWS = 32
 _TEXT_PART = "language_model."
 
 
@@ -61,6 +65,29 @@ def are_equal(first: Tensor, second: Tensor) -> bool:
 def stored_weights(folder: Path, module: CausalModel) -> dict[str, Stored]:
     """Find the weights in `folder`, by the names that `module` has for them, without reading them."""
     return by_our_names(stored_tensors(folder), module)
+
+
+def sampled_matrices(model: Path | CausalModel) -> Iterator[Tensor]:
+    """Yield a few rows of each matrix in a model's blocks, in fp32. Of a folder, nothing else is read."""
+    if isinstance(model, CausalModel):
+        found = [Frozen.of(layer).matrix for layer in matrices(model).values()]
+    else:
+        found = _stored_matrices(model)
+    for matrix in found:
+        outputs, _ = matrix.shape
+        yield matrix.widened(slice(None, None, max(1, outputs // _SAMPLED_ROWS))).detach()
+
+
+def _stored_matrices(folder: Path) -> list[Matrix]:
+    """Return the matrices of the blocks, still in their files. Loading reports any that is missing."""
+    meta = plain_meta_model(read_config(folder))
+    stored = stored_weights(folder, meta)
+    found = []
+    for name, layer in matrices(meta).items():
+        parts = {part: stored[f"{name}.{part}"].mapped() for part in PARTS if f"{name}.{part}" in stored}
+        if "weight" in parts and parts["weight"].dim() == 2:
+            found.append(Frozen(Frozen.of(layer).is_projection, **parts).matrix)
+    return found
 
 
 def stored_tensors(folder: Path) -> dict[str, Stored]:

@@ -14,7 +14,7 @@ from typing import Any
 from ..errors import notice
 from ..events import Event, read_events
 from ..files import MALFORMED, Content, checksum, file_content, json_content, rename, replace_file, write_verified
-from . import disks, format1
+from . import disks, older_formats
 from .description import FORMAT, Description, check_format
 from .state import TrainState
 
@@ -84,7 +84,7 @@ class Checkpoint:
 
     def history(self) -> list[Event]:
         """Read its events, and add its own save, which happened after they were written."""
-        events = format1.archived_events(self.run, self.manifest) + read_events(self.path / HISTORY)
+        events = older_formats.archived_events(self.run, self.manifest) + read_events(self.path / HISTORY)
         return [*events, Event("save", self.state.step, text=self.path.name)]
 
     def damage(self, verify: bool = True) -> str | None:

@@ -43,7 +43,7 @@ class ComparedRun:
                 vocabulary = Tokenizer.from_folder(model_folder(checkpoints[0])).vocabulary_fingerprint
         newest = [Checkpoint.open(path) for path in folder.checkpoints.folders()[:1]]
         is_damaged = any(each is None or each.damage(verify=False) for each in newest)
-        history = History(events, description.identity.kind)
+        history = description.history(events)
         return cls(folder.path.name, description, history, is_damaged, config, vocabulary)
 
     @property

@@ -2,16 +2,19 @@
 
 import json
 import re
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from ..errors import Error
+from ..events import Event, History
 from ..settings import LEARNING, Resolved, Settings
-from . import fingerprints, format1
+from . import fingerprints, older_formats
 
-FORMAT = 2
+FORMAT = 3
+FULL_RATE = "full_rate"
+"""The key in `rows` of the rate that suits the model, which each length of the run lowers in its own way."""
 TOLERANCE = 2e-5
 """The relative difference up to which two trials are equal. Another CPU's rounding differs by a tenth of this."""
 
@@ -61,7 +64,7 @@ class Identity:
         hashed: list[object] = [self.sources, settings, self.salt]
         words = [re.sub(r"[^\w.-]+", "_", self.sources[what].name)[:40] for what in ("model", "data")]
         name = "-".join([*words, fingerprints.of_json(hashed)[:8]])
-        return name, format1.second_folder_name(name, hashed, self.details)
+        return name, older_formats.second_folder_name(name, hashed, self.details)
 
     def changes(self, other: "Identity") -> set[str]:
         """Return the names of the details and the functions that differ, among those that both have."""
@@ -118,7 +121,7 @@ class Description:
     def from_json(cls, stored: Mapping[str, Any], path: Path) -> "Description":
         """Read the content of a `run.json`. Raise one of `MALFORMED` if it is no description."""
         check_format(stored["gpt2nb"]["format"], path)
-        stored = format1.upgraded(stored)
+        stored = older_formats.upgraded(stored)
         sources = {what: RunInput(*map(str, source)) for what, source in stored["sources"].items()}
         if stored["kind"] not in ("finetune", "train") or not {"model", "data"} <= sources.keys():
             raise ValueError("it names no kind of run, or no model and data")
@@ -145,6 +148,11 @@ class Description:
         del identity["salt"], identity["doubt"]  # which serve only to choose the folder
         return {"gpt2nb": {"format": FORMAT}, **identity, **fields}
 
+    def history(self, events: Iterable[Event]) -> History:
+        """Sort the run's events."""
+        could_memorize = self.identity.chats and not self.settings["memorize"] and self.settings["head"] == "lm"
+        return History(events, self.identity.kind, could_memorize)
+
     def defaults_for(self, given: Settings) -> Settings:
         """Fill in the settings that neither call gave with this run's values, since a default may have changed."""
         chosen = {*self.given, *given.changed()}
@@ -165,8 +173,9 @@ class Description:
                 found.append(f"the {what} {how}")
         if "loss" in changes:
             found.append("the module or the loss has changed")
+        rate_follows_length = FULL_RATE in self.rows and FULL_RATE in now.rows
         for name, value in now.settings.items():
-            if self.settings.get(name, value) != value:
+            if self.settings.get(name, value) != value and not (name == "lr" and rate_follows_length):
                 found.append(f"{name} was {self.settings[name]!r}, not {value!r}")
         return found
 
@@ -181,5 +190,5 @@ class Description:
 
 
 def check_format(version: object, path: Path) -> None:
-    if version not in (format1.FORMAT, FORMAT):
+    if version not in (*older_formats.FORMATS, FORMAT):
         raise Error(f"{path} has format {version!r}, and this gpt2nb reads format {FORMAT}. Upgrade gpt2nb to open it.")

@@ -7,11 +7,13 @@ from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
+from ..batching.replay import OwnRows
 from ..errors import Error
 from ..events import Event, events_content, read_events, without_private_text
 from ..files import MALFORMED, Content, Name, json_content, replace_file
 from ..settings import Settings
-from . import lock
+from ..tensorfile import TensorFile, tensor_content
+from . import lock, older_formats
 from .checkpoints import HISTORY, Checkpoint, CheckpointStore, clear, publish
 from .description import Description, Identity
 from .disks import Retention
@@ -131,10 +133,18 @@ class RunFolder:
 
     @property
     def replay(self) -> Path:
-        return self.path / "replay.json"
+        return self.path / "replay.safetensors"
 
-    def write_replay(self, rows: list[list[int]]) -> None:
-        replace_file(self.replay, [json.dumps(rows).encode()])
+    def write_replay(self, rows: OwnRows) -> None:
+        replace_file(self.replay, tensor_content(rows._asdict()))
+
+    def read_replay(self) -> OwnRows | None:
+        """Return the rows that the run replays, or None if they are lost or damaged."""
+        with suppress(Error, OSError, *MALFORMED):
+            if self.replay.exists():
+                return OwnRows(**TensorFile(self.replay))
+            return older_formats.replayed_rows(self.path)
+        return None
 
     # Events
 

@@ -41,5 +41,14 @@ class TrainState:
         return min(1.0, done)
 
     @property
+    def expected_steps(self) -> float:
+        """The run's length in steps. For a run by the clock, that follows from its pace so far."""
+        if self.steps:
+            return self.steps
+        spent = self.seconds - self.segment_seconds
+        pace = (self.step - self.segment_step) / spent if spent > 0 else 0
+        return self.step + pace * max(0.0, self.total_seconds - self.seconds)
+
+    @property
     def finished(self) -> bool:
         return self.stopped_early or self.progress >= 1

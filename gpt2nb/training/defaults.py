@@ -17,15 +17,19 @@ _BATCH_SIZE = 8
 _LEAST_BATCHES = 4  # in an epoch: small data gets a smaller batch
 _CLIP = 1.0
 _LOSS_CHUNK = 512
-_LEARNING_RATES = {"adamw": 1e-4, "deflated": 2e-4, "adafactor": 3e-4, "lora": 3e-3}
-"""As measured in docs/memory.md and docs/training.md."""
-_SHORT_RUN = 150  # steps, up to which the deflated optimizer keeps its whole rate
-_FEW_PAGES = 8192  # tokens of prose; judged by benchmarks/scorecard.py
+_RATES = {"adamw": 1e-4, "deflated": 2e-4, "adafactor": 3e-4}
+"""For the modules of `train`. A pretrained language model's rate comes from rate.py."""
 
 # A run takes one pass over large data, and a few over small.
 _MOST_STEPS = 2000
 _SMALL_DATA_STEPS = 60
 _SMALL_DATA_EPOCHS = 4
+
+# With memorize=True, a run ends as soon as the model gives every reply back.
+_MEMORIZING_EPOCHS = 30
+_MEMORIZING_LEAST_STEPS = 100
+_MEMORIZING_EPOCHS_A_LOOK = 2
+_MEMORIZING_REPLAY = 0.25
 
 # For a model from `new`, as measured in docs/inside.md.
 _UNTRAINED_LR_TIMES_WIDTH = 0.4
@@ -38,6 +42,8 @@ _UNTRAINED_LEAST_STEPS = 200
 def for_this_model(wanted: Settings, config: Config) -> Settings:
     """Check the settings against the model. An untrained one gets its whole window, as it must learn every position."""
     wanted = _with_quantize(wanted, config)
+    if wanted.memorize:
+        wanted = _with_memorize(wanted, config)
     if wanted.context and wanted.context > config.n_positions:
         raise Error(
             f"context={wanted.context:,} is more than the {config.n_positions:,} tokens that this model reads. "
@@ -53,15 +59,28 @@ def for_this_model(wanted: Settings, config: Config) -> Settings:
     return replace(wanted, context=wanted.context or config.n_positions)
 
 
-def for_these_rows(wanted: Settings, config: Config, backend: Backend, rows: int, prose_tokens: int = 0) -> Resolved:
+def for_these_rows(wanted: Settings, config: Config, backend: Backend, rows: int) -> Resolved:
     """Fill in every setting that is still open, to suit the model and the amount and kind of data."""
+    if wanted.memorize:
+        wanted = for_memorizing(wanted, rows)
     if config.untrained:
         wanted = for_untrained(wanted, config.n_embd, rows)
     else:
         wanted = for_pretrained(wanted)
-        if prose_tokens:
-            wanted = for_prose(wanted, prose_tokens, rows)
-    return resolve(wanted, rows, backend.workers, backend.precisions)
+    precisions = backend.precisions
+    if config.from_fp16 and precisions[0] == "bf16":
+        precisions = ("fp16" if "fp16" in precisions else "fp32", *precisions)
+    return resolve(wanted, rows, backend.workers, precisions)
+
+
+def _with_memorize(wanted: Settings, config: Config) -> Settings:
+    """Turn replay on where the model can replay, and refuse what does not go with learning by heart."""
+    if wanted.validation not in (None, 0.0):
+        raise Error("memorize=True trains on every example, and validates on the same. Leave `validation` out.")
+    if wanted.head != "lm":
+        raise Error("memorize=True learns replies, and no ranking of them. Leave `head` out.")
+    can_replay = not config.untrained and not config.segments and wanted.batch_size != 1
+    return replace(wanted, replay=wanted.replay or _MEMORIZING_REPLAY) if can_replay else wanted
 
 
 def _with_quantize(wanted: Settings, config: Config) -> Settings:
@@ -80,12 +99,12 @@ def resolve(given: Settings, examples: int, workers: int = 1, precisions: Sequen
     The planned settings get their plainest values, which the planner then replaces.
     """
     batch_size = _batch_size(given, examples, usual=_BATCH_SIZE)
-    steps = _steps(given, _epoch(examples, batch_size, given.replay))
+    steps = _steps(given, steps_an_epoch(examples, batch_size, given.replay))
     usual_clip = 0.0 if given.step_in_backward else _CLIP
     resolved = given.resolved(
         steps=steps,
         batch_size=batch_size,
-        lr=given.lr or _usual_rate(given, steps),
+        lr=given.lr or _RATES[_optimizer(given)],
         optimizer=_optimizer(given),
         clip=usual_clip if given.clip is None else given.clip,
         precision=_precision(given, precisions),
@@ -103,7 +122,7 @@ def for_untrained(given: Settings, width: int, examples: int) -> Settings:
     lr = given.lr or min(_UNTRAINED_LR_TIMES_WIDTH / width, _UNTRAINED_MOST_LR)
     if given.has_length:
         return replace(given, batch_size=batch_size, lr=lr)
-    steps = max(_UNTRAINED_EPOCHS * _epoch(examples, batch_size, given.replay), _UNTRAINED_LEAST_STEPS)
+    steps = max(_UNTRAINED_EPOCHS * steps_an_epoch(examples, batch_size, given.replay), _UNTRAINED_LEAST_STEPS)
     return replace(given, batch_size=batch_size, lr=lr, steps=min(steps, _MOST_STEPS))
 
 
@@ -112,29 +131,27 @@ def for_pretrained(given: Settings) -> Settings:
     return given if given.optimizer or given.lora else replace(given, optimizer="deflated")
 
 
-def for_prose(given: Settings, tokens: int, examples: int) -> Settings:
-    """Lower the default rate for a text that a run reads several times, and further for a few pages.
+def for_memorizing(given: Settings, examples: int) -> Settings:
+    """Give a run that is to learn its replies by heart many epochs, and look often whether it has."""
+    epoch = steps_an_epoch(examples, _batch_size(given, examples, usual=_BATCH_SIZE), given.replay)
+    given = replace(given, eval_every=given.eval_every or _MEMORIZING_EPOCHS_A_LOOK * epoch)
+    return given if given.has_length else replace(given, steps=max(_MEMORIZING_EPOCHS * epoch, _MEMORIZING_LEAST_STEPS))
 
-    At the usual rate, a model learns such a text by heart and gets worse at more of it.
-    """
-    batch_size = _batch_size(given, examples, usual=_BATCH_SIZE)
-    epoch = _epoch(examples, batch_size, given.replay)
-    steps = _steps(given, epoch)
-    passes = 1 if given.minutes else min(max(steps / epoch, 1), _SMALL_DATA_EPOCHS)  # by the clock, they are not known
-    share = math.sqrt(min(1 / passes, tokens / _FEW_PAGES))
-    return replace(given, lr=given.lr or _rounded(share * _usual_rate(given, steps)))
+
+def least_batch_size(given: Settings) -> int:
+    return 2 if given.replay else 1  # a row of the data, and a replayed one
 
 
 def _batch_size(given: Settings, examples: int, usual: int) -> int:
     if given.batch_size:
         return given.batch_size
+    least = least_batch_size(given)
     if given.step_in_backward:
-        return 1
-    least = 2 if given.replay else 1
+        return least
     return max(least, min(usual, examples // _LEAST_BATCHES))
 
 
-def _epoch(examples: int, batch_size: int, replay: float) -> int:
+def steps_an_epoch(examples: int, batch_size: int, replay: float) -> int:
     """Return the steps that read the data once."""
     data_rows = batch_size - replayed_rows(replay, batch_size)
     return math.ceil(examples / data_rows)
@@ -144,23 +161,9 @@ def _optimizer(given: Settings) -> str:
     return given.optimizer or "adamw"
 
 
-def _usual_rate(given: Settings, steps: int) -> float:
-    """Return the optimizer's rate. The deflated one's falls to AdamW's in a long run, or the run would forget more."""
-    name = "lora" if given.lora else _optimizer(given)
-    rate = _LEARNING_RATES[name]
-    if name != "deflated" or steps <= _SHORT_RUN:
-        return rate
-    lowered = rate * math.sqrt(_SHORT_RUN / steps)
-    return _rounded(max(lowered, _LEARNING_RATES["adamw"]))
-
-
-def _rounded(rate: float) -> float:
-    return float(f"{rate:.2g}")
-
-
 def announce_unread(given: Settings, settings: Resolved, examples: int) -> None:
     """Say so if a run of the default length will not read all of so many examples."""
-    epoch = _epoch(examples, settings.batch_size, settings.replay)
+    epoch = steps_an_epoch(examples, settings.batch_size, settings.replay)
     if settings.steps < epoch and not given.has_length:
         percent = min(100 * settings.steps / epoch, 99)
         notice(

@@ -8,12 +8,13 @@ import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection
 from contextlib import AbstractContextManager
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from typing import Any, ClassVar, NamedTuple, TypeVar
 
 from torch import nn
 
 from ..batching.batches import DatasetExamples, Examples
+from ..batching.replay import OwnRows
 from ..errors import Error
 from ..events import Event
 from ..files import Content
@@ -26,8 +27,9 @@ from ..runs.state import TrainState
 from ..runtime.backends import Backend
 from ..runtime.worker import Worker
 from ..settings import PLANNED, Resolved, Settings
-from .objectives import MakeObjective, Objective
+from .objectives import GIVEN_BACK, MakeObjective, Objective
 from .optimizers import MakeOptimizer
+from .rate import RateRule
 from .schedule import lr_factor
 
 J = TypeVar("J", bound="Job")
@@ -79,6 +81,8 @@ class MemoryUse:
     """Whether the CPU's allocator keeps what is freed. None leaves the allocator alone."""
     unmeasured: int = 0
     """The forecast of what the device's own gauge leaves out."""
+    spare: int = 0
+    """What the limit leaves beside the weights and the runtime."""
 
 
 @dataclass(frozen=True)
@@ -108,8 +112,10 @@ class Job(ABC):
     settings: Resolved
     training: Examples
     validation: Examples | None = None
-    replayed: list[list[int]] = field(default_factory=list)
-    """The ids of rows that the starting model wrote."""
+    replayed: OwnRows | None = None
+    """Rows that the starting model wrote, of which each batch has a few."""
+    rate: RateRule | None = None
+    """Gives the peak learning rate for the run's length. None means the `lr` of the settings."""
     module: nn.Module | None = None
     """The user's own module, if that is what is trained."""
     frozen: frozenset[str] = frozenset()
@@ -184,9 +190,14 @@ class Job(ABC):
             score = [sign * metrics[name], loss]  # the loss decides between equal metrics
         return score if all(map(math.isfinite, score)) else None
 
+    def has_reached_its_goal(self, validation: Event) -> bool:
+        """Return True if a validation shows that nothing is left to learn."""
+        return self.settings.memorize and (validation.metrics or {}).get(GIVEN_BACK) == 1
+
     def learning_rate(self, state: TrainState) -> float:
         """Return the rate for the step that follows `state`."""
-        return self.settings.lr * lr_factor(state, self.settings.warmup)
+        peak = self.rate.peak(state.expected_steps) if self.rate else self.settings.lr
+        return peak * lr_factor(state, self.settings.warmup)
 
 
 def ready_to_train(worker: Worker, module: nn.Module, adaptation: Adaptation, objective: MakeObjective) -> Objective:

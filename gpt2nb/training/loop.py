@@ -174,7 +174,8 @@ class Loop:
         score = self.job.score_of(Event("validation", self.state.step, **figures)) if figures else None
         if figures:
             self.validations.append(self.emit("validation", **figures, best=self.is_best(score)))
-            if self.out_of_patience():
+            is_done = self.state.step > 0 and self.job.has_reached_its_goal(self.validations[-1])
+            if is_done or self.out_of_patience():
                 self.state = replace(self.state, stopped_early=True)
         else:
             self.validations.append(Event("validation", self.state.step))

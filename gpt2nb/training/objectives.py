@@ -1,5 +1,6 @@
 """What the loop minimises: a summed loss, and the count that it is to be divided by."""
 
+import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -21,6 +22,9 @@ from ..runtime.worker import Worker
 from ..settings import Resolved
 from ..tokenizer import IGNORED
 from . import shortlist
+
+GIVEN_BACK = "share given back"
+"""The metric of a run that learns by heart."""
 
 Loss = Callable[[Any, Any], object]
 Metrics = Callable[[Any, Any], Mapping[str, object]]
@@ -110,18 +114,22 @@ class NextToken(Objective):
 
     def language(self, hidden: Tensor, batch: TextBatch, scale: float) -> Measure:
         """Measure the next-token loss from the hidden states."""
-        hidden = hidden.flatten(0, 1)
-        targets = batch.targets.flatten()
-        if batch.labelled is not None:  # the other positions need no logits
-            hidden = hidden.index_select(0, batch.labelled)
-            targets = targets[batch.labelled]
+
+        def scored(values: Tensor) -> Tensor:
+            """Keep the positions that have a target, since the others need no logits."""
+            values = values.flatten(0, 1)
+            return values if batch.labelled is None else values.index_select(0, batch.labelled)
+
+        hidden = scored(hidden)
+        targets = scored(batch.targets)
+        soft = (scored(batch.soft.ids), scored(batch.soft.shares)) if batch.soft else None
         weight = self.module.output_weight
         new = new_rows(self.module.embeddings[-1])
         if self._uses_shortlist and torch.is_grad_enabled():
             loss = shortlist.sampled_loss(hidden, targets, self._draw, partial(_rows, new, weight))
         else:
             # The summed cross-entropy. It computes the output layer's gradient at once, so that no logits are kept.
-            loss = chunked_loss(hidden, weight, targets, self._chunk, scale, in_place=True, new=new)
+            loss = chunked_loss(hidden, weight, targets, self._chunk, scale, in_place=True, new=new, soft=soft)
         return Measure(loss, (targets != IGNORED).sum().float())
 
 
@@ -131,6 +139,29 @@ def _rows(new: NewRows | None, weight: Tensor, ids: Tensor) -> Tensor:
     if rows.itemsize < torch.float32.itemsize:
         rows = rows.float()
     return rows if new is None else new.attach(rows, ids)
+
+
+class NextTokenByHeart(NextToken):
+    """The same loss. While validating, it also counts the rows whose replies the model gives back."""
+
+    def __call__(self, batch: TextBatch, scale: float) -> Measure:
+        if torch.is_grad_enabled():
+            return super().__call__(batch, scale)
+        weight = self.module.output_weight
+        losses = []
+        for hidden, targets in zip(self.hidden(batch), batch.targets):
+            if batch.labelled is not None:  # shapes may vary, so the prompt needs no logits
+                hidden, targets = hidden[targets != IGNORED], targets[targets != IGNORED]
+            losses.append(chunked_loss(hidden, weight, targets, self._chunk))
+        loss = torch.stack(losses)
+        counts = (batch.targets != IGNORED).sum(1)
+        # A reply with a probability above one half is likelier than all others together, so greedy decoding gives it.
+        is_given_back = (loss < math.log(2)) & (counts > 0)
+        extras = {"given back": is_given_back.sum(), "rows": (counts > 0).sum()}
+        return Measure(loss.sum(), counts.sum().float(), extras)
+
+    def report(self, sums: Mapping[str, float]) -> dict[str, object]:
+        return {"metrics": {GIVEN_BACK: sums["given back"] / sums["rows"]}}
 
 
 class NextTokenAndChoice(NextToken):
@@ -162,6 +193,8 @@ class NextTokenAndChoice(NextToken):
 def next_token_objective(worker: Worker, module: CausalModel, settings: Resolved) -> NextToken:
     """Return the loss of the next token, with that of the ranking head if the model has one."""
     module.set_dropout(settings.dropout)
+    if settings.memorize:
+        return NextTokenByHeart(worker, module, settings)
     kind = NextToken if module.ranking_head is None else NextTokenAndChoice
     return kind(worker, module, settings)
 

@@ -9,11 +9,12 @@ from pathlib import Path
 
 from ..batching.batches import Examples
 from ..batching.replay import WithReplay
-from ..batching.rows import Rows, rows_of_ids
+from ..batching.rows import Rows
 from ..errors import Error
 from ..files import Content, Name
 from ..generation.chat import Conversation, answer
 from ..generation.decode import Prompt, joined, write
+from ..generation.own_text import EXCHANGE_TOKENS, chat_format
 from ..generation.reply_options import format_for
 from ..generation.sampling import Sampling
 from ..model.base import CausalModel
@@ -59,7 +60,13 @@ class TextJob(Job):
     @property
     def architecture(self) -> Architecture:
         width = max(rows.width for rows in (self.training, self.validation) if rows)
+        if self.settings.replay and self.replays_exchanges:
+            width = max(width, min(EXCHANGE_TOKENS, self.settings.context))
         return Architecture(self.config, self.adaptation.held(self.config), width)
+
+    @cached_property
+    def replays_exchanges(self) -> bool:
+        return self.tokenizer is not None and chat_format(self.tokenizer) is not None
 
     def checkpoint_sizes(self) -> Sizes:
         return text_sizes(self.architecture.held, self.settings)
@@ -71,7 +78,8 @@ class TextJob(Job):
 
     @cached_property
     def _with_replay(self) -> WithReplay:
-        return WithReplay(self.training, rows_of_ids(self.replayed))
+        assert self.replayed
+        return WithReplay(self.training, self.replayed)
 
     def for_workers(self, needs_start: bool) -> "TextJob":
         job = super().for_workers(needs_start)
@@ -104,6 +112,10 @@ class TextJob(Job):
             base_files=partial(frozen_files, module, self.tokenizer) if self.settings.lora else dict,
             sample=partial(self._sample, worker, module),
         )
+
+    def starting_model(self, worker: Worker) -> CausalModel:
+        """Load the model that the run begins from onto the worker's device, as training holds it."""
+        return worker.move(self._load(self.start, copy=worker.in_caller, place=worker.move)).eval()
 
     def base_files(self) -> dict[str, Content]:
         start = self.for_workers(needs_start=True).start

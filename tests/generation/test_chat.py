@@ -26,7 +26,7 @@ def prompts_seen(model):
 
 @pytest.fixture(scope="module")
 def ranker(tmp_path_factory):
-    options = {"head": "double", "steps": 150, "lr": 1e-2, "context": 64, "candidates": 3, "validation": tiny.DIALOGUES}
+    options = {"head": "double", "steps": 150, "lr": 3e-3, "context": 64, "candidates": 3, "validation": tiny.DIALOGUES}
     return tiny.finetune(tmp_path_factory.mktemp("run"), gpt2nb.read_dialogues(tiny.DIALOGUES), **options)
 
 

@@ -181,6 +181,16 @@ def _answers(
     return examples
 
 
+def general_answers(
+    models: Mapping[str, LanguageModel], questions: list[str], device: str | None
+) -> list[dict[str, str]]:
+    """Have each model begin its answers to the first few questions, which are not about the run's data."""
+    asked = questions[:_SAMPLES]
+    before = models["before"].ask(asked, device=device, max_new_tokens=_SAMPLE_TOKENS)
+    after = models["after"].ask(asked, device=device, max_new_tokens=_SAMPLE_TOKENS)
+    return [{"prompt": prompt, "before": old, "after": new} for prompt, old, new in zip(asked, before, after)]
+
+
 def _add_scores(found: Evaluation, score: Scorer) -> None:
     def checked(answer: str, expected: str) -> float:
         value: Any = score(answer, expected)

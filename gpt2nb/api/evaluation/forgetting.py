@@ -1,59 +1,50 @@
-"""Text that the starting model wrote itself: to replay in training, and to measure what training made it forget."""
+"""What training made a model forget, measured on what the base model wrote itself."""
 
-import json
-from contextlib import suppress
+import math
+from collections.abc import Iterator
 from functools import partial
+from typing import NamedTuple
 
-from ...batching.replay import replayed_length
-from ...batching.rows import Rows, rows_of_ids
-from ...errors import Error
-from ...files import MALFORMED
-from ...generation.decode import ROWS_AT_ONCE, own_rows
-from ...generation.scoring import row_losses
+import torch
+
+from ...batching.replay import OwnRows
+from ...generation.own_text import EXCHANGE_TOKENS, own_rows
 from ...model.base import CausalModel
-from ...model.hub import fetch
-from ...model.reading import load_for_use
-from ...runs.folder import RunFolder
-from ...tokenizer import Tokenizer
-from ...training.text_job import TextJob
+from ...model.loss import chunked_loss
+from ...tokenizer import IGNORED, Tokenizer
 from ..computing import computed
 
-_MOST_REPLAYED = 128  # rows, after which they come round again
-_JUDGED_ROWS = 8
-_JUDGED_TOKENS = 32  # in each
-_JUDGING_SEED = 2**63 + 2**31  # which no run can have, so that this text was never replayed
+_ROWS = 8
+_NEW_TOKENS = 32  # in each
+_SEED = -1  # which no run can have, so that this text was never replayed
 
 
-def rows_to_replay(job: TextJob, folder: RunFolder, is_resumed: bool) -> list[list[int]]:
-    """Return the rows to replay: those that its run has stored, or else new ones, which are then stored."""
-    if is_resumed:
-        with suppress(OSError, *MALFORMED):
-            return [list(map(int, row)) for row in json.loads(folder.replay.read_bytes())]
-    if job.start is None:
-        raise Error(f"{folder.replay} is lost, and so is the model that wrote it. Put either back, or start afresh.")
-    settings = job.settings
-    module = job.start if isinstance(job.start, CausalModel) else load_for_use(fetch(job.start), settings.quantize)
-    length = replayed_length(job.training, settings.replay, settings.replayed_rows, settings.batch_size)
-    count = min(_MOST_REPLAYED, settings.steps * settings.replayed_rows or _MOST_REPLAYED)
-    rows = _sampled(module, job.tokenizer, count, length, settings.seed, "Sampling text to replay")
-    folder.write_replay(rows)
-    return rows
+class Forgetting(NamedTuple):
+    loss: float
+    """How much higher the result's loss is than the base model's, on the base model's own text."""
+    questions: list[str]
+    """A chat model's own questions, first those whose answers have changed the most."""
 
 
-def _sampled(
-    module: CausalModel, tokenizer: Tokenizer, count: int, length: int, seed: int, label: str
-) -> list[list[int]]:
-    work = partial(own_rows, tokenizer=tokenizer, count=count, length=length, seed=seed)
-    return computed(module, work, count, None, label, min(count, ROWS_AT_ONCE), length)
+def forgetting(before: CausalModel, after: CausalModel, tokenizer: Tokenizer) -> Forgetting:
+    """Compare both models' losses on rows that `before` writes."""
+    width = min(EXCHANGE_TOKENS, before.window)
+    write = partial(
+        own_rows, tokenizer=tokenizer, count=_ROWS, length=_NEW_TOKENS, width=width, seed=_SEED, at_once=_ROWS
+    )
+    written = computed(before, write, _ROWS, None, "The base model's own text", _ROWS, _NEW_TOKENS)
+    score = partial(_losses, rows=[each.row for each in written])
+    rises = [new - old for old, new in zip(computed(before, score, _ROWS, None), computed(after, score, _ROWS, None))]
+    counts = [int((each.row.targets != IGNORED).sum()) for each in written]
+    worst_first = sorted(range(_ROWS), key=lambda index: -rises[index] / counts[index])
+    questions = [written[index].question for index in worst_first]
+    return Forgetting(math.fsum(rises) / sum(counts), list(filter(None, dict.fromkeys(questions))))
 
 
-def forgotten(before: CausalModel, after: CausalModel, tokenizer: Tokenizer) -> float:
-    """Return how much higher the loss of `after` is than that of `before`, on text that `before` wrote."""
-    length = min(_JUDGED_TOKENS, before.window)
-    rows = rows_of_ids(_sampled(before, tokenizer, _JUDGED_ROWS, length, _JUDGING_SEED, "The base model's own text"))
-    return _mean_loss(after, rows) - _mean_loss(before, rows)
-
-
-def _mean_loss(module: CausalModel, rows: Rows) -> float:
-    totals, counts = zip(*computed(module, partial(row_losses, rows=rows), len(rows), None))
-    return sum(totals) / sum(counts)
+@torch.no_grad()
+def _losses(module: CausalModel, rows: list[OwnRows]) -> Iterator[tuple[int, float]]:
+    """Yield each row's summed loss against the probabilities of the model that wrote it."""
+    for index, row in enumerate(rows):
+        ids, targets, soft_ids, shares = (each[0].to(module.device) for each in row)
+        hidden = module.hidden_states(ids[None])[0]
+        yield index, float(chunked_loss(hidden, module.output_weight, targets, len(ids), soft=(soft_ids, shares)))

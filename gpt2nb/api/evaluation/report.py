@@ -18,6 +18,8 @@ _MOST_LABELS = 12
 _LONGEST_LABEL = 24  # characters
 _LONGEST_TEXT = 240
 _OTHER = "(other)"
+_FORGETTING = ((0.05, "hardly anything"), (0.2, "a little"), (0.5, "much"))
+"""Words for a rise of the loss that is below each limit."""
 
 
 def is_exact(answer: str, expected: str) -> bool:
@@ -56,6 +58,8 @@ class Evaluation(Shown):
     notes: list[str] = field(default_factory=list)
     forgotten: float = 0.0
     """How much the loss has risen on text that the base model wrote itself."""
+    lost: list[dict[str, str]] = field(default_factory=list)
+    """After `memorize`: the base model's own questions whose answers changed most, with both models' answers."""
 
     @property
     def misses(self) -> list[dict[str, Any]]:
@@ -74,7 +78,13 @@ class Evaluation(Shown):
             margin = self.margins.get(name)
             change = f"{after - before:+.3f}" + ("" if margin is None else f" ± {margin:.3f}")
             rows.append((name, f"{before:.3f} before, {after:.3f} after: a change of {change}"))
-        return [*rows, ("forgotten", f"{self.forgotten:+.2f} in the loss on the base model's own text")]
+        return [*rows, ("forgotten", self._forgotten_in_words())]
+
+    def _forgotten_in_words(self) -> str:
+        verdict = next((words for limit, words in _FORGETTING if self.forgotten < limit), "a great deal")
+        rarer = max(0.0, 1 - math.exp(-self.forgotten))
+        change = f"{rarer:.0%} less likely a token ({self.forgotten:+.2f} in the loss)"
+        return f"{verdict}. The base model's own text is now {change}"
 
     def _share(self, share: float) -> str:
         low, high = wilson_interval(share, len(self.examples))
@@ -96,11 +106,14 @@ class Evaluation(Shown):
             rows.append(
                 ("a miss" if self.misses else "a sample", "\n".join([repr(_end_of(example["prompt"])), *lines]))
             )
+        for answers in self.lost:
+            lines = [f"{name}: {shortened(answers[name], _LONGEST_TEXT)!r}" for name in ("before", "after")]
+            rows.append(("most changed", "\n".join([repr(answers["prompt"]), *lines])))
         return Card(self.title, rows, self._notes())
 
     def _repr_html_(self) -> str:
         card = Card(self.title, self._figures(), self._notes())
-        return card.html(after=self._confusion_html() + self._examples_html())
+        return card.html(after=self._confusion_html() + self._examples_html() + self._lost_html())
 
     def _examples_html(self) -> str:
         if not self.examples:
@@ -115,6 +128,12 @@ class Evaluation(Shown):
         if has_replies:
             heading = f"Missed {len(self.misses):,} of {len(self.examples):,}. Examples, the misses first"
         return _table(heading, rows, widths=["3%", "31%", "18%", "28%", "20%"] if has_replies else ["0", *["25%"] * 4])
+
+    def _lost_html(self) -> str:
+        if not self.lost:
+            return ""
+        rows = [["prompt", "before", "after"], *(list(answers.values()) for answers in self.lost)]
+        return _table("The base model's own questions whose answers changed most", rows, widths=["33%"] * 3)
 
     def _confusion_html(self) -> str:
         """Return a table of each label against the answers given for it, if the replies are a few labels."""

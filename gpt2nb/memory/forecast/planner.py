@@ -14,7 +14,7 @@ from ...model.hub import describe
 from ...runtime.backends import Backend
 from ...runtime.hardware.choice import choose_backend
 from ...settings import Settings
-from ...training.defaults import SHORTEST_CONTEXT
+from ...training.defaults import SHORTEST_CONTEXT, least_batch_size
 from ...training.job import Job, MemoryUse
 from ...training.module_job import module_job
 from ...training.objectives import Loss
@@ -79,7 +79,9 @@ def job_for(
 def refuse_what_cannot_fit(name: str, config: Config, wanted: Settings, backend: Backend, short_rows: bool) -> None:
     """Raise OutOfMemory before anything slow. A context or batch that is left open counts as its least."""
     shortest = min(SHORTEST_CONTEXT, config.n_positions)
-    least = replace(wanted, context=wanted.context or shortest, batch_size=wanted.batch_size or 1)
+    least = replace(
+        wanted, context=wanted.context or shortest, batch_size=wanted.batch_size or least_batch_size(wanted)
+    )
     leanest = Plan.of(random_job(name, config, least, backend, width=shortest if short_rows else None))
     if not leanest.fits and not leanest.fits_by_swapping:
         Plan.of(random_job(name, config, wanted, backend)).require_fit()
@@ -118,7 +120,8 @@ def _by_forecast(job: Job, stored_plan: Mapping[str, Any]) -> Iterator[Job]:
     job = with_allocator(with_settings(job, precision=plan.job.settings.precision), keep_freed=False)
     leanest = forecaster.peak(with_settings(job, **candidates(job)[-1]))
     while True:
-        memory = MemoryUse(limit, plan.peak, plan.job.memory.keep_freed, plan.unmeasured)
+        spare = limit - plan.parts["weights"] - plan.parts["runtime"]
+        memory = MemoryUse(limit, plan.peak, plan.job.memory.keep_freed, plan.unmeasured, spare)
         yield replace(job, settings=plan.job.settings, memory=memory)
         if plan.peak <= leanest:
             return

@@ -99,7 +99,7 @@ _rates: dict[Path, Rates | None] = {}
 def may_take_bf16(job: Job) -> bool:
     """Return True if the planner chooses between fp32 and bf16: for a large language model, on a CPU with bf16."""
     sizes = job.architecture
-    if sizes is None:
+    if sizes is None or sizes.config.from_fp16:
         return False
     backend = job.backend
     on_this_cpu = backend.runtime.kind == "cpu" and backend.runtime.present and not backend.compiles

@@ -1,5 +1,6 @@
-"""All that is known of format 1, in which earlier releases stored runs. Other files know only the newest format."""
+"""All that is known of formats 1 and 2, in which earlier releases stored runs. Other files know only the newest."""
 
+import json
 from collections.abc import Mapping, Sequence
 from itertools import pairwise
 from pathlib import Path
@@ -8,23 +9,26 @@ from typing import Any
 import numpy as np
 
 from ..batching.batches import held_out
+from ..batching.replay import OwnRows
 from ..batching.split import Span, continues, first_turns, spans_of
 from ..batching.tokens import Tokens
 from ..data.turns import Dialogue
 from ..events import Event, read_events
 from .fingerprints import UNKNOWN, of_json
 
-FORMAT = 1
+FORMATS = (1, 2)
 _LATER_FIELDS = {"details": {}, "origin": "", "base": {}, "chats": False, "attempt": "", "rows": {}, "behaviour": {}}
-_LATER_SETTINGS = {"shortlist": False, "freeze": None, "quantize": None, "replay": 0.0}
+_LATER_SETTINGS = {"shortlist": False, "freeze": None, "quantize": None, "replay": 0.0, "memorize": False}
 
 
 def upgraded(stored: Mapping[str, Any]) -> dict[str, Any]:
     """Return the content of a `run.json` of any format that can be read, as the newest format has it."""
-    if stored["gpt2nb"]["format"] != FORMAT:
+    if stored["gpt2nb"]["format"] not in FORMATS:
         return dict(stored)
     run = {**_LATER_FIELDS, **stored, "settings": _LATER_SETTINGS | stored["settings"]}
-    if run["kind"] == "train":  # which knew all but the module by fingerprints that are no longer taken
+    if (
+        run["kind"] == "train" and stored["gpt2nb"]["format"] == 1
+    ):  # which knew all but the module by fingerprints that are no longer taken
         by_name = {what: (name, UNKNOWN) for what, (name, _) in run["sources"].items()}
         run["details"] = {}
         run["sources"] = by_name | {"model": run["sources"]["model"]}
@@ -34,6 +38,11 @@ def upgraded(stored: Mapping[str, Any]) -> dict[str, Any]:
 def archived_events(run: Path, manifest: Mapping[str, Any]) -> list[Event]:
     """Read the events before those in a checkpoint, which a long run kept in blocks under `history/`."""
     return [event for name in manifest.get("archive", ()) for event in read_events(run / "history" / name)]
+
+
+def replayed_rows(run: Path) -> OwnRows:
+    """Read the rows that a run of format 2 replays, which have the tokens that were drawn and no probabilities."""
+    return OwnRows.of_tokens(json.loads((run / "replay.json").read_bytes()))
 
 
 def second_folder_name(name: str, hashed: list[object], details: dict[str, str]) -> str:

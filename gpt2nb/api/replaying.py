@@ -1,0 +1,69 @@
+"""Having the starting model write the rows that a run replays, on the run's device and within its memory."""
+
+from dataclasses import replace
+
+import torch
+
+from ..batching.replay import OwnRows, replayed_length
+from ..errors import Error
+from ..generation.kv_cache import bytes_a_token
+from ..generation.own_text import EXCHANGE_TOKENS, own_rows
+from ..runs.folder import RunFolder
+from ..runtime.hardware.host import returning_freed_memory
+from ..runtime.launch import run_on
+from ..runtime.worker import Worker
+from ..training.job import MemoryUse
+from ..training.text_job import TextJob
+from ..widgets.progress import counting
+
+_MOST_ROWS = 128  # after which they come round again
+_MOST_TOKENS = 2**15
+_MOST_AT_ONCE = 64  # rows
+_CACHE_COPIES = 3  # a cache is copied as rows leave it, and attention repeats its heads
+_LOGIT_COPIES = 4
+
+
+def rows_to_replay(job: TextJob, memory: MemoryUse, folder: RunFolder, is_resumed: bool) -> OwnRows:
+    """Return the rows to replay: those that its run has stored, or else new ones, which are then stored."""
+    stored = folder.read_replay() if is_resumed else None
+    if stored:
+        return stored
+    if job.start is None:
+        raise Error(f"{folder.replay} is lost, and so is the model that wrote it. Put either back, or start afresh.")
+    backend = job.backend
+    arguments = job.for_workers(needs_start=True), memory
+    if backend.compiles:  # which would compile a program for each number of rows
+        rows = _write(_worker_here(torch.device("cpu")), *arguments)
+    elif backend.joined:  # only rank 0 is here
+        rows = _write(_worker_here(torch.device(backend.runtime.kind)), *arguments)
+    else:
+        rows = run_on(replace(backend, workers=1), _write, arguments)[0]
+    folder.write_replay(rows)
+    return rows
+
+
+def _worker_here(device: torch.device) -> Worker:
+    worker = Worker(0, 1, device)
+    worker.in_caller = True
+    return worker
+
+
+def _write(worker: Worker, job: TextJob, memory: MemoryUse) -> OwnRows:
+    """Load the starting model, and have it write as many rows at once as there is room for beside its weights."""
+    settings = job.settings
+    width = job.architecture.width
+    length = replayed_length(job.training, settings.replay, settings.replayed_rows, settings.batch_size)
+    if job.replays_exchanges:  # a few words would be no answer
+        length = max(length, EXCHANGE_TOKENS // 2)
+    needed = settings.steps * settings.replayed_rows or _MOST_ROWS
+    count = min(needed, _MOST_ROWS, max(_MOST_TOKENS // length, settings.replayed_rows))
+
+    with returning_freed_memory(then_keep=None if memory.keep_freed is None else False):
+        module = job.starting_model(worker)
+        config = module.config
+        tokens = width if job.replays_exchanges else length
+        a_token = _CACHE_COPIES * bytes_a_token(module) + 3 * config.inner * module.dtype.itemsize
+        a_row = tokens * a_token + _LOGIT_COPIES * config.vocab_size * torch.float32.itemsize
+        at_once = min(max(1, memory.spare // a_row), _MOST_AT_ONCE)
+        written = own_rows(module, job.tokenizer, count, length, width, settings.seed, at_once)
+        return OwnRows.joined([each.row for _, each in counting(written, count, "Writing text to replay")])
