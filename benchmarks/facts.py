@@ -1,6 +1,6 @@
 """Does `memorize=True` teach facts? Thirty model-written ones about a made-up ferry line, as taught and reworded.
 
-An answer counts if it holds the fact's key word. General questions count only where the base model answers them rightly.
+An answer counts if it holds its key word. General questions count only where the base model answers them rightly.
 """
 
 import tempfile

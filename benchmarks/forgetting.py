@@ -1,4 +1,4 @@
-"""What is learned and what is forgotten at equal steps: with 837d4e4's optimizer and rate, today's, and replay.
+"""What is learned and what is forgotten at equal steps: with the defaults, and with replay.
 
 Batches are 5 x 128 tokens, and every weight trains. The losses are on 2,048 tokens from all through the last tenth of
 each text, which no run reads, and on as many of WikiText-2. No default was tuned on these two texts.
@@ -13,8 +13,8 @@ import gpt2nb
 
 CONTEXT = 128
 JUDGED_ROWS = 16
-SETTINGS = {"batch_size": 5, "context": CONTEXT, "validation": 0, "precision": "fp32", "device": "cpu", "workers": 0}
-SIDES = {"837d4e4": {"optimizer": "adamw", "lr": 1e-4}, "defaults": {}, "replay": {"replay": 0.2}}
+SETTINGS = {"batch_size": 5, "context": CONTEXT, "validation": 0, "device": "cpu", "workers": 0}
+SIDES = {"defaults": {}, "replay": {"replay": 0.2}}
 
 if __name__ == "__main__":
     options = arguments(

@@ -154,7 +154,7 @@ class _Declared(Generic[Open]):
     clip: float | Open = _setting(not_negative, "learning")
     dropout: float = _setting(_fraction, "learning language", default=0.0)
     seed: int = _setting(natural, "learning", default=0)
-    optimizer: str | Open = _setting(one_of("adamw", "deflated", "adafactor"), "learning")
+    optimizer: str | Open = _setting(one_of("adamw", "adamw-0.5", "deflated", "adafactor"), "learning")
     lora: int | Open = _setting(whole, "learning language")
     step_in_backward: bool = _setting(_flag, "learning", default=False)
     shortlist: bool = _setting(_flag, "learning language", default=False)

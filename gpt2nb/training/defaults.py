@@ -17,7 +17,7 @@ _BATCH_SIZE = 8
 _LEAST_BATCHES = 4  # in an epoch: small data gets a smaller batch
 _CLIP = 1.0
 _LOSS_CHUNK = 512
-_RATES = {"adamw": 1e-4, "deflated": 2e-4, "adafactor": 3e-4}
+_RATES = {"adamw": 1e-4, "adamw-0.5": 1e-4, "deflated": 2e-4, "adafactor": 3e-4}
 """For the modules of `train`. A pretrained language model's rate comes from rate.py."""
 
 # A run takes one pass over large data, and a few over small.
@@ -127,8 +127,8 @@ def for_untrained(given: Settings, width: int, examples: int) -> Settings:
 
 
 def for_pretrained(given: Settings) -> Settings:
-    """Give a model that has something to forget the optimizer that forgets least. An adapter is too thin for it."""
-    return given if given.optimizer or given.lora else replace(given, optimizer="deflated")
+    """Give a model whose own weights learn less momentum, with which it learns more and forgets less."""
+    return given if given.optimizer or given.lora else replace(given, optimizer="adamw-0.5")
 
 
 def for_memorizing(given: Settings, examples: int) -> Settings:

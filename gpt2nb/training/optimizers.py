@@ -155,14 +155,18 @@ class AdamW(Optimizer):
             weight.sub_((mean / spread).mul_(rate / (1 - self.beta1**step)))
 
 
-class DeflatedAdamW(AdamW):
+class ShortAdamW(AdamW):
+    """AdamW with a momentum of 0.5, whose mean follows the last two gradients and not the last ten."""
+
+    beta1 = 0.5
+
+
+class DeflatedAdamW(ShortAdamW):
     """AdamW with less momentum, on gradients whose strongest directions are damped.
 
     A few directions make up most of a pretrained matrix's gradient. They act on any text, so steps along them make the
     model forget, and they limit the learning rate. With them damped, all others can take larger steps.
     """
-
-    beta1 = 0.5
 
     def _step(self, gradients: Mapping[str, Tensor], lr: Rate, divisor: Tensor, skip: Tensor) -> None:
         for gradient in gradients.values():
@@ -226,7 +230,12 @@ def _squares(tensor: Tensor, dim: int) -> Tensor:
     return vector_norm(tensor, dim=dim, keepdim=True).square()
 
 
-OPTIMIZERS: dict[str, type[Optimizer]] = {"adamw": AdamW, "deflated": DeflatedAdamW, "adafactor": Adafactor}
+OPTIMIZERS: dict[str, type[Optimizer]] = {
+    "adamw": AdamW,
+    "adamw-0.5": ShortAdamW,
+    "deflated": DeflatedAdamW,
+    "adafactor": Adafactor,
+}
 
 TorchOptimizerOf = Callable[[list[Tensor]], torch.optim.Optimizer]
 

@@ -12,8 +12,8 @@ from ..model.meta import shapes_of
 from ..model.weight_files import sampled_matrices
 from ..settings import Resolved
 
-_PER_UNIT = {"adamw": 0.012, "deflated": 0.02, "adafactor": 0.015}
-_LORA_PER_UNIT = 0.45
+_PER_UNIT = {"adamw-0.5": 0.026, "adamw": 0.022, "deflated": 0.04, "adafactor": 0.026}
+_LORA_PER_UNIT = 0.6
 """Rates as multiples of the weights' size over the square root of the width, as measured in docs/training.md."""
 _USUAL_RANK = 16
 
@@ -29,7 +29,7 @@ class RateRule(NamedTuple):
     """Gives the peak learning rate for a run of any length."""
 
     full: float
-    """The rate of a short run on plenty of data."""
+    """The rate of a short run on records or dialogues."""
     epoch: int
     """The steps that read the data once."""
     prose_tokens: int = 0
@@ -39,13 +39,11 @@ class RateRule(NamedTuple):
     def peak(self, steps: float) -> float:
         """Lower the rate for a long run, and for data that would be learned by heart."""
         steps = max(steps, 1)
-        passes = steps / self.epoch
-        brevity = math.sqrt(min(1, self.prose_tokens / _FEW_PAGES)) or 1
+        brevity = math.sqrt(min(1, self.prose_tokens / _FEW_PAGES)) if self.prose_tokens else 1
         shares = [
-            brevity,
             max(math.sqrt(_SHORT_RUN / steps), 0.5),
-            1 / math.sqrt(passes) if self.prose_tokens else 1,
-            brevity * _MOST_PASSES / passes,  # so more passes take smaller steps, and no longer way in all
+            brevity / 2 if self.prose_tokens else 1,  # unlike records and dialogues, prose has no new form to learn
+            brevity * _MOST_PASSES * self.epoch / steps,  # more passes take smaller steps, and go no farther in all
         ]
         least, most = self.limits
         return float(f"{min(max(self.full * min(shares), least), most):.2g}")
