@@ -1,6 +1,8 @@
 """Having the starting model write the rows that a run replays, on the run's device and within its memory."""
 
+import math
 from dataclasses import replace
+from itertools import islice
 
 import torch
 
@@ -66,4 +68,6 @@ def _write(worker: Worker, job: TextJob, memory: MemoryUse) -> OwnRows:
         a_row = tokens * a_token + _LOGIT_COPIES * config.vocab_size * torch.float32.itemsize
         at_once = min(max(1, memory.spare // a_row), _MOST_AT_ONCE)
         written = own_rows(module, job.tokenizer, count, length, width, settings.seed, at_once)
-        return OwnRows.joined([each.row for _, each in counting(written, count, "Writing text to replay")])
+        rows = (each.row for _, each in written)
+        batches = (OwnRows.joined(list(islice(rows, at_once))) for _ in range(0, count, at_once))
+        return OwnRows.joined(list(counting(batches, math.ceil(count / at_once), "Writing text to replay")))
