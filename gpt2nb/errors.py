@@ -3,6 +3,7 @@
 import _thread
 import difflib
 import os
+import re
 import signal
 import sys
 import threading
@@ -17,6 +18,7 @@ _LIBRARY_FOLDERS = (os.path.dirname(__file__) + os.sep, os.path.dirname(os.__fil
 _PACKAGE_FOLDERS = {"site-packages", "dist-packages"}
 _GENERATED_CODE = ("<frozen", "<decorator", "<eval_with_key>")
 _SECONDS_TO_LOOK_AGAIN = 0.1
+_NO_MEMORY = re.compile("(?i)can(no|')t allocate memory|not enough memory|failed to map segment|start new thread")
 
 STOPPED_BEFORE_TRAINING = "Stopped before training began. Run the cell again to start, or to go on from any checkpoint."
 STOPPED_SAVING = "Stopped while saving, and the folder is as it was. Run the cell again to save."
@@ -44,6 +46,10 @@ class OutOfMemory(WorkerError):
     """A worker ran out of memory, or the forecast says that it would."""
 
 
+class CannotSplit(OutOfMemory):
+    """A batch does not fit whole, and in parts it would learn something else. No leaner plan can help."""
+
+
 class Interrupted(KeyboardInterrupt):
     """The user stopped some work. Like any interrupt, it keeps a notebook's later cells from running."""
 
@@ -62,6 +68,23 @@ def stoppable(message: str = "Stopped, and nothing was changed. Run the cell aga
         raise
     except KeyboardInterrupt:
         raise Interrupted(message) from None
+
+
+@contextmanager
+def loading_in_memory() -> Iterator[None]:
+    """Turn a failure to get memory into `OutOfMemory`, however it was reported. It is a decorator too."""
+    try:
+        yield
+    except Exception as error:
+        cause: BaseException | None = error
+        while cause and not isinstance(cause, MemoryError) and not _NO_MEMORY.search(str(cause)):
+            cause = cause.__cause__ or cause.__context__
+        if cause is None:
+            raise
+        raise OutOfMemory(
+            "Memory ran out while loading the model. Close other programs, raise any limit such as `ulimit -v`, "
+            "pass quantize='int8', or choose a smaller model."
+        ) from None
 
 
 @contextmanager

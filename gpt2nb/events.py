@@ -123,6 +123,8 @@ class History:
                 events[:] = [each for each in events if each.step <= event.step] if event.step else []
         elif event.kind == "end":
             self.ending = event.text or ""
+        elif event.kind == "validation" and self.validations and event.step <= self.validations[-1].step:
+            self.validations = [event if each.step == event.step else each for each in self.validations]  # scored again
         elif event.kind in by_kind:
             by_kind[event.kind].append(event)
 

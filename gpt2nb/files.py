@@ -5,8 +5,8 @@ import os
 import time
 import uuid
 import zlib
-from collections.abc import Iterable, Mapping
-from contextlib import ExitStack, suppress
+from collections.abc import Iterable
+from contextlib import suppress
 from pathlib import Path
 
 import platformdirs
@@ -90,41 +90,15 @@ def rename(source: Path, target: Path) -> None:
     return os.replace(source, target)
 
 
-def replace_file(path: Path, content: Content) -> None:
-    """Write a file aside and then rename it, so that `path` is always the old file or the new one."""
-    aside = _aside(path)
+def replace_file(path: Path, content: Content, private: bool = False) -> None:
+    """Write a file aside and then rename it, so that `path` is always the old file or the new one.
+
+    Only its owner can read a `private` one.
+    """
+    aside = path.with_name(f".{path.name}.{uuid.uuid4().hex[:8]}.partial")
     try:
+        aside.touch(0o600 if private else 0o666)
         write_verified(aside, content)
         rename(aside, path)
     finally:
         aside.unlink(missing_ok=True)
-
-
-def replace_files(folder: Path, files: Mapping[str, Content], removed: Iterable[str] = ()) -> None:
-    """Write all of `files` into `folder` and delete the `removed` or, if anything fails, leave it as it was."""
-    new = {name: _aside(folder / name) for name in files}
-    old = {name: _aside(folder / name) for name in (*files, *removed) if (folder / name).is_file()}
-    with ExitStack() as undo:
-        for parent in sorted({folder, *(path.parent for path in new.values())}):
-            if not parent.is_dir():
-                parent.mkdir(parents=True)
-                undo.callback(parent.rmdir)
-        for name, content in files.items():
-            undo.callback(new[name].unlink, missing_ok=True)
-            write_verified(new[name], content)
-        for name in {**old, **new}:
-            if name in old:
-                rename(folder / name, old[name])
-                undo.callback(rename, old[name], folder / name)
-            if name in new:
-                rename(new[name], folder / name)
-                undo.callback((folder / name).unlink)
-        undo.pop_all()
-    for path in old.values():
-        with suppress(OSError):
-            path.unlink()
-
-
-def _aside(path: Path) -> Path:
-    """Return a hidden, unused name beside `path`."""
-    return path.with_name(f".{path.name}.{uuid.uuid4().hex[:8]}.partial")

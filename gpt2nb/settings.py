@@ -91,7 +91,7 @@ def one_of(*choices: str) -> Check:
     return check
 
 
-def _flag(value: Any) -> bool:
+def flag(value: Any) -> bool:
     if isinstance(value, bool):
         return value
     raise _Wanted("True or False")
@@ -156,16 +156,16 @@ class _Declared(Generic[Open]):
     seed: int = _setting(natural, "learning", default=0)
     optimizer: str | Open = _setting(one_of("adamw", "adamw-0.5", "deflated", "adafactor"), "learning")
     lora: int | Open = _setting(whole, "learning language")
-    step_in_backward: bool = _setting(_flag, "learning", default=False)
-    shortlist: bool = _setting(_flag, "learning language", default=False)
+    step_in_backward: bool = _setting(flag, "learning", default=False)
+    shortlist: bool = _setting(flag, "learning language", default=False)
     freeze: str | Open = _setting(one_of("embeddings"), "learning language", off="")
     quantize: str | Open = _setting(one_of(*QUANTIZATIONS), "learning language", off="")
     replay: float = _setting(_fraction, "learning language", default=0.0)
 
     head: str = _setting(one_of("lm", "double"), "learning language dialogues", default="lm")
-    replies_only: bool = _setting(_flag, "learning language dialogues", default=True)
+    replies_only: bool = _setting(flag, "learning language dialogues", default=True)
     speakers: tuple[str, ...] | None = _setting(_speakers, "learning language dialogues", off=None)
-    memorize: bool = _setting(_flag, "learning language dialogues", default=False)
+    memorize: bool = _setting(flag, "learning language dialogues", default=False)
     candidates: int = _setting(partial(whole, least=2), "learning language dialogues", default=4)
     choice_weight: float = _setting(not_negative, "learning language dialogues", default=1.0)
 
@@ -187,7 +187,7 @@ class _Declared(Generic[Open]):
 
 _FIELDS = {each.name: each for each in fields(_Declared)}
 NAMES = tuple(_FIELDS)
-SWITCHES = tuple(name for name in NAMES if _FIELDS[name].metadata["check"] is _flag)
+SWITCHES = tuple(name for name in NAMES if _FIELDS[name].metadata["check"] is flag)
 
 
 def _tagged(tag: str) -> tuple[str, ...]:

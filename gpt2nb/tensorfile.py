@@ -6,8 +6,11 @@ these bytes are also what fingerprints of weights are taken from.
 
 import json
 import math
+import os
 import re
+import tempfile
 from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import suppress
 from functools import cached_property
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -33,6 +36,7 @@ DTYPES = {
     torch.bool: "BOOL",
 }
 _MOST_MAPPED = 16 * MiB
+_LEAST_MAPPED = MiB
 _WRITTEN_AT_ONCE = 64 * MiB
 _ALIGNMENT = 8  # bytes
 
@@ -107,6 +111,20 @@ class TensorFile(Mapping[str, torch.Tensor]):
     def mapped(self, name: str) -> torch.Tensor:
         """Return a tensor that stays in the file. The system reads it when it is used, and can drop it again."""
         return self._mapping.get_tensor(name)
+
+    def kept(self, name: str) -> torch.Tensor:
+        """Return a tensor like `mapped`, which stays what it is even if this file is overwritten."""
+        in_this_file = self.mapped(name)
+        # Windows lets nobody write a mapped file, and the Hub's cache names each file by a hash of its content.
+        if os.name == "nt" or self.path.resolve().parent.name == "blobs":
+            return in_this_file
+        if in_this_file.nbytes >= _LEAST_MAPPED:
+            with suppress(OSError), tempfile.NamedTemporaryFile(prefix="gpt2nb-") as copy:  # its mapping outlives it
+                copy.writelines(_bytes_of(piece) for piece in self.pieces(name))
+                copy.flush()
+                flat = torch.from_file(copy.name, size=in_this_file.numel(), dtype=in_this_file.dtype)
+                return flat.view_as(in_this_file)
+        return self[name]
 
     @cached_property
     def _mapping(self) -> Any:

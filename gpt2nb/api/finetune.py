@@ -16,6 +16,7 @@ from ..memory.forecast.planner import refuse_what_cannot_fit
 from ..model.config import Config
 from ..model.hub import local_folder
 from ..runs.description import FULL_RATE, Description, RunInput
+from ..runs.folder import RunFolder
 from ..runtime.hardware.choice import choose_backend
 from ..settings import DIALOGUE, Resolved, Settings
 from ..training.defaults import for_these_rows, for_this_model, steps_an_epoch
@@ -55,7 +56,7 @@ def finetune(
     data, validation = _read(data, given)
     data_sources = {"data": _source_of(data), "validation": _source_of(validation)}
     source = find_model(model, data_sources, out, given)
-    folder, stored = find_run(out, source.identity(data_sources), given, backend)
+    folder, stored = find_run(out, partial(RunFolder.default, source.identity(data_sources), given), backend)
 
     # A resumed run keeps its stored defaults. Then check the settings against the model.
     wanted = for_this_model(stored.defaults_for(given) if stored else given, source.config)
@@ -134,7 +135,12 @@ def _refuse_swapped_arguments(model: object) -> None:
 
 def _read(raw_data: object, given: Settings) -> tuple[Data, Data | float | None]:
     """Read the data, and the validation data if that is not just a share."""
-    data, validation = load_data(raw_data, given.validation, dialogues=given.head != "lm")
+    try:
+        data, validation = load_data(raw_data, given.validation, dialogues=given.head != "lm")
+    except Error as error:
+        if given.head == "lm":
+            raise
+        raise Error(f"head={given.head!r} is for dialogues, so the data was read as such. {error}") from None
     for name in given.changed():
         if name in DIALOGUE and isinstance(data, Corpus):
             raise Error(f"{name} is for dialogues, and this is plain text. Pass what gpt2nb.read_dialogues gives.")

@@ -5,15 +5,17 @@ from pathlib import Path
 
 from torch import nn
 
-from ..errors import Error, stoppable
+from ..errors import Error, loading_in_memory, stoppable
 from ..files import Name
 from ..model.adapters import Adapter
 from ..model.folder import ADAPTER_CONFIG, CONFIG, WEIGHT_FILES, first_file
 from ..model.grow import add_new_tokens, missing_tokens
 from ..model.hub import HubModel, fetch, local_folder
 from ..model.reading import load_for_use
+from ..model.replacing import unchanged
 from ..runs.checkpoints import Checkpoint
 from ..runs.folder import RunFolder, is_run_folder
+from ..runs.weights import usable_memory
 from ..settings import checked_setting
 from ..tokenizer import Tokenizer
 from ..tokenizer.files import DEFINITION, VOCABULARIES
@@ -23,6 +25,7 @@ from .sharing import Provenance
 
 
 @stoppable()
+@loading_in_memory()
 def load(
     name_or_folder: Name, revision: str | None = None, subfolder: str | None = None, *, quantize: str | None = None
 ) -> LanguageModel:
@@ -52,7 +55,9 @@ def load(
         return open_run(place).language_model(bits)
     if checkpoint:
         return _read_checkpoint(checkpoint, bits)
-    return _read(Path(place).expanduser(), Path(place).resolve().name, bits, is_local=True)
+    folder = Path(place).expanduser()
+    with unchanged(folder):
+        return _read(folder, folder.resolve().name, bits, is_local=True)
 
 
 def checkpoint_at(name: object) -> Checkpoint | None:
@@ -74,7 +79,7 @@ def _read_checkpoint(checkpoint: Checkpoint, quantize: str) -> LanguageModel:
 def _read(folder: Path, name: str, quantize: str, is_local: bool) -> LanguageModel:
     """Read the model in `folder`, with its adapter merged in if it has one."""
     if not (folder / ADAPTER_CONFIG).exists():
-        module = load_for_use(folder, quantize)
+        module = load_for_use(folder, quantize, usable_memory())
         tokenizer = Tokenizer.from_folder(folder)
     else:
         adapter = Adapter(folder)
@@ -82,7 +87,7 @@ def _read(folder: Path, name: str, quantize: str, is_local: bool) -> LanguageMod
         has_own_base = is_local and first_file(folder, WEIGHT_FILES)
         base = folder if has_own_base else _base_of(adapter)
         has_tokenizer = first_file(folder, (DEFINITION, *VOCABULARIES))
-        module = load_for_use(base, quantize)
+        module = load_for_use(base, quantize, usable_memory())
         tokenizer = Tokenizer.from_folder(folder if has_tokenizer else base)
         adapter.merge_into(module)
     add_new_tokens(module, missing_tokens(module.config, tokenizer))

@@ -1,13 +1,12 @@
 """Finding the model that `finetune` starts from: its config, tokenizer and fingerprint, but not yet its weights."""
 
 import os
-from contextlib import suppress
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 
-from ..batching.templated import TemplateFormat, turn_format
 from ..errors import Error, notice
 from ..files import Name
+from ..generation.own_text import chat_format
 from ..model.base import CausalModel
 from ..model.config import PUBLISHED, Config
 from ..model.folder import ADAPTER_CONFIG, read_config
@@ -15,7 +14,7 @@ from ..model.grow import missing_tokens
 from ..model.hub import HubModel, canonical, describe, fetch, folder_of, local_folder
 from ..runs import fingerprints, older_formats
 from ..runs.description import Description, Identity, RunInput
-from ..runs.folder import RunFolder, is_run_folder, owning_run
+from ..runs.folder import RunFolder, is_run_folder
 from ..runs.weights import model_folder, sound_description
 from ..settings import Settings
 from ..tokenizer import Tokenizer
@@ -25,6 +24,8 @@ from .language_model import LanguageModel
 from .loading import checkpoint_at, load
 from .run import Run
 from .sharing import Provenance
+
+_CONVENTIONS = "chat template or a special token"
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -38,6 +39,8 @@ class ModelSource:
     """None if they are gone, and the run must do with its own."""
     tokenizer: Tokenizer | None
     """None for a model on the Hub, until `pinned` fetches it."""
+    conventions: str = ""
+    """A fingerprint of its chat template and special tokens. A commit on the Hub needs none."""
     origin: str = ""
     """A fingerprint of the path of the model's folder."""
     frozen: frozenset[str] = frozenset()
@@ -48,7 +51,8 @@ class ModelSource:
         """Return the identity of a run of this model on that data."""
         sources = {"model": RunInput(self.name, self.fingerprint), **data}
         base = asdict(self.base) if self.base else {}
-        return Identity("finetune", sources, self.details, origin=self.origin, base=base)
+        conventions = {_CONVENTIONS: self.conventions} if self.conventions else {}
+        return Identity("finetune", sources, self.details | conventions, origin=self.origin, base=base)
 
     def pinned(self, folder: RunFolder, stored: Description | None) -> "ModelSource":
         """Fix the model's commit on the Hub, config and tokenizer. A run that has begun keeps those that it had."""
@@ -61,8 +65,13 @@ class ModelSource:
 
         config = replace(read_config(own_files), untrained=self.config.untrained)
         tokenizer = Tokenizer.from_folder(own_files)
-        is_accepted = stored.identity.details == self.details  # if not, the call is refused later
+        is_accepted = not stored.identity.changes(self.identity({}))  # if not, the call is refused later
         if is_accepted and self.tokenizer and _conventions(self.tokenizer) != _conventions(tokenizer):
+            if _template_of(tokenizer):  # older runs have no fingerprint of it, but they do have their own copy
+                raise Error(
+                    f"{folder.path} holds a different run: the {_CONVENTIONS} has changed. To resume that run, go back "
+                    "to what it had. To start afresh, pass another `out`."
+                )
             notice(
                 f"The special tokens or the chat template of {self.name} are not those that the run began "
                 "with, and it keeps its own. To train with the new ones, pass another `out`."
@@ -92,7 +101,7 @@ class ModelSource:
 def find_model(
     model: Name | LanguageModel | Run, data: dict[str, RunInput], out: Name | None, given: Settings
 ) -> ModelSource:
-    """Find the model to start from. The other arguments find its run, in case the model's folder is gone or changed."""
+    """Find the model to start from. The other arguments find its run, in case the model's folder is gone."""
     if isinstance(model, Run):
         return _in_memory(model.language_model())
     if isinstance(model, LanguageModel):
@@ -100,12 +109,7 @@ def find_model(
     earlier = _as_an_earlier_run_had_it(Path(model), data, out, given) if isinstance(model, str | os.PathLike) else None
     if earlier is None:
         return _by_name(model)
-    if Path(model).expanduser().exists():
-        with suppress(Error):
-            current = _by_name(model)
-            if current.fingerprint == earlier.fingerprint:
-                return current
-    notice(f"{model} has changed or is gone since the run began from it, so the run goes on from its own checkpoint.")
+    notice(f"{model} is gone since the run began from it, so the run goes on from its own checkpoint.")
     return earlier
 
 
@@ -120,13 +124,15 @@ def _by_name(model: Name) -> ModelSource:
         return ModelSource(
             name=name, fingerprint=fingerprint, details={}, config=config, weights=hub, tokenizer=None, base=hub
         )
+    tokenizer = Tokenizer.from_folder(folder)
     return ModelSource(
         name=name,
         fingerprint=fingerprints.of_weight_files(folder),
         details={"model": fingerprints.digest([config.computation, fingerprints.of_tokenizer_files(folder)])},
         config=config,
         weights=model,
-        tokenizer=Tokenizer.from_folder(folder),
+        tokenizer=tokenizer,
+        conventions=_conventions(tokenizer),
         origin=_origin(model),
         base=Provenance.of_folder(folder).base,
     )
@@ -144,6 +150,7 @@ def _in_memory(model: LanguageModel) -> ModelSource:
         config=module.current_config(),
         weights=module,
         tokenizer=model.tokenizer,
+        conventions=_conventions(model.tokenizer),
         frozen=frozenset(frozen),
         base=model.provenance.base,
     )
@@ -152,13 +159,11 @@ def _in_memory(model: LanguageModel) -> ModelSource:
 def _as_an_earlier_run_had_it(
     model: Path, data: dict[str, RunInput], out: Name | None, given: Settings
 ) -> ModelSource | None:
-    """Find a run that began from the folder `model`, if that is gone, or is another run's and so may have moved on.
+    """Find a run that began from the folder `model`, if that is gone.
 
     A checkpoint is enough to go on, so a run outlives the model that it began from.
     """
-    is_gone = not model.expanduser().exists() and canonical(str(model)) not in PUBLISHED
-    may_have_moved_on = out is not None and owning_run(model)
-    if not is_gone and not may_have_moved_on:
+    if model.expanduser().exists() or canonical(str(model)) in PUBLISHED:
         return None
     folders = RunFolder.defaults() if out is None else [RunFolder.at(out)]
     for folder in folders:
@@ -199,8 +204,11 @@ def _origin(folder: Name) -> str:
     return fingerprints.digest([os.path.abspath(os.path.expanduser(folder))])
 
 
-def _conventions(tokenizer: Tokenizer) -> tuple[object, ...]:
-    """Return what decides the tokens of a run's data, and is yet in none of its fingerprints."""
-    turns = turn_format(tokenizer, (), ())
-    template = turns.template.source if isinstance(turns, TemplateFormat) else None
-    return tokenizer.start_id, tokenizer.eos_id, tokenizer.encode("a"), template
+def _template_of(tokenizer: Tokenizer) -> str | None:
+    turns = chat_format(tokenizer)
+    return turns.template.source if turns else None
+
+
+def _conventions(tokenizer: Tokenizer) -> str:
+    """Return a fingerprint of what decides the tokens of a run's data, beside the vocabulary."""
+    return fingerprints.digest([tokenizer.start_id, tokenizer.eos_id, tokenizer.encode("a"), _template_of(tokenizer)])

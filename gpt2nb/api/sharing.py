@@ -28,7 +28,6 @@ from ..runs.description import Description
 from ..runs.folder import owning_run
 from ..settings import DIALOGUE
 from ..tokenizer import Tokenizer
-from ..tokenizer.files import CONFIG as TOKENIZER_CONFIG
 from ..tokenizer.files import GENERATION, TEMPLATE
 
 _SEAL = "\n<!-- gpt2nb wrote this card, and will not replace it once it is edited. {} -->\n"
@@ -149,8 +148,7 @@ def companions(folder: Path, turns: TurnFormat, provenance: Provenance, is_adapt
     """Return the files, by name, that go into `folder` beside a model whose dialogues are laid out as `turns`."""
     has_own_template = isinstance(turns, TemplateFormat)
     chats = provenance.chats or has_own_template or bool(turns.speakers or turns.segments)
-    files = _without_paths(turns.tokenizer)
-    files[GENERATION] = json_content(_generation_defaults(turns.tokenizer))
+    files = {GENERATION: json_content(_generation_defaults(turns.tokenizer))}
     if chats and not has_own_template:
         files[TEMPLATE] = [template_for(turns).encode()]
     if (folder / CARD).exists() and _own_card(folder) is None:
@@ -177,7 +175,6 @@ def write_adapter(
         # peft takes only a path from the working folder. This one tells nothing of where the adapter was saved.
         files = adapter_files(trained, config, rank, f"./{folder.resolve().name}/{BASE}", None)
         copied = {f"{BASE}/{name}": content for name, content in _copy_of(base, tokenizer).items()}
-        copied |= {f"{BASE}/{name}": content for name, content in _without_paths(tokenizer).items()}
         provenance = replace(provenance, base=None)
     beside = companions(folder, turn_format(tokenizer, config.speakers, config.segments), provenance, is_adapter=True)
     save_folder(folder, copied | tokenizer.files() | beside | files, "LoRA")
@@ -186,20 +183,11 @@ def write_adapter(
 def _copy_of(base: Path, tokenizer: Tokenizer) -> dict[str, Content]:
     """Return the files of a run's frozen model, in a form that transformers opens."""
     config = read_config(base)
-    files = {name: file_content(base / name) for name in (WEIGHT_FILES[0], *tokenizer.files(), CONFIG)}
+    files = {name: file_content(base / name) for name in (WEIGHT_FILES[0], CONFIG)} | tokenizer.files()
     if config.is_low_precision:
         weights, dtype = frozen_base_file(base)
         files |= {WEIGHT_FILES[0]: weights, CONFIG: json_content(config.to_json(tokenizer) | {"dtype": dtype})}
     return files
-
-
-def _without_paths(tokenizer: Tokenizer) -> dict[str, Content]:
-    """Return the tokenizer's config as a file to write instead, if transformers noted in it where it was read from."""
-    config = json.loads(b"".join(tokenizer.files()[TOKENIZER_CONFIG]))
-    paths = [key for key, value in config.items() if key.endswith(("name_or_path", "_file")) and value]
-    if not paths:
-        return {}
-    return {TOKENIZER_CONFIG: json_content({key: value for key, value in config.items() if key not in paths})}
 
 
 def _hub_has(model: HubModel, base: Path | None) -> bool:

@@ -1,16 +1,22 @@
 """`train`: any module, dataset and loss. It makes a `Job`, and hands that to the `Trainer` that `finetune` uses."""
 
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
+import torch
 from torch import nn
 
 from ..errors import STOPPED_BEFORE_TRAINING, Error, notice, stoppable
 from ..files import Name
+from ..model.state import stored_state
 from ..runs.description import Description
+from ..runs.folder import RunFolder
+from ..runtime.launch import on_rank_zero
+from ..runtime.placement import copy_on_cpu
+from ..settings import checked, flag
 from ..training.defaults import resolve
-from ..training.identity import identify, made_optimizer
-from ..training.module_job import Collate, ModuleJob, Schedule, module_job
+from ..training.module_job import Collate, ModuleJob, Schedule, made_optimizer, module_job
 from ..training.objectives import Loss, Metrics
 from ..training.optimizers import TorchOptimizerOf
 from .recorder import OnEvent
@@ -32,13 +38,16 @@ def train(
     schedule: Schedule | None = None,
     metrics: Metrics | None = None,
     best: str | None = None,
+    resume: bool = False,
     **settings: Any,
 ) -> Run:
     """Train a copy of `module`, in worker processes, and keep the run in the folder `out`.
 
     `dataset` has a length and items by index, and `collate` makes a batch of a list of them. `loss(module, batch)`
     gets the module itself, never a wrapper. It returns a mean over the batch's items or, where items differ in size,
-    `(sum, count)`. The same call again resumes.
+    `(sum, count)`.
+
+    Every call trains anew. With `out` and `resume=True`, it starts that run, goes on with it or returns it finished.
 
     `optimizer(parameters)` makes a torch optimizer, `schedule(progress)` gives a factor of the learning rate, and
     `metrics(module, batch)` gives a dict of means, which are averaged over the validation data. `best` names
@@ -56,18 +65,32 @@ def train(
         best=best,
         **settings,
     )
-    if job.metrics and not job.validation:
+    if metrics and not job.validation:
         raise Error("metrics are taken on the validation data, and there is none. Pass validation=.")
-    identity = identify(job)
-    folder, stored = find_run(out, identity, job.given, job.backend)
-    if identity.doubt and out is None:
-        notice(
-            f"This call starts a new run, since it cannot be told from a similar one: {identity.doubt}. "
-            f"To resume it later, pass out={str(folder.path)!r}."
-        )
+    if checked("resume", resume, flag) and out is None:
+        raise Error("resume=True needs the folder of the run to go on with. Pass it as `out`.")
+    identity = job.identity()
+    folder, stored = find_run(out, partial(RunFolder.new, identity, job.given), job.backend)
+    if stored and not resume:
+        raise folder.taken()
     job = _with_defaults(job, stored)
     description = Description.of(identity, job.given, job.settings).continuing(stored, folder.path)
-    return Trainer(job, folder, description, on_event, progress).run()
+    if stored:
+        notice(f"The run in {folder.path.name} continues with your code and data as they are now.")
+    if job.backend.joined:
+        job = replace(job, module=_as_on_rank_zero(job))
+    return Trainer(job, folder, description, on_event, progress, may_resume=resume).run()
+
+
+def _as_on_rank_zero(job: ModuleJob) -> nn.Module:
+    """Return a copy of the module with rank 0's weights. Under torchrun, each rank has drawn its own."""
+    module = copy_on_cpu(job.module)
+    first = on_rank_zero(job.backend, lambda: stored_state(module))
+    with torch.no_grad():
+        for name, tensor in stored_state(module).items():
+            if name in first and tensor.shape == first[name].shape:
+                tensor.copy_(first[name])
+    return module
 
 
 def _with_defaults(job: ModuleJob, stored: Description | None) -> ModuleJob:

@@ -8,14 +8,14 @@ from typing import TypeVar
 
 from ..batching.replay import OwnRows
 from ..display import Shown
-from ..errors import Error, Interrupted, OutOfMemory, notice
+from ..errors import CannotSplit, Error, Interrupted, OutOfMemory, notice
 from ..events import History
 from ..files import Name
 from ..memory.forecast.planner import planned_jobs, step_seconds
 from ..memory.forecast.timing import Expectation
 from ..runs import disks, lock
 from ..runs.checkpoints import Checkpoint
-from ..runs.description import Description, Identity
+from ..runs.description import Description
 from ..runs.folder import RunFolder
 from ..runs.saving import Saver
 from ..runs.state import TrainState
@@ -24,7 +24,7 @@ from ..runtime.failures import FolderLost
 from ..runtime.launch import on_rank_zero, run_on
 from ..runtime.stopping import stopping_gently
 from ..runtime.worker import own_random_state
-from ..settings import Resolved, Settings, as_arguments
+from ..settings import Resolved, as_arguments
 from ..training.defaults import announce_unread
 from ..training.job import Job, MemoryUse
 from ..training.loop import StartingPoint, run_job
@@ -41,13 +41,10 @@ SampleReplay = Callable[[MemoryUse, RunFolder, bool], OwnRows]
 
 
 def find_run(
-    out: Name | None, identity: Identity, given: Settings, backend: Backend
+    out: Name | None, default: Callable[[], RunFolder], backend: Backend
 ) -> tuple[RunFolder, Description | None]:
     """Find the run's folder, without writing to it. Also return the description of any run that has begun there."""
-    if out is None:
-        folder = on_rank_zero(backend, lambda: RunFolder.default(identity, given))
-        return folder, _on_folder(backend, folder, folder.started_run)
-    folder = RunFolder.at(out)
+    folder = on_rank_zero(backend, default) if out is None else RunFolder.at(out)
     return folder, _on_folder(backend, folder, folder.started_run)
 
 
@@ -64,6 +61,7 @@ class Trainer:
         inputs: Inputs | None = None,
         preview: Shown | None = None,
         sample_replay: SampleReplay | None = None,
+        may_resume: bool = True,
     ) -> None:
         if job.settings.patience and not job.validation:
             raise Error("patience needs a validation loss, and there is no validation data. Leave one of them out.")
@@ -76,6 +74,7 @@ class Trainer:
         self.inputs = inputs
         self.preview = preview
         self.sample_replay = sample_replay
+        self.may_resume = may_resume
         self.was_rescued = False  # whether the last checkpoint had to go to another folder
 
     def run(self) -> Run:
@@ -112,7 +111,7 @@ class Trainer:
                 self.warn_if_no_better()
                 return
             except OutOfMemory as error:
-                may_retry = not self.backend.joined and not self.recorder.stop.is_set()
+                may_retry = not (self.backend.joined or self.recorder.stop.is_set() or isinstance(error, CannotSplit))
                 leaner = next(plans, None) if may_retry else None
                 if leaner is None:
                     raise
@@ -153,7 +152,9 @@ class Trainer:
         job = job.for_workers(needs_start=checkpoint is None)
         self.begin_in_folder(job, checkpoint)
         saver = Saver(self.folder, self.description, retention)
-        start = StartingPoint(self.state_at(checkpoint), checkpoint, recorder.events)
+        start = StartingPoint(
+            self.state_at(checkpoint), checkpoint, recorder.events, self.best_to_score_again(checkpoint)
+        )
 
         recorder.started.clear()
         with (
@@ -197,6 +198,7 @@ class Trainer:
         if not self.state_at(newest).finished or newest.damage() or self.lacks_base():
             return None
         lock.require_unclaimed(self.folder.path)
+        self.require_own(newest)
         return newest
 
     def open_folder(self, claim: ExitStack) -> Checkpoint | None:
@@ -207,12 +209,24 @@ class Trainer:
         attempt = claim.enter_context(lock.claimed(path))
         self.description = replace(self.description, attempt=attempt)
         checkpoint = self.folder.checkpoints.resume_point()
-        if checkpoint:  # another run may have used the folder since it was first read
-            checkpoint.description.require_same(self.description, path)
+        if checkpoint:
+            self.require_own(checkpoint)
         if self.folder.checkpoints.folders() and self.lacks_base():
             notice(f"{self.folder.base} is damaged or gone, so it is written anew from the pretrained model.")
             self.folder.write_base(self.job.base_files())
         return checkpoint
+
+    def best_to_score_again(self, checkpoint: Checkpoint | None) -> Checkpoint | None:
+        """Return the best checkpoint of a resumed run of the user's own code, which may now score it differently."""
+        if checkpoint is None or self.job.module is None:
+            return None
+        return self.on_rank_zero(lambda: self.folder.checkpoints.best(until=checkpoint.state.step))
+
+    def require_own(self, checkpoint: Checkpoint) -> None:
+        """Refuse the checkpoint of another call, which may have used the folder since that was first read."""
+        if not self.may_resume:
+            raise self.folder.taken()
+        checkpoint.description.require_same(self.description, self.folder.path)
 
     def lacks_base(self) -> bool:
         """Return True if this is a LoRA run whose folder has no whole copy of the frozen model."""
@@ -277,7 +291,9 @@ class Trainer:
             return "Stopped before anything was saved. Run the cell again to start."
         out = repr(str(self.folder.path))
         again = "Run the cell again"
-        if self.was_rescued or self.description.identity.doubt:  # the same call would not find the folder
+        if self.job.module is not None:
+            again += f" with out={out}, resume=True"
+        elif self.was_rescued:  # the same call would not find the folder
             again += f" with out={out}"
         arguments = out if self.job.module is None else f"{out}, module"
         return f"Stopped, and saved up to step {steps[0]:,}. {again} to go on, or use gpt2nb.open_run({arguments})."

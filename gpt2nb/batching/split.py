@@ -129,21 +129,46 @@ def _units_of_dialogues(dialogues: Sequence[Dialogue], wanted: float) -> tuple[n
     edges = [0]
     sizes: list[int] = []
     groups: list[int] = []
-    known: dict[Hashable, int] = {}
-    whole = {dialogue.turns for dialogue in dialogues}
+    group_of: dict[Hashable, int] = {}
+    growing = _growing(dialogues)
+    chain = 0  # rows that have each gone on from the one before
+    chain_size = 0
     for index, dialogue in enumerate(dialogues):
         is_long = sum(map(len, dialogue.turns)) > wanted and len(dialogue.replies) > _TURNS_A_PIECE
         step = _TURNS_A_PIECE if is_long else len(dialogue.turns)
         for start in range(0, len(dialogue.turns), step):
             turns = dialogue.turns[start : start + step]
-            # Tables often hold each dialogue many times, one turn longer in each row.
-            goes_on = index > 0 and continues(dialogues[index - 1], dialogue)
-            beginnings = (turns[:end] for end in range(2, min(len(turns), _LONGEST_BEGINNING)))
-            shortest = next((each for each in beginnings if each in whole), turns)
-            groups.append(known.setdefault(shortest, groups[-1] if goes_on else len(groups)))
-            sizes.append(sum(map(len, turns)))
+            size = sum(map(len, turns))
+            # A table that holds one long conversation, a reply a row, is cut into pieces as the conversation would be.
+            is_long_chain = chain >= _TURNS_A_PIECE and chain_size > wanted
+            goes_on = index > 0 and continues(dialogues[index - 1], dialogue) and not is_long_chain
+            chain = chain + 1 if goes_on else 1
+            chain_size = chain_size + size if goes_on else size
+            first_row = next((beginning for beginning in _beginnings(turns) if beginning in growing), turns)
+            if first_row not in group_of:
+                group_of[first_row] = groups[-1] if goes_on else len(groups)
+            groups.append(group_of[first_row])
+            sizes.append(size)
             edges.append(edges[-1] + len(turns))
     return np.array(edges), np.array(sizes), np.unique(groups, return_inverse=True)[1]
+
+
+def _beginnings(turns: tuple[str, ...]) -> Iterator[tuple[str, ...]]:
+    return (turns[:end] for end in range(2, min(len(turns), _LONGEST_BEGINNING)))
+
+
+def _growing(dialogues: Sequence[Dialogue]) -> set[tuple[str, ...]]:
+    """Find the dialogues that other rows make longer, as tables do that hold a dialogue once for each of its replies.
+
+    One that others go on from in different ways is a greeting that they share, and does not make them one dialogue.
+    """
+    whole = {dialogue.turns for dialogue in dialogues}
+    continued = {beginning for turns in whole for beginning in _beginnings(turns) if beginning in whole}
+    ways: dict[tuple[str, ...], set[tuple[str, ...]]] = {beginning: set() for beginning in continued}
+    for turns in whole - continued:
+        for beginning in continued.intersection(_beginnings(turns)):
+            ways[beginning].add(turns[: _LONGEST_BEGINNING - 1])
+    return {beginning for beginning in continued if len(ways[beginning]) <= 1}
 
 
 def _choose(sizes: np.ndarray, groups: np.ndarray, wanted: float, seed: int) -> np.ndarray:

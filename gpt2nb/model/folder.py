@@ -7,7 +7,7 @@ from pathlib import Path
 import torch
 
 from ..errors import Error
-from ..files import MALFORMED, Content, damaged, json_content, replace_files
+from ..files import MALFORMED, Content, damaged, json_content
 from ..tensorfile import tensor_content
 from ..tokenizer import Tokenizer
 from ..tokenizer.files import DEFINITION, SETTINGS, VOCABULARIES
@@ -16,6 +16,7 @@ from .config import Config, kind_of, read_json
 from .frozen import plain_weights
 from .hf_config import AdaptedConfig
 from .lora import frozen_weights
+from .replacing import replace_files, undo_broken_saves
 
 CONFIG = "config.json"
 ADAPTER_CONFIG = "adapter_config.json"
@@ -86,6 +87,7 @@ def save_folder(folder: Path, files: Mapping[str, Content], kind: str) -> None:
     if kind == "LoRA":
         patterns += [f"{BASE}/{pattern}" for pattern in (*_MODEL_FILES, *_OTHER_WEIGHTS)]
     try:
+        undo_broken_saves(folder)
         earlier = [path.relative_to(folder).as_posix() for pattern in patterns for path in folder.glob(pattern)]
         if earlier:
             _require_replaceable(folder, earlier, kind)

@@ -13,6 +13,7 @@ from ..files import Name
 from ..tokenizer.files import DEFINITION, SETTINGS, VOCABULARIES
 from .config import PUBLISHED, Config
 from .folder import ADAPTER_CONFIG, ADAPTER_WEIGHTS, BASE, CONFIG, EXTRAS, WEIGHT_FILES, read_config, shard_names
+from .replacing import undo_broken_saves
 
 _OTHER_NAMES = {
     "gpt2": ("117M", "124M", "GPT2-SMALL"),
@@ -98,6 +99,7 @@ def local_folder(name: Name) -> Path | None:
     if not isinstance(name, str | os.PathLike) or not str(name).strip():
         raise Error(f"A model is a name such as 'gpt2' or a folder, not {name!r:.80}.")
     folder = Path(name).expanduser()
+    undo_broken_saves(folder)
     if (folder / CONFIG).is_file() or (folder / ADAPTER_CONFIG).is_file():
         return folder
     if name in PUBLISHED:

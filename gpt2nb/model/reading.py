@@ -8,13 +8,12 @@ from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
-import psutil
 import torch
 from torch import Tensor, nn
 from tqdm import tqdm
 
 from ..display import stream_for_bars
-from ..errors import Error
+from ..errors import Error, notice
 from ..files import Content
 from ..tensorfile import Deferred, TensorFile, tensor_content
 from .base import CausalModel
@@ -25,10 +24,12 @@ from .gpt2 import Projection
 from .hf import Adapted
 from .meta import plain_meta_model, shapes_of
 from .parity import blocks_to_prove, prove
+from .replacing import unchanged
 from .weight_files import HEAD, Stored, are_equal, by_our_names, stored_tensors, stored_weights
 
-_WIDE_SHARE = 0.5  # of the machine's memory, up to which a model is used in fp32
+_WIDE_SHARE = 0.5  # of the memory that the process may use, up to which a model is used in fp32
 _SECONDS_BEFORE_A_BAR = 10
+_CONSTANTS = (".attn.bias", ".attention.bias", ".masked_bias", ".inv_freq")  # masks, and rotary frequencies
 
 Placement = Callable[[nn.Module], nn.Module]
 """Takes a frozen layer as soon as it is read, and returns what the model keeps: the same on a device, for example."""
@@ -41,11 +42,11 @@ class _Bar(tqdm):
     monitor_interval = 0
 
 
-def load_for_use(folder: Path, quantize: str = "") -> CausalModel:
-    """Load a model to generate with. It is in fp32, which is fastest, unless it is quantised or that is too large."""
+def load_for_use(folder: Path, quantize: str, memory: int) -> CausalModel:
+    """Load a model to generate with. It is in fp32, which is fastest, unless it is quantised or large for `memory`."""
     config = read_config(folder)
     wide_bytes = shapes_of(config).total * torch.float32.itemsize if config.is_low_precision else 0
-    is_small = wide_bytes <= _WIDE_SHARE * psutil.virtual_memory().total
+    is_small = wide_bytes <= _WIDE_SHARE * memory
     wide = is_small and not quantize and not config.quantize
     return load_module(folder, wide=wide, quantize=quantize, mapped=not wide)
 
@@ -56,8 +57,13 @@ def load_module(
     """Load the model in `folder`. Each tensor is read once and becomes the parameter.
 
     Unless it is to be `wide`, its matrices and embeddings stay in the bits that the folder has, or are quantised.
-    With `mapped`, those stay in their files. All is on the CPU, but for what `place` moves.
+    With `mapped`, those stay on the disk. All is on the CPU, but for what `place` moves.
     """
+    with unchanged(folder):
+        return _load_module(folder, wide, quantize, place, mapped)
+
+
+def _load_module(folder: Path, wide: bool, quantize: str, place: Placement | None, mapped: bool) -> CausalModel:
     config = read_config(folder)
     if quantize and config.quantize not in ("", quantize):
         raise Error(f"{folder} is already quantised to {config.quantize}. Leave `quantize` out.")
@@ -73,6 +79,7 @@ def load_module(
     reader = _Reader(folder, stored, module.config.dtype, mapped)
     layers = matrices(module)
     in_layers = {f"{name}.{part}" for name in layers for part in PARTS}
+    _report_unused(folder, stored.keys() - in_layers - module.state_dict().keys())
     embeddings = [each.weight for each in module.embeddings]
     others = {}
     for name, blank in module.state_dict(keep_vars=True).items():
@@ -136,7 +143,7 @@ class _Reader(NamedTuple):
     def tensor(self, name: str, shape: torch.Size, is_large: bool = False) -> Tensor:
         stored = self.stored[name]
         if is_large and self.dtype != "float32":
-            tensor = stored.checked(stored.mapped() if self.mapped else stored.copied())
+            tensor = stored.checked(stored.kept() if self.mapped else stored.copied())
         else:
             tensor = stored.read()
         if tensor.shape != shape:
@@ -153,7 +160,7 @@ class _Reader(NamedTuple):
         if blank.bias is not None:
             parts["bias"] = self.tensor(f"{name}.bias", blank.get_parameter("bias").shape)
         if "scales" in parts:
-            parts["weight"] = found["weight"].mapped() if self.mapped else found["weight"].copied()
+            parts["weight"] = found["weight"].kept() if self.mapped else found["weight"].copied()
         else:
             reader = self._replace(mapped=False) if quantize else self  # since it is read only once
             parts["weight"] = reader.tensor(f"{name}.weight", blank.get_parameter("weight").shape, is_large=True)
@@ -183,6 +190,17 @@ def _require_complete(folder: Path, stored: dict[str, Stored], module: CausalMod
     if missing:
         more = f" and {len(missing) - 1} more weights" if len(missing) > 1 else ""
         raise Error(f"{folder} lacks {missing[0]}{more}. Copy or download the model again, with its own config.json.")
+
+
+def _report_unused(folder: Path, names: Iterable[str]) -> None:
+    """Name the stored tensors that the model has no place for. Older files also hold constants, which are no loss."""
+    unused = sorted(name for name in names if name != HEAD and not name.endswith(_CONSTANTS))
+    if unused:
+        more = f" and {len(unused) - 1} more tensors" if len(unused) > 1 else ""
+        notice(
+            f"{folder.name} holds {unused[0]}{more}, for which its config.json has no place, so the model computes "
+            "without them. Check that the config was saved with these weights."
+        )
 
 
 def _require_tied(folder: Path, embedding: Stored, head: Stored) -> None:

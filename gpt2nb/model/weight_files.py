@@ -41,8 +41,12 @@ class Stored(NamedTuple):
         return tensor if isinstance(self.file, TensorFile) else tensor.clone(memory_format=torch.contiguous_format)
 
     def mapped(self) -> Tensor:
-        """Return the tensor in its own type, without reading it if its file allows that."""
+        """Return the tensor in its own type, for use at once, without reading it if its file allows that."""
         return self.file.mapped(self.key) if isinstance(self.file, TensorFile) else self.copied()
+
+    def kept(self) -> Tensor:
+        """Return the tensor in its own type, on the disk if it can be, and safe from any later change to its file."""
+        return self.file.kept(self.key) if isinstance(self.file, TensorFile) else self.copied()
 
     def checked(self, tensor: Tensor) -> Tensor:
         """Return the tensor's values in 16 or 32 bits, or raise an error if they are no floats."""

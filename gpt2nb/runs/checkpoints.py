@@ -234,6 +234,13 @@ class CheckpointStore:
                 return older
         return newest.without_optimizer() if damage.startswith(OPTIMIZER) else newest
 
+    def score_anew(self, best: Checkpoint, score: Score | None) -> None:
+        """Give the best checkpoint a new score, and take away those of the others, which no longer compare with it."""
+        for checkpoint in reversed(self.by_validation()):
+            own = score if checkpoint.path == best.path else None
+            manifest = checkpoint.manifest | {"validation_loss": own[-1] if own else None, "metric": (own or [])[:-1]}
+            replace_file(checkpoint.path / MANIFEST, _manifest_content(manifest))
+
     def prune(self, step: int, retention: disks.Retention) -> None:
         """Delete what `retention` does not keep. Call this once the checkpoint of `step` is whole."""
         readable = [each for each in self.listed() if each.state.step <= step and not each.damage(verify=False)]

@@ -4,7 +4,6 @@ import os
 from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
-from itertools import combinations
 from typing import Any
 
 from ..errors import Error, notice
@@ -104,8 +103,6 @@ def why_incomparable(runs: Sequence[ComparedRun]) -> list[str]:
     reasons = []
     if _differ(each.kind for each in identities):
         reasons.append("the runs have different loss functions")
-    if any("loss" in one.changes(other) for one, other in combinations(identities, 2)):
-        reasons.append("the same weights give different losses, so the loss functions or the modules differ")
     if _differ(run.vocabulary for run in runs if run.vocabulary):
         reasons.append("the tokenizers differ, and a loss is counted by the token")
     for name in _PART_OF_THE_LOSS:

@@ -15,8 +15,6 @@ from . import fingerprints, older_formats
 FORMAT = 3
 FULL_RATE = "full_rate"
 """The key in `rows` of the rate that suits the model, which each length of the run lowers in its own way."""
-TOLERANCE = 2e-5
-"""The relative difference up to which two trials are equal. Another CPU's rounding differs by a tenth of this."""
 
 
 class RunInput(NamedTuple):
@@ -40,19 +38,13 @@ class Identity:
     sources: dict[str, RunInput]
     """The model, the data, the validation data, and any optimizer or schedule of the user's own."""
     details: dict[str, str] = field(default_factory=dict)
-    """Fingerprints of what `sources` leave out."""
+    """Fingerprints of what `sources` leave out, such as the model's chat template."""
     origin: str = ""
     """A fingerprint of the path of the model's folder, by which the model is known once that is gone."""
     base: dict[str, Any] = field(default_factory=dict)
     """The name, revision and subfolder of the model on the Hub that it descends from, if that is known."""
     chats: bool = False
     """Whether the data is dialogues."""
-    behaviour: dict[str, list[float]] = field(default_factory=dict)
-    """What the functions given to `train` computed when they were tried, by "which function: on what"."""
-    salt: str = ""
-    """A fingerprint of what gives a job another default folder, but does not stop a named run from resuming."""
-    doubt: str = ""
-    """Why the job cannot be told from a similar one, if it cannot. It then resumes only a named run."""
 
     @property
     def title(self) -> str:
@@ -61,19 +53,14 @@ class Identity:
     def folder_names(self, given: Settings) -> tuple[str, str]:
         """Return the name of its default folder, and one that an older release may have used."""
         settings = {name: value for name, value in given.changed().items() if name != "validation"}
-        hashed: list[object] = [self.sources, settings, self.salt]
+        hashed: list[object] = [self.sources, settings, ""]  # stored runs are found by this very form
         words = [re.sub(r"[^\w.-]+", "_", self.sources[what].name)[:40] for what in ("model", "data")]
         name = "-".join([*words, fingerprints.of_json(hashed)[:8]])
         return name, older_formats.second_folder_name(name, hashed, self.details)
 
     def changes(self, other: "Identity") -> set[str]:
-        """Return the names of the details and the functions that differ, among those that both have."""
-        found = {what for what, detail in self.details.items() if other.details.get(what, detail) != detail}
-        for trial in self.behaviour.keys() & other.behaviour.keys():
-            allowed = TOLERANCE * max(map(abs, self.behaviour[trial]))
-            if any(abs(ours - theirs) > allowed for ours, theirs in zip(self.behaviour[trial], other.behaviour[trial])):
-                found.add(trial.partition(":")[0])
-        return found
+        """Return the names of the details that differ, among those that both have."""
+        return {what for what, detail in self.details.items() if other.details.get(what, detail) != detail}
 
     def anonymous(self) -> "Identity":
         """Return it without the names that may come from the user's files."""
@@ -137,7 +124,6 @@ class Description:
             origin=str(stored["origin"]),
             base=base,
             chats=stored["chats"] is True,
-            behaviour=dict(stored["behaviour"]),
         )
         given = list(map(str, stored["given"]))
         return cls(identity, stored["settings"], given, stored["plan"], stored["attempt"], dict(stored["rows"]))
@@ -145,7 +131,6 @@ class Description:
     def to_json(self) -> dict[str, object]:
         fields = asdict(self)
         identity = fields.pop("identity")
-        del identity["salt"], identity["doubt"]  # which serve only to choose the folder
         return {"gpt2nb": {"format": FORMAT}, **identity, **fields}
 
     def history(self, events: Iterable[Event]) -> History:
@@ -159,7 +144,7 @@ class Description:
         return replace(given, **{name: value for name, value in self.settings.items() if name not in chosen})
 
     def differences(self, now: "Description") -> list[str]:
-        """Return a phrase for each thing that would make `now` learn something else. Metrics do not."""
+        """Return a phrase for each thing that is known to make `now` learn something else."""
         old = self.identity
         new = now.identity
         found = [] if old.kind == new.kind else [f"it was made by {old.kind}, not {new.kind}"]
@@ -171,8 +156,7 @@ class Description:
             if what in changes or not before.matches(after):
                 how = "has changed" if before.name == after.name else f"was {before.name}, not {after.name}"
                 found.append(f"the {what} {how}")
-        if "loss" in changes:
-            found.append("the module or the loss has changed")
+        found += [f"the {what} has changed" for what in sorted(changes - new.sources.keys())]
         rate_follows_length = FULL_RATE in self.rows and FULL_RATE in now.rows
         for name, value in now.settings.items():
             if self.settings.get(name, value) != value and not (name == "lr" and rate_follows_length):

@@ -6,14 +6,13 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 from torch import Tensor
 
 from ..files import Content, checksum, file_content
 from ..tensorfile import tensor_content
 
 UNKNOWN = ""
-"""Stands for a fingerprint that could not be taken."""
+"""Stands for a fingerprint that cannot be taken."""
 
 _TOKENIZER_FILES = ("tokenizer.json", "vocab.json", "merges.txt", "added_tokens.json")
 
@@ -36,7 +35,7 @@ def of_json(value: object) -> str:
 
 
 def digest(value: object) -> str:
-    """Hash any data by its content, alike in every process. It raises for what pickle cannot take apart."""
+    """Hash bytes, and whatever JSON can hold, alike in every process."""
     hashed = hashlib.sha256()
     for piece in _pieces(value):
         hashed.update(piece)
@@ -47,21 +46,12 @@ def _pieces(value: Any) -> Content:
     """Yield the bytes that stand for `value` in a digest."""
     if isinstance(value, int | float | str | bytes):
         yield ascii(value).encode() + b","
-    elif isinstance(value, Tensor):
-        yield from tensor_content({"": value.to_dense()})
-    elif isinstance(value, np.ndarray) and value.dtype != object:
-        yield f"{value.dtype}{value.shape}".encode() + value.tobytes()
     elif isinstance(value, Mapping):
         yield from _pieces(list(value.items()))
-    elif isinstance(value, set | frozenset):
-        yield from _pieces(sorted(map(digest, value)))
     elif isinstance(value, list | tuple):
         for item in value:
             yield from _pieces(item)
         yield b";"
-    elif value is None:
+    else:
+        assert value is None
         yield b"'NoneType',"
-    elif hasattr(value, "__qualname__"):  # a class or a function
-        yield from _pieces(value.__qualname__)
-    else:  # what pickle would store: its class, its state, and iterators over any items
-        yield from _pieces([list(each) if hasattr(each, "__next__") else each for each in value.__reduce_ex__(4)])

@@ -35,12 +35,18 @@ class RunFolder:
 
     @classmethod
     def default(cls, identity: Identity, given: Settings) -> "RunFolder":
-        """Find the folder of this job's run, or else a free one. Jobs that get the same name are numbered."""
+        """Find the folder of this job's run, or else a new one."""
         name, older_name = identity.folder_names(given)
         for path in [*sorted(_DEFAULT_PARENT.glob(f"{name}*")), _DEFAULT_PARENT / older_name]:
             stored = cls(path).description()
-            if stored and not identity.doubt and not stored.identity.changes(identity):
+            if stored and not stored.identity.changes(identity):
                 return cls.at(path)
+        return cls.new(identity, given)
+
+    @classmethod
+    def new(cls, identity: Identity, given: Settings) -> "RunFolder":
+        """Find a folder for this job that holds no run yet. Jobs that get the same name are numbered."""
+        name, _ = identity.folder_names(given)
         folder = cls.at(_DEFAULT_PARENT / name)
         number = 1
         while folder.holds_run():
@@ -92,6 +98,13 @@ class RunFolder:
         description = self.description()
         return description if self.checkpoints.folders() else None
 
+    def taken(self) -> Error:
+        """Return the error for a call that found a run here, and was not told to resume."""
+        return Error(
+            f"{self.path} already holds a run, and nothing was changed. To go on with it, or get it back if it is "
+            "finished, pass resume=True. To train anew, pass another `out` or none."
+        )
+
     def is_held_by(self, attempt: str) -> bool:
         """Return True unless the folder has been deleted and another run has moved in."""
         stored = self._read_description()
@@ -105,7 +118,7 @@ class RunFolder:
             clear(self.path, self.base)
 
     def describe(self, description: Description) -> None:
-        replace_file(self.path / RUN_FILE, json_content(description.to_json()))
+        replace_file(self.path / RUN_FILE, json_content(description.to_json()), private=True)
 
     def drop_optimizer(self) -> None:
         """Keep only the last and the best weights."""
@@ -158,7 +171,7 @@ class RunFolder:
 
     def write_history(self, events: Sequence[Event]) -> None:
         with suppress(OSError):  # the checkpoints have it too, and a save reports a failing disk
-            replace_file(self.path / HISTORY, events_content(events))
+            replace_file(self.path / HISTORY, events_content(events), private=True)
 
     def append_history(self, events: Sequence[Event]) -> None:
         """Append the last of `events` to the history's file, or write them all if the file has been lost."""

@@ -39,7 +39,7 @@ class HeldOut:
         if len(content) > _MOST_BYTES:
             content = json.dumps({"start": self.start, "is_too_large": True}).encode()
         with suppress(OSError):  # training matters more, and a save reports a failing disk
-            replace_file(run / FILE, [content])
+            replace_file(run / FILE, [content], private=True)
 
     @classmethod
     def read(cls, run: Path) -> "HeldOut | None":

@@ -17,7 +17,7 @@ from ..events import Event, read_events
 from .fingerprints import UNKNOWN, of_json
 
 FORMATS = (1, 2)
-_LATER_FIELDS = {"details": {}, "origin": "", "base": {}, "chats": False, "attempt": "", "rows": {}, "behaviour": {}}
+_LATER_FIELDS = {"details": {}, "origin": "", "base": {}, "chats": False, "attempt": "", "rows": {}}
 _LATER_SETTINGS = {"shortlist": False, "freeze": None, "quantize": None, "replay": 0.0, "memorize": False}
 
 
@@ -47,7 +47,8 @@ def replayed_rows(run: Path) -> OwnRows:
 
 def second_folder_name(name: str, hashed: list[object], details: dict[str, str]) -> str:
     """Return the default folder's name for a run that found `name` taken by one with other `details`."""
-    return f"{name.rpartition('-')[0]}-{of_json([*hashed, details])[:8]}"
+    known_then = {what: detail for what, detail in details.items() if what == "model"}
+    return f"{name.rpartition('-')[0]}-{of_json([*hashed, known_then])[:8]}"
 
 
 def began_from(folder: Path, details: dict[str, str], name: str, fingerprint: str) -> bool:

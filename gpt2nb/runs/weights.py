@@ -1,5 +1,6 @@
 """How a checkpoint holds each kind of model: as files to write, and read back."""
 
+import os
 import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -8,13 +9,14 @@ from typing import Any
 
 from torch import nn
 
-from ..errors import Error
+from ..errors import Error, loading_in_memory
 from ..files import Content, file_content
 from ..model.base import CausalModel
 from ..model.lora import merge_lora
 from ..model.reading import load_for_use
 from ..model.state import has_own_format, load_state, loaded_by_its_class, stored_state, trainable
 from ..runtime.backends import LAZY_DEVICE_TYPES
+from ..runtime.hardware.host import inspect_host
 from ..runtime.placement import copy_on_cpu
 from ..tensorfile import TensorFile, tensor_content
 from .checkpoints import HISTORY, Checkpoint
@@ -61,10 +63,16 @@ def read_adapter(checkpoint: Checkpoint) -> TensorFile | None:
     return TensorFile(checkpoint.path / _ADAPTER)
 
 
+def usable_memory() -> int:
+    """Return the bytes that this process may use in all, within any container's limit."""
+    return inspect_host(Path("/"), os.environ).memory
+
+
+@loading_in_memory()
 def read_language_module(checkpoint: Checkpoint, quantize: str = "") -> CausalModel:
     """Load the checkpoint's language model, with any adapter merged in."""
     adapter = read_adapter(checkpoint)
-    module = load_for_use(model_folder(checkpoint), quantize)
+    module = load_for_use(model_folder(checkpoint), quantize, usable_memory())
     if adapter is not None:
         merge_lora(module, adapter)
     return module

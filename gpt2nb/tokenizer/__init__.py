@@ -267,7 +267,7 @@ class Tokenizer:
     def files(self) -> dict[str, Content]:
         """Return the files that transformers needs for this tokenizer, by name."""
         files: dict[str, Content] = {DEFINITION: [self._definition.encode()], CONFIG: json_content(self._config())}
-        return files | {name: [content] for name, content in self._files.items()}
+        return files | {name: [content] for name, content in tokenizer_files.without_paths(self._files).items()}
 
     def _config(self) -> dict[str, str]:
         """Return a `tokenizer_config.json` for a folder that came without one.

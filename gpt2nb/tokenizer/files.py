@@ -173,6 +173,13 @@ def with_added(files: Files, entries: list[dict[str, Any]]) -> Files:
     return changed
 
 
+def without_paths(files: Files) -> Files:
+    """Return `files` without the notes that transformers leaves in a config of where it was read from."""
+    config = _json(files, CONFIG)
+    kept = {key: value for key, value in config.items() if not (value and key.endswith(("name_or_path", "_file")))}
+    return files if kept == config else {**files, CONFIG: json.dumps(kept, indent=1).encode()}
+
+
 def _json(files: Files, name: str) -> dict[str, Any]:
     return dict(json.loads(files[name].decode("utf-8-sig"))) if name in files else {}
 

@@ -190,6 +190,11 @@ class Job(ABC):
             score = [sign * metrics[name], loss]  # the loss decides between equal metrics
         return score if all(map(math.isfinite, score)) else None
 
+    def lacks_its_metric(self, validation: Event) -> bool:
+        """Return True if the metric that picks the best model had no value, which says nothing of the weights."""
+        name = (self.best or "").removeprefix("-")
+        return math.isnan((validation.metrics or {}).get(name, 0))
+
     def has_reached_its_goal(self, validation: Event) -> bool:
         """Return True if a validation shows that nothing is left to learn."""
         return self.settings.memorize and (validation.metrics or {}).get(GIVEN_BACK) == 1

@@ -7,14 +7,17 @@ from contextlib import closing
 from dataclasses import replace
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from ..batching.batches import Order
 from ..errors import Error
-from ..events import Event
+from ..events import Event, History
 from ..runs.checkpoints import Checkpoint, Score
 from ..runs.folder import RunFolder
 from ..runs.saving import Saver, Snapshot
 from ..runs.state import TrainState
 from ..runtime.hardware.host import return_holes_above, returning_freed_memory
+from ..runtime.placement import copy_on_cpu
 from ..runtime.worker import Worker
 from .checkpointer import Checkpointer
 from .job import Job
@@ -23,6 +26,7 @@ from .step import Signals, Stepper, StepResult
 
 _MOST_SKIPPED = 5  # steps in a row
 _MOST_SKIPPED_AT_THE_END = 2
+_SAME_SCORE = 1e-5  # relative
 
 
 class StartingPoint(NamedTuple):
@@ -32,6 +36,8 @@ class StartingPoint(NamedTuple):
     checkpoint: Checkpoint | None
     history: list[Event]
     """The events up to the checkpoint."""
+    best: Checkpoint | None = None
+    """The best weights so far, if the code that scored them may have been edited since."""
 
 
 class _PendingStep(NamedTuple):
@@ -60,6 +66,8 @@ class Loop:
         self.state = start.state
         self.history = list(start.history)
 
+        if start.best and job.validation and not start.best.damage():
+            self.score_again(start.best, saver.folder)
         self.model = job.build(worker, start.checkpoint)
         self.stepper = Stepper(worker, self.model.objective, self.settings, job.make_optimizer)
         if start.checkpoint:
@@ -70,10 +78,25 @@ class Loop:
         save_seconds = 60 * self.settings.save_minutes
         self.saves = SavePolicy(self.settings.save_every, save_seconds, next_at=self.state.seconds + save_seconds)
         self.checkpointer = Checkpointer(saver, self.state.step, self.emit)
-        self.validations = [event for event in self.history if event.kind == "validation"]
+        self.validations = History(self.history).validations
         self.pending: deque[_PendingStep] = deque()
         self.skipped_in_a_row = 0
         self.stop_requested = False
+
+    def score_again(self, best: Checkpoint, folder: RunFolder) -> None:
+        """Validate the best weights with the code as it is now, so that later ones are compared with their like."""
+        job = self.job
+        assert job.module is not None and job.validation
+        with returning_freed_memory(then_keep=job.memory.keep_freed):
+            objective = replace(job, module=copy_on_cpu(job.module)).build(self.worker, best).objective
+            figures = Stepper(self.worker, objective, self.settings, job.make_optimizer).evaluate(job.validation)
+        figures.pop("remark", None)
+        score = job.score_of(Event("validation", best.state.step, **figures))
+        if score and best.score and np.allclose(score, best.score, rtol=_SAME_SCORE, atol=0):
+            return
+        self.emit("validation", best.state.step, **figures, best=True)
+        if self.worker.rank == 0:
+            folder.checkpoints.score_anew(best, score)
 
     def run(self) -> None:
         """Repeat until the end: take a step, validate if that is due, and save if that is."""
@@ -171,6 +194,9 @@ class Loop:
         """Validate, show a sample, and stop the run if patience has run out. Return the score of the weights."""
         with returning_freed_memory(then_keep=self.job.memory.keep_freed):
             figures = self.stepper.evaluate(self.job.validation) if self.job.validation else {}
+        remark = figures.pop("remark", "")
+        if remark and remark not in (event.text for event in self.history):
+            self.emit("notice", text=remark)
         score = self.job.score_of(Event("validation", self.state.step, **figures)) if figures else None
         if figures:
             self.validations.append(self.emit("validation", **figures, best=self.is_best(score)))
@@ -188,14 +214,17 @@ class Loop:
         """Return True if `score` is the lowest so far. The model before training does not take part."""
         if score is None or self.state.step == 0:
             return False
-        return all(score < (self.job.score_of(event) or []) for event in self.validations if event.best)
+        best = next((event for event in reversed(self.validations) if event.best), None)
+        best_score = best and self.job.score_of(best)
+        return not best_score or score < best_score
 
     def out_of_patience(self) -> bool:
         """Return True if none of the last `patience` validations was a new best."""
         patience = self.settings.patience
         if patience == 0 or self.state.finished:
             return False
-        latest = [each for each in self.validations if each.step > self.state.segment_step][-patience:]
+        in_segment = [each for each in self.validations if each.step > self.state.segment_step]
+        latest = [each for each in in_segment if not self.job.lacks_its_metric(each)][-patience:]
         return len(latest) == patience and not any(each.best for each in latest)
 
     def sample(self) -> None:
@@ -241,7 +270,7 @@ class Loop:
     def emit(self, kind: str, step: int | None = None, **fields: Any) -> Event:
         """Make an event. Rank 0 also sends it to the caller."""
         event = Event(kind, self.state.step if step is None else step, **fields)
+        self.history.append(event)
         if self.worker.rank == 0:
-            self.history.append(event)
             self.worker.link.send(event)
         return event

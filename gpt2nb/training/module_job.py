@@ -1,8 +1,10 @@
 """The job of `train`: any module, dataset and loss, checked and split."""
 
+import math
 from collections.abc import Callable, Iterator, Sized
 from dataclasses import dataclass, field, replace
 from functools import partial
+from numbers import Real
 from typing import Any
 
 import numpy as np
@@ -13,20 +15,22 @@ from torch.utils.data import DataLoader, IterableDataset, default_collate
 
 from ..batching.batches import DatasetExamples, held_out
 from ..batching.split import VALIDATION_SHARE
-from ..errors import Error
-from ..model.state import has_own_format, stored_state, trainable
+from ..errors import CannotSplit, Error
+from ..model.state import has_own_format, stored_state, trainable, weights_of
 from ..runs import weights
 from ..runs.checkpoints import Checkpoint
+from ..runs.description import Identity, RunInput
 from ..runs.disks import Sizes
+from ..runs.fingerprints import UNKNOWN, digest
 from ..runs.state import TrainState
 from ..runtime.hardware.choice import choose_backend
 from ..runtime.hardware.machine import Runtime
 from ..runtime.placement import copy_on_cpu
 from ..runtime.worker import Worker, own_random_state
-from ..settings import LANGUAGE, Settings
+from ..settings import LANGUAGE, Resolved, Settings
 from .defaults import resolve
 from .job import Job, ModelInTraining, ready_to_train
-from .objectives import Loss, Metrics, UserLoss
+from .objectives import Loss, Metrics, Objective, UserLoss
 from .optimizers import OPTIMIZERS, TorchOptimizerOf, UsersOptimizer
 
 Collate = Callable[[list[Any]], object]
@@ -35,6 +39,10 @@ Schedule = Callable[[float], float]
 _MOST_HELD_OUT = 512  # items
 _LEAST_TO_SPLIT = 10  # items
 _FLOAT_BYTES = 4
+_SCHEDULE_POINTS = 1000
+_TRIED_BATCHES = 4
+_TOLERANCE = 1e-4
+_TOLERANCE_IN_16_BITS = 1e-2
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
@@ -45,19 +53,8 @@ class ModuleJob(Job):
     training: DatasetExamples
     validation: DatasetExamples | None = None
     module: nn.Module = field()
-    loss: Loss
-    metrics: Metrics | None = None
     optimizer: TorchOptimizerOf | None = None
     schedule: Schedule | None = None
-
-    @property
-    def dataset(self) -> Any:
-        """The user's whole dataset, with any items that are held out."""
-        return self.training.dataset
-
-    @property
-    def collate(self) -> Collate:
-        return self.training.collate
 
     @property
     def items(self) -> DatasetExamples:
@@ -68,7 +65,29 @@ class ModuleJob(Job):
         if checkpoint:
             weights.restore_module(checkpoint, module)
         objective = ready_to_train(worker, module, self.adaptation, self.objective)
+        rows = self.backend.share(min(self.settings.batch_size, len(self.training)))
+        if self.settings.micro_batch < rows and not self.given.micro_batch:
+            _require_the_same_in_halves(worker, objective, self.training, self.settings)
         return ModelInTraining(objective, partial(weights.module_files, module))
+
+    def identity(self) -> Identity:
+        """Return what can be known of the job exactly. What its functions compute cannot, nor what its items hold."""
+        shapes = {name: list(each.shape) for name, each in weights_of(self.module).items()}
+        sources = {"model": RunInput(self.name, digest([shapes, list(trainable(self.module))]))}
+        for what, data in (("data", self.training.dataset), ("validation", self.given.validation)):
+            if isinstance(data, Sized):
+                sources[what] = RunInput(f"{len(data)} items", UNKNOWN)
+            else:  # the share to hold out
+                sources[what] = RunInput(str(data), str(data))
+        if self.optimizer:
+            made = made_optimizer(self.optimizer, self.module)
+            groups = [len(group["params"]) for group in made.param_groups]
+            sources["optimizer"] = RunInput(type(made).__name__, digest(groups))
+        if self.schedule:
+            sources["schedule"] = RunInput("your own", UNKNOWN)
+        if self.best:
+            sources["metric for the best model"] = RunInput(self.best, self.best)
+        return Identity("train", sources)
 
     def checkpoint_sizes(self) -> Sizes:
         copies = 2 if has_own_format(self.module) else 1
@@ -84,7 +103,7 @@ class ModuleJob(Job):
     def learning_rate(self, state: TrainState) -> float:
         if self.schedule is None:
             return super().learning_rate(state)
-        return self.settings.lr * float(self.schedule(state.progress))
+        return self.settings.lr * _factor(self.schedule, state.progress)
 
 
 def module_job(
@@ -120,14 +139,39 @@ def module_job(
         training=training,
         validation=validation,
         module=module,
-        loss=loss,
-        metrics=metrics,
         best=best,
         objective=partial(UserLoss, loss, metrics),
         optimizer=own_optimizer,
         make_optimizer=partial(UsersOptimizer, own_optimizer) if own_optimizer else None,
         schedule=schedule,
     )
+
+
+def _factor(schedule: Schedule, progress: float) -> float:
+    factor = schedule(progress)
+    if not isinstance(factor, Real | torch.Tensor) or not 0 <= float(factor) < math.inf:
+        raise Error(f"schedule({progress}) must be a factor of 0 or more, not {factor!r:.60}.")
+    return float(factor)
+
+
+def made_optimizer(make: TorchOptimizerOf, module: nn.Module) -> torch.optim.Optimizer:
+    """Make the user's optimizer for empty weights like the module's, and check that it can be used."""
+    weights = [nn.Parameter(torch.empty_like(each, device="cpu")) for each in trainable(module).values()]
+    try:
+        made = make(list(weights))
+    except (TypeError, ValueError) as error:
+        raise Error(f"optimizer(parameters) failed: {error}. Try lambda p: torch.optim.SGD(p, lr=0.1).") from error
+    if not isinstance(made, torch.optim.Optimizer) or not made.param_groups[0].get("lr"):
+        raise Error(f"optimizer(parameters) must give a torch optimizer with a learning rate, not {made!r:.60}.")
+    used = {id(each) for group in made.param_groups for each in group["params"]}
+    if not used <= {id(each) for each in weights}:
+        raise Error("optimizer(parameters) must use the parameters that it is given, since workers train a copy.")
+    if isinstance(made, torch.optim.SparseAdam | torch.optim.LBFGS):
+        raise Error(
+            f"train gives an optimizer one dense gradient a step, which {type(made).__name__} cannot use. "
+            "Pass optimizer=torch.optim.Adam, which also suits sparse layers here."
+        )
+    return made
 
 
 def _split(dataset: Any, collate: Collate, given: Settings) -> tuple[DatasetExamples, DatasetExamples | None]:
@@ -184,13 +228,16 @@ def _check_module(module: nn.Module, own_optimizer: TorchOptimizerOf | None) -> 
         raise Error("gpt2nb's own optimizers take no complex weights. Pass optimizer=torch.optim.AdamW.")
 
 
-def _check_functions(loss: object, metrics: object, schedule: object) -> None:
+def _check_functions(loss: object, metrics: object, schedule: Schedule | None) -> None:
     if not callable(loss):
         raise Error(f"loss must be a function of (module, batch), not {type(loss).__name__}.")
     if metrics is not None and not callable(metrics):
         raise Error(f"metrics must be a function of (module, batch), not {type(metrics).__name__}.")
     if schedule is not None and not callable(schedule):
         raise Error(f"schedule must be a function of the progress from 0 to 1, not {type(schedule).__name__}.")
+    if schedule is not None:
+        for progress in np.linspace(0, 1, _SCHEDULE_POINTS, endpoint=False).tolist():  # so that it fails now, not later
+            _factor(schedule, progress)
 
 
 def _check_best(best: object, metrics: Metrics | None) -> None:
@@ -211,3 +258,37 @@ def _check_settings(given: Settings, own_optimizer: TorchOptimizerOf | None, sch
             raise Error(f"{name} is for gpt2nb's own optimizers. Leave it out, or name one: optimizer='adamw'.")
         if schedule and name == "warmup":
             raise Error("warmup is part of the default schedule. Leave it out, and warm up in your own.")
+
+
+def _require_the_same_in_halves(
+    worker: Worker, objective: Objective, examples: DatasetExamples, settings: Resolved
+) -> None:
+    """Refuse to cut up batches unless their loss is that of their halves, as a contrastive loss is not."""
+    size = max(2, settings.micro_batch)
+    in_16_bits = any(each.itemsize < 4 for each in objective.module.parameters())
+    spread = np.linspace(0, len(examples) - 1, _TRIED_BATCHES * size).astype(int)
+    for first in range(_TRIED_BATCHES):
+        rows = spread[first::_TRIED_BATCHES].tolist()
+        total, count = _measure(worker, objective, examples, rows)
+        halves = [_measure(worker, objective, examples, half) for half in (rows[: size // 2], rows[size // 2 :])]
+        in_halves, count_in_halves = map(sum, zip(*halves))
+        tolerance = _TOLERANCE_IN_16_BITS if in_16_bits else _TOLERANCE
+        difference = abs(total * count_in_halves - in_halves * count)
+        if difference > tolerance * abs(total * count_in_halves) + _TOLERANCE**2:
+            raise CannotSplit(
+                "A whole batch does not fit in memory, and the loss of a batch is not that of its halves: it compares "
+                "items, weights them or draws random numbers. Parts may learn something else, so that choice is yours: "
+                f"pass micro_batch={settings.micro_batch}, or a smaller batch_size."
+            )
+
+
+def _measure(worker: Worker, objective: Objective, examples: DatasetExamples, rows: list[int]) -> tuple[float, float]:
+    """Return the summed loss of some rows and its count. An item is augmented alike at every call."""
+    objective.module.eval()
+    items = []
+    for row in rows:
+        worker.seed_host(row)
+        items.append(examples.dataset[int(examples.indices[row])])
+    batch = examples.collate(items), len(items)
+    measure = objective(worker.move(batch), scale=1.0)
+    return float(measure.loss.detach()), float(measure.count)

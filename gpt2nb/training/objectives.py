@@ -18,7 +18,7 @@ from ..model.lora import NewRows, new_rows, write_new_rows
 from ..model.loss import chunked_loss, lookup
 from ..model.quantize import compute_dtype
 from ..model.state import has_batch_norm
-from ..runtime.worker import Worker
+from ..runtime.worker import Worker, own_random_state
 from ..settings import Resolved
 from ..tokenizer import IGNORED
 from . import shortlist
@@ -54,6 +54,8 @@ class Objective(ABC):
     """Whether every rank runs the same operations."""
     one_backward = True
     """Whether a backward pass reaches each weight once at most."""
+    uses_every_weight = True
+    """Whether each trainable weight gets a gradient in every step."""
     has_batch_norm = False
     """Whether the module has batch norm, and so cannot be trained on one row alone."""
 
@@ -65,7 +67,7 @@ class Objective(ABC):
         """Measure the loss. `scale` is what the loss will be multiplied by before the backward pass."""
 
     def report(self, sums: Mapping[str, float]) -> dict[str, object]:
-        """Return further fields for a validation's event, from the sums over all its batches."""
+        """Return further fields for a validation's event, and any `remark`, from the sums over all its batches."""
         return {}
 
 
@@ -213,12 +215,18 @@ class UserLoss(Objective):
 
     same_on_all_ranks = False
     one_backward = False
+    uses_every_weight = False
 
     def __init__(self, loss: Loss, metrics: Metrics | None, worker: Worker, module: nn.Module, _: Resolved) -> None:
         self.module = module
         self._loss = loss
         self._metrics = metrics
+        self._worker = worker
+        self._untried: Examples | None = None  # the data, during the first step, until the loss has returned a pair
         self.has_batch_norm = has_batch_norm(module)
+
+    def begin_step(self, examples: Examples, number: int) -> None:
+        self._untried = examples if number == 0 else None
 
     def __call__(self, batch: tuple[object, int], scale: float) -> Measure:
         data, rows = batch
@@ -233,8 +241,31 @@ class UserLoss(Objective):
         if count is None:  # the loss is a mean over the rows
             loss = loss * rows
             count = rows
+        elif self._untried:
+            examples, self._untried = self._untried, None
+            self._require_a_sum(examples)
         extras = {} if torch.is_grad_enabled() else self._metric_sums(data, rows, loss.device)
         return Measure(loss, _number(count, "The loss's count", loss.device), extras)
+
+    def _require_a_sum(self, examples: Examples) -> None:
+        """Refuse a pair whose first number is a mean, which shows when each item is given twice."""
+        rows = [0, len(examples) - 1]
+        batches = (self._worker.move(examples.batch(each, each, fixed=False)) for each in (rows, rows * 2))
+        self.module.eval()
+        try:
+            with torch.no_grad(), own_random_state():
+                once, twice = (self(batch, scale=1.0) for batch in batches)
+        except RuntimeError:  # a loss that takes gradients itself cannot be tried so
+            return
+        finally:
+            self.module.train()
+        is_a_mean = float(once.loss) != 0 and math.isclose(once.loss, twice.loss, rel_tol=1e-4)
+        has_fixed_weight = once.count == twice.count and once.count > 1
+        if is_a_mean and not has_fixed_weight:
+            raise Error(
+                "The loss returned a pair, which must be (sum, count), but its first number is a mean. Return the mean "
+                "alone, and pass any accuracy as metrics=. If items differ in size, return (mean * count, count)."
+            )
 
     def _metric_sums(self, data: object, rows: int, device: torch.device) -> dict[str, Tensor]:
         values = self._metrics(self.module, data) if self._metrics else {}
@@ -242,14 +273,19 @@ class UserLoss(Objective):
             raise Error(f"metrics(module, batch) must return a dict of numbers, not {type(values).__name__}.")
         sums = {}
         for name, value in values.items():
-            sums[f"sum of {name}"] = rows * _number(value, f"The metric {name!r}", device)
-            sums[f"rows of {name}"] = torch.tensor(float(rows), device=device)
+            number = _number(value, f"The metric {name!r}", device)
+            has_value = ~number.isnan()  # as recall has none in a batch without positives
+            sums[f"sum of {name}"] = rows * torch.where(has_value, number, 0)
+            sums[f"rows of {name}"] = rows * has_value
+            sums[f"gaps in {name}"] = ~has_value
         return sums
 
     def report(self, sums: Mapping[str, float]) -> dict[str, object]:
         names = [key.removeprefix("sum of ") for key in sums if key.startswith("sum of ")]
-        means = {name: sums[f"sum of {name}"] / sums[f"rows of {name}"] for name in names}
-        return {"metrics": means} if means else {}
+        means = {name: sums[f"sum of {name}"] / (sums[f"rows of {name}"] or math.nan) for name in names}
+        with_gaps = ", ".join(repr(name) for name in names if sums[f"gaps in {name}"])
+        remark = with_gaps and f"The metric {with_gaps} was NaN in some batches, so it is the mean of the others."
+        return {"metrics": means, "remark": remark} if means else {}
 
 
 def _number(value: object, what: str, device: torch.device) -> Tensor:

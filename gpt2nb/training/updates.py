@@ -86,10 +86,15 @@ class Update:
         scaling = fp16 and not settings.step_in_backward
         self.scaler = LossScaler(scaling, _FIRST_SCALE if scaling else 1.0)
         self._buffers = [each for each in objective.module.buffers() if is_writable(each)]
+        self._used: set[str] = set()  # the weights that got a gradient in this step, on this worker
         self._prepare(objective)
 
     def _prepare(self, objective: Objective) -> None:
         self._gradient_sum = self._worker.gradient_sum(self.parameters, objective.one_backward)
+        self._tracks_use = not objective.uses_every_weight
+        if self._tracks_use:
+            for name, parameter in self.parameters.items():
+                parameter.register_post_accumulate_grad_hook(partial(_note_use, self._used, name))
 
     def restore(self, checkpoint: Checkpoint) -> None:
         """Load the state of the optimizer and the loss scaler, if the checkpoint has them."""
@@ -106,6 +111,7 @@ class Update:
         self._start_sums()
 
     def _start_sums(self) -> None:
+        self._used.clear()
         self._gradient_sum.begin(self._worker.numbers([0, 0]))  # the loss and its count
 
     def backward(self, measure: Measure, last: bool) -> None:
@@ -117,7 +123,7 @@ class Update:
     @torch.no_grad()
     def step(self, signals: Tensor) -> Tensor:
         """Move the weights. Return the fields of `Totals`, followed by the `signals` of all workers, summed."""
-        gradients, sums = self._gradient_sum.reduce(signals)
+        gradients, sums = self._reduce(signals)
         loss = sums[0]
         count = sums[1]  # and the signals follow
         divisor = count * self.scaler.scale  # turns summed, scaled gradients into their mean
@@ -129,6 +135,17 @@ class Update:
         self.optimizer.step(gradients, self._lr, divisor, skip)
         self._gradient_sum.clear()
         return self._finish(skip, norm, sums)
+
+    def _reduce(self, signals: Tensor) -> tuple[dict[str, Tensor], Tensor]:
+        """Sum over the workers. As in torch, a weight that no worker used is left out, and so does not decay."""
+        if not self._tracks_use:
+            return self._gradient_sum.reduce(signals)
+        used: list[float] = [name in self._used for name in self.parameters]
+        gradients, sums = self._gradient_sum.reduce(torch.cat([signals, self._worker.numbers(used)]))
+        if self._worker.size > 1 and not all(used):  # only then must the device be asked
+            used = sums[-len(used) :].tolist()
+        wanted = {name: gradients[name] for name, is_used in zip(self.parameters, used) if is_used}
+        return wanted or gradients, sums[: -len(used)]
 
     def _finish(self, skip: Tensor, norm: Tensor, sums: Tensor) -> Tensor:
         """Undo what a skipped step did to buffers, such as batch norm's, and pack the step's figures."""
@@ -170,6 +187,10 @@ class UpdateInBackward(Update):
         norm = vector_norm(torch.stack(self._norms))
         totals = torch.cat([torch.stack([self._loss, self._count]), signals])
         return self._finish(_not_finite(self._loss + norm), norm, totals)
+
+
+def _note_use(used: set[str], name: str, _: Tensor) -> None:
+    used.add(name)
 
 
 def _total_norm(tensors: Iterable[Tensor]) -> Tensor:

@@ -159,7 +159,7 @@ def test_train_picks_its_best_model_by_a_metric_also_after_resuming(best):
         net.weight.data.zero_()
         usual = {"workers": 0, "device": "cpu", "progress": False, "eval_every": 1, "lr": 0.1, "best": best}
         loss = lambda net, x: (net(x) - x).square().mean()  # noqa: E731
-        return gpt2nb.train(net, torch.ones(20, 1), loss, "run", metrics=metrics, **usual | settings), net
+        return gpt2nb.train(net, torch.ones(20, 1), loss, "run", metrics=metrics, resume=True, **usual | settings), net
 
     train(steps=6)
     run, net = train(steps=14)

@@ -18,9 +18,7 @@ import tiny
 import torch
 
 import gpt2nb
-from gpt2nb.settings import Settings
 from gpt2nb.training import objectives
-from gpt2nb.training.defaults import for_prose
 
 USER, END = "<|open|>user\n", "<|close|>"
 BOT = "<|open|>assistant\n"
@@ -128,24 +126,8 @@ def test_a_page_of_text_is_not_cut_into_snippets_and_gets_a_lower_rate():
     settings = {"start": tiny.model(n_positions=1024), "context": None, "lr": None, "steps": 1}
     page, book = (tiny.finetune(data=[tiny.TEXT[0] * times], **settings).settings for times in (1, 10))
     assert page["context"] == book["context"] == 256
-    assert page["lr"] < book["lr"] / 2 and book["lr"] == tiny.finetune(data=tiny.RECORDS, **settings).settings["lr"]
-
-
-@pytest.mark.parametrize(
-    ("tokens", "length", "rate"),
-    [
-        (12_000, {}, 5e-5),
-        (61_440, {}, 7.1e-5),
-        (200_000, {}, 1e-4),
-        (12_000, {"epochs": 1}, 1e-4),
-        (12_000, {"steps": 3}, 1e-4),
-        (12_000, {"steps": 40, "step_in_backward": True}, 1e-4),  # whose batch is one row
-        (12_000, {"steps": 1000}, 5e-5),
-        (12_000, {"minutes": 1}, 1e-4),
-    ],
-)
-def test_a_text_that_is_read_several_times_gets_a_lower_rate(tokens, length, rate):
-    assert for_prose(Settings(**length), tokens, examples=tokens // 256).lr == rate
+    records = tiny.finetune(data=tiny.RECORDS, **settings).settings
+    assert page["lr"] < book["lr"] / 2 and book["lr"] == pytest.approx(records["lr"] / 2, rel=0.05)
 
 
 @pytest.mark.parametrize("context", [None, 96])

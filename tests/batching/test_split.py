@@ -9,6 +9,8 @@ import pytest
 import tiny
 
 import gpt2nb
+from gpt2nb.batching.split import choose_held_out, dialogues_in
+from gpt2nb.data.turns import Dialogue
 from gpt2nb.training import objectives
 
 
@@ -108,3 +110,20 @@ def test_any_records_are_split_into_two_sides_that_cover_them():
         assert held_out and rest and covered.tolist() == list(range(len(tokens.ids) - 1))
         size = sum(end - start for start, end in held_out)
         assert size <= max(1.5 * share * len(covered) + 32, 2 * min(map(len, records)))
+
+
+def held_out_dialogues(turns):
+    dialogues = list(gpt2nb.read_dialogues(turns))
+    return list(dialogues_in(dialogues, choose_held_out(dialogues, None, 0)))
+
+
+@pytest.mark.parametrize("junk", [0, 3, 12])
+def test_a_shared_greeting_does_not_make_all_chats_one(junk):
+    chats = [["Hey", "Good morning!", f"question {index}", f"answer {index}"] for index in range(300)]
+    held = held_out_dialogues([*chats, chats[0][:2], *([f"zzz{index}", "?"] for index in range(junk))])
+    assert 25 <= sum(len(each.turns) == 4 for each in held) <= 35
+
+
+def test_a_table_of_one_long_conversation_is_cut_into_pieces():
+    rows = [Dialogue(tuple(f"line {index + offset}" for offset in range(3)), replies=(2,)) for index in range(600)]
+    assert 30 <= len(list(dialogues_in(rows, choose_held_out(rows, None, 0)))) <= 120

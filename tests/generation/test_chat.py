@@ -1,4 +1,5 @@
 import pickle
+import statistics
 import warnings
 
 import pytest
@@ -26,7 +27,7 @@ def prompts_seen(model):
 
 @pytest.fixture(scope="module")
 def ranker(tmp_path_factory):
-    options = {"head": "double", "steps": 150, "lr": 3e-3, "context": 64, "candidates": 3, "validation": tiny.DIALOGUES}
+    options = {"head": "double", "steps": 400, "lr": 3e-3, "context": 64, "candidates": 3, "validation": tiny.DIALOGUES}
     return tiny.finetune(tmp_path_factory.mktemp("run"), gpt2nb.read_dialogues(tiny.DIALOGUES), **options)
 
 
@@ -122,7 +123,8 @@ def test_the_ranking_head_learns_and_is_saved(ranker):
     with warnings.catch_warnings():
         warnings.simplefilter("error")
         scores = ranker.model.rank(["a fox?"], candidates)
-    assert max(scores) == scores[1]
+    rivals = [ranker.model.rank([f"a {name}?"], [f"yes, {name}!", "and cat?", "no owl here"]) for name in tiny.ANIMALS]
+    assert statistics.mean(true - max(wrong) for true, *wrong in rivals) > 1
     for twin in (gpt2nb.load(ranker.model.save("saved")), pickle.loads(pickle.dumps(ranker.model))):
         assert twin.rank(["a fox?"], candidates) == scores
 

@@ -4,6 +4,7 @@ import json
 import pickle
 import runpy
 import shutil
+from functools import partial
 from pathlib import Path
 
 import pytest
@@ -57,13 +58,14 @@ def test_a_stored_run_opens(release, name):
 @pytest.mark.parametrize(("release", "name"), RUNS)
 def test_the_same_call_finds_its_run_and_goes_on(release, name):
     kind, wanted = name.split()[0], EXPECTED[release]["runs"][name]
-    out = wanted["folder"] if kind == "train" else wanted["out"]  # an older `train` run resumes by its `out`
-    run = PROGRAMS[release]["CALLS"][kind](out)
+    out = wanted["folder"] if kind == "train" else wanted["out"]  # a `train` run resumes by its `out`
+    call = partial(PROGRAMS[release]["CALLS"][kind], out, **{"resume": True} if kind == "train" else {})
+    run = call()
     assert run.out == Path(wanted["folder"]).resolve()
     assert run.resumed_from == len(wanted["stored"])
     assert run.losses == close(wanted["losses"])
     assert {str(step): loss for step, loss in run.validation_losses.items()} == close(wanted["validation"])
-    again = PROGRAMS[release]["CALLS"][kind](out)
+    again = call()
     assert (again.out, again.resumed_from, again.losses) == (run.out, len(run.losses), run.losses)
 
 
@@ -71,7 +73,7 @@ def test_the_same_call_finds_its_run_and_goes_on(release, name):
 def test_a_long_run_keeps_the_history_that_it_stored_in_blocks(release):
     """The release made this run with blocks of 2 events, in the place of its 2,000."""
     Path("named/archived/history.jsonl").unlink()  # so that only the checkpoint and its blocks have the losses
-    run = PROGRAMS[release]["train"]("named/archived")
+    run = PROGRAMS[release]["train"]("named/archived", resume=True)
     assert run.resumed_from == 3 and run.losses == close(EXPECTED[release]["runs"]["train interrupted"]["losses"])
 
 

@@ -53,7 +53,7 @@ def test_a_transformers_model_keeps_what_was_changed_in_it(change):
     change(net := BertForSequenceClassification(BertConfig(vocab_size=5, num_labels=1, **sizes)))
     run = train(net, IDS, loss)
     assert_comes_back(run, IDS, loss)
-    assert train(net, IDS, loss).resumed_from == 6
+    assert train(net, IDS, loss, run.out, resume=True).resumed_from == 6
     if change is new_head:
         with pytest.raises(gpt2nb.Error, match="Pass one"):
             gpt2nb.open_run(run.out, type(net)).model  # noqa: B018
@@ -95,7 +95,7 @@ class Remembering(nn.Linear):
 
 def test_extra_state_and_every_kind_of_buffer_come_back_and_resume():
     train(Remembering(), out="run", on_event=tiny.stop_at(3))
-    run, calm = train(Remembering(), out="run"), train(Remembering(), out="calm")
+    run, calm = train(Remembering(), out="run", resume=True), train(Remembering(), out="calm")
     assert_comes_back(run)
     assert run.resumed_from == 3 and run.losses == calm.losses
     assert run.last.notes["calls"] == 6 and type(run.last.notes[7]) is tuple

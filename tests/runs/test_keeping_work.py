@@ -253,12 +253,11 @@ def test_a_run_is_a_model_to_start_from():
         ("model", "run", shutil.rmtree),
         ("model", None, shutil.rmtree),
         ("first", None, shutil.rmtree),
-        ("first", "run", lambda _: tiny.finetune("first", steps=9)),
         ("first/checkpoints/step-000006", "run", lambda _: gpt2nb.open_run("first").drop_optimizer()),
     ],
 )
 @pytest.mark.filterwarnings("ignore::gpt2nb.Notice")
-def test_a_run_resumes_when_what_it_began_from_has_gone_or_moved_on(source, out, change, lora):
+def test_a_run_resumes_when_what_it_began_from_has_gone(source, out, change, lora):
     tiny.finetune("first").model.save("model")
     calm = tiny.finetune("calm", start=source, lora=lora)
     tiny.finetune(out, start=source, lora=lora, on_event=tiny.stop_at(3))

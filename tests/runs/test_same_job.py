@@ -1,12 +1,12 @@
-"""`train` resumes the job that it is given, and never hands back another's result."""
+"""A call never gets another job's run: `train` resumes when it is told to, and `finetune` knows its inputs."""
 
+import importlib
 import json
-import random
-import time
-from dataclasses import dataclass
+import shutil
 from functools import partial
+from pathlib import Path
 
-import numpy as np
+import families
 import pytest
 import tiny
 import torch
@@ -14,187 +14,192 @@ import torch.nn.functional as F
 from torch import nn
 
 import gpt2nb
+from gpt2nb.tensorfile import TensorFile
 
-pytestmark = pytest.mark.filterwarnings("ignore:Training made")
+pytestmark = pytest.mark.filterwarnings("ignore::gpt2nb.Notice")
 QUIET = {"steps": 2, "workers": 0, "device": "cpu", "progress": False}
-X = torch.randn(100, 4, generator=torch.Generator().manual_seed(0))
+X = torch.randn(400, 4, generator=torch.Generator().manual_seed(0))
+DATA = torch.utils.data.TensorDataset(X, (X[:, 0] > 0).long())
 
 
-class Network(nn.Module):
-    def __init__(self, job):
-        super().__init__()
-        self.job = job
-        self.first, self.side, self.last = nn.Linear(4, 8), nn.Linear(8, 8), nn.Linear(8, 3)
-        self.norm = nn.BatchNorm1d(8, momentum=job["momentum"])
-        self.activation, self.dropout = getattr(nn, job["activation"])(), nn.Dropout(job["dropout"])
-        for each in self.side.parameters():  # so that the first loss does not show this branch
-            nn.init.zeros_(each)
-
-    def forward(self, x):
-        hidden = self.dropout(self.activation(self.norm(self.first(x))))
-        skipped = hidden.detach() if self.job["detach"] else hidden
-        return self.last(skipped + self.job["side"] * self.side(hidden))
-
-
-class Item:
-    def __init__(self, x, label):
-        self.x, self.label = x, label
-
-
-@dataclass
-class Lazy:
-    corrected: int | None
-
-    def __len__(self):
-        return len(X)
-
-    def __getitem__(self, index):
-        return Item(X[index].numpy(), (index + (index == self.corrected)) % 3)
-
-
-CHOICES = {
-    "activation": ["ReLU", "Tanh", "LeakyReLU", "GELU"],
-    "dropout": [0.0, 0.1, 0.2],
-    "momentum": [0.1, 0.3],
-    "side": [1.0, 2.0],
-    "detach": [False, True],
-    "weights": [0, 1],
-    "corrected": [None, 1, 37, 98],
-    "scale": [1.0, 1.01],
-    "smoothing": [0.0, 0.1],
-    "penalty": [0.0, 1e-4],
-    "optimizer": ["AdamW", "Adam", "RAdam"],
-    "betas": [(0.9, 0.999), (0.8, 0.999), (0.9, 0.95)],
-    "eps": [1e-8, 1e-6],
-    "decay": [0.01, 0.02],
-    "amplified": [1.0, 2.0],
-    "warmup": [0.001, 0.002],
-    "floor": [0.0, 0.1],
-    "threshold": [0.3, 0.5],
-}
-
-
-def train(job, out=None, **settings):
-    """Each function sees only its own choices, so that an edit to one leaves the others as they were."""
-    scale, smoothing, penalty = job["scale"], job["smoothing"], job["penalty"]
-
-    def collate(items):
-        x = torch.from_numpy(np.stack([each.x for each in items]))
-        return scale * x, torch.tensor([each.label for each in items])
-
-    def loss(net, batch):
-        size = net.first.weight.square().sum()
-        return F.cross_entropy(net(batch[0]), batch[1], label_smoothing=smoothing) + penalty * size
-
-    def optimizer(parameters):
-        def amplify(*_):
-            parameters[-1].grad.mul_(job["amplified"]).add_(job["amplified"] - 1)
-
-        options = {"lr": 0.01, "betas": job["betas"], "eps": job["eps"], "weight_decay": job["decay"]}
-        made = getattr(torch.optim, job["optimizer"])(parameters, **options)
-        made.register_step_pre_hook(amplify)
-        return made
-
-    def schedule(progress):
-        return min((progress + 1e-4) / job["warmup"], max(1 - progress, job["floor"]))
-
-    def metrics(net, batch):
-        return {"sure": (net(batch[0]).softmax(-1) > job["threshold"]).float().mean()}
-
-    torch.manual_seed(job["weights"])
-    own = {"collate": collate, "optimizer": optimizer, "schedule": schedule, "metrics": metrics}
-    return gpt2nb.train(Network(job), Lazy(job["corrected"]), loss, out, **own | QUIET | settings)
-
-
-USUAL = {name: values[0] for name, values in CHOICES.items()}
-
-
-@pytest.mark.parametrize("edited", CHOICES)
-def test_one_edit_never_gets_the_earlier_result_and_no_edit_always_resumes(edited):
-    chance = random.Random(edited)
-    job = {name: chance.choice(values) for name, values in CHOICES.items()}
-    edit = {edited: chance.choice([each for each in CHOICES[edited] if each != job[edited]])}
-    first, other, again = train(job), train(job | edit), train(dict(job))
-    assert (other.resumed_from, again.resumed_from) == (0, 2)
-    assert again.out == first.out != other.out
-
-
-def test_a_named_run_resumes_with_other_first_weights_or_metrics_but_not_another_module():
-    train(USUAL, "run")
-    assert train(USUAL | {"weights": 1, "threshold": 0.5}, "run").resumed_from == 2
-    with pytest.raises(gpt2nb.Error, match="the module or the loss has changed"):
-        train(USUAL | {"weights": 1, "activation": "Tanh"}, "run")
-    with pytest.raises(gpt2nb.Error, match="the data has changed"):
-        train(USUAL | {"corrected": 37}, "run")
-
-
-def error(net, batch, scale=1.0):
-    return scale * net(batch).square().mean()
-
-
-def line():
+def line(outputs=2):
     torch.manual_seed(0)
-    return nn.Linear(4, 1)
+    return nn.Linear(4, outputs)
 
 
-def test_other_code_for_the_same_job_resumes_and_so_does_another_rounding():
-    losses = [error, lambda net, batch: (net(batch) ** 2).mean(), partial(error, scale=1 + 2e-6)]
-    assert [gpt2nb.train(line(), X, loss, **QUIET).resumed_from for loss in losses] == [0, 2, 2]
+def entropy(net, batch, scale=1.0):
+    return scale * F.cross_entropy(net(batch[0]), batch[1])
 
 
-class Changed:
-    def __init__(self, change, count=100):
-        self.change, self.count = change, count
-
-    def __len__(self):
-        return self.count
-
-    def __getitem__(self, index):
-        return self.change(X[index % 100])
+def train(out=None, loss=entropy, net=None, data=DATA, **settings):
+    return gpt2nb.train(net or line(), data, loss, out, **QUIET | settings)
 
 
-def with_a_gradient_penalty(net, batch):
-    with torch.enable_grad():
-        x = batch.clone().requires_grad_()
-        return torch.autograd.grad(net(x).square().sum(), x, create_graph=True)[0].square().mean()
+def contents(folder):
+    return {path: path.read_bytes() for path in Path(folder).rglob("*") if path.is_file()}
+
+
+def with_a_hook(limit, net, batch):
+    logits = net(batch[0])
+    if logits.requires_grad:
+        logits.register_hook(lambda gradient: gradient.clamp(-limit, limit))
+    return F.cross_entropy(logits, batch[1])
+
+
+def test_without_out_every_call_trains_in_a_new_folder():
+    first, again, edited = (train(loss=partial(with_a_hook, limit), lr=0.1) for limit in (1, 1, 0))
+    assert len({first.out, again.out, edited.out}) == 3 and again.resumed_from == 0
+    assert first.losses == again.losses != edited.losses
+
+
+def test_a_folder_that_holds_a_run_is_refused_with_both_remedies_and_left_alone():
+    train("run")
+    before = contents("run")
+    with pytest.raises(gpt2nb.Error, match="resume=True.*another `out`"):
+        train("run")
+    assert contents("run") == before
+    with pytest.raises(gpt2nb.Error, match="Pass it as `out`"):
+        train(resume=True)
+
+
+def test_resume_starts_a_run_goes_on_with_it_or_returns_it():
+    assert train("run", resume=True, steps=6, on_event=tiny.stop_at(3)).resumed_from == 0
+    with pytest.warns(gpt2nb.Notice, match="with your code and data as they are now"):
+        run = train("run", resume=True, steps=6)
+    assert run.resumed_from == 3 and run.losses == train(steps=6).losses
+    assert train("run", resume=True, steps=6, on_event=pytest.fail).losses == run.losses
 
 
 @pytest.mark.parametrize(
-    ("data", "loss", "reason"),
+    ("change", "message"),
     [
-        (Changed(lambda x: x + torch.randn(4)), error, "random augmentation"),
-        (Changed(lambda x: x * np.random.default_rng().random()), error, "random augmentation"),
-        (Changed(lambda x: time.sleep(0.002) or x, count=10**6), error, "reading all the data"),
-        (X, lambda net, batch: error(net, batch, 1 + np.random.default_rng().random()), "loss differs each time"),
-        (X, with_a_gradient_penalty, "takes gradients itself"),
+        (lambda: {"lr": 0.5}, "lr was"),
+        (lambda: {"net": line(3)}, "the model has changed"),
+        (lambda: {"data": list(DATA)[:50]}, "400 items, not 50"),
+        (lambda: {"optimizer": partial(torch.optim.SGD, lr=1e-4)}, "optimizer was"),
     ],
 )
-def test_a_job_that_cannot_be_known_starts_anew_and_says_why_unless_it_is_named(data, loss, reason):
-    call = partial(gpt2nb.train, line(), data, loss, validation=0, **QUIET)
-    with pytest.warns(gpt2nb.Notice, match=f"starts a new run.*{reason}.*out="):
-        first, second = call(), call()
-    assert second.resumed_from == 0 and second.out != first.out
-    assert call(first.out).resumed_from == 2
+def test_resume_refuses_what_is_known_to_differ(change, message):
+    train("run")
+    with pytest.raises(gpt2nb.Error, match=message):
+        train("run", resume=True, **change())
 
 
-def test_trying_a_job_changes_nothing_of_the_callers_and_never_goes_backward(monkeypatch):
-    net, seen = nn.Sequential(line(), nn.BatchNorm1d(1), nn.Dropout()), []
-
-    def loss(module, batch):
-        seen.append(len(batch))
-        return error(module, batch, 1 + random.random() + np.random.rand())
-
-    gpt2nb.train(net, X, loss, **QUIET)
-    seen.clear()
-    before = [tiny.flat(net), net[1].running_mean.clone(), torch.get_rng_state()]
-    chance = random.getstate(), np.random.get_state()[1].tolist()
-    monkeypatch.setattr(torch.autograd, "_engine_run_backward", pytest.fail)
-    monkeypatch.setattr(torch, "manual_seed", pytest.fail)
-    assert gpt2nb.train(net, X, loss, **QUIET).resumed_from == 2
-    assert all(map(torch.equal, before, [tiny.flat(net), net[1].running_mean, torch.get_rng_state()]))
-    assert chance == (random.getstate(), np.random.get_state()[1].tolist()) and net.training and not seen
+def accuracy(scale, net, batch):
+    return {"accuracy": scale * (net(batch[0]).argmax(1) == batch[1]).float().mean()}
 
 
-def test_a_new_run_is_format_2():
-    run = gpt2nb.train(line(), X, error, **QUIET)
-    assert json.loads((run.out / "run.json").read_bytes())["gpt2nb"] == {"format": 2}
+@pytest.mark.parametrize("edited", ["metric", "loss"])
+def test_a_resumed_run_compares_its_best_weights_by_the_code_as_it_is_now(edited):
+    def call(scale, steps):
+        by_metric = {"metrics": partial(accuracy, scale), "best": "accuracy"}
+        own = by_metric if edited == "metric" else {"loss": partial(entropy, scale=1 / scale)}
+        return train("run", resume=True, steps=steps, lr=0.05, **own)
+
+    call(100, steps=2)
+    for run in (call(1, steps=100), gpt2nb.open_run("run", line())):
+        assert accuracy(1, run.model, DATA.tensors)["accuracy"] > 0.9 and "best checkpoint  step 2," not in repr(run)
+
+
+def test_the_best_weights_stay_the_best_after_an_edit_if_they_are():
+    first = train("run", resume=True, steps=50, lr=0.05)
+
+    def unlearning(net, batch):
+        return entropy(net, batch, scale=-0.1 if net.training else 0.1)
+
+    run = train("run", unlearning, resume=True, steps=90, lr=0.05)
+    assert torch.equal(run.model.weight, first.model.weight) and not torch.equal(run.last.weight, first.model.weight)
+    assert min(run.validation_losses.values()) == pytest.approx(min(first.validation_losses.values()) / 10)
+
+
+def test_a_metric_that_is_nan_in_some_batches_is_the_mean_of_the_others():
+    def recall(net, batch):
+        return {"recall": (net(batch[0]).argmax(1)[batch[1] == 1] == 1).float().mean()}
+
+    rare = torch.utils.data.TensorDataset(X, (X[:, 0] > 1.3).long())
+    options = {"metrics": recall, "best": "recall", "steps": 60, "lr": 0.1, "eval_every": 20, "patience": 2}
+    with pytest.warns(gpt2nb.Notice, match="'recall' was NaN in some batches"):
+        run = train(data=rare, validation=rare, **options)
+    values = [each["recall"] for each in tiny.field(run, "metrics", "validation")]
+    assert len(run.losses) == 60 and 0 <= min(values) < max(values) and any(tiny.field(run, "best", "validation"))
+    never = train(**options | {"metrics": lambda net, batch: {"recall": torch.nan}})
+    assert len(never.losses) == 60
+
+
+def running_out(loss):
+    def within_memory(net, batch):
+        if len(batch[0]) > 8:
+            raise MemoryError
+        return loss(net, batch)
+
+    return within_memory
+
+
+def contrastive(net, batch):
+    vectors = net(batch[0])
+    return F.cross_entropy(vectors @ vectors.T, torch.arange(len(vectors)))
+
+
+def test_running_out_of_memory_cuts_a_batch_only_if_its_loss_is_that_of_its_halves():
+    assert train(loss=running_out(entropy), batch_size=32).losses == pytest.approx(train(batch_size=32).losses)
+    with pytest.raises(gpt2nb.OutOfMemory, match="not that of its halves.*pass micro_batch="):
+        train(loss=running_out(contrastive), batch_size=32)
+    assert len(train(loss=running_out(contrastive), batch_size=32, micro_batch=8).losses) == 2
+
+
+@pytest.mark.parametrize("workers", [0, pytest.param(2, marks=pytest.mark.slow)])
+def test_a_weight_that_got_no_gradient_is_left_alone_as_in_torch(workers):
+    def loss(net, batch):
+        """Only one item uses the rare layer, so at most one worker does in a step."""
+        total = net["used"](batch[0]).square().sum()
+        rare = batch[0][batch[1] == 0]
+        return total + net["rare"](rare).square().sum() if len(rare) else total, len(batch[0])
+
+    net = nn.ModuleDict({name: line() for name in ("used", "rare", "unused")})
+    data = torch.utils.data.TensorDataset(X[:8], torch.arange(8))
+    options = {"lr": 0.1, "weight_decay": 0.5, "steps": 4, "batch_size": 4, "validation": 0, "clip": 0}
+    run = train(None, loss, net, data, workers=workers, **options)
+    assert torch.equal(run.model["unused"].weight, net["unused"].weight)
+    state = TensorFile(max(run.out.glob("checkpoints/*/optimizer.safetensors")))
+    assert [int(state[f"{name}.weight.step"]) for name in net] == [4, 2, 0]
+
+
+@pytest.mark.parametrize("start", [str, gpt2nb.load], ids=["folder", "loaded"])
+def test_an_edited_chat_template_is_another_run(start):
+    folder = families.folder("llama", families.TEMPLATE)
+    options = {"data": tiny.DIALOGUES, "context": 128, "steps": 1}
+    first, named = (tiny.finetune(out, start=start(folder), **options) for out in (None, "named"))
+    families.edit_json(folder / "tokenizer_config.json", chat_template=families.TEMPLATE.replace("brief", "kind"))
+    assert tiny.finetune(start=start(folder), **options).out != first.out
+    with pytest.raises(gpt2nb.Error, match="chat template"):
+        tiny.finetune(named.out, start=start(folder), **options)
+
+
+def test_a_first_stage_that_was_redone_is_another_model():
+    tiny.finetune("one", steps=1)
+    tiny.finetune("two", start="one", steps=1)
+    shutil.rmtree("one")
+    tiny.finetune("one", tiny.RECORDS, steps=1)
+    with pytest.raises(gpt2nb.Error, match="holds a different run: the model"):
+        tiny.finetune("two", start="one", steps=1)
+
+
+@pytest.mark.parametrize("call", ["finetune", "train"])
+def test_a_call_that_loses_a_race_for_a_folder_never_gets_the_winners_run(call, monkeypatch):
+    module = importlib.import_module(f"gpt2nb.api.{call}")
+    usual = module.Trainer
+    ours = partial(tiny.finetune, "run") if call == "finetune" else partial(train, "run")
+    theirs = partial(ours, tiny.RECORDS if call == "finetune" else partial(entropy, scale=2))
+
+    def after_another_kernel(*arguments, **options):
+        monkeypatch.setattr(module, "Trainer", usual)
+        theirs()
+        return usual(*arguments, **options)
+
+    monkeypatch.setattr(module, "Trainer", after_another_kernel)
+    with pytest.raises(gpt2nb.Error, match="holds a"):
+        ours()
+
+
+def test_a_new_run_is_format_3():
+    assert json.loads((train().out / "run.json").read_bytes())["gpt2nb"] == {"format": 3}

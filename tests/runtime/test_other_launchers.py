@@ -24,6 +24,8 @@ run = tiny.finetune("joined", **options)
 assert run.resumed_from == 3 and len(run.losses) == 6 and not psutil.Process().children()
 torch.manual_seed(0)
 net, x = torch.nn.Linear(2, 1), torch.randn(12, 2)
+if os.environ["RANK"] == "1":
+    net.reset_parameters()  # as in a script that sets no seed
 gpt2nb.train(net, x, lambda net, x: net(x).square().mean(), "module", steps=3, batch_size=3, device="cpu")
 def by_hand(worker):
     wrapped = torch.nn.parallel.DistributedDataParallel(net)

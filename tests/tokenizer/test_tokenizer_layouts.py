@@ -172,13 +172,12 @@ def test_saving_over_another_layout_leaves_none_of_its_files():
     assert gpt2nb.load(folder).tokenizer.eos_id == 256
 
 
-def test_a_run_keeps_its_folder_and_its_end_token_if_the_declared_one_changes():
+def test_another_declared_end_token_is_another_run():
     folder = build("an_end_that_the_user_added")[0]
     first = tiny.finetune(start=folder, on_event=tiny.stop_at(3))
     families.edit_json(folder / "tokenizer_config.json", eos_token="<|endoftext|>")
-    with pytest.warns(gpt2nb.Notice, match="not those that the run began with"):
-        run = tiny.finetune(start=folder)
-    assert (run.out, run.resumed_from, run.model.tokenizer.eos_id) == (first.out, 3, 257)
+    run = tiny.finetune(start=folder)
+    assert run.out != first.out and (first.model.tokenizer.eos_id, run.model.tokenizer.eos_id) == (257, 256)
 
 
 def test_a_sentencepiece_model_alone_is_explained():

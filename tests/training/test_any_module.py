@@ -76,7 +76,7 @@ def test_it_resumes_with_buffers_and_needs_the_module_to_open():
 
     options = {"steps": 8, "batch_size": 4, "validation": 0, "workers": 0, **QUIET}
     gpt2nb.train(net(), points(24), error, "run", on_event=tiny.stop_at(3), **options)
-    run, calm = (gpt2nb.train(net(), points(24), error, out, **options) for out in ("run", "calm"))
+    run, calm = (gpt2nb.train(net(), points(24), error, out, resume=True, **options) for out in ("run", "calm"))
     assert run.resumed_from == 3
     torch.testing.assert_close(
         gpt2nb.open_run("run", net()).model.state_dict(), calm.model.state_dict(), atol=0, rtol=0
@@ -84,13 +84,7 @@ def test_it_resumes_with_buffers_and_needs_the_module_to_open():
     with pytest.raises(gpt2nb.Error, match="module=Sequential"):
         gpt2nb.open_run("run").model  # noqa: B018
     with pytest.raises(gpt2nb.Error, match="data was 24 items"):
-        gpt2nb.train(net(), points(20), error, "run", **options)
-
-
-def test_another_loss_starts_another_default_run():
-    losses = [error, error, lambda net, batch: 2 * error(net, batch), lambda net, batch: 3 * error(net, batch)]
-    runs = [gpt2nb.train(line(), points(), loss, steps=2, workers=0, **QUIET) for loss in losses]
-    assert [each.resumed_from for each in runs] == [0, 2, 0, 0]
+        gpt2nb.train(net(), points(20), error, "run", resume=True, **options)
 
 
 @pytest.mark.slow

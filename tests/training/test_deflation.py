@@ -1,4 +1,4 @@
-"""The default optimizer of a pretrained model."""
+"""The optimizer "deflated"."""
 
 import math
 
@@ -6,7 +6,6 @@ import pytest
 import tiny
 import torch
 
-import gpt2nb
 from gpt2nb.training import optimizers
 from gpt2nb.training.optimizers import DeflatedAdamW, deflate
 
@@ -58,44 +57,15 @@ def test_a_skipped_step_changes_nothing(fused):
 
 @pytest.mark.parametrize("how", [{"micro_batch": 3}, {"step_in_backward": True}], ids=str)
 def test_it_is_the_same_however_the_step_is_cut_up(how):
-    tiny.assert_same_run(tiny.finetune(start=wide(), clip=0, **how), tiny.finetune(start=wide(), clip=0), wide())
+    tiny.assert_same_run(
+        tiny.finetune(start=wide(), clip=0, optimizer="deflated", **how),
+        tiny.finetune(start=wide(), clip=0, optimizer="deflated"),
+        wide(),
+    )
 
 
 def test_finetune_deflates_each_wide_matrix(monkeypatch):
     shapes = []
     monkeypatch.setattr(optimizers, "deflate", lambda each: tiny.is_planning() or shapes.append(each.shape))
-    tiny.finetune(start=wide(), steps=1)
+    tiny.finetune(start=wide(), steps=1, optimizer="deflated")
     assert sorted(shapes) == sorted(each.shape for each in wide().module.parameters() if each.dim() == 2)
-
-
-def test_it_is_the_default_only_where_all_of_a_pretrained_model_learns():
-    def chosen(model, **settings):
-        run = tiny.finetune(start=model, steps=1, lr=None, data=tiny.RECORDS, **settings)
-        assert gpt2nb.plan(model, **settings).job.settings.optimizer == run.settings["optimizer"]
-        return run.settings["optimizer"], run.settings["lr"]
-
-    assert chosen(tiny.model()) == ("deflated", 2e-4)
-    assert chosen(tiny.model(), optimizer="adamw") == ("adamw", 1e-4)
-    assert chosen(tiny.model(), lora=2) == ("adamw", 3e-3)
-    assert chosen(gpt2nb.new(tiny.TEXT, layers=1, heads=2, width=32, context=32))[0] == "adamw"
-
-
-@pytest.mark.parametrize(
-    ("settings", "rate"),
-    [
-        ({"steps": 150}, 2e-4),
-        ({"steps": 300}, 1.4e-4),
-        ({"steps": 5000}, 1e-4),
-        ({"steps": 5000, "lr": 3e-4}, 3e-4),
-        ({"steps": 5000, "lora": 2}, 3e-3),
-    ],
-)
-def test_its_rate_falls_to_adamws_in_a_long_run(settings, rate):
-    run = tiny.finetune(data=tiny.RECORDS, on_event=tiny.stop_at(2), **{"lr": None} | settings)
-    assert run.settings["lr"] == rate
-
-
-def test_a_run_that_is_made_longer_keeps_its_rate():
-    tiny.finetune("run", tiny.RECORDS, lr=None, steps=2)
-    longer = tiny.finetune("run", tiny.RECORDS, lr=None, steps=5000, on_event=tiny.stop_at(4))
-    assert (longer.resumed_from, longer.settings["lr"]) == (2, 2e-4)

@@ -2,7 +2,6 @@
 
 import math
 from functools import partial
-from types import SimpleNamespace
 
 import pytest
 import tiny
@@ -14,7 +13,6 @@ import gpt2nb
 
 X = torch.randn(24, 3, generator=torch.Generator().manual_seed(0))
 POINTS = torch.utils.data.TensorDataset(X, X.sum(1, keepdim=True))
-OPTIONS = {"alpha": 0.0}
 
 
 def line(dtype=torch.float32):
@@ -28,53 +26,7 @@ def error(net, batch, alpha=1.0):
 
 def train(loss=error, out=None, net=None, **settings):
     usual = {"steps": 8, "batch_size": 24, "validation": 0, "workers": 0, "device": "cpu", "progress": False}
-    return gpt2nb.train(net or line(), POINTS, loss, out, **usual | settings)
-
-
-class Weighted:
-    def __init__(self, alpha):
-        self.alpha = alpha
-
-    def __call__(self, net, batch):
-        return error(net, batch, self.alpha)
-
-    def method(self, net, batch):
-        return error(net, batch, self.alpha)
-
-
-def through_a_global(alpha):
-    OPTIONS["alpha"] = alpha
-    return lambda net, batch: sum(error(net, batch, helper()) for _ in "a")
-
-
-def helper():
-    return OPTIONS["alpha"]
-
-
-def closing_over(value, read):
-    return lambda net, batch: error(net, batch, read(value))
-
-
-@pytest.mark.parametrize(
-    "make",
-    [
-        lambda alpha: partial(error, alpha=alpha),
-        lambda alpha: lambda net, batch, *, alpha=alpha: error(net, batch, alpha),
-        lambda alpha: closing_over(torch.tensor(alpha), float),
-        lambda alpha: closing_over(SimpleNamespace(alpha=alpha), lambda each: each.alpha),
-        lambda alpha: closing_over(nn.HuberLoss(delta=alpha), lambda each: each.delta),
-        lambda alpha: Weighted(alpha).method,
-        Weighted,
-        through_a_global,
-    ],
-)
-def test_whatever_a_loss_reads_tells_runs_apart(make):
-    runs = [train(make(alpha), steps=1) for alpha in (0.1, 0.9, 0.1, 0.9)]
-    assert [each.resumed_from for each in runs] == [0, 0, 1, 1]
-    assert runs[3].losses[0] == pytest.approx(9 * runs[2].losses[0])
-    train(make(0.1), "named", steps=1)
-    with pytest.raises(gpt2nb.Error, match="loss has changed"):
-        train(make(0.9), "named", steps=1)
+    return gpt2nb.train(net or line(), POINTS, loss, out, resume=bool(out), **usual | settings)
 
 
 def test_a_run_that_ends_in_nan_is_not_finished():

@@ -38,7 +38,7 @@ def without_adapter(result: CausalModel, checkpoint: Checkpoint) -> CausalModel 
     if any(".lora_tokens" in name for name in adapter):  # rows of the embeddings were trained too
         stored = stored_weights(weights.model_folder(checkpoint), base)
         for layer, name in zip(base.embeddings, _embedding_names(base)):
-            untrained = stored[name].mapped() if base.config.is_low_precision else stored[name].read()
+            untrained = stored[name].kept() if base.config.is_low_precision else stored[name].read()
             layer.weight = nn.Parameter(untrained, requires_grad=False)
     return base
 

@@ -26,7 +26,7 @@ from .random_job import random_job, with_width
 from .search import candidates, first_within, with_allocator, with_settings
 from .timing import may_take_bf16
 
-_NOT_OF_THE_STEP = ("out", "on_event", "progress")  # arguments of `finetune` and `train`
+_NOT_OF_THE_STEP = ("out", "on_event", "progress", "resume")  # arguments of `finetune` and `train`
 
 
 @stoppable()
