@@ -151,7 +151,7 @@ def test_techniques_match_the_cpu(one_worker, technique):
 
 def test_a_shortlist_and_frozen_embeddings_match_the_cpu_and_stop_compiling(device, counts):
     start = tiny.model(vocab_size=5000, n_embd=64, n_layer=1)  # wide enough to be deflated
-    options = {"start": start, "shortlist": True, "freeze": "embeddings", "validation": 0}
+    options = {"start": start, "shortlist": True, "freeze": "embeddings", "validation": 0, "optimizer": "deflated"}
     run = tiny.finetune(device=device, workers=1, **options)
     assert len({compiled for kind, step, compiled, _ in counts() if kind == "step" and step > 2}) == 1, counts()
     tiny.assert_same_run(run, tiny.finetune(**options), options["start"])

@@ -104,7 +104,7 @@ def test_own_optimizer_and_schedule_equal_a_plain_loop_and_resume_exactly(optimi
         plain.step()
         scheduler.step()
     torch.testing.assert_close(tiny.flat(run.last), tiny.flat(net))
-    for change in ({"optimizer": "adamw"}, {"optimizer": torch.optim.Adagrad}, {"schedule": lambda progress: 0.5}):
+    for change in ({"optimizer": "adamw"}, {"optimizer": torch.optim.Adagrad}, {"schedule": None}):
         with pytest.raises(gpt2nb.Error, match=f"the {next(iter(change))} (was|has changed)"):
             train(out="run", **options | change)
 
