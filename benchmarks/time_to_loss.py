@@ -70,7 +70,7 @@ def theirs(name: str) -> tuple[torch.nn.Module, Step]:
 SIDES = {
     "transformers": theirs,
     "exact AdamW": lambda name: ours(name, optimizer="adamw"),  # which should equal transformers
-    "gpt2nb": lambda name: ours(name, shortlist=True, freeze="embeddings"),
+    "gpt2nb": lambda name: ours(name, optimizer="deflated", shortlist=True, freeze="embeddings"),
 }
 
 
