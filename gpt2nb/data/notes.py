@@ -9,6 +9,7 @@ from ..display import Card, Shown, counted, shortened
 from ..errors import notice
 
 _MARKER = re.compile(rb"<\|[\w-]{1,30}\|>|</?(?:s|(?i:bos|eos|sos|sep|pad|start|end))>|\[/?(?:BOS|EOS|SEP|PAD|INST)\]")
+_MOST_FIELDS = 100  # to name. Objects whose keys are ids have no end of them
 _OPEN, _CLOSE = "\ud800", "\ud801"  # halves of surrogate pairs, which no text that was read holds
 # In HTML, markers are faint, and each turn gets a line of its own where the format gives it none.
 _SHOWN_MARKER = re.compile(r"&lt;\|\w+\|&gt;")
@@ -28,7 +29,7 @@ class Notes:
 
     place: str = "the data"
     left_out: dict[str, tuple[str, str]] = field(default_factory=dict)
-    """Each field whose prose is not trained on, with the place where it was first met and any remedy."""
+    """Each field that is not trained on, with where it was first met and any remedy, in which `{}` stands for it."""
     _tallies: dict[tuple[str, str], _Tally] = field(default_factory=dict)
 
     def at(self, place: str) -> "Notes":
@@ -51,8 +52,9 @@ class Notes:
             sentence = message.format(counted(tally.count, noun)) if noun else message
             lines.append(f"{place}: {sentence}{tally.detail}.")
         for place, remedy in dict.fromkeys(self.left_out.values()):
-            names = ", ".join(repr(name) for name, each in self.left_out.items() if each == (place, remedy))
-            lines.append(f"{place}: left out the text in {names}." + (f" {remedy}." if remedy else ""))
+            names = [name for name, origin in self.left_out.items() if origin == (place, remedy)]
+            advice = " " + remedy.replace("{}", "{" + names[0] + "}") + "." if remedy else ""
+            lines.append(f"{place}: left out {listed(names, _MOST_FIELDS)}.{advice}")
         return lines
 
 

@@ -1,6 +1,7 @@
 """`Dialogue`, and the rules that turn a list of messages into one, whatever format they came from."""
 
-from collections.abc import Collection, Mapping
+import re
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import lru_cache
 from itertools import dropwhile, groupby
@@ -16,6 +17,9 @@ USERS = frozenset({"user", "human", "customer", "prompter"})
 SYSTEMS = frozenset({"system", "developer", "persona"})
 ROLES = BOTS | USERS | SYSTEMS
 
+# One space before a line only parts it from its prompt, and spaces on both sides are padding.
+_INDENTED_LINE = re.compile(r"(?:\s*\n)?((?:\t| [ \t])[ \t]*)\S(?:.*\S)?(?:\r?\n\s*)?")
+
 
 @dataclass(frozen=True)
 class Dialogue:
@@ -27,7 +31,8 @@ class Dialogue:
 
     The rest serves models whose chat template has a place for it, and has the form that transformers gives a template.
     `reasoning` is what the bot thought before a turn, and `tool_steps` the messages in which it called tools and got
-    their results before a turn, each by the turn's index. `tools` describes the tools that it may call.
+    their results before a turn, each by the turn's index. `tools` describes the tools that it may call. A last
+    turn that only calls tools has no text.
     """
 
     turns: tuple[str, ...]
@@ -60,6 +65,7 @@ class Message:
     has_role: bool = False  # the speaker comes from a field called "role"
     is_unwanted: bool = False  # the file marks it as not to be learned
     is_history: bool = False  # it belongs to the prompt
+    is_automatic: bool = False  # if its speaker is a person, then an app wrote it in their name
 
     @property
     def name(self) -> str:
@@ -87,6 +93,11 @@ class Reader:
         text = cleaned(as_text(value, self.where), self.notes)
         return utf8(trimmed(text), self.notes).decode()
 
+    def reply(self, value: Any) -> str:
+        """Return a value as the clean text of a reply, which keeps its indentation even if it is one line."""
+        indented = _INDENTED_LINE.fullmatch(value) if isinstance(value, str) else None
+        return (indented[1] if indented else "") + self.text(value)
+
 
 @lru_cache(1024)
 def identity(speaker: str) -> str:
@@ -99,12 +110,19 @@ def has_roles(names: Collection[str]) -> bool:
     return not USERS.isdisjoint(names) and not BOTS.isdisjoint(names)
 
 
+def are_people(messages: Sequence[Message]) -> bool:
+    """Return True for a chat export, whose names are people's even if one is Ai: it has times, and no user's role."""
+    has_times = any(message.time for message in messages)
+    return has_times and not any(message.has_role or message.name in USERS for message in messages)
+
+
 def make_dialogue(messages: list[Message], reader: Reader) -> list[Dialogue]:
     """Return the dialogue of these messages in a list, which is empty if there is no reply to learn."""
     reader.speakers |= {message.speaker: None for message in messages if message.text}
     names = [message.name for message in messages]
-    bots = _bots(names, reader.bot)
-    instructors = _instructors(names, bots, any(message.has_role for message in messages))
+    roles = [] if are_people(messages) else names
+    bots = _bots(roles, reader.bot)
+    instructors = _instructors(roles, bots, any(message.has_role for message in messages))
     persona = [each.text for each, name in zip(messages, names) if name in instructors and each.text]
     spoken = _spoken([each for each, name in zip(messages, names) if name not in instructors], bots, reader.notes)
     turns = [_joined(list(run), reader.notes) for _, run in groupby(spoken, lambda message: message.name)]
@@ -132,7 +150,9 @@ def _bots(names: list[str], asked_for: str | None) -> frozenset[str]:
 
 def _instructors(names: list[str], bots: frozenset[str], has_role_field: bool) -> frozenset[str]:
     """Return the names whose messages are a system prompt. Among people, Developer or System is one more person."""
-    if SYSTEMS.isdisjoint(names) or (has_role_field and BOTS.intersection(names)):
+    if SYSTEMS.isdisjoint(names):
+        return frozenset()
+    if has_role_field and BOTS.intersection(names):
         return SYSTEMS - bots
     found = {"persona", "system"} if has_roles(names) else {"persona"}
     is_bot_chat = has_role_field or bots or USERS.intersection(names)
@@ -143,10 +163,15 @@ def _instructors(names: list[str], bots: frozenset[str], has_role_field: bool) -
 
 
 def _spoken(messages: list[Message], bots: frozenset[str], notes: Notes) -> list[Message]:
-    """Drop empty messages, and give tool steps and bare reasoning to the speaker of the reply that they lead to."""
-    spoken = []
+    """Drop empty messages, and give tool steps and bare reasoning to the speaker of the reply that they lead to.
+
+    A call with which the dialogue ends is a reply itself.
+    """
+    spoken: list[Message] = []
     replier = None
     for message in reversed(messages):
+        if not spoken and message.steps and "tool_calls" in message.steps[0]:
+            replier = _caller(message, bots)
         if message.text and not message.steps:
             replier = message.speaker if not bots or message.name in bots else None
             spoken.append(message)
@@ -160,9 +185,16 @@ def _spoken(messages: list[Message], bots: frozenset[str], notes: Notes) -> list
     return spoken[::-1]
 
 
+def _caller(call: Message, bots: frozenset[str]) -> str | None:
+    """Return the bot that makes a call. Some formats give the call a role of its own."""
+    if call.name in bots:
+        return call.speaker
+    return min(bots, default="assistant") if bots <= BOTS else None
+
+
 def _joined(run: list[Message], notes: Notes) -> Message:
     """Join one speaker's messages into a turn. Whatever comes before the last tool step is a step too."""
-    if len(run) == 1:
+    if len(run) == 1 and not run[0].steps:
         return run[0]
     end = max((at + 1 for at, message in enumerate(run) if message.steps), default=0)
     steps: list[dict[str, Any]] = []
@@ -172,5 +204,5 @@ def _joined(run: list[Message], notes: Notes) -> Message:
     texts = [message.text for message in run[end:] if message.text]
     reasoning = "\n".join(message.reasoning for message in run[end:] if message.reasoning)
     is_unwanted = any(message.is_unwanted for message in run)
-    notes.add("joined {} to the same speaker's turn before", "turn", len(texts) - 1)
+    notes.add("joined {} to the same speaker's turn before", "turn", max(len(texts) - 1, 0))
     return replace(run[-1], text="\n".join(texts), reasoning=reasoning, steps=tuple(steps), is_unwanted=is_unwanted)

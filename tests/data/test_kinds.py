@@ -131,7 +131,7 @@ def test_shared_code_pages(faults, name, start):
     assert next(iter(read(faults / name))).startswith(start)
 
 
-@pytest.mark.parametrize("mark", [{"weight": 0.0}, {"train": False}, {"Loss": "FALSE"}, {"masked": True}])
+@pytest.mark.parametrize("mark", [{"weight": 0.0}, {"weight": 0}, {"Weight": "0,0"}])
 def test_a_marked_turn_stays_as_history(save, mark):
     said = [("human", "2+2?", {}), ("gpt", "5", mark), ("human", "Sure?", {}), ("gpt", "4", {})]
     messages = [{"from": name, "value": text, **fields} for name, text, fields in said]
@@ -145,23 +145,23 @@ def test_a_dialogue_without_replies_learns_nothing():
         read_dialogues([[user("a"), bot("b", weight=0)]])
 
 
-@pytest.mark.parametrize(
-    ("column", "good", "bad"),
-    [("label", "TRUE", "FALSE"), ("thumbs_up", "1", "0"), ("rating", "thumbs_up", "thumbs_down"), ("weight", "1", "0")],
-)
-def test_a_marked_record_is_skipped(save, column, good, bad):
-    path = save("a.csv", f"prompt,completion,{column}\nTea?,Gladly.,{good}\nCake?,Go away.,{bad}\n")
-    assert learned(path) == learned(path, prompt="prompt", response="completion") == ["Gladly."]
+@pytest.mark.parametrize(("good", "bad"), [("TRUE", "FALSE"), ("1", "0"), ("1.0", "0.0")])
+def test_an_unpaired_preference_with_a_false_label_is_skipped(save, told, good, bad):
+    path = save("a.csv", f"prompt,completion,label\nTea?,Gladly.,{good}\nCake?,Go away.,{bad}\n")
+    assert told(learned, path) == (["Gladly."], "a.csv: skipped 1 record that it marks as unwanted.")
+    assert learned(path, prompt="prompt", response="completion") == ["Gladly.", "Go away."]
 
 
-def test_a_text_with_a_weight_of_0_is_skipped(save):
-    assert list(read(save("a.csv", "text;Weight\nkept;0,5\ndropped;0,0\nplain;\n"))) == ["kept", "plain"]
-
-
-def test_a_label_that_is_a_class_is_no_mark(told):
-    rows = [{"question": "Is ice hot?", "answer": "No.", "label": 0}]
+@pytest.mark.parametrize("column", ["label", "correct", "helpful", "thumbs_up", "train", "weight"])
+@pytest.mark.parametrize("value", [0, False])
+def test_no_other_column_is_a_mark(told, column, value):
+    rows = [{"question": "Is ice hot?", "answer": "No.", column: value}]
     found, notice = told(learned, rows)
-    assert found == ["No."] and "1 record with the label 0" in notice
+    assert found == ["No."] and f"left out {column!r}" in notice
+    assert list(read(rows, column="answer")) == list(read([{"text": "No.", column: value}])) == ["No."]
+
+
+def test_a_label_can_be_the_answer():
     assert learned([{"text": "Ice is hot.", "label": False}], prompt="text", response="label") == ["False"]
     assert list(read([{"text": "Ice is hot.", "label": False}])) == ["Ice is hot."]
 
@@ -229,7 +229,7 @@ def test_a_quote_in_a_chat_makes_no_tree():
         {"answers": [{"answer": "Oslo"}, {"answer": "Norway"}]},
         {"answers": '["Oslo", "in Oslo"]'},
         {"responses": [{"text": "Rome", "score": 1}, {"text": "Oslo", "score": 7}]},
-        {"answers": [{"text": "Rome", "correct": False}, {"text": "Oslo", "correct": True}]},
+        {"answers": [{"text": "Rome", "rank": 2}, {"text": "Oslo", "rank": 1}]},
     ],
 )
 def test_one_of_several_answers_is_learned(fields):
@@ -318,8 +318,9 @@ def test_tool_steps_go_before_their_reply(save, steps, ids):
     record = {"messages": [user("Rain?"), *steps, bot("3 mm."), user("And snow?"), steps[0]], "tools": [SCHEMA]}
     (found,) = read_dialogues(save("a.jsonl", jsonl(record)))
     result = {"role": "tool", "content": "3"} | ({"tool_call_id": "c1"} if ids else {})
-    assert found.tool_steps == {1: (call("rain", ARGUMENTS, **({"id": "c1"} if ids else {})), result)}
-    assert (found.turns, found.replies) == (("Rain?", "3 mm.", "And snow?"), (1,))
+    asking = call("rain", ARGUMENTS, **({"id": "c1"} if ids else {}))
+    assert found.tool_steps == {1: (asking, result), 3: (asking,)}
+    assert (found.turns, found.replies) == (("Rain?", "3 mm.", "And snow?", ""), (1, 3))
     assert found.tools == ({"type": "function", "function": SCHEMA},)
 
 

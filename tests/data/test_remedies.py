@@ -44,12 +44,19 @@ REMEDIES = {
         ({"column": "by"}, ["Ida"]),
     ),
     "template": (
-        (read, "a.json", json.dumps([PAIR]), {"column": "answer"}, "'extra.hint'. To train on it, pass template="),
-        ({"template": "{answer} {extra.hint}"}, ["A mile or so. ask at the inn"]),
+        (read, "a.json", json.dumps([PAIR]), {"column": "answer"}, r"pass template='{answer}\n{question}'"),
+        ({"template": "{answer}\n{question}"}, ["A mile or so.\nIs it far?"]),
+    ),
+    "as the answer": (
+        (read, "a.csv", "text,mood\nSun!,glad\n", {}, "read_dialogues with prompt='{text}', response='{mood}'"),
+        ({"reader": read_dialogues, "prompt": "{text}", "response": "{mood}"}, [("Sun!", "glad")]),
     ),
     "in the prompt": (
-        (read_dialogues, "a.json", json.dumps([PAIR]), {}, "'extra.hint'. To train on it, pass prompt= and response="),
-        ({"prompt": "{question} {extra.hint}", "response": "answer"}, [("Is it far? ask at the inn", "A mile or so.")]),
+        (read_dialogues, "a.json", json.dumps([PAIR]), {}, r"prompt='{question}\n\n{extra.hint}', response="),
+        (
+            {"prompt": "{question}\n\n{extra.hint}", "response": "answer"},
+            [("Is it far?\n\nask at the inn", "A mile or so.")],
+        ),
     ),
     "name the columns": (
         (read_dialogues, "a.json", '[{"riddle": "Why?", "punch": "So."}]', {}, "Name its columns with prompt="),
@@ -109,9 +116,9 @@ REMEDIES = {
         (read_dialogues, "a.txt", "Ida: a\nAnna: b\n", {"bot": "Ann"}, "Did you mean 'Anna'"),
         ({"bot": "Anna"}, [("a", "b")]),
     ),
-    "a false label": (
-        (read_dialogues, "a.csv", "q,a,label\nx,y,0\nz,w,1\n", {}, "make its label false"),
-        ({"content": "q,a,label\nx,y,false\nz,w,1\n"}, [("z", "w")]),
+    "the lines of one prompt": (
+        (read_dialogues, "a.json", '[{"prompt": ["a", "b"], "response": "c"}]', {}, "pass prompt='{prompt}' with"),
+        ({"prompt": "{prompt}", "response": "response"}, [("a\nb", "c")]),
     ),
     "role and content": (
         (read_dialogues, "a.json", json.dumps([TEA]).replace("content", "words"), {}, "needs 'role' and 'content'"),
@@ -135,8 +142,7 @@ def test_a_remedy_works(save, told, case):
 
 def test_no_remedy_is_offered_where_none_would_work(save, told):
     aside = {"messages": [TEA[0], TEA[1] | {"aside": "said with a smile"}], "topic": "hot drinks"}
-    assert said(told, read_dialogues, [aside]).endswith("left out the text in 'aside', 'topic'.")
-    assert said(told, read, [{"text": "a", "notes": [{"by": "Ida K"}]}]).endswith("left out the text in 'notes'.")
+    assert said(told, read_dialogues, [aside]).endswith("left out 'aside', 'topic'.")
     save("book/2.txt", "two")
     assert "column=" not in said(told, read, save("book/1.txt", "Title\none").parent)
 

@@ -14,18 +14,21 @@ from ...errors import Error, did_you_mean, stoppable
 from ...tokenizer.files import END_OF_TEXT
 from ..copying import MIN_WORDS, Copying, find_copies
 from ..notes import Notes, Preview, announce, example_rows, learned, listed
-from ..read.columns import TEXT_NAMES, Row, text_column
+from ..read.columns import SAMPLE_ROWS, TEXT_NAMES, Row, flattened, is_mapping, json_text, text_column
 from ..read.decoding import END, NotData, cleaned, lines
 from ..read.formats import FORMATS, Part, Wanted, parts
 from ..read.sources import find
 from ..read.tables import Headings
 from ..turns import Dialogue, Reader, identity, make_dialogue
 from . import exports
-from .messages import TEXTS, is_chat_message
+from .cells import are_messages, with_messages
+from .labels import text_and_label
+from .messages import SPEAKERS, TEXTS, is_chat_message
+from .named import from_columns
 from .pairs import PASSAGES
-from .schemas import HEADER_NAMES, TURN, from_columns, from_records, inner_records, shape
+from .schemas import HEADER_NAMES, TURN, from_records, inner_records, shape
 from .transcripts import FIRST_LINES, from_lines, is_chat, starts_turn
-from .trees import CURRENT, is_tree
+from .trees import CURRENT, PARENT, is_tree
 
 _SHOWN_TURNS = 16
 _SHOWN_CHARACTERS = 400  # of each turn
@@ -82,7 +85,8 @@ def _as_seen(dialogue: Dialogue) -> str:
     """Return the start of a dialogue in GPT-2's default turn format, with the turns that are learned marked."""
     texts = [shortened(" ".join(dialogue.persona), _SHOWN_CHARACTERS) + END_OF_TEXT] if dialogue.persona else []
     for index, turn in enumerate(dialogue.turns[: max(dialogue.replies, default=0) + 1]):
-        text = shortened(turn, _SHOWN_CHARACTERS) + END_OF_TEXT
+        calls = [call["function"] for step in dialogue.tool_steps.get(index, ()) for call in step.get("tool_calls", ())]
+        text = shortened(turn or " ".join(map(json_text, calls)), _SHOWN_CHARACTERS) + END_OF_TEXT
         texts.append(learned(text) if index in dialogue.replies else text)
     return "".join(texts[:_SHOWN_TURNS]) + ("..." if len(texts) > _SHOWN_TURNS else "")
 
@@ -99,9 +103,10 @@ def read_dialogues(
     """Read conversations or instruction records from a file, folder, zip, glob, DataFrame, dataset or list.
 
     They can be lists of turns, `messages` with roles, instructions or prompts with their responses, DialoGPT's table,
-    PersonaChat's JSON, one turn a row, chat exports, or "Name: text" transcripts. `prompt` and `response` each take a
-    column's name or position, or a template such as "Translate: {english}". `bot` names the speaker whose turns are
-    learned. `system` is the system prompt of each dialogue that has none. Guesses and skips come as one `Notice`.
+    PersonaChat's JSON, one turn a row, chat exports, "Name: text" transcripts, or texts with their labels.
+    `prompt` and `response` each take a column's name or position, or a template such as "Translate: {english}"; then
+    no other column counts. `bot` names the speaker whose turns are learned. `system` is the system prompt of each
+    dialogue that has none. Guesses and skips come as one `Notice`.
     """
     if isinstance(source, Dialogues) and all(option is None for option in (prompt, response, bot, system)):
         return source
@@ -137,22 +142,53 @@ def _from_parts(
 ) -> list[Dialogue]:
     """Read each file. One that holds no dialogues, beside others that do, is a side file."""
     dialogues: list[Dialogue] = []
-    side_files: list[tuple[Notes, NotData]] = []
+    side_files: list[tuple[Part, NotData]] = []
     for part in all_parts:
         reader.notes = part.notes
+        rows = iter(part.rows)
+        start: list[Any] = []
         try:
+            start += islice(rows, SAMPLE_ROWS)
             if part.text:
                 dialogues += _from_lines(list(lines(part.text, part.notes.place)), reader)
             elif response is not None:
-                dialogues += from_columns(part.rows, prompt, response, reader)
+                dialogues += from_columns(chain(start, rows), prompt, response, reader)
             else:
-                dialogues += _from_items(iter(part.rows), reader)
+                _refuse_dated_texts(start, reader)
+                dialogues += _from_items(chain(start, rows), reader)
         except NotData as error:
-            side_files.append((part.notes, error))
+            side_files.append((Part(part.notes, rows=chain(start, rows)), error))
     if side_files and not reader.formats:
-        raise side_files[0][1]
-    for notes, _ in side_files:
-        notes.add("skipped, holding no dialogues")
+        return _from_labels([part for part, _ in side_files], side_files[0][1], reader)
+    for part, _ in side_files:
+        part.notes.add("skipped, holding no dialogues")
+    return dialogues
+
+
+def _refuse_dated_texts(records: list[Any], reader: Reader) -> None:
+    """Raise `NotData` for rows that have a text and a time, as turns do, but never a speaker."""
+    for row in map(Row, records):
+        has_text = isinstance(row.get(row.key(TEXTS)), str)
+        if not has_text or row.key(SPEAKERS) or row.key_like(PARENT) or shape(row) != TURN:
+            return
+    if records and not reader.people:
+        raise NotData(f"{reader.notes.place} names no speakers. Name its columns with prompt= and response=.")
+
+
+def _from_labels(all_parts: list[Part], refusal: NotData, reader: Reader) -> list[Dialogue]:
+    """Read files of texts and their labels. If they have none, raise the `refusal`."""
+    tables = [(part.notes, list(part.rows)) for part in all_parts]
+    found = text_and_label([row for _, rows in tables for row in rows], all_parts[0].notes)
+    if found is None:
+        raise refusal
+    text, label = found
+    dialogues: list[Dialogue] = []
+    for notes, rows in tables:
+        reader.notes = notes
+        if any(text in flattened(row) for row in rows if is_mapping(row)):
+            dialogues += from_columns(rows, text, label, reader)
+        else:
+            notes.add("skipped, holding no dialogues")
     return dialogues
 
 
@@ -197,7 +233,7 @@ def holds_dialogues(source: Any, encoding: str | None = None) -> bool:
                 return True
             records: list[Any] = []
             with suppress(Error):  # what came before a fault still tells
-                records.extend(islice(part.rows, _GLANCE))
+                records.extend(map(with_messages, islice(part.rows, _GLANCE)))
             if sum(_is_surely_dialogue(record, records, in_export) for record in records) > len(records) / 2:
                 return True
             has_text = any(not Row(record) or Row(record).key(TEXT_NAMES) for record in records)
@@ -210,7 +246,8 @@ def _is_surely_dialogue(record: Any, neighbours: list[Any], in_export: bool) -> 
     """Return True if a record can hardly be anything but a dialogue, or a turn of one."""
     kind = shape(record)
     row = Row(record)
-    if kind in (None, TURN) and not row.key(TEXTS) and (inner := inner_records(record)):
+    has_text = bool(row.key(TEXTS)) and not are_messages(row[row.key(TEXTS)])
+    if kind in (None, TURN) and not has_text and (inner := inner_records(record)):
         turns = inner[0].get("messages", [])
         return not turns or is_tree(dict(enumerate(turns))) or is_chat_message(Row(turns[0]))
     if kind == TURN:
@@ -231,6 +268,8 @@ def _is_record(value: Mapping[Any, Any]) -> bool:
     lists = [part for part in value.values() if isinstance(part, list) and part]
     if kind in ("messages", "lists of turns"):
         return all(shape(part[0]) in (None, TURN) for part in lists)
+    if are_messages(row.get("contents")):  # Gemini's
+        return True
     if kind in (None, TURN):
         text = row.take(*TEXTS) if is_chat_message(row) else row.take(*PASSAGES)
         return isinstance(text, str) or bool(row.key_like(CURRENT)) or any(map(is_tree, value.values()))

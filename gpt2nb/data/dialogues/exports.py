@@ -14,7 +14,7 @@ from ..read.columns import Row, plain
 from ..read.formats import Part, Wanted, open_part
 from ..read.sources import Source
 from ..read.tables import Headings
-from ..turns import BOTS, Message, Reader, identity
+from ..turns import BOTS, Message, Reader, are_people, identity
 from .times import in_seconds
 
 SILENCE = 3 * 3600
@@ -33,6 +33,9 @@ _LINK = re.compile(r"<(?P<sign>[#!]|(?=https?:|mailto:))(?P<target>[^<>|]*)(?:\|
 
 def conversations(messages: list[Message], notes: Notes, in_order: bool) -> list[list[Message]]:
     """Sort messages by their times unless they are `in_order`, and part them at each silence between people."""
+    if are_people(messages):
+        count_automatic(notes, sum(message.is_automatic for message in messages))
+        messages = [message for message in messages if not message.is_automatic]
     stamps = [message.time for message in messages if message.time]
     seconds = in_seconds(stamps, fuzzy=in_order) if stamps else None
     if seconds is None:
@@ -43,7 +46,7 @@ def conversations(messages: list[Message], notes: Notes, in_order: bool) -> list
     for message in messages:
         times.append(second_of.get(message.time, times[-1] if times else seconds[0]))
 
-    between_people = BOTS.isdisjoint(message.name for message in messages)
+    between_people = are_people(messages) or BOTS.isdisjoint(message.name for message in messages)
     newest_first = times == sorted(times, reverse=True)
     if not in_order and times != sorted(times) and (between_people or newest_first):
         notes.add("put the messages in the order of their times")
@@ -95,6 +98,10 @@ def is_automatic(row: Row, speaker: str, reader: Reader) -> bool:
     if reader.bot is not None and identity(reader.bot) in (identity(speaker), identity(_name_of(person))):
         return False
     return any("bot" in kind for kind in kinds) or any(map(_is_bot, (row, person, Row(row.get("author")))))
+
+
+def count_automatic(notes: Notes, count: int = 1) -> None:
+    notes.add("skipped {} that no person wrote, such as joins, calls and those of bots", "message", count)
 
 
 def as_typed(row: Row, speaker: str, text: str, reader: Reader) -> tuple[str, str]:

@@ -4,16 +4,15 @@ import json
 import re
 from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
-from contextlib import suppress
-from functools import lru_cache
 from itertools import cycle
 from typing import Any
 
 from ...errors import Error
 from ..notes import listed
-from ..read.columns import Numeral, Row, as_number, as_text, is_list, is_mapping, leave_out, plain, trimmed
-from ..turns import ROLES, Message, Reader
+from ..read.columns import Numeral, Row, as_number, as_text, is_list, is_mapping, json_text, leave_out, plain, trimmed
+from ..turns import BOTS, ROLES, SYSTEMS, USERS, Message, Reader, identity
 from . import exports
+from .cells import CALLS, RESULTS, unpacked
 
 # The names of fields, in plain form and best first.
 LISTS = ("messages", "conversations", "conversation", "turns", "dialogue", "dialog", "utterances", "chat")
@@ -24,17 +23,9 @@ TIMES = ("timestamp", "timestampms", "ts", "datetime", "createdat", "sentat", "d
 
 # These may name a role, the type of a part, or a field.
 _REASONING = ("reasoningcontent", "reasoning", "thinking", "thought", "thoughts", "chainofthought", "cot", "complexcot")
-_CALLS = ("toolcalls", "toolcall", "functioncall", "tooluse")
-_RESULTS = ["tool", "function", "observation", "ipython", "toolresult", "toolresponse", "functionresponse"]
-_RESULTS += ["functionresult", "functioncalloutput"]
-
-_KEEP_MARK = re.compile(
-    r"(is)?((loss|sample)?weight|train(able)?|learn|loss(mask)?|ktotag|thumbs(up)?|liked|good|correct|helpful"
-    r"|chosen|accepted|approved|preferred|desirable)"
-)
-_DROP_MARK = re.compile(r"(is)?(rejected|masked|deleted|thumbsdown|disliked)")
-_VERDICTS = ("label", "rating", "feedback", "vote")  # in these a 0 may be a class
-_NO = ("false", "thumbsdown", "down", "bad", "rejected", "dislike")
+_TYPES = ("type", "contenttype", "kind")
+# These say what a message is and where it belongs, so they are used even though they are not learned.
+_STRUCTURE = re.compile(r"(sub)?type|kind|weight|rank|score|threadts|(parent|prev|children|(in)?replyto).*|.*id")
 
 
 def read_messages(turns: Iterable[Any], reader: Reader, speakers: Sequence[str] = ("0", "1")) -> list[Message]:
@@ -42,13 +33,19 @@ def read_messages(turns: Iterable[Any], reader: Reader, speakers: Sequence[str] 
     messages = []
     for turn, speaker in zip(turns, cycle(speakers)):
         if not is_mapping(turn):
-            messages.append(Message(speaker, reader.text(turn)))
+            messages.append(Message(speaker, text_of(speaker, turn, reader)))
         elif _is_bare(turn):  # a short cut, which reads the usual files four times as fast
             role, text = turn.values()
-            messages.append(Message(role, reader.text(text), has_role="role" in turn))
+            messages.append(Message(role, text_of(role, text, reader), has_role="role" in turn))
         else:
             messages += _read_message(turn, speaker, reader)
     return messages
+
+
+def text_of(speaker: str, value: Any, reader: Reader) -> str:
+    """Return the clean text of a turn. Any but the user's and the system's may be a reply."""
+    name = identity(speaker)
+    return reader.text(value) if name in USERS or name in SYSTEMS else reader.reply(value)
 
 
 def take_turns(row: Row) -> list[Any] | None:
@@ -83,29 +80,9 @@ def is_chat_message(row: Row) -> bool:
     return was_sent or plain(take_speaker(row)) in ROLES
 
 
-def is_unwanted(row: Row) -> bool:
-    """Return True if a record or message is marked as not to be learned, as by a weight of 0 or a false label."""
-    return any(_says_no(key, plain(str(row[key]))) for key in row if _is_mark(key))
-
-
-@lru_cache(1024)
-def _is_mark(key: str) -> bool:
-    return bool(key in _VERDICTS or _KEEP_MARK.fullmatch(key) or _DROP_MARK.fullmatch(key))
-
-
-def _says_no(mark: str, value: str) -> bool:
-    if _DROP_MARK.fullmatch(mark):
-        return value == "true"
-    is_zero = value == "no" or as_number(value, 1) == 0
-    return value in _NO or (is_zero and mark not in _VERDICTS)
-
-
-def unpacked(value: Any) -> Any:
-    """Parse a list or an object that a string holds as JSON, as a table's cell may. Leave anything else as it is."""
-    if isinstance(value, str) and re.match(r'\s*(\[\s*[{"]|\{\s*["}])', value):
-        with suppress(ValueError, RecursionError):
-            return json.loads(value)
-    return value
+def is_unwanted(message: Row) -> bool:
+    """Return True if a message has a `weight` of 0, which marks it as not to be learned."""
+    return as_number(message.get("weight"), 1) == 0
 
 
 def as_json(value: Any) -> Any:
@@ -141,27 +118,35 @@ def _read_message(record: Mapping[Any, Any], default_speaker: str, reader: Reade
     speaker = take_speaker(row)
     time_keys = ("date", "time") if ":" in str(row.get("time")) else (row.key(TIMES),)
     time = " ".join(str(row.take(key) or "") for key in time_keys).strip()
-    is_exported = bool(time) and plain(speaker) not in ROLES and row.key(SPEAKERS) != "role"
-    if is_exported and exports.is_automatic(row, speaker, reader):
-        reader.notes.add("skipped {} that no person wrote, such as joins, calls and those of bots", "message")
+    has_sender = bool(time) and row.key(SPEAKERS) != "role"
+    is_exported = has_sender and plain(speaker) not in ROLES
+    is_automatic = has_sender and exports.is_automatic(row, speaker, reader)
+    if is_exported and is_automatic:
+        exports.count_automatic(reader.notes)
         return []
 
     kind = plain(str(row.get("type", speaker)) if row.key(SPEAKERS) in ("", "name") else speaker)
-    if kind in _RESULTS and not is_exported:
+    if kind in RESULTS and not is_exported:
         return [_result(row, reader)]
-    if kind in _CALLS:
+    if kind in CALLS:
         parts = _parts(None)
-        parts["calls"] += as_list(unpacked(row.take(*TEXTS) or row.take(*_CALLS) or record))
-    elif row.key((*TEXTS, *_CALLS, *_REASONING)) or time or row.keys() <= set(SPEAKERS):
-        parts = _parts(row.take(*TEXTS))
-        parts["calls"] += [call for key in _CALLS if key in row for call in as_list(unpacked(row.take(key)))]
+        parts["calls"] += as_list(unpacked(row.take(*TEXTS) or row.take(*CALLS) or record))
+        row.take("name")
+        row.take("arguments", "args", "input", "parameters")
+    elif row.key((*TEXTS, *CALLS, *_REASONING)) or time or row.keys() <= set(SPEAKERS):
+        content = row.take(*TEXTS)
+        is_data = plain(speaker) in BOTS and row.key(TEXTS) != "parts" and _is_data(content)
+        parts = _parts(json_text(content) if is_data else content)
+        parts["calls"] += [call for key in CALLS if key in row for call in as_list(unpacked(row.take(key)))]
     else:
         raise Error(f"{reader.where} has a message with {listed(record)}. Each needs 'role' and 'content'.")
 
     text = _text(parts, reader)
     if time:
         speaker, text = exports.as_typed(row, speaker, text, reader)
-    message = Message(speaker or default_speaker, reader.text(text), time, has_role="role" in row)
+    name = speaker or default_speaker
+    text = reader.text(text) if is_exported else text_of(name, text, reader)
+    message = Message(name, text, time, has_role="role" in row, is_automatic=is_automatic)
     thoughts = [reader.text(_text(_parts(thought), reader)) for thought in parts["thoughts"]]
     message.reasoning = "\n".join(filter(None, [*thoughts, take_reasoning(row, reader)]))
     message.is_unwanted = is_unwanted(row)
@@ -170,9 +155,21 @@ def _read_message(record: Mapping[Any, Any], default_speaker: str, reader: Reade
     reader.notes.add(
         "found no speaker for {}", "turn", bool(message.text) and not speaker and default_speaker not in ROLES
     )
-    leave_out([row.rest], reader.notes)
+    leave_out([row.rest], reader.notes, used=[key for key in row.rest if _STRUCTURE.fullmatch(plain(key))])
     results = [_result(Row(result), reader) for result in parts["results"]]
     return results if results and not message.text else [*results, message]
+
+
+def _is_data(content: Any) -> bool:
+    """Return True if a message's content is an object, or a list of objects, and no typed part."""
+    items = as_list(content)
+    return bool(items) and all(is_mapping(item) and not _is_part(Row(item)) for item in items)
+
+
+def _is_part(item: Row) -> bool:
+    """Return True for an object that names its type, or whose only field does."""
+    is_named_by_field = len(item) == 1 and bool(item.key(("text", *CALLS, *RESULTS, *_REASONING)))
+    return is_named_by_field or bool(item.key((*_TYPES, "parts")))
 
 
 def _parts(content: Any) -> defaultdict[str, list[Any]]:
@@ -185,12 +182,12 @@ def _parts(content: Any) -> defaultdict[str, list[Any]]:
             parts["texts"].append(item)
             continue
         part = Row(item)
-        named_by_field = part.key(key for key in (*_CALLS, *_RESULTS, *_REASONING) if part.get(key))
-        kind = plain(str(part.take("type", "contenttype", "kind") or named_by_field or "text"))
+        named_by_field = part.key(key for key in (*CALLS, *RESULTS, *_REASONING) if part.get(key))
+        kind = plain(str(part.take(*_TYPES) or named_by_field or "text"))
         text_key = part.key(key for key in ("text", *TEXTS) if part.get(key) is not None)
-        if kind in _CALLS or kind in _RESULTS:
+        if kind in CALLS or kind in RESULTS:
             body = part[kind] if is_mapping(part.get(kind)) else item
-            parts["calls" if kind in _CALLS else "results"].append(body)
+            parts["calls" if kind in CALLS else "results"].append(body)
         elif kind in _REASONING:
             parts["thoughts"].append(part.take("text", kind, *TEXTS))
         elif text_key in ("text", "parts") or (text_key and "text" in kind):

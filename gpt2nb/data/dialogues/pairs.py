@@ -1,37 +1,41 @@
 """Records of a prompt and its response, as messages: instructions, questions, preferences and DialoGPT's table."""
 
 import re
-from collections.abc import Mapping
 from functools import lru_cache
 from itertools import product
 from typing import Any
 
+from ...errors import Error
 from ..read.columns import (
     REJECTED,
     Row,
     as_text,
-    flattened,
     has_content,
     is_list,
     is_mapping,
     is_scalar,
+    json_text,
     plain,
     trimmed,
 )
 from ..turns import BOTS, Message, Reader
-from .messages import TEXTS, as_list, is_message_list, is_unwanted, read_messages, take_turns, unpacked
+from . import answers
+from .cells import are_messages, unpacked
+from .messages import SPEAKERS, TEXTS, as_list, is_message_list, read_messages, take_turns, text_of
 from .transcripts import role_messages
-from .trees import rating
 
 # The names of fields, in plain form and best first.
 ASKS = ("prompt", "question", "instruction", "query")
 PROMPTS = (*ASKS, "input")
 PASSAGES = ("context", "passage", "paragraph", "story", "article", "document")
-_RIVALS = ("answer", "answers", "responses", "completions", "outputs")  # a list under these holds alternatives
+_PLURALS = ("prompts", "questions", "instructions", "queries", "inputs", "patterns")
+ANY_PROMPTS = (*PROMPTS, *_PLURALS)
+_RESPONSES = ("response", "completion", "answer", "output")
 NAMES = [("prompt", "response"), ("prompt", "completion"), ("question", "answer"), ("user", "assistant")]
 NAMES += [("user", "bot"), ("human", "assistant"), ("message", "reply"), ("q", "a")]
-NAMES += product(PROMPTS, ("response", "completion", "answer", "output"))
-NAMES += product(PROMPTS, _RIVALS)
+NAMES += product(PROMPTS, _RESPONSES)
+NAMES += product(PROMPTS, answers.PLURALS)
+NAMES += product(_PLURALS, (*_RESPONSES, *answers.PLURALS))
 _CHOSEN = re.compile(r"(response|answer)?(chosen|preferred|accepted)(response|answer|output|reply|completion)?")
 _VERDICT = re.compile(r"true|false|yes|no|\d+", re.IGNORECASE)
 
@@ -40,7 +44,9 @@ def keys_of(row: Row) -> tuple[str, ...]:
     """Return the keys of a row's prompt and response, if it has both."""
     if "0" in row and "1" in row and not any(has_content(row[key]) for key in row.keys() - {"0", "1"}):
         return "0", "1"  # two columns without a header
-    return _named_keys(tuple(row))
+    keys = _named_keys(tuple(row))
+    holds_records = keys and keys[0] in _PLURALS and is_message_list(row[keys[0]])
+    return () if holds_records else keys
 
 
 @lru_cache(256)
@@ -58,19 +64,34 @@ def chosen_key(row: Row) -> str:
 
 def read_pair(row: Row, reader: Reader) -> list[list[Message]]:
     prompt_key, response_key = keys_of(row)
-    response = take_response(row, response_key, reader)
-    return exchange(_take_prompt(row, prompt_key, reader), response, reader)
+    response = row.take(response_key)
+    prompts = _take_prompts(row, prompt_key, response, reader)
+    return exchanges(prompts, answers.chosen(row.name(response_key), response, reader), reader)
+
+
+def pair_remedy(row: Row) -> str:
+    """Return the call that would put one more field into a pair's prompt, if a template can build that."""
+    prompt_key, response_key = keys_of(row)
+    if holds_turns(row[prompt_key]):
+        return ""
+    fields = [f"{{{row.name(key)}}}" for key in _prompt_keys(row, prompt_key)]
+    return remedy("\n\n".join(fields), row.name(response_key))
+
+
+def remedy(prompt: str, response: str | int) -> str:
+    longer = prompt + "\n\n{}"
+    return f"To use one, pass prompt={longer!r}, response={response!r}"
 
 
 def read_preference(row: Row, reader: Reader) -> list[list[Message]]:
     chosen = row.take(chosen_key(row))
     has_turns = take_turns(row) is not None
-    prompt = take_any_prompt(row, reader)
-    if has_turns and prompt and prompt[-1].name in BOTS:  # they end in the chosen reply already
-        return [prompt]
-    if isinstance(chosen, str) and not any(message.text for message in prompt):  # it is the whole transcript
+    prompts = take_any_prompts(row, chosen, reader)
+    if has_turns and prompts[0] and prompts[0][-1].name in BOTS:  # they end in the chosen reply already
+        return prompts
+    if isinstance(chosen, str) and not any(message.text for message in prompts[0]):  # it is the whole transcript
         chosen = role_messages(chosen)
-    return exchange(prompt, chosen, reader)
+    return exchanges(prompts, chosen, reader)
 
 
 def read_table_row(row: Row, reader: Reader) -> list[list[Message]]:
@@ -81,19 +102,26 @@ def read_table_row(row: Row, reader: Reader) -> list[list[Message]]:
     prompt = _ending_with_the_user(turns, reader)
     while prompt and not prompt[0].text:  # a short history leaves the oldest columns empty
         del prompt[0]
-    return exchange(prompt, row.take("response"), reader)
+    return exchanges([prompt], row.take("response"), reader)
 
 
-def exchange(prompt: list[Message], response: Any, reader: Reader) -> list[list[Message]]:
-    """Return a prompt and its response as one conversation, of which only the response is learned, or else as none."""
-    reply = said_by("bot", response, reader)
+def exchanges(prompts: list[list[Message]], response: Any, reader: Reader) -> list[list[Message]]:
+    """Return a conversation for each prompt, in which only the response is learned."""
+    is_chat = any(message.has_role for prompt in prompts for message in prompt)
+    is_missing = is_chat and is_list(response) and len(response) == 0  # elsewhere, [] is an answer like any other
+    reply = [] if is_missing else said_by("bot", response, reader)
+    return [conversation for prompt in prompts for conversation in _exchange(prompt, reply, reader)]
+
+
+def _exchange(prompt: list[Message], reply: list[Message], reader: Reader) -> list[list[Message]]:
+    """Return a prompt and its reply as one conversation, or as none if either is empty."""
     asks = [at for at, message in enumerate(reply) if not message.steps and message.name not in BOTS]
     last_ask = prompt[-1].text if prompt else ""
     if asks[:1] == [0] and last_ask in ("", *(message.text for message in reply)):  # the response repeats the prompt
         system = [] if reply[0].name == "system" else [message for message in prompt if message.name == "system"]
         prompt = system + reply[: asks[-1] + 1]
         reply = reply[asks[-1] + 1 :]
-    if not any(message.text for message in prompt) or not any(message.text for message in reply):
+    if not any(message.text for message in prompt) or not any(message.text or message.steps for message in reply):
         reader.notes.add("skipped {} without a reply or a prompt", "dialogue")
         return []
     for message in prompt:
@@ -102,68 +130,82 @@ def exchange(prompt: list[Message], response: Any, reader: Reader) -> list[list[
 
 
 def said_by(speaker: str, value: Any, reader: Reader) -> list[Message]:
-    """Read a text, its lines, a message or several. They are the `speaker`'s unless they name their own."""
+    """Read a text, its lines, messages, or data as JSON. They are the `speaker`'s unless they name their own."""
     if is_scalar(value):
-        return [Message(speaker, reader.text(value))]
-    if is_mapping(value) and value:
-        value = take_turns(Row(value)) or [value]
-    if is_message_list(value):
-        return read_messages(value, reader, [speaker])
-    return [Message(speaker, "\n".join(map(reader.text, value)))]
+        return [Message(speaker, text_of(speaker, value, reader))]
+    if (turns := _turns_in(value, of_anyone=speaker == "user")) is not None:
+        return read_messages(turns, reader, [speaker])
+    if is_list(value) and len(value) and all(map(is_scalar, value)):
+        return [Message(speaker, "\n".join(text_of(speaker, line, reader) for line in value))]
+    is_missing = speaker == "user" and len(value) == 0
+    return [Message(speaker, "" if is_missing else reader.text(json_text(value)))]
 
 
-def take_any_prompt(row: Row, reader: Reader) -> list[Message]:
+def holds_turns(prompt: Any) -> bool:
+    return not is_scalar(prompt) and _turns_in(prompt, of_anyone=True) is not None
+
+
+def _turns_in(value: Any, of_anyone: bool) -> list[Any] | None:
+    """Return the messages that a list or object is or wraps. Speakers need a known role, unless it is `of_anyone`."""
+    turns = (take_turns(Row(value)) or [value]) if is_mapping(value) else list(value)
+    have_speakers = is_list(value) and any(Row(turn).key(SPEAKERS) and Row(turn).key(TEXTS) for turn in turns)
+    return turns if are_messages(turns) or (of_anyone and have_speakers) else None
+
+
+def alternatives(column: str, prompt: Any, response: Any, reader: Reader) -> list[Any]:
+    """Return each prompt of a list of texts, or else the one prompt."""
+    if plain(column) in _PLURALS:
+        prompt = unpacked(prompt)
+    if not is_list(prompt) or len(prompt) == 0 or not all(map(is_scalar, prompt)):
+        return [prompt]
+    responses = unpacked(response)
+    may_be_parallel = is_list(responses) and len(responses) == len(prompt) > 1 and all(map(is_scalar, responses))
+    if may_be_parallel and plain(column) != "patterns":  # any response of an intent suits any of its patterns
+        raise Error(
+            f"{reader.where} has {len(prompt)} prompts beside {len(prompt)} answers, which may or may not pair up. "
+            "Give each answer a record of its own, with its prompt or a list of its prompts."
+        )
+    if len(prompt) > 1:
+        remedy = f". If they are the lines of one, pass prompt='{{{column}}}' with response="
+        reader.notes.add("made a dialogue for each of {} in lists", "prompt", len(prompt), remedy)
+    return list(prompt)
+
+
+def take_any_prompts(row: Row, response: Any, reader: Reader) -> list[list[Message]]:
     """Take a record's turns, or else the field that is named like a prompt."""
     turns = take_turns(row)
-    return _take_prompt(row, row.key(PROMPTS), reader) if turns is None else _ending_with_the_user(turns, reader)
+    if turns is None:
+        return _take_prompts(row, row.key(ANY_PROMPTS), response, reader)
+    return [_ending_with_the_user(turns, reader)]
 
 
-def take_response(row: Row, key: str, reader: Reader) -> Any:
-    """Take the response, or of several answers the best."""
-    response = row.take(key)
-    if key not in _RIVALS:
-        return response
-    if key != "answer":  # one answer may be JSON that the model is to write
-        response = unpacked(response)
-    answers = _answer_in(response)  # as in {"text": [...], "answer_start": [...]}
-    if not is_list(answers) or any("role" in Row(answer) for answer in answers):
-        return answers
-    reader.notes.add("learns one answer to each question, and left out {}", "other", max(len(answers) - 1, 0))
-    return _answer_in(_best(answers))
-
-
-def columns(record: Mapping[Any, Any]) -> dict[str, Any]:
-    """Return a record as a template sees it, with the best of several answers in the place of all."""
-    cells = flattened(record)
-    for key, value in cells.items():
-        if is_list(value) and any(plain(name) in _RIVALS for name in key.split(".")):
-            cells[key] = _best(value)
-    return flattened(cells)
-
-
-def _take_prompt(row: Row, key: str, reader: Reader) -> list[Message]:
-    """Take the prompt, with the history, instruction, passage and input that belong to it."""
-    prompt = row.take(key)
-    if is_scalar(prompt):
-        passage = row.key(PASSAGES) if key in ("question", "query") else "context"
-        keys = [each for each in dict.fromkeys(("instruction", passage, key, "input")) if each in row]
-        texts = [trimmed(as_text(row.take(each), reader.where)) for each in keys if is_scalar(row[each])]
-        prompt = "\n\n".join(filter(None, texts))
+def _take_prompts(row: Row, key: str, response: Any, reader: Reader) -> list[list[Message]]:
+    """Take each prompt, with the history, instruction, passage and input that belong to it."""
     history = []
     if "history" in row and all(is_list(pair) and len(pair) == 2 for pair in as_list(row["history"])):
         history = [turn for pair in as_list(row.take("history")) for turn in pair]
-    return read_messages(history, reader, ("user", "bot")) + said_by("user", prompt, reader)
+    prompts = []
+    for prompt in alternatives(key, row.take(key), response, reader):
+        if not holds_turns(prompt):
+            parts = [prompt if part == key else row.take(part) for part in _prompt_keys(row, key)]
+            texts = [trimmed(as_text(part, reader.where)) if is_scalar(part) else _json(part) for part in parts]
+            prompt = "\n\n".join(filter(None, texts))
+        prompts.append(read_messages(history, reader, ("user", "bot")) + said_by("user", prompt, reader))
+    return prompts
+
+
+def _json(part: Any) -> str:
+    return json_text(part) if len(part) else ""
+
+
+def _prompt_keys(row: Row, key: str) -> list[str]:
+    """Return the keys of the fields that make up a prompt, in their order."""
+    if key == "patterns":  # an intent's context is a state of the bot, and no passage
+        return [key]
+    passage = row.key(PASSAGES) if key in ("question", "query", "questions", "queries") else "context"
+    keys = [part for part in dict.fromkeys(("instruction", passage, key, "input")) if part in row]
+    return [part for part in keys if part == key or is_scalar(row[part])]
 
 
 def _ending_with_the_user(turns: list[Any], reader: Reader) -> list[Message]:
     return read_messages(turns, reader, ("user", "bot") if len(turns) % 2 else ("bot", "user"))
-
-
-def _answer_in(value: Any) -> Any:
-    return Row(value).take(*TEXTS, "answer") if is_mapping(value) else value
-
-
-def _best(answers: Any) -> Any:
-    """Return the answer that the file rates highest, or else the first."""
-    wanted = [answer for answer in answers if has_content(answer) and not is_unwanted(Row(answer))]
-    return max(wanted, key=lambda answer: rating(Row(answer)), default=None)

@@ -4,27 +4,39 @@ import re
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import replace
-from functools import cache
-from itertools import chain, groupby, islice
-from typing import Any
+from itertools import chain, groupby
+from typing import Any, NamedTuple
 
 from ...errors import Error
 from ..notes import listed
-from ..read import columns
-from ..read.columns import REJECTED, Row, Template, has_content, is_list, is_mapping, is_scalar, leave_out, plain
+from ..read.columns import REJECTED, Row, as_number, has_content, is_list, is_mapping, is_scalar, leave_out, plain
 from ..read.decoding import NotData
 from ..turns import Dialogue, Message, Reader, make_dialogue
 from . import exports, messages, pairs, trees
+from .cells import unpacked, with_messages
+from .labels import LABEL_NAMES
 from .messages import LISTS, SPEAKERS, TEXTS, TIMES, as_list, read_messages, take_turns
 
-HEADER_NAMES = frozenset({"context", "chosen", *LISTS, *SPEAKERS, *TEXTS, *chain(*pairs.NAMES)})
+HEADER_NAMES = frozenset({"context", "chosen", *LISTS, *SPEAKERS, *TEXTS, *LABEL_NAMES, *chain(*pairs.NAMES)})
 TURN = "one turn a row"
 
 _PERSONAS = ("personality", "persona", "system", "systemprompt", "systeminstruction")
 _BODIES = ("text", "body", "content")
 _GROUP = re.compile(r"(dialog(ue)?|conv(ersation)?|chat|thread|episode|scene)(id|no\.?|number)?")
 _MOST_LEVELS = 6  # of records within records
-_REMEDY = "To train on it, pass prompt= and response=, with its name in braces in one of them"
+_TOOLS = ("tools", "functions")
+
+
+class Setting(NamedTuple):
+    """What holds for all the dialogues of a record."""
+
+    persona: tuple[str, ...]
+    tools: tuple[dict[str, Any], ...]
+
+    def apply(self, dialogue: Dialogue) -> Dialogue:
+        if not self.persona and not self.tools:
+            return dialogue
+        return replace(dialogue, persona=(*self.persona, *dialogue.persona), tools=self.tools)
 
 
 def shape(record: Any) -> str | None:
@@ -47,22 +59,31 @@ def shape(record: Any) -> str | None:
 
 
 def inner_records(record: Any, levels: int = _MOST_LEVELS) -> list[dict[str, Any]]:
-    """Return the dialogues within a record that is none itself. Each gets the plain fields of those around it."""
+    """Return the dialogues within a record that is none itself. Each gets the other fields of those around it."""
     if not is_mapping(record) or not levels:
         return []
     found: list[dict[str, Any]] = []
-    for value in record.values():
-        members = as_list(value)
-        if trees.is_tree(value):
-            found.append({"messages": [{"id": key, **Row(node).rest} for key, node in value.items()]})
-        elif members and _is_turn(members[0]):
-            found.append({"messages": members})
-        else:
-            for member in filter(is_mapping, members):
-                found += inner_records(member, levels - 1) if shape(member) in (None, TURN) else [dict(member)]
-    # Above questions, a text is the passage that they ask about.
-    outer = {"passage" if plain(key) in _BODIES else key: value for key, value in record.items() if is_scalar(value)}
+    outer = {}
+    for key, value in record.items():
+        inner = [] if plain(key) in (*_PERSONAS, *_TOOLS) else _records_in(value, levels)
+        found += inner
+        if not inner:
+            is_passage = plain(key) in _BODIES and is_scalar(value)  # above questions, a text is what they ask about
+            outer["passage" if is_passage else key] = value
     return [outer | inner for inner in found]
+
+
+def _records_in(value: Any, levels: int) -> list[dict[str, Any]]:
+    """Return the dialogues that one field holds."""
+    members = as_list(value)
+    if trees.is_tree(value):
+        return [{"messages": [{"id": key, **Row(node).rest} for key, node in value.items()]}]
+    if members and _is_turn(members[0]):
+        return [{"messages": members}]
+    found: list[dict[str, Any]] = []
+    for member in filter(is_mapping, members):
+        found += inner_records(member, levels - 1) if shape(member) in (None, TURN) else [dict(member)]
+    return found
 
 
 def from_records(records: Iterable[Any], reader: Reader) -> Iterator[Dialogue]:
@@ -75,43 +96,14 @@ def from_records(records: Iterable[Any], reader: Reader) -> Iterator[Dialogue]:
             continue
         for _, record in group:
             row = Row({"turns": record} if is_list(record) else record)
-            has_plain_prompt = kind == "pairs" and is_scalar(row[pairs.keys_of(row)[0]])
-            conversations = _READERS[kind](row, reader)
-            yield from _dialogues(conversations, row, reader, _REMEDY if has_plain_prompt else "")
+            if _take_verdict(row, kind):
+                yield from _dialogues(kind, row, reader)
+            else:
+                reader.notes.add("skipped {} that it marks as unwanted", "record")
 
 
-def from_columns(
-    records: Iterable[Any], prompt: str | int | None, response: str | int, reader: Reader
-) -> Iterator[Dialogue]:
-    """Read the columns that the user named. Without a `prompt`, that is found as usual."""
-    mappings = (dict(enumerate(each)) if is_list(each) else Row(each).rest for each in _numbered(records, reader))
-    rows = columns.unnested(mappings, columns.named_in(prompt, response), reader.notes)
-    sample = list(islice(rows, columns.SAMPLE_ROWS))
-    template_of = cache(lambda wanted: Template(wanted, list(map(pairs.columns, sample)), reader.notes.place))
-    reader.formats["pairs"] = None
-
-    def take(wanted: str | int, row: Row, cells: dict[str, Any], used: set[str]) -> Any:
-        if isinstance(wanted, str) and not is_scalar(row.get(plain(wanted))):  # messages, or several answers
-            used.update(key for key in cells if plain(key.partition(".")[0]) == plain(wanted))
-            return pairs.take_response(row, plain(wanted), reader)
-        used.update(template_of(wanted).keys_in(cells))
-        return template_of(wanted).fill(cells, reader.where)
-
-    for record in chain(sample, rows):
-        row = Row(record)
-        cells = pairs.columns(record)
-        used: set[str] = set()
-        asked = None if prompt is None else take(prompt, row, cells, used)
-        answer = take(response, row, cells, used)
-        rest = Row({key: cell for key, cell in cells.items() if key not in used})
-        if prompt is None and not rest.key((*LISTS, *pairs.PROMPTS)):
-            raise Error(f"Cannot tell which column of {reader.notes.place} holds the prompt. Pass prompt= too.")
-        before = pairs.take_any_prompt(rest, reader) if prompt is None else pairs.said_by("user", asked, reader)
-        has_plain_prompt = len(before) == 1 and before[0].speaker == "user" and not before[0].has_role
-        yield from _dialogues(pairs.exchange(before, answer, reader), rest, reader, _REMEDY if has_plain_prompt else "")
-
-
-def _numbered(records: Iterable[Any], reader: Reader) -> Iterator[Any]:
+def numbered(records: Iterable[Any], reader: Reader) -> Iterator[Any]:
+    """Yield the records, and tell the reader which one it is at."""
     for number, record in enumerate(records, 1):
         reader.where = f"Record {number:,} of {reader.notes.place}"
         yield record
@@ -120,7 +112,7 @@ def _numbered(records: Iterable[Any], reader: Reader) -> Iterator[Any]:
 def _shaped(records: Iterable[Any], reader: Reader) -> Iterator[tuple[str, Any]]:
     """Yield each record with its shape, and in place of a nested record those within it."""
     found_any = False
-    for record in _numbered(records, reader):
+    for record in numbered(map(with_messages, records), reader):
         kind = shape(record)
         may_nest = kind is None or (kind == TURN and not Row(record).key(TEXTS))
         inner = inner_records(record) if may_nest else []
@@ -151,42 +143,57 @@ def _skip_or_refuse(record: Any, follows_dialogues: bool, reader: Reader) -> Non
         )
 
 
-def _dialogues(conversations: Iterable[list[Message]], row: Row, reader: Reader, remedy: str) -> Iterator[Dialogue]:
-    """Make a record's dialogues, with the fields that any record may have: marks, a persona, tools and reasoning."""
-    if messages.is_unwanted(row):
-        reader.notes.add("skipped {} that it marks as unwanted", "record")
-        return
-    if str(row.get("label")) == "0":
-        reader.notes.add("learns {} with the label 0", "record", detail=". To leave one out, make its label false")
+def _take_verdict(row: Row, kind: str) -> bool:
+    """Return False for an unpaired preference whose `label` is false. In any other record, a label is only data."""
+    label = plain(str(row.get("label")))
+    verdict = {"true": True, "false": False}.get(label)
+    if kind == "pairs" and pairs.keys_of(row) == ("prompt", "completion"):  # trl's, in which 0 is false
+        verdict = {1.0: True, 0.0: False}.get(as_number(label, -1), verdict)
+    elif kind != "messages":
+        return True
+    if verdict is not None:
+        row.take("label")
+    return verdict is not False
+
+
+def _dialogues(kind: str, row: Row, reader: Reader) -> Iterator[Dialogue]:
+    """Make a record's dialogues, with the fields that any record may have: a persona, tools and reasoning."""
+    conversations = list(_READERS[kind](row, reader))
     for key in filter(REJECTED.fullmatch, row):
         reader.notes.add("does not learn {}", "rejected answer", has_content(row.take(key)))
-    instructions = read_messages(as_list(row.take(*_PERSONAS)), reader, ["system"])
-    persona = [message.text for message in instructions if message.text]
-    tools = _take_tools(row)
+    setting = take_setting(row, reader)
     thought = messages.take_reasoning(row, reader)
     for conversation in conversations:
         for dialogue in make_dialogue(conversation, reader):
-            if thought:
-                dialogue = replace(dialogue, reasoning={dialogue.replies[-1]: thought, **dialogue.reasoning})
-            if persona or tools:
-                dialogue = replace(dialogue, persona=(*persona, *dialogue.persona), tools=tools)
-            yield dialogue
-    leave_out([row.rest], reader.notes, remedy)
+            yield setting.apply(_with_reasoning(dialogue, thought) if thought else dialogue)
+    if row.rest:
+        leave_out([row.rest], reader.notes, pairs.pair_remedy(row) if kind == "pairs" else "")
+
+
+def _with_reasoning(dialogue: Dialogue, thought: str) -> Dialogue:
+    """Give a record's reasoning to its last reply."""
+    return replace(dialogue, reasoning={dialogue.replies[-1]: thought, **dialogue.reasoning})
+
+
+def take_setting(row: Row, reader: Reader) -> Setting:
+    instructions = read_messages(as_list(row.take(*_PERSONAS)), reader, ["system"])
+    return Setting(tuple(message.text for message in instructions if message.text), _take_tools(row))
 
 
 def _take_tools(row: Row) -> tuple[dict[str, Any], ...]:
-    key = row.key(("tools", "functions"))
-    schemas = key and messages.as_json(messages.unpacked(row[key]))
+    key = row.key(_TOOLS)
+    schemas = key and messages.as_json(unpacked(row[key]))
     if not isinstance(schemas, list) or not all(isinstance(schema, dict) for schema in schemas):
         return ()
     row.take(key)
+    schemas = [one for schema in schemas for one in Row(schema).get("functiondeclarations", [schema])]  # Gemini's
     return tuple(each if "function" in each else {"type": "function", "function": each} for each in schemas)
 
 
 def _read_turns(row: Row, reader: Reader) -> Iterator[list[Message]]:
     """Read a record's list of turns or messages."""
     turns = take_turns(row) or []
-    paths = trees.paths(turns, row.get(row.key_like(trees.CURRENT)), reader.notes)
+    paths = trees.paths(turns, row.take(row.key_like(trees.CURRENT)), reader.notes)
     for path in paths or [turns]:
         yield from exports.conversations(read_messages(path, reader), reader.notes, in_order=bool(paths))
 
@@ -194,15 +201,16 @@ def _read_turns(row: Row, reader: Reader) -> Iterator[list[Message]]:
 def _read_turn_rows(records: list[Any], reader: Reader) -> Iterator[list[Message]]:
     """Read rows of one turn each. A conversation lasts until its id changes, and a thread is one of its own."""
 
-    def conversation_id(record: Any) -> list[Any]:
-        row = Row(record)
-        return [value for key, value in row.items() if _GROUP.fullmatch(key) and key != row.key(TEXTS)]
+    def take_conversation_id(row: Row) -> list[Any]:
+        return [row.take(key) for key in row if _GROUP.fullmatch(key) and key != row.key(TEXTS)]
 
     paths = trees.paths(records, None, reader.notes)
-    for rows in paths or (rows for _, rows in groupby(records, conversation_id)):
+    for rows in paths or (rows for _, rows in groupby(records, lambda record: take_conversation_id(Row(record)))):
         threads: dict[str, list[Message]] = defaultdict(list)
         for record in rows:
-            threads[str(record.get("thread_ts"))] += read_messages([record], reader)
+            row = Row(record)
+            take_conversation_id(row)
+            threads[str(record.get("thread_ts"))] += read_messages([row.rest], reader)
         for thread in filter(None, threads.values()):
             yield from exports.conversations(thread, reader.notes, in_order=bool(paths))
 

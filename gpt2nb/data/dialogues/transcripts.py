@@ -11,6 +11,7 @@ from ..read.columns import HEADER_NAMES, plain
 from ..read.decoding import NotData
 from ..turns import ROLES, Message, Reader, has_roles
 from . import exports
+from .app_lines import EDIT_MARK, PLACEHOLDER, POLL
 from .times import HALF_DAY
 
 FIRST_LINES = 500
@@ -36,16 +37,6 @@ _STAMPED = re.compile(
     rf"\W{{0,4}}?(?P<time>{_STAMP})(?:(?: {_WORD}){{1,3}}(?= - ))?[])]?[-–—:|,\s]*"
     rf"(?:(?:<(?P<nick>[^<>\s]+)>|(?P<name>{_SENDER}) ?(?::(?=\s|$)|：|\t))(?P<text>.*))?"
 )
-# What an app writes in a person's name. Some put U+200E before it.
-_ATTACHED = "file attached|Datei angehängt|archivo adjunto|fichier joint|arquivo anexado|file allegato"
-_PLACEHOLDER = re.compile(
-    rf"\u200e.*|.*\u200e<[^<>]+>|<[^<>]+>|\w+( card)? omitted|(?P<file>.+) \((?:{_ATTACHED})\)|null"
-    r"|(This message was deleted|You deleted this message|Waiting for this message)\.?"
-    r"|(?i:(missed|silenced) (group )?(voice |video )?call|(group )?(voice|video) call)"
-    r"([.,] .*(call back|answer|\d.*))?"
-    r"|(?i:live location shared|location: (https?://\S+|[-\d., ]+))|\w+: https?://maps\.\S+\?q=[-\d.,]+"
-)
-_POLL = re.compile(r"\W?[^\W\d_]+:\n(.*\n)+\W?[^\W\d_]+: .*\(\D*\d+\D*\)\s*")  # down to "OPTION: Soup (1 vote)"
 _LOG_LEVEL = re.compile(r"\W*(debug|info|notice|warn|error|critical|fatal)")
 
 
@@ -114,15 +105,15 @@ def _exported_turn(lines: Sequence[str], reader: Reader) -> list[Message]:
     name = stamped["name"] or stamped["nick"]
     first = (stamped["text"] or "").strip()
     rest = [line.rstrip() for line in lines[1:] if not _RULE.fullmatch(line)]
-    if not name or (first.isupper() and _POLL.fullmatch("\n".join([first, *rest]))):
+    if not name or (first.isupper() and POLL.fullmatch("\n".join([first, *rest]))):
         _skip(lines, "no person wrote", reader.notes)
         return []
-    if placeholder := _PLACEHOLDER.fullmatch(first):
+    if placeholder := PLACEHOLDER.fullmatch(EDIT_MARK.sub("", first).rstrip() or first):
         _skip(lines[:1], "no person wrote", reader.notes)
         first = ""
         if file := placeholder["file"]:  # its name may come again, in the place of a caption
             rest = [line for line in rest if line.strip() not in (file, file.rpartition(".")[0] or file)]
-    text = "\n".join([first, *rest]).strip().removesuffix("<This message was edited>").rstrip("\u200e")
+    text = EDIT_MARK.sub("", "\n".join([first, *rest]).strip()).rstrip("\u200e")
     message = Message(name.strip(" ~\u202a\u202c\u202f"), reader.text(text), stamped["time"])
     return [message] if message.text else []
 

@@ -1,6 +1,5 @@
 """Messages that name their parent form a tree, of which a dialogue follows one path."""
 
-import math
 import re
 from collections import defaultdict
 from collections.abc import Sequence
@@ -9,8 +8,9 @@ from itertools import islice
 from typing import Any
 
 from ..notes import Notes
-from ..read.columns import Row, as_number, is_list, is_mapping, plain
-from .messages import TEXTS, is_unwanted
+from ..read.columns import Row, is_list, is_mapping, plain
+from .answers import rating
+from .messages import TEXTS
 
 # The names of fields, in plain form.
 _NODE = r"(message|msg|node|leaf|turn|comment|post)*(id|uuid|key|ref)?"
@@ -56,13 +56,6 @@ def paths(messages: Sequence[Any], current: Any, notes: Notes) -> list[list[Any]
     notes.add("followed one path through each tree, and left out {}", "rival message", len(rows) - sum(map(len, found)))
     # A root may be an empty envelope.
     return [[rows[node].rest for node in path if rows[node].get("message", "") is not None] for path in found]
-
-
-def rating(row: Row) -> tuple[bool, float, float]:
-    """Return what the file says of one of several rival replies. Higher is better."""
-    rank = as_number(row.get("rank"), math.inf)
-    score = as_number(row.get(row.key(("score", "rating", "votes", "upvotes"))), -math.inf)
-    return not is_unwanted(row), -rank, score
 
 
 @lru_cache(1024)

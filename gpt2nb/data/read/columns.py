@@ -1,5 +1,6 @@
 """Picking the text from a row: among the columns of a table, or the keys of a JSON record."""
 
+import json
 import os
 import re
 import unicodedata
@@ -16,12 +17,13 @@ TEXT_NAMES = {"text", "texts", "fulltext", "content", "contents", "body", "docum
 TEXT_NAMES |= {"tweet", "tweets", "poem", "poems", "lyrics", "message", "review", "comment", "quote", "story", "joke"}
 HEADER_NAMES = TEXT_NAMES | {"title", "titles", "headline", "headlines", "name", "names", "description", "id"}
 SAMPLE_ROWS = 200  # so many tell which columns there are
+MOST_LEVELS = 4  # of objects within a record whose keys count as columns
 REJECTED = re.compile(r"(response|answer)?(rejected|(non|dis|un)preferred)(response|answer|output|reply|completion)?")
 
 _PROSE_WORDS = 3  # in an average cell of a column that may be the text
 _TITLE_WORDS = 8  # a longer text is more than the title of the records beside it
 _WORD = re.compile(r"(?<!\S)(?!\w+://)[^\w\s]*[^\W\d_]|[\u3040-\u9fff]{2}")
-_NO_PROSE = re.compile(r"[!-~]*|[ -@]*")  # one word, or no letter: a quick way past ids, labels and dates
+_ROW_NUMBER = re.compile(r"id|idx|index|unnamed:?0|indexlevel0")  # the last two are pandas' index
 _PLACEHOLDER = re.compile(r"\{\{|\}\}|\{([^{}]+)\}")
 
 
@@ -47,6 +49,10 @@ class Row(dict[str, Any]):
                 return key
         return ""
 
+    def name(self, key: str) -> str:
+        """Return a key as the record spells it."""
+        return str(self._names[key])
+
     def key_like(self, pattern: re.Pattern[str]) -> str:
         return next(filter(pattern.fullmatch, self), "")
 
@@ -67,26 +73,35 @@ def _plain_names(names: tuple[Any, ...]) -> dict[str, Any]:
 class Template:
     """What to take from each row: a column, by name or position, or a text such as "{title}: {body}"."""
 
-    def __init__(self, wanted: str | int, sample: Sequence[Mapping[str, Any]], place: str) -> None:
+    def __init__(
+        self, wanted: str | int, sample: Sequence[Mapping[str, Any]], place: str, positions: Sequence[str] = ()
+    ) -> None:
+        """Find the columns in the `sample`. A position counts among the `positions`, or else among them all."""
         columns = list(dict.fromkeys(key for row in sample for key in row))
         self.text = str(wanted) if placeholders(wanted) and wanted not in columns else None
         names = placeholders(wanted) if self.text else [str(wanted)]
-        self.columns = {name: _column(columns, name, place) for name in names}
+        self.columns = {name: _column(columns, positions or columns, name, place) for name in names}
         self.column = None if self.text else self.columns[str(wanted)]
+
+    def as_text(self) -> str:
+        """Return the template that would take the same."""
+        return self.text or f"{{{self.column}}}"
 
     def keys_in(self, row: Mapping[str, Any]) -> set[str]:
         """Return the keys of a row that `fill` uses."""
         return {_key(row, column) for column in self.columns.values()}
 
     def fill(self, row: Mapping[str, Any], where: str) -> Any:
-        """Return the cell, or the text with its cells filled in. A list of strings is joined as lines."""
+        """Return the cell, or the text with its cells filled in. A list of strings is lines, and other data is JSON."""
         cells = {}
         for name, column in self.columns.items():
             cell: Any = row.get(_key(row, column))
             cells[name] = "\n".join(cell) if _is_lines(cell) else cell
         if self.text is None:
             return cells.popitem()[1]
-        texts = {name: trimmed(as_text(cell, where)) for name, cell in cells.items()}
+        texts = {}
+        for name, cell in cells.items():
+            texts[name] = trimmed(as_text(cell, where)) if is_scalar(cell) else json_text(cell)
         filled = _PLACEHOLDER.sub(lambda found: texts[found[1]] if found[1] else found[0][0], self.text)
         return filled if any(texts.values()) else ""
 
@@ -102,17 +117,33 @@ def named_in(*options: str | int | None) -> list[str]:
 
 
 def leave_out(rows: Sequence[Mapping[Any, Any]], notes: Notes, remedy: str = "", used: Container[Any] = ()) -> None:
-    """Report the fields that hold prose and were not `used`. The `remedy` is offered for what a template can take."""
+    """Report each field that holds something and was not `used`, with the `remedy` that would use it."""
     for key in dict.fromkeys(chain.from_iterable(rows)):
-        if key in used or key in notes.left_out:
+        if key in used or str(key) in notes.left_out:
             continue
-        values = [row.get(key, "") for row in rows]
-        if _NO_PROSE.fullmatch("".join(map(str, values))):
+        values = [row.get(key) for row in rows]
+        if _are_ids(key, values):
             continue
-        for value in values:
+        for value in filter(has_content, values):
             for name, cell in flattened({key: value}).items():
-                if name not in notes.left_out and has_prose(cell):
-                    notes.left_out[name] = notes.place, remedy if is_cell(cell) else ""
+                is_empty = not has_content(cell) or (is_mapping(cell) and not cell)
+                if not is_empty and not _are_ids(name, [cell]):
+                    notes.left_out.setdefault(name, (notes.place, remedy))
+
+
+def _are_ids(column: object, cells: list[Any]) -> bool:
+    return numbers_rows(column) and " " not in "".join(map(str, cells))
+
+
+@lru_cache(1024)
+def numbers_rows(column: object) -> bool:
+    """Return True for a column such as "id", which only tells the rows apart."""
+    return bool(_ROW_NUMBER.fullmatch(_innermost(str(column))))
+
+
+def has_few_values(cells: Sequence[str]) -> bool:
+    """Return True if the cells differ, but each value comes twice or more on average, as labels do."""
+    return 1 < len(set(cells)) <= len(cells) / 2
 
 
 def has_prose(value: Any) -> bool:
@@ -129,15 +160,18 @@ def _contents(value: Any) -> list[Any]:
     return found
 
 
-def unnested(records: Iterable[Any], names: Sequence[str], notes: Notes) -> Iterator[Any]:
-    """Return the records. Those that lack the `names`, or any text, give way to records within them."""
+def unnested(records: Iterable[Any], options: Sequence[str | int | None], notes: Notes) -> Iterator[Any]:
+    """Return the records. Those that lack the columns in `options`, or any text, give way to records within them."""
     records = iter(records)
+    names = named_in(*options)
+    if not names and any(option is not None for option in options):  # every record has positions
+        return records
     sample = list(islice(records, SAMPLE_ROWS))
     key = _inner_key([flattened(record) for record in sample if is_mapping(record)], names)
     if key is None:
         return chain(sample, records)
     notes.add(f"read the records inside {key!r}")
-    return unnested((each for record in chain(sample, records) for each in _within(record, key)), names, notes)
+    return unnested((each for record in chain(sample, records) for each in _within(record, key)), options, notes)
 
 
 def _inner_key(rows: Sequence[Mapping[str, Any]], names: Sequence[str]) -> str | None:
@@ -169,7 +203,7 @@ def _within(record: Any, key: str) -> list[Any]:
 
 
 def is_cell(value: Any) -> bool:
-    """Return True if a template can take this value."""
+    """Return True if `column=` can take this value."""
     return isinstance(value, str | Number) or _is_lines(value)
 
 
@@ -201,7 +235,7 @@ def _innermost(column: str) -> str:
     return plain(column.rpartition(".")[2])
 
 
-def flattened(row: Mapping[Any, Any], levels: int = 4) -> dict[str, Any]:
+def flattened(row: Mapping[Any, Any], levels: int = MOST_LEVELS) -> dict[str, Any]:
     """Return a record with the keys of inner objects brought up, as in "tweet.full_text"."""
     flat: dict[str, Any] = {}
     for key, value in row.items():
@@ -227,6 +261,21 @@ def as_text(value: Any, where: str) -> str:
     else:
         remedy = "Pass strings, or rows with a text column; for conversations, use read_dialogues."
     raise Error(f"{where} is of type {type(value).__name__}, not text. {remedy}")
+
+
+def json_text(value: Any) -> str:
+    """Return a list or an object, whole, as one line of JSON."""
+    return json.dumps(_as_data(value), ensure_ascii=False, default=str)
+
+
+def _as_data(value: Any) -> Any:
+    if is_mapping(value):
+        return {str(key): _as_data(inner) for key, inner in value.items()}
+    if is_list(value):
+        return [_as_data(inner) for inner in value]
+    if isinstance(value, Numeral):
+        return json.loads(value)
+    return value.tolist() if hasattr(value, "tolist") else value  # numpy's numbers
 
 
 def as_number(value: Any, default: float) -> float:
@@ -271,18 +320,18 @@ def text_column(rows: Sequence[Mapping[str, Any]], notes: Notes) -> str | None:
 
 def _key(row: Mapping[str, Any], column: str) -> str:
     """Return a column's key as this row spells it."""
-    return column if column in row else next(iter(matching(list(row), column)), column)
+    return column if column in row else next((key for key in row if plain(key) == plain(column)), column)
 
 
 def _is_lines(value: Any) -> bool:
     return is_list(value) and all(isinstance(line, str) for line in value)
 
 
-def _column(columns: Sequence[str], wanted: str, place: str) -> str:
+def _column(columns: Sequence[str], positions: Sequence[str], wanted: str, place: str) -> str:
     if matches := matching(columns, wanted):
         return matches[0]
-    if re.fullmatch(r"-?\d+", wanted) and -len(columns) <= int(wanted) < len(columns):
-        return columns[int(wanted)]
+    if re.fullmatch(r"-?\d+", wanted) and -len(positions) <= int(wanted) < len(positions):
+        return positions[int(wanted)]
     raise Error(f"{place} has no column {wanted!r}.{did_you_mean(wanted, columns)} Its columns are {listed(columns)}.")
 
 

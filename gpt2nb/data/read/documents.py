@@ -9,14 +9,11 @@ from typing import Any
 from ...errors import Error
 from ..notes import Notes, listed
 from . import columns, decoding
-from .columns import Row, Template, as_number, as_text, flattened, is_mapping, plain, trimmed
+from .columns import Template, as_text, flattened, is_mapping, plain, trimmed
 from .decoding import END, cleaned, utf8
 from .formats import Part, Wanted, parts
 from .sources import Source
 from .tables import Headings
-
-_WEIGHTS = ("weight", "sampleweight", "lossweight")
-_REMEDY = "To train on it, pass template=, with its name in braces"
 
 
 @dataclass
@@ -62,29 +59,24 @@ class DocumentReader:
     def _is_record(self, value: Mapping[Any, Any]) -> bool:
         """Tell a lone record from a wrapper such as {"message": "OK", "data": [...]}."""
         flat = flattened(value)
-        for name in columns.named_in(self.wanted):
-            if keys := columns.matching(list(flat), name):
-                return isinstance(flat[keys[0]], str)
         texts = [text for key, text in flat.items() if plain(key) in columns.TEXT_NAMES and isinstance(text, str)]
         is_wordy = any(text.count(" ") > 1 for text in texts)
         return is_wordy or isinstance(flat.get("text"), str) or "messages" in flat or "utterances" in flat
 
     def _texts(self, items: Iterable[Any], notes: Notes) -> Iterator[str]:
-        """Yield the text of each record that has some and is not given a weight of 0."""
-        items = columns.unnested(items, columns.named_in(self.wanted), notes)
+        """Yield the text of each record that has some."""
+        items = columns.unnested(items, [self.wanted], notes)
         template = None
         done = 0
         while batch := list(islice(items, columns.SAMPLE_ROWS)):
             template = template or self._template(batch, notes)
             column = template.column if template else None
-            if all(type(item) is dict and type(item.get(column)) is str for item in batch):  # the usual, fast case
-                columns.leave_out(batch, notes, _REMEDY, used=[column])
+            is_plain = all(type(item) is dict and type(item.get(column)) is str for item in batch)
+            if template and is_plain:  # the usual, fast case
+                columns.leave_out(batch, notes, _remedy(template), used=[column])
                 texts = [trimmed(cleaned(item[column], notes)) for item in batch]
             else:
                 texts = [self._text(item, template, number, notes) for number, item in enumerate(batch, done + 1)]
-            if weight := Row(batch[0]).key(_WEIGHTS):
-                texts = [text for text, item in zip(texts, batch) if as_number(Row(item).get(weight), 1) != 0]
-                notes.add("skipped {} with a weight of 0", "record", len(batch) - len(texts))
             filled = list(filter(str.strip, texts))
             notes.add("skipped {} without text", "record", len(texts) - len(filled))
             yield from filled
@@ -117,8 +109,15 @@ class DocumentReader:
         if template and is_mapping(item) and item:
             row = flattened(item)
             item = template.fill(row, where)
-            columns.leave_out([row], notes, _REMEDY, used=template.keys_in(row))
+            columns.leave_out([row], notes, _remedy(template), used=template.keys_in(row))
         return trimmed(cleaned(as_text(item, where), notes))
+
+
+def _remedy(template: Template) -> str:
+    """Return the calls that would use a field that is left out: in the text, or as the answer to it."""
+    text = template.as_text()
+    longer = text + "\n{}"
+    return f"To use one, pass template={longer!r}, or call read_dialogues with prompt={text!r}, response='{{}}'"
 
 
 def _split(pieces: Iterable[str], separator: str, notes: Notes) -> Iterator[str]:

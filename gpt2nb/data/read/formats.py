@@ -10,8 +10,9 @@ from ...display import MiB, shortened
 from ...errors import Error
 from ..notes import Notes
 from . import decoding
+from .columns import named_in
 from .decoding import File, NotData
-from .json_records import is_json, json_values, records_inside
+from .json_records import is_json, json_values, named_records, records_inside
 from .sources import Source, suffix
 from .tables import Headings, table_rows
 
@@ -113,10 +114,14 @@ def _records(values: Iterable[Any], wanted: Wanted, notes: Notes) -> Iterator[An
     """Yield the values or, if they are one mapping that is no record, the records inside that."""
     values = iter(values)
     start = list(islice(values, 2))
-    if len(start) == 1 and isinstance(start[0], Mapping) and not wanted.is_record(start[0]):
-        yield from records_inside(start[0], notes)
-    else:
+    if len(start) != 1 or not isinstance(start[0], Mapping):
         yield from chain(start, values)
+    elif (records := named_records(start[0], named_in(*wanted.headings.asked), notes)) is not None:
+        yield from records
+    elif wanted.is_record(start[0]):
+        yield start[0]
+    else:
+        yield from records_inside(start[0], notes)
 
 
 def _subtitles(pieces: Iterator[str], notes: Notes) -> list[str]:

@@ -2,14 +2,14 @@
 
 import json
 import re
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 from ...display import MiB
 from ...errors import Error
 from ..notes import Notes, listed
 from . import decoding
-from .columns import Numeral, is_mapping
+from .columns import Numeral, Row, flattened, is_list, is_mapping, is_scalar, leave_out, matching
 from .decoding import NotData, too_long
 
 VALUE_LIMIT = 256 * MiB  # characters in one value, such as {"train": [...]}, which is parsed in one go
@@ -96,6 +96,25 @@ def _take(pieces: Iterator[str], count: int) -> str:
 def _past_filler(text: str, at: int) -> int:
     filler = _FILLER.match(text, at)
     return filler.end() if filler else at
+
+
+def named_records(value: Mapping[Any, Any], names: Sequence[str], notes: Notes) -> Iterable[Any] | None:
+    """Return the records of a lone object, going by the named columns alone, or None if they do not tell."""
+    flat = flattened(value)
+    found = [[flat[key] for key in matching(list(flat), name)] for name in names]
+    if any(is_scalar(cells[0]) for cells in found if cells):
+        return [value]
+    outermost = [key for key in value if isinstance(key, str)]
+    keys = [key for name in names for key in matching(outermost, name)[:1]]
+    if not names or len(keys) < len(names) or not all(is_list(value[key]) for key in keys):
+        return None
+    lengths = {len(value[key]) for key in keys}
+    has_messages = any(Row(cell).key(("role", "from")) for key in keys for cell in value[key][:1])
+    if has_messages or len(lengths) > 1:
+        return [value]
+    table = {key: column for key, column in value.items() if is_list(column) and len(column) in lengths}
+    leave_out([value], notes, used=table)
+    return (dict(zip(table, row)) for row in zip(*table.values()))
 
 
 def records_inside(wrapper: Mapping[Any, Any], notes: Notes) -> Iterable[Any]:

@@ -11,7 +11,7 @@ from ...display import shortened
 from ...errors import Error
 from ..notes import Notes, listed
 from . import decoding
-from .columns import named_in, plain
+from .columns import has_few_values, named_in, plain
 
 _DELIMITERS = "\t;,|"
 _WHOLE_LINE = "\udfff"  # the delimiter of a table with one column: decoded text cannot hold it
@@ -57,6 +57,7 @@ class _Layout:
     is_named: bool = False  # the header has a known name
     fit: float = 0.0  # the share of rows with as many cells as there are columns
     names: int = 0
+    asked: int = 0  # the names that the user gave, which its header has
 
 
 def table_rows(head: str, pieces: Iterable[str], headings: Headings, notes: Notes) -> Iterator[dict[str, str]]:
@@ -80,12 +81,15 @@ def table_rows(head: str, pieces: Iterable[str], headings: Headings, notes: Note
     else:
         first = shortened(next(islice(filter(str.strip, sample), layout.titles, None), ""))
         notes.add("found no header, so every row is data", detail=f". If {first!r} is one, name a column of it")
+    is_aligned = any(layout.delimiter + " " in line for line in list(filter(str.strip, sample))[: layout.titles + 1])
     for line, cells, source in rows:
         if cells == header and len(keys) > 1:
             notes.add("skipped {}", "repeated header")
             continue
         if len(cells) != len(keys):
             cells = _fitted(cells, source, len(keys), layout, line, notes)
+        elif not is_aligned and layout.delimiter + "  " in source[0]:
+            cells = _indented(cells, source, layout.delimiter)
         yield dict(zip(keys, cells))
 
 
@@ -102,7 +106,11 @@ def _best_layout(sample: list[str], delimiters: str, headings: Headings) -> _Lay
             layout = _layout(delimiter, rows[:start], rows[start:], headings)
             if layout and (not is_prose or (start == 0 and layout.is_named)):
                 layouts.append(layout)
-    return max(layouts, key=lambda layout: (layout.is_named, layout.fit, layout.has_header, layout.names))
+    return max(layouts, key=_merit)
+
+
+def _merit(layout: _Layout) -> tuple[float, ...]:
+    return layout.asked, layout.is_named, layout.fit, layout.has_header, layout.names
 
 
 def _layout(delimiter: str, titles: list[list[str]], rows: list[list[str]], headings: Headings) -> _Layout | None:
@@ -112,11 +120,12 @@ def _layout(delimiter: str, titles: list[list[str]], rows: list[list[str]], head
     has_header = _is_header(rows, headings)
     is_named = has_header and any(map(headings.has, names))
     is_sure = any(map(headings.is_decisive, names))
+    asked = len({plain(name) for name in names if headings.names(name)})
     if titles and not is_sure and (len(rows) == 1 or (len(names) == 1 and not is_named)):
         return None
     if delimiter == _WHOLE_LINE:  # any line can be a row here, so only a telling name is a header
         if is_sure or (not titles and (is_named or names == ["0"])):
-            return _Layout(delimiter, len(titles), True, is_named=is_sure, fit=0.5)
+            return _Layout(delimiter, len(titles), True, is_named=is_sure, fit=0.5, asked=asked)
         return None
     # A title is one cell, or is narrower than the header. Above known names it can also be a label with its value.
     widest_title = max(len(names) - 1, 1) if has_header else 1
@@ -133,7 +142,7 @@ def _layout(delimiter: str, titles: list[list[str]], rows: list[list[str]], head
     spaces = [sum(row[at].count(" ") for row in whole_rows if at < len(row)) for at in range(count)]
     wordiest = max(reversed(range(count)), key=spaces.__getitem__)
     columns = max(count, min((len(_used(row)) for row in rows[1:]), default=0))
-    return _Layout(delimiter, len(titles), has_header, len(first), columns, wordiest, is_named, fit, len(names))
+    return _Layout(delimiter, len(titles), has_header, len(first), columns, wordiest, is_named, fit, len(names), asked)
 
 
 def _is_header(rows: list[list[str]], headings: Headings) -> bool:
@@ -143,12 +152,17 @@ def _is_header(rows: list[list[str]], headings: Headings) -> bool:
         return True
     if any(map(headings.has, names)):
         return not _NUMBER.fullmatch(names[0])
-    if headings.pairs and len(names) <= 2:
-        return False
+    are_words = not any(_NUMBER.fullmatch(name) or _SENTENCE.fullmatch(name) for name in names)
+    has_index = not rows[0][0] and len(rows) > 1 and all(row[0].isdigit() for row in rows[1:])  # as pandas writes one
+    if (
+        headings.pairs and len(names) <= 2 and not has_index
+    ):  # above labels, a name is the one value that never comes again
+        below = zip(rows[0], zip(*rows[1:]))
+        return are_words and any(has_few_values(cells) and name not in cells for name, cells in below)
     for name, cells in zip(rows[0], zip(*rows[1:])):
         if not _NUMBER.fullmatch(name) and all(map(_NUMBER.fullmatch, cells)):
             return True  # it is no number above numbers, so even a survey's long question beside it is a name
-    return not any(_NUMBER.fullmatch(name) or _SENTENCE.fullmatch(name) for name in names)
+    return are_words
 
 
 def _is_punctuation(delimiter: str, sample: list[str], rows: list[list[str]]) -> bool:
@@ -238,6 +252,12 @@ def _fitted(cells: list[str], source: list[str], count: int, layout: _Layout, li
     elif len(cells) < count or len(cells) > layout.width:
         notes.add("found {} with too few or too many cells", "row", detail=f"; check line {line:,}")
     return (cells + [""] * count)[:count]
+
+
+def _indented(cells: list[str], source: list[str], delimiter: str) -> list[str]:
+    """Return the cells with the spaces before them, which `to_csv` does not quote and `_reader` skips."""
+    spaced = next(csv.reader((line + "\n" for line in source), delimiter=delimiter))
+    return spaced if [cell.lstrip(" ") for cell in spaced] == [cell.lstrip(" ") for cell in cells] else cells
 
 
 def _reader(lines: Iterable[str], delimiter: str, strict: bool = True) -> Iterator[list[str]]:

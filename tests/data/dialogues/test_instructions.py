@@ -74,13 +74,13 @@ def test_an_answer_in_json_is_learned_as_it_was_typed(answer):
     assert read_dialogues([{"question": "Which trees?", "answer": answer}])[0].turns == ("Which trees?", answer)
 
 
-def test_unused_prose_is_named_however_late_or_deep_it_comes(told):
+def test_an_unused_field_is_named_however_late_or_deep_it_comes(told):
     rows = [{"question": "Why?", "answer": "So.", "id": "q-1"}] * 300
     rows += [rows[0] | {"why": "a longer reason", "extra": {"tips": ["read it twice"]}}]
-    assert "left out the text in 'why', 'extra.tips'." in told(read_dialogues, rows)[1]
-    assert "left out the text in 'why', 'extra.tips'." in told(read, rows, column="answer")[1]
+    assert "left out 'why', 'extra.tips'." in told(read_dialogues, rows)[1]
+    assert "left out 'question', 'why', 'extra.tips'." in told(read, rows, column="answer")[1]
     messages = [{"role": "user", "content": "a"}, {"role": "assistant", "content": "b", "aside": "let me see"}]
-    assert "left out the text in 'aside'." in told(read_dialogues, [{"messages": messages}])[1]
+    assert "left out 'aside'." in told(read_dialogues, [{"messages": messages}])[1]
 
 
 def test_records_with_a_finished_text_stay_text(told):
@@ -116,7 +116,9 @@ def test_prompt_and_response_take_names_positions_or_templates(save, told, promp
     ):
         found, notice = told(read_dialogues, source, prompt=prompt, response=response)
         assert list(found) == [Dialogue((asked, "Not now."))]
-        assert bool(notice) == (prompt == 1 and not isinstance(source, list))  # positions leave the header in doubt
+        is_in_doubt = prompt == 1 and not isinstance(source, list)  # positions do not vouch for a header
+        assert ("as the header" in notice) == is_in_doubt
+        assert ("left out 'topic'" in notice) == (asked == "Knock?")
 
 
 def test_positions_can_swap_a_pair(save, told):

@@ -86,9 +86,9 @@ def test_a_file_reads_the_same_however_it_was_saved(save, name, how):
         ("id,text\n" + ROWS + "id,text\n", "skipped 1 repeated header"),
         ("no,verse\n" + ROWS, "took the text from column 'verse'"),
         ("Timestamp,What did you think of the whole event?\n" + ROWS, "took the text from column 'What did"),
-        ("2024,text\n" + ROWS, ""),
+        ("2024,text\n" + ROWS, "left out '2024'"),
         ("ｉｄ,ｔｅｘｔ\n" + ROWS, ""),
-        ("text,\n" + "".join(f"{cell},7\n" for cell in CELLS), ""),
+        ("text,\n" + "".join(f"{cell},7\n" for cell in CELLS), "left out 'unnamed 1'"),
         ("My poems\n,text\n" + ROWS, "skipped 1 row above the header"),
         (",What did you think of the whole event?\n" + ROWS, "took the text from column 'What did"),
         ("My poems\n" + ROWS, "such as 'My poems'"),
@@ -175,7 +175,7 @@ def test_json_lines_can_lie_far_apart(save):
 def test_the_first_line_overrules_a_misleading_suffix(save):
     assert heard(save("lines.txt", FILES["a.jsonl"]))[0] == TEXTS
     assert heard(save("excel.txt", FILES["a.tsv"].encode("utf-16")))[0] == TEXTS
-    assert heard(save("table.txt", "no,verse\n" + ROWS), column="Verse") == (TEXTS, "")
+    assert heard(save("table.txt", "id,verse\n" + ROWS), column="Verse") == (TEXTS, "")
 
 
 def test_the_text_column_is_named_or_obvious(save):
@@ -187,7 +187,7 @@ def test_the_text_column_is_named_or_obvious(save):
     documents, notice = heard(path, column="ANSWER")
     assert (documents, notice.partition(". To")[0]) == (
         ["It is half past six."],
-        "a.csv: left out the text in 'question'",
+        "a.csv: left out 'question'",
     )
     doubt = "a.csv: took 'question', 'answer' as the header. If that row is data, put names above it and use those.\n"
     assert heard(path, column=1) == (documents, doubt + notice)
@@ -244,8 +244,10 @@ def test_iterables_are_taken_as_given_and_can_be_gone_through_again():
 
 def test_dataframes_and_their_gaps():
     pandas = pytest.importorskip("pandas")
-    frame = pandas.DataFrame({"n": range(4), "text": [*TEXTS, None], "when": pandas.Timestamp("2024-01-01")})
-    for source in frame, frame["text"], frame["text"].astype("string"), frame["text"].to_numpy():
+    frame = pandas.DataFrame({"id": range(4), "text": [*TEXTS, None], "when": pandas.Timestamp("2024-01-01")})
+    documents, notice = heard(frame)
+    assert documents == TEXTS and "left out 'when'" in notice
+    for source in frame[["id", "text"]], frame["text"], frame["text"].astype("string"), frame["text"].to_numpy():
         assert heard(source) == (TEXTS, "the data: skipped 1 record without text.")
 
 

@@ -124,7 +124,7 @@ def test_each_prose_cell_is_trained_on_or_its_column_is_named(folder, columns, n
                 continue
         trained = " ".join(found if reader is read else (" ".join(each.turns + each.persona) for each in found))
         notice = "".join(str(each.message) for each in caught)
-        named = "".join(line for line in notice.splitlines() if "left out the text in" in line)
+        named = "".join(line for line in notice.splitlines() if "left out" in line)
         headless = "found no header" in notice
         for row in rows:
             for index, (column, cell) in enumerate(row.items()):
