@@ -94,13 +94,15 @@ class Packer:
                 if is_learned and step["role"] == "assistant":
                     targets.append(_Target(len(messages), Reply(step, reasoning=self._placed(thought)), None))
                 messages.append(step)
+            if not text and index in dialogue.tool_steps:  # the dialogue ends in a call
+                continue
 
             if index == 0:
                 text = self._own_markers.without_start(text)
             is_bots = index % 2 == side
             block = ""
             if is_bots or is_learned:
-                block, text = split_reply(self._own_markers.without_end(text))
+                block, text = split_reply(self._own_markers.without_end(text), bool(self._format.thinking))
             message = {"role": "assistant" if is_bots else "user", "content": text}
             if is_learned:
                 reply = Reply(message, block, self._placed(dialogue.reasoning.get(index, "")))
@@ -193,9 +195,17 @@ def are_single_exchanges(dialogues: Iterable[Dialogue]) -> bool:
 
 
 def have_reasoning(dialogues: Iterable[Dialogue]) -> bool:
-    """Return True if any reply comes with reasoning, in its text or in a field of its own."""
-    return any(
-        index in dialogue.reasoning or reasoning_in(split_reply(dialogue.turns[index])[0])
-        for dialogue in dialogues
-        for index in dialogue.replies
-    )
+    """Return True if any reply has reasoning in a field or a whole think block, or if half of them close a block.
+
+    A closing tag alone, in the odd reply, is only something that the reply speaks of.
+    """
+    closes_a_block = []
+    for dialogue in dialogues:
+        for index in dialogue.replies:
+            text = dialogue.turns[index]
+            whole_block, _ = split_reply(text, may_be_open=False)
+            if index in dialogue.reasoning or reasoning_in(whole_block):
+                return True
+            block, _ = split_reply(text)
+            closes_a_block.append(bool(reasoning_in(block)))
+    return any(closes_a_block) and sum(closes_a_block) >= len(closes_a_block) / 2

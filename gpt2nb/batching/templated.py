@@ -40,7 +40,7 @@ def turn_format(
     today: date | None = None,
 ) -> TurnFormat:
     """Choose the model's own template, unless it was trained on our speakers or segments, or that is our format."""
-    ours = TurnFormat(tokenizer, speakers, segments)
+    ours = TurnFormat(tokenizer, speakers, segments, thinking)
     template = tokenizer.chat_template
     if template is None or ours.tells_speakers_apart:
         return ours
@@ -60,8 +60,6 @@ def template_for(turns: TurnFormat) -> str:
 @dataclass(frozen=True, kw_only=True)
 class TemplateFormat(TurnFormat):
     template: ChatTemplate
-    thinking: bool | None = None
-    """Whether the template is told to turn reasoning on or off. None leaves that to it."""
     today: date | None = None
     """For a template that writes the date."""
 

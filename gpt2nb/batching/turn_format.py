@@ -69,6 +69,8 @@ class TurnFormat:
     tokenizer: Tokenizer
     speakers: tuple[str, ...] = ()
     segments: tuple[int, ...] = ()
+    thinking: bool | None = None
+    """Whether the model is to reason, which a template is told. None leaves that to it."""
 
     turns_stand_alone: ClassVar[bool] = True
     """Whether a turn has the same tokens wherever it stands, so that a prompt or a reply can start with any."""

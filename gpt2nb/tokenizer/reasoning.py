@@ -6,15 +6,23 @@ from collections.abc import Iterable, Iterator
 OPEN = "<think>"
 CLOSE = "</think>"
 
+_BLOCK = re.compile(rf"\s*{OPEN}.*?{CLOSE}\s*", re.DOTALL)
+# After a space, or between quotation marks or brackets, the tag is a word of a sentence.
+_QUOTED = re.compile(rf"""(?<= ){CLOSE}|(?<=["'`“‘„«(\[*]){CLOSE}["'`”’“»)\]*]""")
 
-def split_reply(text: str) -> tuple[str, str]:
-    """Return the think block at the start of a reply, as it was written, and the answer after it."""
-    # A prompt may have opened the block. After a space, though, the tag is a word of a sentence.
-    has_block = text.lstrip().startswith(OPEN) or re.search(f"(?<! ){CLOSE}", text)
-    closing = re.search(rf"{CLOSE}\s*", text)
-    if not has_block or not closing:
+
+def split_reply(text: str, may_be_open: bool = True) -> tuple[str, str]:
+    """Return the think block at the start of a reply, as it was written, and the answer after it.
+
+    If the block `may_be_open` already, since a prompt opened it, then its closing tag is enough.
+    """
+    if block := _BLOCK.match(text):
+        return block[0], text[block.end() :]
+    before, tag, after = text.partition(CLOSE)
+    if not tag or not may_be_open or OPEN in before or _QUOTED.match(text, len(before)):
         return "", text
-    return text[: closing.end()], text[closing.end() :]
+    answer = after.lstrip()
+    return text[: len(text) - len(answer)], answer
 
 
 def reasoning_in(block: str) -> str:
