@@ -1,9 +1,11 @@
-"""CPU time and memory of reading CSV and JSON Lines, here and in another checkout of gpt2nb.
+"""CPU time and memory of reading each format, here and, with --against, in another checkout of gpt2nb.
 
 The two take turns, each in a fresh process with an empty cache, so that a busy machine slows both alike.
+--formats also takes xlsx, yaml, docx, html and pdf, for which --megabytes 0.3,3 is plenty.
 """
 
 import csv
+import html
 import json
 import os
 import random
@@ -11,29 +13,94 @@ import statistics
 import tempfile
 import time
 from collections.abc import Iterator
+from itertools import islice
 from pathlib import Path
 
 from common import MiB, arguments, header, in_fresh_process, manual, row
 
 HERE = str(Path(__file__).parents[1])
+COLUMNS = ["id", "date", "label", "text"]
+
+Rows = Iterator[dict[str, object]]
 
 
-def records(megabytes: int) -> Iterator[dict[str, object]]:
+def records(megabytes: float) -> Rows:
     """Seeded posts of about 150 bytes, each with an id, a date and a label beside its text."""
     words, chooser = manual().split(), random.Random(0)
-    for number in range(megabytes * 10**6 // 150):
+    for number in range(int(megabytes * 10**6) // 150):
         text = " ".join(chooser.choices(words, k=16))
         yield {"id": number, "date": f"2024-03-{number % 28 + 1:02} 09:15", "label": "news", "text": text}
 
 
-def write(path: Path, megabytes: int) -> None:
+def write_csv(path: Path, rows: Rows) -> None:
     with path.open("w", encoding="utf-8", newline="") as file:
-        if path.suffix == ".csv":
-            writer = csv.DictWriter(file, ["id", "date", "label", "text"])
-            writer.writeheader()
-            writer.writerows(records(megabytes))
-        else:
-            file.writelines(json.dumps(record) + "\n" for record in records(megabytes))
+        writer = csv.DictWriter(file, COLUMNS)
+        writer.writeheader()
+        writer.writerows(rows)
+
+
+def write_jsonl(path: Path, rows: Rows) -> None:
+    with path.open("w", encoding="utf-8", newline="") as file:
+        file.writelines(json.dumps(record) + "\n" for record in rows)
+
+
+def write_yaml(path: Path, rows: Rows) -> None:
+    import yaml
+
+    path.write_text(yaml.dump(list(rows), Dumper=yaml.CSafeDumper), "utf-8")
+
+
+def write_xlsx(path: Path, rows: Rows) -> None:
+    import openpyxl
+
+    book = openpyxl.Workbook(write_only=True)
+    sheet = book.create_sheet()
+    sheet.append(COLUMNS)
+    for record in rows:
+        sheet.append([str(cell).lstrip("=") for cell in record.values()])  # with a leading =, it is a formula
+    book.save(path)
+
+
+def write_docx(path: Path, rows: Rows) -> None:
+    import docx
+
+    document = docx.Document()
+    end = document.add_paragraph()
+    for record in rows:
+        end.insert_paragraph_before(str(record["text"]))
+    document.save(str(path))
+
+
+def write_html(path: Path, rows: Rows) -> None:
+    path.write_text("".join(f"<p>{html.escape(str(record['text']))}</p>\n" for record in rows), "utf-8")
+
+
+def write_pdf(path: Path, rows: Rows) -> None:
+    import matplotlib
+    from matplotlib.backends.backend_pdf import PdfPages
+    from matplotlib.figure import Figure
+
+    matplotlib.rcParams.update({"pdf.use14corefonts": True, "text.parse_math": False})
+    with PdfPages(path) as pages:
+        while lines := [str(record["text"]) for record in islice(rows, 50)]:
+            page = Figure()
+            page.text(0, 0, "\n".join(lines), size=4)
+            pages.savefig(page)
+
+
+WRITERS = {
+    "csv": write_csv,
+    "jsonl": write_jsonl,
+    "yaml": write_yaml,
+    "xlsx": write_xlsx,
+    "docx": write_docx,
+    "html": write_html,
+    "pdf": write_pdf,
+}
+
+
+def write(path: str, megabytes: float) -> None:
+    WRITERS[Path(path).suffix[1:]](Path(path), records(megabytes))
 
 
 def measure(path: str) -> dict[str, float]:
@@ -53,15 +120,19 @@ def measure_in(checkout: str, path: Path) -> dict[str, float]:
 
 
 if __name__ == "__main__":
-    options = arguments(__doc__, megabytes="20,200", against=HERE, repeats=5)
-    header("File", "CPU time", "Of the other's time (median)", "Peak memory")
-    for suffix in "csv", "jsonl":
-        for megabytes in map(int, options.megabytes.split(",")):
+    options = arguments(__doc__, formats="csv,jsonl", megabytes="20,200", against="", repeats=5)
+    header("Posts", "File", "CPU time", "Of the other's time (median)", "Peak memory")
+    for suffix in options.formats.split(","):
+        for megabytes in map(float, options.megabytes.split(",")):
+            ours, ratios = [], []
             with tempfile.TemporaryDirectory() as scratch:
                 path = Path(scratch, f"posts.{suffix}")
-                write(path, megabytes)
-                pairs = [(measure_in(HERE, path), measure_in(options.against, path)) for _ in range(options.repeats)]
-                name = f"{path.stat().st_size / 10**6:.0f} MB of {suffix.upper()}"
-            seconds = statistics.median(ours["seconds"] for ours, _ in pairs)
-            ratio = statistics.median(ours["seconds"] / theirs["seconds"] for ours, theirs in pairs)
-            row(name, f"{seconds:.1f} s", f"{ratio:.2f}", f"{pairs[0][0]['peak'] / MiB:.0f} MiB")
+                in_fresh_process(write, str(path), megabytes)  # a child's peak memory starts at its parent's
+                name = f"{path.stat().st_size / 10**6:.2f} MB of {suffix.upper()}"
+                for _ in range(options.repeats):
+                    ours.append(measure_in(HERE, path))
+                    if options.against:
+                        ratios.append(ours[-1]["seconds"] / measure_in(options.against, path)["seconds"])
+            seconds = statistics.median(found["seconds"] for found in ours)
+            ratio = f"{statistics.median(ratios):.2f}" if ratios else ""
+            row(f"{megabytes:g} MB", name, f"{seconds:.2f} s", ratio, f"{ours[0]['peak'] / MiB:.0f} MiB")

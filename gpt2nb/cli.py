@@ -3,6 +3,7 @@
 import argparse
 import ast
 import io
+import os
 import shutil
 import subprocess
 import sys
@@ -34,6 +35,7 @@ _SAMPLING = (
 _SWITCHES = (*SWITCHES, "thinking")
 _WORDS = ("prompt", "persona", "optimizer", "head", "device", "precision", "freeze", "quantize", "out", "encoding",
           "machine")  # fmt: skip
+_FOR_FILES = ("encoding", "sheet")
 _FOR_TEXT = ("column", "separator", "template")
 _FOR_DIALOGUES = ("response", "bot", "system")
 _MODEL = "distilgpt2"
@@ -123,16 +125,17 @@ def finetune(file: str, model: str, **settings: Any) -> None:
 def _read(file: str, settings: dict[str, Any]) -> tuple[object, object]:
     """Take the reading options out of `settings`. Return the data and the validation data, both read with them."""
     from .data.dialogues import holds_dialogues
+    from .data.loading import with_own_validation
 
     reader: Callable[..., Any] = gpt2nb.read
-    names = [*_FOR_TEXT, "encoding"]
+    names = [*_FOR_TEXT, *_FOR_FILES]
     for_text = [name for name in _FOR_TEXT if name in settings]
     for_dialogues = [name for name in _FOR_DIALOGUES if name in settings]
     if for_text and for_dialogues:
         raise Error(f"--{for_text[0]} is for text, and --{for_dialogues[0]} is for dialogues. Leave one out.")
     if for_dialogues:
         reader = gpt2nb.read_dialogues
-        names = [*_FOR_DIALOGUES, "encoding"]
+        names = [*_FOR_DIALOGUES, *_FOR_FILES]
         if "response" in settings:  # without it, --prompt is what samples start with
             names.append("prompt")
     options = {name: settings.pop(name) for name in names if name in settings}
@@ -141,10 +144,13 @@ def _read(file: str, settings: dict[str, Any]) -> tuple[object, object]:
     validation = settings.pop("validation", None)
     if not options:
         return file, validation
-    if options.keys() == {"encoding"} and (settings.get("head") == "double" or holds_dialogues(file, **options)):
+    if options.keys() <= set(_FOR_FILES) and (settings.get("head") == "double" or holds_dialogues(file, **options)):
         reader = gpt2nb.read_dialogues
-    data = reader(file, **options)
-    if isinstance(validation, str):
+    source: object = file
+    if validation is None:
+        source, validation = with_own_validation(file)
+    data = reader(source, **options)
+    if isinstance(validation, str | os.PathLike):
         validation = reader(validation, **options)
     return data, validation
 
@@ -286,6 +292,7 @@ def _parser() -> argparse.ArgumentParser:
     sub.add_argument("file")
     sub.add_argument("--model", default=_MODEL, help="a name or a folder (default: %(default)s)")
     sub.add_argument("--separator", type=_unescaped, help=r'the text between records, such as "\n" or "\n---\n"')
+    sub.add_argument("--sheet", help="the sheet of a workbook to read")
     sub.add_argument("--template", help=r'builds each record from columns, such as "{title}\n\n{lyrics}"')
     sub.add_argument("--response", help="the column or template of the replies; --prompt then is that of the prompts")
     sub.add_argument("--bot", help="the speaker whose turns are learned")

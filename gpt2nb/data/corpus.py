@@ -19,13 +19,13 @@ from .notes import Notes, Preview, announce, example_rows, learned, listed, unkn
 from .read import columns, decoding
 from .read.decoding import END
 from .read.documents import DocumentReader
-from .read.formats import FORMATS
+from .read.formats import TEXT_FORMATS
 from .read.sources import Source, find
 
 BLOCK = MiB
 IN_MEMORY = 16 * MiB  # the most bytes of documents that a corpus keeps in memory
 
-_RULES = 4  # part of a large file's name in the cache: it goes up whenever the same file would read differently
+_RULES = 5  # part of a large file's name in the cache: it goes up whenever the same file would read differently
 
 
 class Corpus(Shown):
@@ -90,14 +90,17 @@ def read(
     separator: str | None = None,
     encoding: str | None = None,
     template: str | None = None,
+    *,
+    sheet: str | None = None,
 ) -> Corpus:
     """Read a file, folder, glob, DataFrame, dataset or iterable of strings. A string is always a path or a glob.
 
     `column` names the text in a table or in JSON records, if that is not obvious, and `template` builds it from
     several: "{title}: {lyrics}". `separator` splits text into records: "\\n" for one a line, "\\n---\\n" for several
-    lines each. `encoding` overrides what is detected. Guesses and skips come as one `Notice` warning.
+    lines each. `encoding` overrides what is detected, and `sheet` names one of a workbook's sheets. Guesses and skips
+    come as one `Notice` warning.
     """
-    if isinstance(source, Corpus) and column is separator is encoding is template is None:
+    if isinstance(source, Corpus) and column is separator is encoding is template is sheet is None:
         return source
     if separator is not None and not (isinstance(separator, str) and separator):
         raise Error(f'The separator must be the text between records, such as "\\n" or "\\n---\\n", not {separator!r}.')
@@ -105,23 +108,27 @@ def read(
         raise Error(f"column takes the name or number of one column, not {column!r}. Join several with template=.")
     if template is not None and not (isinstance(template, str) and columns.placeholders(template) and column is None):
         raise Error('template takes a text with columns in braces, such as "{title}: {body}", in place of column=.')
-    corpus = read_quietly(source, template or column, separator, encoding)
+    corpus = read_quietly(source, template or column, separator, encoding, sheet)
     announce(corpus._facts["notes"] + unknown_markers(corpus._blocks(), [END_OF_TEXT], corpus.name))
     return corpus
 
 
 def read_quietly(
-    source: Any, wanted: str | int | None = None, separator: str | None = None, encoding: str | None = None
+    source: Any,
+    wanted: str | int | None = None,
+    separator: str | None = None,
+    encoding: str | None = None,
+    sheet: str | None = None,
 ) -> Corpus:
     """Read without checking the options or giving the notice. `wanted` is a column or a template."""
     notes = Notes()
-    found = find(source, FORMATS, notes)
+    found = find(source, TEXT_FORMATS, notes)
     name = source.name if isinstance(source, Corpus) else found.name or "text"
-    key = _cache_key(found, _RULES, wanted, separator, str(encoding), notes.lines()) if found.paths else ""
+    key = _cache_key(found, _RULES, wanted, separator, str(encoding), str(sheet), notes.lines()) if found.paths else ""
     if key and (entry := cache.fetch(key)):
         return Corpus(name, entry, entry.facts)
 
-    reader = DocumentReader(found, wanted, separator, encoding)
+    reader = DocumentReader(found, wanted, separator, encoding, sheet)
     digest = hashlib.sha256()
     facts: dict[str, Any] = {"documents": 0, "bytes": 0, "files": len(found.paths)}
 

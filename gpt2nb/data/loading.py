@@ -10,24 +10,36 @@ from ..errors import notice
 from ..tokenizer import Tokenizer
 from .corpus import Corpus, read_quietly
 from .dialogues import Dialogues, holds_dialogues, read_dialogues
-from .notes import announce, unknown_markers
-from .read.formats import FORMATS
-from .read.sources import has_splits
+from .notes import Notes, announce, unknown_markers
+from .read.formats import FORMATS, TEXT_FORMATS
+from .read.sources import FolderSplit, find, has_splits
 
 Data = Corpus | Dialogues
 
 
 def load_data(data: Any, validation: Any, *, dialogues: bool) -> tuple[Data, Data | float | None]:
     """Return the data, and the validation data or its share. Unless `dialogues` are needed, the data shows its kind."""
-    if validation is None and has_splits(data) and "train" in data:
-        data = dict(data)
-        if split := next((name for name in ("validation", "valid", "val", "dev") if name in data), None):
-            validation = data.pop(split)
+    if validation is None:
+        data, validation = with_own_validation(data)
     if not isinstance(data, Data):
         data = read_dialogues(data) if dialogues else _read_as_it_looks(data)
     if not isinstance(validation, float | None):
         validation = read_dialogues(validation) if isinstance(data, Dialogues) else _read(validation)
     return data, validation
+
+
+def with_own_validation(data: Any) -> tuple[Any, Any]:
+    """Return a dataset or folder, and apart from it its validation split, or None if it has none."""
+    if has_splits(data) and "train" in data:
+        data = dict(data)
+        if split := next((name for name in ("validation", "valid", "val", "dev") if name in data), None):
+            validation = data.pop(split)
+            return data, validation
+    elif isinstance(data, str | os.PathLike) and {"train", "validation"} <= set(
+        find(data, TEXT_FORMATS, Notes()).splits
+    ):
+        return FolderSplit(os.fsdecode(data), "train"), FolderSplit(os.fsdecode(data), "validation")
+    return data, None
 
 
 def _read_as_it_looks(source: Any) -> Data:

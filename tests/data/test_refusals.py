@@ -40,10 +40,11 @@ def test_bad_files_are_refused_by_name(save, name, content, message):
         read(save(name, content))
 
 
-def test_office_files_are_refused_by_name(tmp_path):
+def test_a_zip_that_is_no_document_is_refused_by_name(tmp_path):
+    pytest.importorskip("docx")
     with zipfile.ZipFile(tmp_path / "a.docx", "w") as archive:
         archive.writestr("word/document.xml", "<w/>")
-    with pytest.raises(Error, match="a.docx is a binary file, not text. Save a document"):
+    with pytest.raises(Error, match="a.docx is no Word document"):
         read(tmp_path / "a.docx")
 
 

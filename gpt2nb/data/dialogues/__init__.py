@@ -16,7 +16,7 @@ from ..copying import MIN_WORDS, Copying, find_copies
 from ..notes import Notes, Preview, announce, example_rows, learned, listed
 from ..read.columns import SAMPLE_ROWS, TEXT_NAMES, Row, flattened, is_mapping, json_text, text_column
 from ..read.decoding import END, NotData, cleaned, lines
-from ..read.formats import FORMATS, Part, Wanted, parts
+from ..read.formats import DIALOGUE_FORMATS, Part, Wanted, parts
 from ..read.sources import find
 from ..read.tables import Headings
 from ..turns import Dialogue, Reader, identity, make_dialogue
@@ -99,6 +99,8 @@ def read_dialogues(
     response: str | int | None = None,
     bot: str | None = None,
     system: str | None = None,
+    *,
+    sheet: str | None = None,
 ) -> Dialogues:
     """Read conversations or instruction records from a file, folder, zip, glob, DataFrame, dataset or list.
 
@@ -106,9 +108,9 @@ def read_dialogues(
     PersonaChat's JSON, one turn a row, chat exports, "Name: text" transcripts, or texts with their labels.
     `prompt` and `response` each take a column's name or position, or a template such as "Translate: {english}"; then
     no other column counts. `bot` names the speaker whose turns are learned. `system` is the system prompt of each
-    dialogue that has none. Guesses and skips come as one `Notice`.
+    dialogue that has none. `sheet` names one of a workbook's sheets. Guesses and skips come as one `Notice`.
     """
-    if isinstance(source, Dialogues) and all(option is None for option in (prompt, response, bot, system)):
+    if isinstance(source, Dialogues) and all(option is None for option in (prompt, response, bot, system, sheet)):
         return source
     asked = [column for column in (prompt, response) if column is not None]
     if asked and (response is None or not all(isinstance(column, str | int) for column in asked)):
@@ -117,10 +119,10 @@ def read_dialogues(
         raise Error(f"system takes the system prompt as one string, not {type(system).__name__}.")
 
     notes = Notes()
-    found = find(source, FORMATS, notes)
+    found = find(source, DIALOGUE_FORMATS, notes)
     reader = Reader(notes, None if bot is None else str(bot), exports.people_of(found, encoding))
     headings = Headings(HEADER_NAMES if prompt is None else (), asked, pairs=not asked)
-    all_parts = parts(found, Wanted(headings, _is_record, encoding), notes)
+    all_parts = parts(found, Wanted(headings, _is_record, encoding, sheet), notes)
     dialogues = _from_parts(exports.days_joined(all_parts) if reader.people else all_parts, prompt, response, reader)
     if reader.bot is not None and identity(reader.bot) not in map(identity, reader.speakers):
         known = f"Its speakers are {listed(reader.speakers)}" if reader.speakers else "It names none"
@@ -218,15 +220,16 @@ def _from_items(items: Iterator[Any], reader: Reader) -> Iterable[Dialogue]:
     return from_records([everything], reader)
 
 
-def holds_dialogues(source: Any, encoding: str | None = None) -> bool:
+def holds_dialogues(source: Any, encoding: str | None = None, sheet: str | None = None) -> bool:
     """Return True if a source starts plainly as conversations. It consumes no iterator, and raises no error."""
     is_table = hasattr(source, "columns") or hasattr(source, "column_names")
     if not is_table and not isinstance(source, os.PathLike | Sequence | Set | Mapping):
         return isinstance(source, Dialogues)
     with suppress(Error, OSError):
-        found = find(source.head(_GLANCE) if hasattr(source, "head") else source, FORMATS, Notes())
+        found = find(source.head(_GLANCE) if hasattr(source, "head") else source, DIALOGUE_FORMATS, Notes())
         in_export = bool(exports.people_of(found, encoding))
-        for part in islice(parts(found, Wanted(Headings(HEADER_NAMES), _is_record, encoding), Notes()), _GLANCE):
+        wanted = Wanted(Headings(HEADER_NAMES), _is_record, encoding, sheet)
+        for part in islice(parts(found, wanted, Notes()), _GLANCE):
             if part.text is not None:
                 return is_chat(part.head.split("\n")[:FIRST_LINES])
             if _WRAPPED.match(part.head):

@@ -155,9 +155,14 @@ def _read_message(record: Mapping[Any, Any], default_speaker: str, reader: Reade
     reader.notes.add(
         "found no speaker for {}", "turn", bool(message.text) and not speaker and default_speaker not in ROLES
     )
-    leave_out([row.rest], reader.notes, used=[key for key in row.rest if _STRUCTURE.fullmatch(plain(key))])
+    leave_out([row.rest], reader.notes, used=[key for key, value in row.rest.items() if _is_structure(key, value)])
     results = [_result(Row(result), reader) for result in parts["results"]]
     return results if results and not message.text else [*results, message]
+
+
+def _is_structure(key: object, value: Any) -> bool:
+    is_prose = isinstance(value, str) and " " in value
+    return bool(_STRUCTURE.fullmatch(plain(key))) and not is_prose
 
 
 def _is_data(content: Any) -> bool:

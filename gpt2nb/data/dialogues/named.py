@@ -68,7 +68,7 @@ def from_columns(
         setting = take_setting(Row(None) if asking else rest, reader)
         for conversation in pairs.exchanges(prompts, answers.chosen(answering.column, answer, reader), reader):
             yield from map(setting.apply, make_dialogue(conversation, reader))
-        leave_out([rest.rest], reader.notes, "" if pairs.holds_turns(asked) else remedy)
+        leave_out([rest.rest], reader.notes, remedy if is_scalar(asked) else "")
 
 
 def _as_row(record: Any) -> dict[str, Any]:

@@ -72,7 +72,7 @@ def read_pair(row: Row, reader: Reader) -> list[list[Message]]:
 def pair_remedy(row: Row) -> str:
     """Return the call that would put one more field into a pair's prompt, if a template can build that."""
     prompt_key, response_key = keys_of(row)
-    if holds_turns(row[prompt_key]):
+    if not is_scalar(row[prompt_key]):
         return ""
     fields = [f"{{{row.name(key)}}}" for key in _prompt_keys(row, prompt_key)]
     return remedy("\n\n".join(fields), row.name(response_key))
@@ -141,7 +141,7 @@ def said_by(speaker: str, value: Any, reader: Reader) -> list[Message]:
     return [Message(speaker, "" if is_missing else reader.text(json_text(value)))]
 
 
-def holds_turns(prompt: Any) -> bool:
+def _holds_turns(prompt: Any) -> bool:
     return not is_scalar(prompt) and _turns_in(prompt, of_anyone=True) is not None
 
 
@@ -165,7 +165,7 @@ def alternatives(column: str, prompt: Any, response: Any, reader: Reader) -> lis
             f"{reader.where} has {len(prompt)} prompts beside {len(prompt)} answers, which may or may not pair up. "
             "Give each answer a record of its own, with its prompt or a list of its prompts."
         )
-    if len(prompt) > 1:
+    if len(prompt) > 1 and plain(column) not in _PLURALS:
         remedy = f". If they are the lines of one, pass prompt='{{{column}}}' with response="
         reader.notes.add("made a dialogue for each of {} in lists", "prompt", len(prompt), remedy)
     return list(prompt)
@@ -186,7 +186,7 @@ def _take_prompts(row: Row, key: str, response: Any, reader: Reader) -> list[lis
         history = [turn for pair in as_list(row.take("history")) for turn in pair]
     prompts = []
     for prompt in alternatives(key, row.take(key), response, reader):
-        if not holds_turns(prompt):
+        if not _holds_turns(prompt):
             parts = [prompt if part == key else row.take(part) for part in _prompt_keys(row, key)]
             texts = [trimmed(as_text(part, reader.where)) if is_scalar(part) else _json(part) for part in parts]
             prompt = "\n\n".join(filter(None, texts))

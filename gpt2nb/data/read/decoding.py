@@ -74,9 +74,7 @@ def text_pieces(path: File, given: str | None, notes: Notes) -> Iterator[str]:
         file.seek(0)
         text_file = io.TextIOWrapper(file, encoding)
         try:
-            while text := text_file.read(PIECE) + text_file.readline(MiB):
-                if piece := cleaned(text, notes):
-                    yield piece
+            yield from pieces_of(text_file, notes)
         except UnicodeError:
             text_file.seek(0)
             text_file.reconfigure(errors="replace")
@@ -85,6 +83,12 @@ def text_pieces(path: File, given: str | None, notes: Notes) -> Iterator[str]:
                 f"Line {number:,} of {notes.place} is not valid {encoding}. If it mixes encodings or is cut short, "
                 'mend that line. If all of it has another encoding, pass that, as in encoding="cp1251".'
             ) from None
+
+
+def pieces_of(file: IO[str], notes: Notes) -> Iterator[str]:
+    while text := file.read(PIECE) + file.readline(MiB):
+        if piece := cleaned(text, notes):
+            yield piece
 
 
 def _encoding(path: File, head: bytes, given: str | None, notes: Notes) -> str:
@@ -102,7 +106,8 @@ def _encoding(path: File, head: bytes, given: str | None, notes: Notes) -> str:
     if guess is None or head[:5] in _DOCUMENTS or _is_binary(head.decode(guess, "replace")):
         raise NotData(
             f"{notes.place} is {_DOCUMENTS.get(head[:5], 'a binary file')}, not text. Save a document or spreadsheet "
-            "as .txt or .csv, or unpack an archive and pass the folder. If it is text after all, pass its encoding=."
+            "as .docx, .pdf, .xlsx, .txt or .csv, with that ending, or unpack an archive and pass the folder. "
+            "If it is text after all, pass its encoding=."
         )
     if sample and guess == "ISO-8859-1":
         guess = "cp1252"  # which adds curly quotes to it

@@ -24,13 +24,14 @@ class DocumentReader:
     wanted: str | int | None  # a column or a template
     separator: str | None
     encoding: str | None
+    sheet: str | None
     found_records: bool = False
     columns: dict[str, None] = field(default_factory=dict)
 
     def stream(self, notes: Notes) -> Iterator[bytes]:
         """Yield UTF-8, with `END` after each document."""
         headings = Headings(columns.HEADER_NAMES, [] if self.wanted is None else [self.wanted])
-        for part in parts(self.source, Wanted(headings, self._is_record, self.encoding), notes):
+        for part in parts(self.source, Wanted(headings, self._is_record, self.encoding, self.sheet), notes):
             if part.text:
                 self._check_first_line(part)
             if part.text and self.separator is None:

@@ -1,20 +1,23 @@
 """From a source to its parts: each file as running text or as rows. Text and dialogues both start here."""
 
+import io
 import re
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from itertools import chain, islice
 from typing import Any
 
-from ...display import MiB, shortened
+from ...display import shortened
 from ...errors import Error
 from ..notes import Notes
-from . import decoding
+from . import arrow, decoding, prose
 from .columns import named_in
 from .decoding import File, NotData
 from .json_records import is_json, json_values, named_records, records_inside
-from .sources import Source, suffix
+from .sources import Formats, Source, suffix
 from .tables import Headings, table_rows
+from .workbooks import sheet_as_csv
+from .yaml_records import yaml_values
 
 FORMATS = {
     **dict.fromkeys((".txt", ".text", ".md", ".markdown", ".rst", ""), "text"),
@@ -22,7 +25,16 @@ FORMATS = {
     **dict.fromkeys((".json", ".jsonl", ".ndjson"), "json"),
     **dict.fromkeys((".srt", ".vtt"), "subtitles"),
     **dict.fromkeys((".parquet", ".pq"), "parquet"),
+    ".arrow": "arrow",
+    **dict.fromkeys((".yaml", ".yml"), "yaml"),
+    **dict.fromkeys((".xlsx", ".xlsm"), "workbook"),
+    **dict.fromkeys((".html", ".htm"), "html"),
+    ".docx": "word",
+    ".pdf": "pdf",
 }
+# Beside files of other formats, YAML is taken for settings, and a document for an attachment to a chat.
+TEXT_FORMATS = Formats(FORMATS, side_files=("yaml",))
+DIALOGUE_FORMATS = Formats(FORMATS, side_files=("yaml", "workbook", "html", "word", "pdf"))
 
 _ASSIGNMENT = re.compile(r'\s*[\w$. ]{1,200}=\s*[{[]\s*[{["]')
 _TIME = r"[ \t]*(?:\d+:)?\d+:\d\d[,.]\d+[ \t]*"
@@ -38,6 +50,7 @@ class Wanted:
     headings: Headings
     is_record: Callable[[Mapping[Any, Any]], bool]  # whether a lone mapping is one record, and no wrapper around many
     encoding: str | None = None
+    sheet: str | None = None
 
 
 @dataclass(frozen=True)
@@ -52,6 +65,8 @@ class Part:
 
 def parts(source: Source, wanted: Wanted, notes: Notes) -> Iterator[Part]:
     """Open each file of a source in turn."""
+    if wanted.sheet is not None and "workbook" not in (FORMATS.get(suffix(path)) for path in source.paths.values()):
+        raise Error(f"sheet= names a sheet of an Excel workbook, and {source.label} is none. Leave it out.")
     if not source.paths:
         yield Part(notes, rows=_records(source.items, wanted, notes))
     for place, path in source.paths.items():
@@ -61,15 +76,19 @@ def parts(source: Source, wanted: Wanted, notes: Notes) -> Iterator[Part]:
 
 def open_part(path: File, wanted: Wanted, notes: Notes, alone: bool) -> Part | None:
     """Start reading a file, or return None if it is empty or, among others, is not text."""
-    if FORMATS.get(suffix(path)) == "parquet":
-        return Part(notes, rows=_parquet(path, notes))
-    pieces = decoding.text_pieces(path, wanted.encoding, notes)
+    named = FORMATS.get(suffix(path), "text")
+    if named in ("parquet", "arrow"):
+        return Part(notes, rows=arrow.file_rows(path, named, notes.place))
     try:
+        pieces = _text_pieces(path, named, wanted, notes)
         head = "".join(islice(pieces, 2))
-    except NotData:
+    except NotData as error:
         if alone:
             raise
-        notes.add("skipped, not being text")
+        if named in ("workbook", "pdf"):
+            notes.add(f"skipped: {str(error).removeprefix(notes.place).strip(' .')}")
+        else:
+            notes.add("skipped, not being text")
         return None
     if not head.strip():
         head += next(filter(str.strip, pieces), "")
@@ -77,6 +96,10 @@ def open_part(path: File, wanted: Wanted, notes: Notes, alone: bool) -> Part | N
         notes.add("skipped, being empty", count=not alone)
         return None
     text = chain([head], pieces)
+    if named == "workbook":
+        return Part(notes, head, rows=table_rows(head, text, wanted.headings, notes, delimiters=","))
+    if named == "yaml":
+        return Part(notes, head, rows=_records(yaml_values(text, notes.place), wanted, notes))
     kind = _format(path, head, wanted, notes)
     if kind == "json":
         return Part(notes, head, rows=_records(json_values(text, notes.place), wanted, notes))
@@ -87,6 +110,21 @@ def open_part(path: File, wanted: Wanted, notes: Notes, alone: bool) -> Part | N
     return Part(notes, head, text)
 
 
+def _text_pieces(path: File, named: str, wanted: Wanted, notes: Notes) -> Iterator[str]:
+    """Return a file's text in pieces. That of a document is what its library finds, and that of a workbook is CSV."""
+    if named == "workbook":
+        text = sheet_as_csv(path, wanted.sheet, wanted.headings, notes)
+    elif named == "word":
+        text = prose.word_text(path, notes)
+    elif named == "pdf":
+        text = prose.pdf_text(path, notes)
+    elif named == "html":
+        text = prose.html_text(decoding.text_pieces(path, wanted.encoding, notes), notes)
+    else:
+        return decoding.text_pieces(path, wanted.encoding, notes)
+    return decoding.pieces_of(io.StringIO(text, newline=None), notes)
+
+
 def _format(path: File, head: str, wanted: Wanted, notes: Notes) -> str:
     """Return the format that the suffix names, unless the first lines plainly say otherwise."""
     named = FORMATS.get(suffix(path), "text")
@@ -94,7 +132,7 @@ def _format(path: File, head: str, wanted: Wanted, notes: Notes) -> str:
     if named != "json" and re.match(r'\[?\s*[{[]\s*"', top[0]) and is_json(top[0]):
         notes.add("read as JSON, which its first line is")
         return "json"
-    if named != "text":
+    if named in ("table", "json", "subtitles"):
         return named
     if suffix(path) in (".js", ".txt") and _ASSIGNMENT.match(head):
         if is_json(head, is_cut=len(head) > decoding.PIECE):
@@ -131,17 +169,3 @@ def _subtitles(pieces: Iterator[str], notes: Notes) -> list[str]:
     if before.strip():
         notes.add(f"skipped {shortened(before.strip())!r}, which has no times above it")
     return subtitles
-
-
-def _parquet(path: File, notes: Notes) -> Iterator[dict[str, Any]]:
-    try:
-        import pyarrow.parquet  # type: ignore[import-untyped]
-    except ImportError:
-        raise Error(f"Reading {notes.place} needs pyarrow. Run `pip install pyarrow`, and then this again.") from None
-    try:
-        with path.open("rb") as file:
-            table = pyarrow.parquet.ParquetFile(file, buffer_size=MiB, pre_buffer=False)
-            for batch in table.iter_batches(256, use_threads=False):
-                yield from batch.to_pylist()
-    except (pyarrow.ArrowException, OSError) as error:
-        raise Error(f"{notes.place} is no Parquet file, or is damaged ({error}). Copy or download it again.") from error

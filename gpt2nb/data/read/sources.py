@@ -8,15 +8,18 @@ from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from itertools import chain, islice
 from pathlib import Path, PurePosixPath
-from typing import Any
+from typing import Any, NamedTuple
 
 from ...display import shortened
 from ...errors import Error, did_you_mean
 from ..notes import Notes, listed
+from .arrow import dataset_rows
 from .decoding import File
+from .splits import Files, note_mixing, saved_splits, splits_of, training_split
 
 # Such as Jupyter's checkpoints, which would double the text.
 _HIDDEN = re.compile(r"\..*|~\$.*|__MACOSX|__pycache__|Thumbs\.db|desktop\.ini")
+_EXACT_IN_A_FLOAT = 2**53
 _PAPERWORK = re.compile(r"(readme|licen[cs]e|dataset_infos?|_success|_(common_)?metadata)(\.|$)", re.IGNORECASE)
 
 
@@ -28,12 +31,31 @@ class Source:
     label: str = "The data"
     paths: Mapping[str, File] = field(default_factory=dict)
     items: Iterable[Any] = ()
+    splits: tuple[str, ...] = ()  # all that a folder has
 
 
-def find(source: Any, formats: Mapping[str, str], notes: Notes) -> Source:
+class Formats(NamedTuple):
+    """The formats that a folder's files may have."""
+
+    by_suffix: Mapping[str, str]
+    side_files: tuple[str, ...]  # those that are read only if the folder has no other
+
+
+@dataclass(frozen=True)
+class FolderSplit:
+    """The path of a folder or zip whose "train" and "validation" are both read, with the one of them that is meant."""
+
+    path: str
+    name: str
+
+    def __fspath__(self) -> str:
+        return self.path
+
+
+def find(source: Any, formats: Formats, notes: Notes) -> Source:
     """Find the files of a path, a glob or several `Path`s, or else the items in memory."""
     if isinstance(source, str | os.PathLike):
-        return _named(os.fsdecode(source), formats, notes)
+        return _named(os.fsdecode(source), formats, notes, source.name if isinstance(source, FolderSplit) else None)
     if isinstance(source, Iterator):  # of paths, if it comes from Path.glob
         start = list(islice(source, 1))
         source = {*start, *source} if start and isinstance(start[0], os.PathLike) else chain(start, source)
@@ -60,16 +82,14 @@ def has_splits(source: Any) -> bool:
 def _in_memory(source: Any, notes: Notes) -> Iterable[Any]:
     """Return the items of a source that is no file. The rows of a DataFrame come as dicts, and its gaps as None."""
     if has_splits(source):
-        if "train" not in source and len(source) > 1:
-            raise Error(f"The dataset has no split 'train', only {listed(source)}. Pass the one that you want.")
-        split = "train" if "train" in source else next(iter(source))
+        split = training_split(source, "The dataset")
         if others := [name for name in source if name != split]:
             notes.add(f"read the split 'train', and left out {listed(others)}")
         source = source[split]
-    if hasattr(source, "with_format"):  # a dataset may be set to give tensors or tables
-        return source.with_format(None)
+    if hasattr(source, "with_format"):
+        return dataset_rows(source)
     if hasattr(source, "isna"):
-        source = source.astype(object).where(~source.isna(), None)
+        source = _with_whole_numbers(source).astype(object).where(~source.isna(), None)
     if hasattr(source, "itertuples"):
         return (dict(zip(map(str, source.columns), row)) for row in source.itertuples(index=False, name=None))
     is_iterable = isinstance(source, Iterable) or hasattr(source, "__getitem__")
@@ -80,18 +100,32 @@ def _in_memory(source: Any, notes: Notes) -> Iterable[Any]:
     return [source] if isinstance(source, Mapping) else source
 
 
-def _named(name: str, formats: Mapping[str, str], notes: Notes) -> Source:
+def _with_whole_numbers(table: Any) -> Any:
+    """Return a DataFrame or Series with integers again where pandas made floats of them, to have room for a gap."""
+    if hasattr(table, "columns"):
+        table = table.copy(deep=False)
+        for position in range(len(table.columns)):
+            table.isetitem(position, _with_whole_numbers(table.iloc[:, position]))
+        return table
+    if table.dtype.kind != "f" or not table.hasnans:
+        return table
+    numbers = table.dropna()
+    are_whole = ((numbers % 1 == 0) & (numbers.abs() <= _EXACT_IN_A_FLOAT)).all()
+    return table.astype("Int64") if are_whole else table
+
+
+def _named(name: str, formats: Formats, notes: Notes, split: str | None) -> Source:
     """Find the files of a file's, zip's or folder's path, or of a glob."""
     if not name.strip() or "\0" in name:
         raise Error(f"{shortened(name)!r} is not a path. Name a file or a folder, or pass text in a list: [text].")
     path = Path(os.path.expanduser(name))
     if os.path.isfile(path) and suffix(path) == ".zip":
-        return Source(path.stem, path.name, _data_files(_members(path), formats, notes.at(path.name)))
+        return _one_split(path.stem, _members(path), formats, notes.at(path.name), split)
     if os.path.isfile(path):
         return Source(_unpacked(path).stem, path.name, {path.name: path})
     if os.path.isdir(path):
         files = _by_place(_walk(path, notes), path)
-        return Source(path.resolve().name or "text", name, _data_files(files, formats, notes.at(name)))
+        return _one_split(path.resolve().name or "text", files, formats, notes.at(name), split)
     may_be_glob = "\n" not in name and len(name) < 1000
     matches = glob.glob(str(path), recursive=True) if may_be_glob else []
     found = [Path(match) for match in matches if os.path.isfile(match)]
@@ -99,25 +133,43 @@ def _named(name: str, formats: Mapping[str, str], notes: Notes) -> Source:
         raise _missing(name, path)
     root = Path(os.path.commonpath([file.parent for file in found]))
     stem = _unpacked(found[0]).stem if len(found) == 1 else root.resolve().name
-    return Source(stem or "text", name, _by_place(found, root))
+    files = _by_place(found, root)
+    note_mixing(files, notes.at(name))
+    return Source(stem or "text", name, files)
 
 
-def _data_files(files: Mapping[str, File], formats: Mapping[str, str], notes: Notes) -> dict[str, File]:
-    """Keep the files of a folder or zip that have a known format, without the paperwork of a dataset."""
-    known = {place: file for place, file in files.items() if suffix(file) in formats}
+def _one_split(name: str, files: Files, formats: Formats, notes: Notes, split: str | None) -> Source:
+    """Return the split of a folder or zip that a `FolderSplit` asks for, or else the one to train on."""
+    if split == "validation":  # all that there is to say of the folder is said with its other split
+        notes = Notes(notes.place)
+    splits = saved_splits(files, notes.place) or splits_of(_data_files(files, formats, notes), notes)
+    chosen = training_split(splits, notes.place) if split in (None, "train") else "validation"
+    used = (chosen, "validation") if split else (chosen,)
+    if others := [other for other in splits if other not in used]:
+        notes.add(f"read the split {chosen!r}, and left out {listed(others)}")
+    return Source(name, notes.place, splits[chosen], splits=tuple(splits))
+
+
+def _data_files(files: Files, formats: Formats, notes: Notes) -> Files:
+    """Keep the files of a folder or zip that have a known format, without side files or a dataset's paperwork."""
+    kinds = {place: formats.by_suffix.get(suffix(file)) for place, file in files.items()}
+    known = {place: file for place, file in files.items() if kinds[place]}
     others = sorted({Path(place).suffix for place in files if place not in known})
     if not known:
         hint = f", only {listed(others)}" if others else ""
         if others and os.path.isdir(notes.place):
             pattern = Path(glob.escape(notes.place), "**", f"*{others[0]}").as_posix()
             hint += f". To read those as text, use a glob such as {pattern!r}"
-        raise Error(f"{notes.place} has no text, Markdown, CSV, JSON or Parquet files{hint}.")
+        raise Error(f"{notes.place} has no text, tables, JSON or documents{hint}.")
     notes.add("skipped {} of other kinds", "file", len(files) - len(known), f" ({listed(others)})")
-    data = {place: file for place, file in known.items() if not _PAPERWORK.match(file.name)}
-    if 0 < len(data) < len(known) and all(formats[suffix(file)] != "text" for file in data.values()):
-        notes.add(f"skipped {listed(known[place].name for place in known if place not in data)} beside the data")
-        return data
-    return known
+    paperwork = {place for place, file in known.items() if _PAPERWORK.match(file.name)}
+    data = known.keys() - paperwork
+    data = {place for place in data if kinds[place] not in formats.side_files} or data
+    if not data or any(kinds[place] == "text" for place in data):
+        data |= paperwork
+    if beside := [known[place].name for place in known if place not in data]:
+        notes.add(f"skipped {listed(beside)} beside the data", detail=". To read one, pass its own path")
+    return {place: file for place, file in known.items() if place in data}
 
 
 def _members(path: Path) -> dict[str, File]:

@@ -16,7 +16,7 @@ from .columns import has_few_values, named_in, plain
 _DELIMITERS = "\t;,|"
 _WHOLE_LINE = "\udfff"  # the delimiter of a table with one column: decoded text cannot hold it
 _SAMPLE_LINES = 1000
-_MOST_TITLE_ROWS = 20
+MOST_TITLE_ROWS = 20
 _LEAST_FIT = 0.8  # the share of rows that a delimiter must split alike, if no header vouches for it
 _FENCE = "```"  # around a table that was copied from a chat or a README
 _PREAMBLE = re.compile(rf'{_FENCE}.*|"?sep=(?P<delimiter>[^"])"?[,;\t ]*')  # the second is Excel's
@@ -60,7 +60,9 @@ class _Layout:
     asked: int = 0  # the names that the user gave, which its header has
 
 
-def table_rows(head: str, pieces: Iterable[str], headings: Headings, notes: Notes) -> Iterator[dict[str, str]]:
+def table_rows(
+    head: str, pieces: Iterable[str], headings: Headings, notes: Notes, delimiters: str = _DELIMITERS
+) -> Iterator[dict[str, str]]:
     """Yield each row of the text in `pieces` by column name. Its start, `head`, decides how the table is laid out."""
     csv.field_size_limit(max(csv.field_size_limit(), decoding.RECORD_LIMIT))
     sample = head.split("\n")[:_SAMPLE_LINES]
@@ -69,7 +71,7 @@ def table_rows(head: str, pieces: Iterable[str], headings: Headings, notes: Note
     if preamble:
         sample = [line for line in sample[1:] if line != _FENCE]
         lines = (line for line in islice(lines, 1, None) if line != _FENCE)
-    layout = _best_layout(sample, (preamble and preamble["delimiter"]) or _DELIMITERS, headings)
+    layout = _best_layout(sample, (preamble and preamble["delimiter"]) or delimiters, headings)
     rows = _rows(lines, 2 if preamble else 1, layout, notes)
     for _, cells, _ in islice(rows, layout.titles):
         notes.add("skipped {} above the header", "row", detail=f", such as {shortened(' '.join(_filled(cells)))!r}")
@@ -102,7 +104,7 @@ def _best_layout(sample: list[str], delimiters: str, headings: Headings) -> _Lay
         except csv.Error:  # the real pass meets it too, and names the line
             continue
         is_prose = _is_punctuation(delimiter, sample, rows[1:])
-        for start in range(min(len(rows), _MOST_TITLE_ROWS)):
+        for start in range(min(len(rows), MOST_TITLE_ROWS)):
             layout = _layout(delimiter, rows[:start], rows[start:], headings)
             if layout and (not is_prose or (start == 0 and layout.is_named)):
                 layouts.append(layout)

@@ -129,8 +129,10 @@ def test_each_prose_cell_is_trained_on_or_its_column_is_named(folder, columns, n
         for row in rows:
             for index, (column, cell) in enumerate(row.items()):
                 if "prose" in cell and cell not in trained and repr(str(index) if headless else column) not in named:
-                    # What remains is who speaks, and whole dialogues that were counted as skipped.
-                    assert reader is read_dialogues and (column in ("speaker", "role") or "without a reply" in notice)
+                    # What remains is who speaks and when, and whole dialogues that were counted as skipped.
+                    assert reader is read_dialogues and (
+                        column in ("speaker", "role", "date") or "without a reply" in notice
+                    )
 
 
 KEYS = ["text", "messages", "role", "content", "response", "context", "context/0", "prompt"]
