@@ -89,12 +89,15 @@ class Packer:
                 self.lost["tools"] += is_learned
                 steps = ()
                 is_learned = False
-            for step in map(dict, steps):
+            is_only_a_call = not text and index in dialogue.tool_steps  # with which the dialogue ends
+            for number, step in enumerate(map(dict, steps), 1):
                 thought = step.pop("reasoning_content", "")
+                if is_only_a_call and number == len(steps):
+                    thought = thought or dialogue.reasoning.get(index, "")
                 if is_learned and step["role"] == "assistant":
                     targets.append(_Target(len(messages), Reply(step, reasoning=self._placed(thought)), None))
                 messages.append(step)
-            if not text and index in dialogue.tool_steps:  # the dialogue ends in a call
+            if is_only_a_call:
                 continue
 
             if index == 0:

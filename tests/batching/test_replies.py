@@ -43,6 +43,12 @@ def test_a_call_that_ends_a_record_is_learned_like_a_reply(tmp_path):
         tiny.finetune("without tools", path)
 
 
+def test_a_records_reasoning_comes_before_its_closing_call():
+    (dialogue,) = gpt2nb.read_dialogues([calling(2) | {"reasoning": "Two will do."}])
+    template = TEMPLATE.replace("{{ m.content | trim }}", "{{ m.reasoning_content }}{{ m.content }}")
+    assert learned(gpt2nb.load(families.folder("llama", template)), dialogue).startswith("Two will do.CALL bake")
+
+
 def test_a_reply_is_learned_with_its_indentation():
     (dialogue,) = gpt2nb.read_dialogues([{"prompt": "def twice(x):", "completion": "    return x + x"}])
     for model in tiny.model(), gpt2nb.load(families.folder("llama", TEMPLATE)):

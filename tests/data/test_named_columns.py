@@ -5,7 +5,7 @@ import io
 import json
 
 import pytest
-from hypothesis import given, settings
+from hypothesis import assume, given, settings
 from hypothesis import strategies as st
 
 from gpt2nb import read, read_dialogues
@@ -55,8 +55,8 @@ def folder(tmp_path_factory):
 @settings(derandomize=True, database=None, deadline=None, max_examples=150)
 @given(names, st.lists(values, min_size=1, max_size=len(PAIRS)), st.booleans())
 def test_an_unrelated_column_never_changes_the_result(folder, name, cells, comes_first):
-    if name.strip() in ("sms", "label_text"):
-        return
+    assume(name.strip() not in ("sms", "label_text"))
+    assume(comes_first or name.strip())  # cells under no name at the end of a row are text that a comma spilled
     pairs = PAIRS[: len(cells)]
     rows = []
     for (sms, label), cell in zip(pairs, cells):

@@ -3,7 +3,7 @@
 import math
 from typing import Any
 
-from ..read.columns import Row, as_number, has_content, is_list, is_mapping, leave_out, plain
+from ..read.columns import Row, as_number, has_content, is_list, is_mapping, is_scalar, leave_out, plain
 from ..turns import Reader
 from .cells import are_messages, unpacked
 from .messages import TEXTS, is_unwanted
@@ -29,11 +29,11 @@ def chosen(column: str, value: Any, reader: Reader) -> Any:
         value = _text_of(fields, column, reader)
     if not is_list(value) or are_messages(value):
         return value
-    if not is_plural and not all(map(_is_span_or_scalar, value)):  # one answer, which is a list of objects
+    if not all(_is_rival(answer, is_plural) for answer in value):  # one answer, which is a list of objects
         return value
     count_rivals(column, value, reader)
     answer = best(value)
-    return _text_of(Row(answer), column, reader) if Row(answer).key((*TEXTS, "answer")) else answer
+    return _text_of(Row(answer), column, reader) if is_mapping(answer) else answer
 
 
 def count_rivals(column: str, rivals: Any, reader: Reader) -> None:
@@ -53,8 +53,11 @@ def rating(row: Row) -> tuple[bool, float, float]:
     return not is_unwanted(row), -rank, score
 
 
-def _is_span_or_scalar(answer: Any) -> bool:
-    return "answerstart" in Row(answer) or not (is_mapping(answer) or is_list(answer))
+def _is_rival(answer: Any, is_plural: bool) -> bool:
+    """Return True for a text, or for an object around one: under `answers` any, and under `answer` only SQuAD's."""
+    fields = Row(answer)
+    has_text = bool(fields.key((*TEXTS, "answer")))
+    return is_scalar(answer) or (has_text and (is_plural or "answerstart" in fields))
 
 
 def _text_of(answer: Row, column: str, reader: Reader) -> Any:

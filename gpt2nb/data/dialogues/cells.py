@@ -54,7 +54,8 @@ def are_messages(value: Any) -> bool:
 def _is_message(value: Any) -> bool:
     """Return True for an object that has a known role and something said, or the type of a text or a tool's step."""
     row = Row(value)
-    role = plain(str(row.get(row.key(("role", "from", "speaker", "author")))))
+    speaker = row.get(row.key(("role", "from", "speaker", "author")))
+    role = plain(str(Row(speaker).get("role", speaker)))
     kind = plain(str(row.get("type")))
     is_said = bool(row.key(_SAID))
     if role in ROLES or role in CALLS or role in RESULTS:

@@ -172,7 +172,10 @@ def _is_data(content: Any) -> bool:
 
 
 def _is_part(item: Row) -> bool:
-    """Return True for an object that names its type, or whose only field does."""
+    """Return True for an object that names its type, or whose only field does. A text's type may be just a label."""
+    if "type" in item and "text" in item:
+        kind = plain(str(item["type"]))
+        return "text" in kind or kind in (*CALLS, *RESULTS, *_REASONING)
     is_named_by_field = len(item) == 1 and bool(item.key(("text", *CALLS, *RESULTS, *_REASONING)))
     return is_named_by_field or bool(item.key((*_TYPES, "parts")))
 

@@ -17,9 +17,10 @@ from .schemas import numbered, take_setting
 class _Choice:
     """The column or template that the user gave for one side of a dialogue."""
 
-    def __init__(self, wanted: str | int, sample: Sequence[Mapping[str, Any]], place: str) -> None:
+    def __init__(self, wanted: str | int, sample: Sequence[Mapping[str, Any]], place: str, is_prompt: bool) -> None:
+        self.is_prompt = is_prompt
         positions = list(dict.fromkeys(chain.from_iterable(sample)))
-        self.template = Template(wanted, [_with_best_answers(_cells(row)) for row in sample], place, positions)
+        self.template = Template(wanted, [self._with_best_answers(_cells(row)) for row in sample], place, positions)
         self.column = self.template.column or ""
 
     def take(self, cells: dict[str, Any], used: set[str], reader: Reader) -> Any:
@@ -27,15 +28,29 @@ class _Choice:
         if self.column in cells:
             used.add(self.column)
             return cells[self.column]
-        single = _with_best_answers(cells)
+        single = self._with_best_answers(cells)
         keys = self.template.keys_in(single)
         used.update(keys)
         for key, cell in cells.items():
-            if is_list(cell) and _overlaps(key, keys) and any(single.get(name) is not cell for name in keys):
+            is_whole = key in keys and single[key] is cell
+            if is_list(cell) and _overlaps(key, keys) and not is_whole:
                 answers.count_rivals(key, cell, reader)
         if self.column:
             return single.get(keys.pop())
         return self.template.fill(single, reader.where)
+
+    def _with_best_answers(self, cells: dict[str, Any]) -> dict[str, Any]:
+        """Return the cells as a template sees them: the best of several answers stands for all."""
+        single = dict(cells)
+        for key, cell in cells.items():
+            if is_list(cell) and answers.may_be_rivals(key):
+                best = answers.best(cell)
+                are_options = self.is_prompt and "." not in key  # for the model to choose among
+                if not is_scalar(best):  # objects stay whole, but their keys are those of the best
+                    single = flattened({key: best}) | single
+                elif not are_options:
+                    single[key] = best
+        return single
 
 
 def from_columns(
@@ -47,8 +62,8 @@ def from_columns(
     if not sample:
         return
     place = reader.notes.place
-    asking = None if prompt is None else _Choice(prompt, sample, place)
-    answering = _Choice(response, sample, place)
+    asking = None if prompt is None else _Choice(prompt, sample, place, is_prompt=True)
+    answering = _Choice(response, sample, place, is_prompt=False)
     remedy = pairs.remedy(asking.template.as_text(), response) if asking else ""
     reader.formats["pairs"] = None
 
@@ -84,19 +99,6 @@ def _cells(record: Mapping[str, Any]) -> dict[str, Any]:
         for levels in range(1, columns.MOST_LEVELS + 1):
             cells = flattened(record, levels) | cells
     return cells
-
-
-def _with_best_answers(cells: dict[str, Any]) -> dict[str, Any]:
-    """Return the cells as a template sees them: the best of several answers stands for all."""
-    single = dict(cells)
-    for key, cell in cells.items():
-        if is_list(cell) and answers.may_be_rivals(key):
-            best = answers.best(cell)
-            if not is_scalar(best):  # objects stay whole, but their keys are those of the best
-                single = flattened({key: best}) | single
-            else:
-                single[key] = best
-    return single
 
 
 def _overlaps(key: str, others: Iterable[str]) -> bool:

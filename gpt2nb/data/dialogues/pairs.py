@@ -188,13 +188,15 @@ def _take_prompts(row: Row, key: str, response: Any, reader: Reader) -> list[lis
     for prompt in alternatives(key, row.take(key), response, reader):
         if not _holds_turns(prompt):
             parts = [prompt if part == key else row.take(part) for part in _prompt_keys(row, key)]
-            texts = [trimmed(as_text(part, reader.where)) if is_scalar(part) else _json(part) for part in parts]
+            texts = [_as_paragraph(part, reader) for part in parts]
             prompt = "\n\n".join(filter(None, texts))
         prompts.append(read_messages(history, reader, ("user", "bot")) + said_by("user", prompt, reader))
     return prompts
 
 
-def _json(part: Any) -> str:
+def _as_paragraph(part: Any, reader: Reader) -> str:
+    if is_scalar(part):
+        return trimmed(as_text(part, reader.where))
     return json_text(part) if len(part) else ""
 
 

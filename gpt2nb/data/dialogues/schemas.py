@@ -145,7 +145,7 @@ def _skip_or_refuse(record: Any, follows_dialogues: bool, reader: Reader) -> Non
 
 def _take_verdict(row: Row, kind: str) -> bool:
     """Return False for an unpaired preference whose `label` is false. In any other record, a label is only data."""
-    label = plain(str(row.get("label")))
+    label = str(row.get("label")).strip().lower()
     verdict = {"true": True, "false": False}.get(label)
     if kind == "pairs" and pairs.keys_of(row) == ("prompt", "completion"):  # trl's, in which 0 is false
         verdict = {1.0: True, 0.0: False}.get(as_number(label, -1), verdict)
@@ -186,7 +186,8 @@ def _take_tools(row: Row) -> tuple[dict[str, Any], ...]:
     if not isinstance(schemas, list) or not all(isinstance(schema, dict) for schema in schemas):
         return ()
     row.take(key)
-    schemas = [one for schema in schemas for one in Row(schema).get("functiondeclarations", [schema])]  # Gemini's
+    declared = [Row(schema).get("functiondeclarations") or [schema] for schema in schemas]  # Gemini groups them
+    schemas = list(chain.from_iterable(declared))
     return tuple(each if "function" in each else {"type": "function", "function": each} for each in schemas)
 
 

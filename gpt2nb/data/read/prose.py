@@ -68,6 +68,7 @@ def html_text(pieces_of_html: Iterable[str], notes: Notes) -> str:
         page = bs4.BeautifulSoup(whole_text(pieces_of_html, notes.place), "html.parser")
     notes.add("took the text of the page, without its tags")
     pieces = ["\n"]
+    follows_a_cell = False
     pending: list[tuple[Any, bool]] = [(page, False)]
     while pending:
         node, is_preformatted = pending.pop()
@@ -80,8 +81,10 @@ def html_text(pieces_of_html: Iterable[str], notes: Notes) -> str:
         elif node.name == "br":
             _break(pieces, "\n")
         elif node.name and node.name not in _UNSEEN:
-            if node.name in _CELLS and node.find_previous_sibling(_CELLS):
+            if node.name in _CELLS and follows_a_cell:
                 _break(pieces, "\t")
+            if node.name in ("tr", *_CELLS):
+                follows_a_cell = node.name != "tr"
             edge = [None] if node.name in _BLOCKS else []
             for child in reversed([*edge, *node.contents, *edge]):
                 pending.append((child, is_preformatted or node.name == "pre"))

@@ -90,7 +90,7 @@ def table_rows(
             continue
         if len(cells) != len(keys):
             cells = _fitted(cells, source, len(keys), layout, line, notes)
-        elif not is_aligned and layout.delimiter + "  " in source[0]:
+        elif not is_aligned and "  " in "".join(source):
             cells = _indented(cells, source, layout.delimiter)
         yield dict(zip(keys, cells))
 

@@ -50,7 +50,7 @@ def _chosen(book: Any, asked_for: str | None, headings: Headings, notes: Notes) 
     names = [sheet.title for sheet in book.worksheets]
     if asked_for is not None:
         if asked_for not in names:
-            hint = did_you_mean(asked_for, names)
+            hint = did_you_mean(str(asked_for), names)
             raise Error(f"{notes.place} has no sheet {asked_for!r}.{hint} Its sheets are {listed(names)}.")
         return asked_for
     tops = {sheet.title: list(islice(_filled_rows(sheet), MOST_TITLE_ROWS)) for sheet in book.worksheets}

@@ -36,10 +36,11 @@ DATA = [
     {"role": "baker", "content": "rye", "sliced": True},
     [{"text": "Tam", "label": "person"}, {"text": "Mill Lane", "label": "place"}],
     [{"name": "Tam", "text": "hello"}],
+    [{"type": "PER", "text": "Tam"}],
 ]
 
 
-@pytest.mark.parametrize("answer", [*DATA, [[1, 2.5], [3]], [{"type": "PER", "text": "Tam"}]], ids=str)
+@pytest.mark.parametrize("answer", [*DATA, [[1, 2.5], [3]]], ids=str)
 @pytest.mark.parametrize("column", ["output", "response", "answer"])
 def test_an_object_or_a_list_of_objects_is_learned_as_json(save, told, column, answer):
     expected = ("Fill it in.", json.dumps(answer, ensure_ascii=False))
@@ -47,6 +48,16 @@ def test_an_object_or_a_list_of_objects_is_learned_as_json(save, told, column, a
     assert told(turns, path) == ([expected] * 2, "")
     for response in column, 1, f"{{{column}}}":
         assert told(turns, path, prompt="instruction", response=response) == ([expected] * 2, "")
+
+
+def test_objects_without_a_text_are_no_rival_answers():
+    calls = [{"name": "heat", "arguments": {"to": 220}}, {"name": "bake", "arguments": {}}]
+    assert turns([{"query": "Bake.", "answers": calls}]) == [("Bake.", json.dumps(calls))]
+
+
+def test_a_prompt_shows_all_the_answers_to_choose_from(told):
+    rows = [{"q": "Which rises?", "answers": ["salt", "yeast"], "right": 1}]
+    assert told(turns, rows, prompt="{q}\n{answers}", response="right") == ([("Which rises?\nsalt\nyeast", "1")], "")
 
 
 def test_an_empty_list_is_an_answer_too():
@@ -69,7 +80,8 @@ def test_a_reply_keeps_its_indentation(save, body):
     pandas = pytest.importorskip("pandas")
     rows = [{"prompt": "def twice(x):", "completion": body}]
     table = save("a.csv", pandas.DataFrame(rows).to_csv(index=False))
-    for source in rows, table, [chat("def twice(x):", body + "\n")], [["def twice(x):", body]]:
+    swapped = save("b.csv", pandas.DataFrame(rows)[["completion", "prompt"]].to_csv(index=False))
+    for source in rows, table, swapped, [chat("def twice(x):", body + "\n")], [["def twice(x):", body]]:
         assert turns(source) == [("def twice(x):", body)]
     assert turns(table, prompt="prompt", response="completion") == [("def twice(x):", body)]
 

@@ -193,6 +193,11 @@ def test_a_page_gives_what_a_browser_shows(save, encoding):
     assert list(read(save("a.html", PAGE.encode(encoding)))) == [text]
 
 
+def test_a_pages_table_goes_through_the_rules_for_text(save):
+    pytest.importorskip("bs4")
+    assert turns(save("a.html", "<table><tr><th>Question<th>Answer<tr><td>Open?<td>Yes</table>")) == [("Open?", "Yes")]
+
+
 def test_a_folders_documents_are_text_but_a_chats_are_attachments(save, told):
     pytest.importorskip("pypdf")
     chat = "04/03/2024, 09:15 - Ida: the menu\n04/03/2024, 09:16 - Tam: thanks\n"
