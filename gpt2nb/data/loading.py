@@ -35,10 +35,10 @@ def with_own_validation(data: Any) -> tuple[Any, Any]:
         if split := next((name for name in ("validation", "valid", "val", "dev") if name in data), None):
             validation = data.pop(split)
             return data, validation
-    elif isinstance(data, str | os.PathLike) and {"train", "validation"} <= set(
-        find(data, TEXT_FORMATS, Notes()).splits
-    ):
-        return FolderSplit(os.fsdecode(data), "train"), FolderSplit(os.fsdecode(data), "validation")
+    elif isinstance(data, str | os.PathLike):
+        splits = find(data, TEXT_FORMATS, Notes()).splits
+        if "train" in splits and "validation" in splits:
+            return FolderSplit(os.fsdecode(data), "train"), FolderSplit(os.fsdecode(data), "validation")
     return data, None
 
 

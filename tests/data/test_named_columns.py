@@ -77,3 +77,11 @@ def test_each_other_column_is_named_instead(told):
 def test_a_prompt_that_is_not_named_comes_with_its_system_prompt():
     rows = [{"question": "Tea?", "says": "Please.", "system": "Be kind.", "label": False}]
     assert list(read_dialogues(rows, response="says")) == [Dialogue(("Tea?", "Please."), ("Be kind.",))]
+
+
+def test_a_lone_record_needs_no_text_in_its_named_columns():
+    record = {"asks": ["Two buns.", "A couple."], "order": {"buns": 2}}
+    expected = [Dialogue((ask, '{"buns": 2}')) for ask in record["asks"]]
+    assert list(read_dialogues(record, prompt="asks", response="order")) == expected
+    as_pandas_writes = {"asks": {"0": "Two buns."}, "order": {"0": "2"}}
+    assert list(read_dialogues(as_pandas_writes, prompt="asks", response="order")) == [Dialogue(("Two buns.", "2"))]

@@ -106,8 +106,10 @@ def named_records(value: Mapping[Any, Any], names: Sequence[str], notes: Notes) 
         return [value]
     outermost = [key for key in value if isinstance(key, str)]
     keys = [key for name in names for key in matching(outermost, name)[:1]]
-    if not names or len(keys) < len(names) or not all(is_list(value[key]) for key in keys):
+    if not names or len(keys) < len(names) or all(_is_pandas_column(value[key]) for key in keys):
         return None
+    if not all(is_list(value[key]) for key in keys):
+        return [value]
     lengths = {len(value[key]) for key in keys}
     has_messages = any(Row(cell).key(("role", "from")) for key in keys for cell in value[key][:1])
     if has_messages or len(lengths) > 1:
@@ -115,6 +117,10 @@ def named_records(value: Mapping[Any, Any], names: Sequence[str], notes: Notes) 
     table = {key: column for key, column in value.items() if is_list(column) and len(column) in lengths}
     leave_out([value], notes, used=table)
     return (dict(zip(table, row)) for row in zip(*table.values()))
+
+
+def _is_pandas_column(value: Any) -> bool:
+    return is_mapping(value) and all(str(row).isdigit() for row in value)
 
 
 def records_inside(wrapper: Mapping[Any, Any], notes: Notes) -> Iterable[Any]:

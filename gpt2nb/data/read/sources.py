@@ -142,8 +142,10 @@ def _one_split(name: str, files: Files, formats: Formats, notes: Notes, split: s
     """Return the split of a folder or zip that a `FolderSplit` asks for, or else the one to train on."""
     if split == "validation":  # all that there is to say of the folder is said with its other split
         notes = Notes(notes.place)
-    splits = saved_splits(files, notes.place) or splits_of(_data_files(files, formats, notes), notes)
+    splits = saved_splits(files, notes) or splits_of(_data_files(files, formats, notes), notes)
     chosen = training_split(splits, notes.place) if split in (None, "train") else "validation"
+    if chosen not in splits:
+        raise Error(f"The validation files of {notes.place} are of another kind than the rest. Pass validation=.")
     used = (chosen, "validation") if split else (chosen,)
     if others := [other for other in splits if other not in used]:
         notes.add(f"read the split {chosen!r}, and left out {listed(others)}")

@@ -26,7 +26,8 @@ def splits_of(files: Files, notes: Notes) -> dict[str, Files]:
     """Return the files by split, as their folders' names or else their own tell. Without two splits, all is "train"."""
     groups = _grouped(files)
     others = groups.pop("", {})
-    if len(groups) < 2:
+    is_coincidence = bool(others) and "train" not in groups  # such as a team's channels "dev" and "test"
+    if len(groups) < 2 or is_coincidence:
         note_mixing(files, notes)
         return {"train": files}
     if len(others) > len(files) / 2:
@@ -48,7 +49,7 @@ def note_mixing(files: Files, notes: Notes) -> None:
         notes.add(f"reads {listed(held_out)} with the rest", detail=". If that is held-out data, name only the rest")
 
 
-def saved_splits(files: Files, place: str) -> dict[str, Files]:
+def saved_splits(files: Files, notes: Notes) -> dict[str, Files]:
     """Return the splits that `save_to_disk` wrote, if it did. Their lists of files leave out what `map` cached."""
     splits: dict[str, Files] = {}
     for name, file in files.items():
@@ -58,8 +59,13 @@ def saved_splits(files: Files, place: str) -> dict[str, Files]:
                 shards = [str(folder / shard["filename"]) for shard in json.loads(file.read_bytes())["_data_files"]]
                 splits[str(folder)] = {shard: files[shard] for shard in shards}
             except (OSError, *MALFORMED) as error:
-                raise Error(f"The dataset in {place} is not whole ({error}). Copy or save it again.") from error
-    return {_SPLIT_OF.get(PurePosixPath(folder).name, folder): shards for folder, shards in splits.items()}
+                raise Error(f"The dataset in {notes.place} is not whole ({error}). Copy or save it again.") from error
+    if splits:
+        outside = [name for name in files if str(PurePosixPath(name).parent) not in splits]
+        others = [name for name in outside if files[name].name != "dataset_dict.json"]
+        notes.add("skipped {} beside the saved dataset", "file", len(others), f" ({listed(others)})")
+    by_name = {_SPLIT_OF.get(PurePosixPath(folder).name, folder): shards for folder, shards in splits.items()}
+    return by_name if len(by_name) == len(splits) else splits  # two with one name are for the user to choose from
 
 
 def training_split(names: Collection[str], place: str) -> str:

@@ -84,6 +84,11 @@ def test_a_folder_in_doubt_is_refused_and_a_glob_reads_it_all(folder_of, told):
     assert len(corpus) == 5 and "reads 'the test.json' with the rest" in notice
 
 
+def test_folders_that_happen_to_be_called_dev_and_test_are_read_and_named(folder_of, told):
+    corpus, notice = told(read, folder_of("dev/a.json", "general/a.json", "test/a.json"))
+    assert len(corpus) == 3 and "reads 'dev/a.json', 'test/a.json' with the rest" in notice
+
+
 def test_splits_without_train_are_refused(folder_of):
     with pytest.raises(Error, match="no split 'train', only 'validation', 'test'"):
         read(folder_of("dev.json", "test.json"))
@@ -97,7 +102,9 @@ def test_what_save_to_disk_wrote_opens(datasets, tmp_path, told, monkeypatch):
     assert told(loaded, tmp_path / "one") == ((texts, None), "")
     splits = {"train": dataset.select([0]), "validation": dataset.select([1]), "spare": dataset.select([2])}
     datasets.DatasetDict(splits).save_to_disk(tmp_path / "all")
+    (tmp_path / "all" / "more.txt").write_text("Not part of it.", "utf-8")
     found, notice = told(loaded, tmp_path / "all")
+    assert "skipped 1 file beside the saved dataset ('more.txt')" in notice
     assert found == (texts[:1], texts[1:2]) and "left out 'spare'" in notice
     with monkeypatch.context() as patch, pytest.raises(Error, match="pip install pyarrow"):
         patch.setitem(sys.modules, "pyarrow", None)
