@@ -47,7 +47,7 @@ _LOSSES = {
     "prompt": "context={context} is too short for {prompts}, whose middles are left out. {remedy}",
     "ending": "context={context} is too short for {replies}, whose ends are not learned. {remedy}",
     "history": "context={context} is too short for the oldest turns before {replies}, so those are left out there.",
-    "tools": "Did not learn {replies} after a tool's result, as this model's turn format has no place for the call.",
+    "tools": "Did not learn {replies} with tool use, as this model's turn format has no place for the call.",
     "reasoning": "Left out the reasoning of {replies}, since this model's turn format has no place for it.",
 }
 

@@ -63,7 +63,7 @@ class Distractors:
 
     def draw(self, dialogue: Dialogue, index: int) -> list[str]:
         chosen = {_plain(dialogue.turns[index]): ""}
-        for text in self._offers(dialogue, index):
+        for text in filter(None, self._offers(dialogue, index)):
             chosen.setdefault(_plain(text), text)
             if len(chosen) > self.count:
                 return list(chosen.values())[1:]

@@ -170,7 +170,7 @@ def _answers(
                 continue
             earlier = [] if result.module.config.single_turn else list(dialogue.turns[: index - 1])
             prompt = dialogue.turns[index - 1]
-            _, expected = split_reply(dialogue.turns[index])
+            _, expected = split_reply(dialogue.turns[index], result.module.config.thinking)
             examples.append({"prompt": prompt, "expected": expected, "history": earlier})
             histories.append(ChatHistory.of(dialogue.persona, [*earlier, prompt])._replace(tools=dialogue.tools))
     longest = max((len(result.tokenizer.encode(each["expected"])) for each in examples), default=0)
