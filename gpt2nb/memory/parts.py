@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 
-from ..display import html_text, size
+from ..display import KiB, MiB, html_text, size
 
 COLOURS = {
     "weights": "#0072B2",
@@ -20,6 +20,15 @@ STEP_PARTS = ("weights", "gradients", "optimizer", "activations", "loss")
 TENSOR_PARTS = (*STEP_PARTS, "other")
 
 _ROOM_AFTER_LONGEST_BAR = 1.02
+
+
+def sizes_apart(first: int, second: int) -> tuple[str, str]:
+    """Write two numbers of bytes, in a unit that is small enough to show that they differ."""
+    texts = size(first), size(second)
+    for name, unit in (("MiB", MiB), ("KiB", KiB), ("B", 1)):
+        if first != second and texts[0] == texts[1]:
+            texts = f"{first / unit:,.0f} {name}", f"{second / unit:,.0f} {name}"
+    return texts
 
 
 def bars(rows: Mapping[str, Mapping[str, int]], limit: int | None = None) -> str:

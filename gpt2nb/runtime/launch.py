@@ -25,6 +25,7 @@ from .worker import Link, Worker
 
 T = TypeVar("T")
 _peak_lists: ContextVar[tuple[list[int], ...]] = ContextVar("peak_lists", default=())  # see `worker_peaks`
+_refusal: ContextVar[str] = ContextVar("refusal", default="")  # see `refusing_workers`
 
 
 @stoppable("Stopped, and the workers have ended without a result. Run the cell again to start over.")
@@ -58,6 +59,8 @@ def run_on(
     stop = stop or threading.Event()
     if backend.inline:
         return _run_here(backend, fn, args, Link(on_message, stop.is_set))
+    if _refusal.get():
+        raise Error(_refusal.get())
     backend.check_device_is_free()
     with ExitStack() as stack:
         try:
@@ -85,6 +88,16 @@ def worker_peaks(peaks: list[int]) -> Iterator[None]:
         yield
     finally:
         _peak_lists.reset(token)
+
+
+@contextmanager
+def refusing_workers(reason: str) -> Iterator[None]:
+    """Raise an `Error` with this message if code in this block tries to start workers."""
+    token = _refusal.set(reason)
+    try:
+        yield
+    finally:
+        _refusal.reset(token)
 
 
 def _note_peaks(by_rank: dict[int, int]) -> None:

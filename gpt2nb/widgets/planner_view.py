@@ -17,7 +17,7 @@ from ..memory.forecast.planner import job_for
 from ..memory.forecast.plans import Plan
 from ..memory.forecast.random_job import random_job, with_width
 from ..memory.forecast.timing import about
-from ..memory.measure.holders import variables_of
+from ..memory.measure.references import variables_of
 from ..memory.parts import bars
 from ..memory.profiler import measure
 from ..model.config import PUBLISHED

@@ -6,7 +6,8 @@ assert [each["shape"][-1] for each in naive.largest(count=4)] == [16000] * 4
 assert {round(each["bytes"] / 2**20) for each in naive.largest(count=4)} == {31}
 assert round(naive.parts["weights"] / 2**20) == 13 and 4 * naive.parts["weights"] > steps["recomputation"].peak / 2
 assert cell.parts["weights"] == w.nbytes and cell.parts["activations"] == 2 * x.nbytes
-assert failed.failed_at and [each.kind for each in failed.advice] == ["kept losses", "no_grad"]
+assert failed.failed_at and [each.kind for each in failed.advice] == ["no_grad", "kept losses"]
+assert all(each.enough for each in failed.advice)
 assert pinned[0].name == "losses" and pinned[0].bytes > 80 * 2**20
 assert cured.peak < failed.peak / 20 and not cured.advice and len(losses) == 30
 assert abs((own_plan.peak - own_plan.parts["runtime"]) / own.peak - 1) < 0.05

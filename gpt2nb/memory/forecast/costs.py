@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 from torch import Tensor
 
-from ..measure.tracking import tensors_in
+from ..measure.tracker import tensors_in
 
 # Words in the names of operators.
 _TRANSCENDENTAL = ("gelu", "softmax", "tanh", "sigmoid", "silu", "exp", "erf", "elu", "log", "pool2d")

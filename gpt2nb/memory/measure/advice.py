@@ -1,302 +1,235 @@
-"""What to change? Findings from a profile, each priced by replaying the tensors as they would be after the change."""
+"""What to change? Each remedy is priced by a replay, and those that make the code fit come first."""
 
-import math
-from collections import defaultdict
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
-import numpy as np
-
 from ...display import MiB, html_text, size
-from .allocations import Allocation, Place, block_of
+from ..parts import sizes_apart
+from . import mistakes, splitting, trades, variables
+from .allocations import Allocation
+from .cuda import DEFRAGMENT
 from .lines import Line
+from .replay import Ending, Remedy, Replay
+from .unseen import never_made
+
+Rule = Callable[[Replay], Remedy | None]
 
 # A mistake is always worth mending. A trade costs time or changes the result, so it must save more.
 _MISTAKE_SHARE = 0.1  # of the peak
 _MISTAKE_BYTES = MiB
 _TRADE_SHARE = 0.3
 _TRADE_BYTES = 64 * MiB
+_HELPFUL_SHARE = 0.03  # for one of several changes
+_CLOSE_SHARE = 0.95  # of the limit, above which a replay cannot promise a fit
 _MOST_ADVICE = 3
+_MOST_TOGETHER = 4
 
-_MICRO_BATCHES = 4
-_CHUNKS = 8
-_MANY_CLASSES = 1000
+_MISTAKES: list[Rule] = [
+    mistakes.unused_graphs,
+    mistakes.carried_state,
+    mistakes.retained_graphs,
+    mistakes.kept_graphs,
+    mistakes.float64,
+]
+_GROWTH: list[Rule] = [variables.unread_results, variables.growing_tensor]
+"""These count as mistakes once memory has run out: what else is saved, they would take in the end."""
+_TRADES: list[Rule] = [
+    variables.idle_variables,
+    splitting.summed_losses,
+    trades.weights_not_updated,
+    trades.attention_matrix,
+    splitting.large_batch,
+    splitting.full_logits,
+    splitting.huge_result,
+    trades.deep_stack,
+    variables.results_read_later,
+    trades.optimizer_state,
+    trades.wide_weights,
+]
+"""The mildest first."""
+_UNASKED: list[Rule] = [
+    variables.results_with_graphs,
+    trades.attention_matrix,
+    splitting.large_batch,
+    splitting.full_logits,
+    trades.deep_stack,
+    trades.optimizer_state,
+]
+"""What is offered for code that did not run out of memory. The other trades would fault what it means to keep."""
+_SIZED: list[Rule] = [splitting.large_batch, splitting.full_logits, splitting.huge_result]
+"""These cut the work as finely as the limit demands."""
 
 
 @dataclass(frozen=True)
 class Advice:
-    """One change, the line to make it at, and the bytes by which it alone would lower the peak."""
+    """One change, the line to make it at, and the bytes by which it would lower the peak."""
 
     kind: str
     line: Line
     change: str
     bytes: int
+    enough: bool | None = None
+    """Whether this change alone makes the code fit, or None if it did not run out of memory under a known limit."""
+    along_with: tuple[str, ...] = ()
+    """The kinds of the other changes with which it does fit."""
+    verdict: str = ""
+    """Those two in words."""
 
     def __str__(self) -> str:
-        return f"To save {size(self.bytes)} at {self.line.place}: {self.change}"
+        return f"To save {size(self.bytes)} at {self.line.place}: {self.change} {self.verdict}".rstrip()
 
     def html(self) -> str:
         """Return the advice as HTML, with the words between backquotes set as code."""
         pieces = [html_text(piece) for piece in self.change.split("`")]
         code = '<span style="font-family:monospace;background:#8882">{}</span>'
         change = "".join(code.format(piece) if index % 2 else piece for index, piece in enumerate(pieces))
+        colour = "#E69F00" if self.enough is False else "#009E73"
         return (
-            '<div style="margin-top:8px;padding:2px 10px;border-left:4px solid #009E73;overflow-wrap:anywhere">'
+            f'<div style="margin-top:8px;padding:2px 10px;border-left:4px solid {colour};overflow-wrap:anywhere">'
             f"<b>To save {size(self.bytes)}</b> at {html_text(self.line.place)}: "
-            f"{code.format(html_text(self.line.text.strip()))}<div>{change}</div></div>"
+            f"{code.format(html_text(self.line.text.strip()))}<div>{change}</div>"
+            f"<div><i>{html_text(self.verdict)}</i></div></div>"
         )
 
 
-class Span(NamedTuple):
-    """Some bytes, and when they are taken."""
+class _Priced(NamedTuple):
+    """A rule's remedy, with the tensors before and after it."""
 
-    bytes: float
-    born: float
-    died: float
+    rule: Rule
+    remedy: Remedy
+    before: Replay
+    after: Replay
+
+    @property
+    def saving(self) -> int:
+        return self.before.peak - self.after.peak
+
+    @property
+    def relief(self) -> float:
+        """What it saves at the moment of the peak, even if another moment is then as high."""
+        return self.before.peak - self.after.level_at(self.before.peak_time)
+
+    def advice(self, saving: int, enough: bool | None = None, others: Iterable[str] = (), verdict: str = "") -> Advice:
+        assert self.remedy.place
+        line = Line.at(self.remedy.place)
+        return Advice(self.remedy.kind, line, self.remedy.text, saving, enough, tuple(others), verdict)
 
 
-class Finding(NamedTuple):
-    """A change as it would affect the tensors: those in `removed` go, and the spans in `added` take their place."""
-
-    place: Place | None
-    change: str
-    removed: Sequence[Allocation]
-    added: Iterable[Span]
-
-
-class Evidence(NamedTuple):
-    allocations: Sequence[Allocation]
-    at_peak: Sequence[Allocation]
-    peak_time: float
-    failed: bool
-
-
-def advise(allocations: Sequence[Allocation], peak_time: float, failed: bool, out_of_memory: bool) -> list[Advice]:
-    """Return the mistakes that cost much memory or, if there are none, the trades that would save much."""
-    at_peak = [each for each in allocations if each.born <= peak_time < each.died]
-    evidence = Evidence(allocations, at_peak, peak_time, failed)
-    peak = sum(each.bytes for each in at_peak)
-    if peak < _MISTAKE_BYTES:
+def advise(allocations: Sequence[Allocation], ending: Ending) -> list[Advice]:
+    """Return the changes that would make the code fit or, if it did fit, those that would save much."""
+    replay = Replay.of([*allocations, *never_made(allocations, ending)], ending)
+    if replay.peak < _MISTAKE_BYTES:
         return []
-    mistakes = _priced(_MISTAKES, evidence, peak, least=max(_MISTAKE_SHARE * peak, _MISTAKE_BYTES))
-    if mistakes:
-        return mistakes
-    least = _MISTAKE_SHARE * peak if out_of_memory else max(_TRADE_SHARE * peak, _TRADE_BYTES)
-    trades = _priced(_TRADES, evidence, peak, least)
-    return sorted(trades, key=lambda advice: -advice.bytes)[:_MOST_ADVICE]
+    if ending.limit and not replay.fits:
+        return [*_fragmentation(ending), *_to_fit(replay)]
+    return [*_fragmentation(ending), *_to_save(replay)]
 
 
-def _priced(
-    rules: Mapping[str, Callable[[Evidence], Finding | None]], evidence: Evidence, peak: int, least: float
-) -> list[Advice]:
-    """Try each rule, and return the findings that save at least so many bytes."""
-    found = []
-    for kind, rule in rules.items():
-        finding = rule(evidence)
-        if finding is None or finding.place is None:
-            continue
-        removed = set(finding.removed)
-        kept = [_span(each) for each in evidence.allocations if each not in removed]
-        saving = peak - _peak([*kept, *finding.added])
-        if saving >= least:
-            found.append(Advice(kind, Line.at(finding.place), finding.change, saving))
-    return found
+def _priced(rules: Iterable[Rule], replay: Replay) -> Iterator[_Priced]:
+    for rule in rules:
+        remedy = rule(replay)
+        if remedy and remedy.place:
+            yield _Priced(rule, remedy, replay, replay.after(remedy))
 
 
-def _span(allocation: Allocation) -> Span:
-    return Span(allocation.bytes, allocation.born, allocation.died)
+def _mistakes(replay: Replay) -> list[_Priced]:
+    rules = _MISTAKES + _GROWTH if replay.ending.out_of_memory else _MISTAKES
+    least = max(_MISTAKE_SHARE * replay.peak, _MISTAKE_BYTES)
+    return [each for each in _priced(rules, replay) if each.saving >= least]
 
 
-def _shrunk(allocations: Iterable[Allocation], times: int) -> list[Span]:
-    return [Span(each.bytes / times, each.born, each.died) for each in allocations]
+def _to_save(replay: Replay) -> list[Advice]:
+    """Return the mistakes that cost much memory or, if there are none, the trades that would save much."""
+    ending = replay.ending
+    found = _mistakes(replay)
+    is_within_budget = ending.budget and not ending.out_of_memory
+    least = _MISTAKE_SHARE * replay.peak if ending.out_of_memory else max(_TRADE_SHARE * replay.peak, _TRADE_BYTES)
+    if not found and not is_within_budget and replay.peak >= least:
+        rules = _TRADES if ending.out_of_memory else _UNASKED
+        found = [each for each in _priced(rules, replay) if each.saving >= least]
+        found.sort(key=lambda each: -each.saving)
+    return [each.advice(each.saving) for each in found[:_MOST_ADVICE]]
 
 
-def _ended(allocation: Allocation, by: float) -> Span:
-    return Span(allocation.bytes, allocation.born, min(by, allocation.died))
+def _to_fit(replay: Replay) -> list[Advice]:
+    """Return the changes that are each enough or, if there are none, those to make together."""
+    found = _mistakes(replay) or list(_priced(_TRADES, replay))
+    enough = [each for each in found if each.after.fits]
+    if enough:
+        enough.sort(key=lambda each: _is_close(each.after))
+        return [each.advice(each.saving, True, (), _verdict("Enough", each.after)) for each in enough[:_MOST_ADVICE]]
+
+    steps = _combined(replay)
+    if not steps:
+        return []
+    end = steps[-1].after
+    all_changes = "both changes" if len(steps) == 2 else f"all {len(steps)} changes"
+    if len(steps) == 1:
+        verdict = _verdict("Not enough, and no other change is known", end)
+    elif end.fits:
+        verdict = _verdict(f"Not enough alone. Make {all_changes}, which together are enough", end)
+    else:
+        verdict = _verdict(f"Not enough, even with {all_changes}", end)
+    advice = []
+    for step in steps:
+        others = [each.remedy.kind for each in steps if each is not step and end.fits]
+        lowers_the_peak = step.saving >= _HELPFUL_SHARE * step.before.peak  # another moment may be just as high
+        advice.append(step.advice(step.saving if lowers_the_peak else round(step.relief), False, others, verdict))
+    return advice
 
 
-def _peak(spans: Sequence[Span]) -> int:
-    sizes, births, deaths = np.array(spans, float).reshape(-1, 3).T
-    times = np.concatenate([deaths, births])
-    changes = np.concatenate([-sizes, sizes])
-    return round(changes[np.argsort(times, kind="stable")].cumsum().max(initial=0))
+def _combined(replay: Replay) -> list[_Priced]:
+    """Mend the mistakes, and then take trade after trade, each on the tensors that the one before leaves."""
+    steps: list[_Priced] = []
+    now = replay
+    while not now.fits and len(steps) < _MOST_TOGETHER:
+        found = _mistakes(now) or list(_priced(_TRADES, now))
+        taken = {each.remedy.kind for each in steps}
+        found = [each for each in found if each.remedy.kind not in taken and each.relief >= _HELPFUL_SHARE * now.peak]
+        if not found:
+            break
+        is_mistake = found[0].rule not in _TRADES
+        best = found[0] if is_mistake else max(found, key=lambda each: (each.after.fits, each.relief))
+        steps.append(next((each for each in found if each.after.fits), best))
+        now = steps[-1].after
+
+    # A batch that was cut first was cut as if nothing else would be done. So the cutting is tried again, last.
+    again: list[_Priced] = []
+    now = replay
+    for step in sorted(steps, key=lambda each: each.rule in _SIZED):
+        for priced in _priced([] if now.fits else [step.rule], now):
+            again.append(priced)
+            now = priced.after
+    return again if now.fits else steps
 
 
-def _place_of_call(allocations: Sequence[Allocation]) -> Place | None:
-    """Return the line that called the model which made the largest of these tensors, or else that tensor's line."""
-    largest = max(allocations, key=lambda each: each.bytes)
-    return (largest.call and largest.call.place) or largest.place
+def _is_close(replay: Replay) -> bool:
+    return replay.peak > _CLOSE_SHARE * (replay.ending.limit or 0)
 
 
-def _activations(allocations: Iterable[Allocation]) -> list[Allocation]:
-    """Return the tensors that a forward pass made and saved."""
-    return [each for each in allocations if each.graph and each.saved and each.born]
+def _verdict(opening: str, replay: Replay) -> str:
+    """Say what the peak would be against the limit, and how much of the code that is known for."""
+    ending = replay.ending
+    peak, limit = sizes_apart(replay.peak, ending.limit or 0)
+    room = f"the budget is {limit}" if ending.limit == ending.budget else f"{limit} is known to fit"
+    if ending.refused:
+        opening = f"Probably {opening[0].lower()}{opening[1:]}"
+    text = f"{opening}: the peak would be about {peak}, and {room}."
+    if replay.fits and _is_close(replay):
+        text += " That is closer than this estimate can promise."
+    if ending.refused:
+        return f"{text} The rest of the step is estimated, and what comes after it is not counted."
+    return text if ending.finished else f"{text} That is as far as the code ran."
 
 
-# Mistakes
-
-
-def _kept_losses(evidence: Evidence) -> Finding | None:
-    """Find graphs that are still alive, and of no more use, after the next loss was computed."""
-
-    def end_of_use(activation: Allocation) -> float:
-        """Return when the next loss takes over the variable, unless a backward pass comes after that."""
-        next_loss = activation.forward_pass.next_loss if activation.forward_pass else math.inf
-        return next_loss if activation.backward_at < next_loss else math.inf
-
-    stale = [each for each in _activations(evidence.at_peak) if end_of_use(each) < evidence.peak_time]
-    losses = [each for each in evidence.at_peak if each.graph and each.shape == ()]
-    if len({each.forward_pass for each in stale}) < 2 or not losses:
-        return None
+def _fragmentation(ending: Ending) -> list[Advice]:
+    """Find a tensor that CUDA refused though torch had reserved enough for it."""
+    cuda = ending.cuda
+    if not (cuda and ending.real_room and ending.refused and ending.failure) or cuda.unused < ending.refused.bytes:
+        return []
     change = (
-        "Each loss from this line is kept with its graph, which holds all its activations. "
-        "Keep only the number: add up or append `loss.item()`. To train on several losses, call `backward` on each."
+        f"The memory is fragmented: torch has reserved {size(cuda.unused)} that holds no tensor, but in pieces that "
+        f"are each smaller than the {size(ending.refused.bytes)} asked for here. {DEFRAGMENT}"
     )
-    changed = _activations(evidence.allocations)
-    first_loss = min(losses, key=lambda each: each.born)
-    return Finding(first_loss.place, change, changed, [_ended(each, end_of_use(each)) for each in changed])
-
-
-def _evaluation_with_gradients(evidence: Evidence) -> Finding | None:
-    """Find activations that no backward pass ever used."""
-    activations = _activations(evidence.allocations)
-    unused = [each for each in activations if not each.backward_at]
-    if evidence.failed and unused:  # then the last pass may have been on its way to one
-        last_pass = max(activations, key=lambda each: each.born).forward_pass
-        unused = [each for each in unused if each.forward_pass is not last_pass or _is_evaluation(each)]
-    at_peak = list(set(unused).intersection(evidence.at_peak))
-    if not at_peak:
-        return None
-    change = (
-        "Autograd saved activations here, and no backward pass used them. "
-        "If this is evaluation, put it under `with torch.no_grad():`."
-    )
-    return Finding(_place_of_call(at_peak), change, unused, [_ended(each, each.last_used) for each in unused])
-
-
-def _is_evaluation(allocation: Allocation) -> bool:
-    return allocation.call is not None and not allocation.call.training
-
-
-def _float64(evidence: Evidence) -> Finding | None:
-    doubles = [each for each in evidence.allocations if each.dtype == "float64"]
-    with_a_place = [each for each in doubles if each.place and each.shape]
-    if not with_a_place:
-        return None
-    change = (
-        "Tensors are float64 from here on, which is NumPy's default and twice the size of float32. "
-        "Unless you need that, make the data with `dtype=np.float32`, and drop any `.double()`."
-    )
-    first = min(with_a_place, key=lambda each: each.born)
-    return Finding(first.place, change, doubles, _shrunk(doubles, 2))
-
-
-# Trades
-
-
-def _grows_with_batch(allocation: Allocation) -> bool:
-    is_of_a_pass = allocation.graph or allocation.made_in_backward or allocation.call
-    return bool(is_of_a_pass and allocation.batched and allocation.born and allocation.owner not in ("update", "input"))
-
-
-def _large_batch(evidence: Evidence) -> Finding | None:
-    at_peak = [each for each in evidence.at_peak if _grows_with_batch(each) and each.shape]
-    if not at_peak:
-        return None
-    largest = max(at_peak, key=lambda each: each.bytes)
-    rows = largest.call.rows if largest.call else largest.shape[0]
-    count = min(_MICRO_BATCHES, rows)
-    if count < 2:
-        return None
-    change = (
-        f"Split the batch into {count} micro-batches, and run one at a time. In training, divide each loss by {count}, "
-        "call `backward` on it, and step once after all. "
-        f"In `finetune` and `train`, that is `micro_batch={math.ceil(rows / count)}`."
-    )
-    batched = [each for each in evidence.allocations if _grows_with_batch(each)]
-    # The gradients then exist during every forward pass, and each new one exists for a moment beside its sum.
-    gradients = [each for each in evidence.allocations if each.part == "gradients"]
-    all_gradients = _peak([_span(each) for each in gradients])
-    one_more = max((each.bytes for each in gradients), default=0)
-    is_summed_already = len({each.owner for each in gradients if not each.born}) > 0
-    summed = Span(all_gradients + (0 if is_summed_already else one_more), 0, math.inf)
-    return Finding(_place_of_call(at_peak), change, [*batched, *gradients], [*_shrunk(batched, count), summed])
-
-
-def _deep_stack(evidence: Evidence) -> Finding | None:
-    """Find activations that only one numbered block uses, which recomputing that block would not keep."""
-    by_block: dict[object, list[Allocation]] = defaultdict(list)
-    for activation in _activations(evidence.allocations):
-        block = block_of(activation.owner)
-        if block != "other" and block == block_of(activation.last_user) and activation.saved[0] <= activation.last_used:
-            by_block[block, activation.forward_pass].append(activation)
-    inner = [each for group in by_block.values() for each in group]
-    at_peak = list(set(inner).intersection(evidence.at_peak))
-    if not at_peak:
-        return None
-    spans = [_ended(each, each.last_used) for each in inner]
-    for group in by_block.values():
-        recomputed_at = min(each.backward_at or math.inf for each in group)
-        spans += [Span(each.bytes, recomputed_at, each.died) for each in group if recomputed_at < each.died]
-    blocks = len({block_of(each.owner) for each in inner})
-    change = (
-        f"Keep only the input of each of the {blocks} blocks, and compute the rest again in the backward pass, which "
-        "takes about a third more time: `x = torch.utils.checkpoint.checkpoint(block, x, use_reentrant=False)`. "
-        "In `finetune`, that is `recompute=`."
-    )
-    return Finding(_place_of_call(at_peak), change, inner, spans)
-
-
-def _full_logits(evidence: Evidence) -> Finding | None:
-    def is_over_many_classes(allocation: Allocation) -> bool:
-        return (
-            allocation.operation == "log_softmax"
-            and len(allocation.shape) > 1
-            and allocation.shape[-1] >= _MANY_CLASSES
-        )
-
-    softmaxes = list(filter(is_over_many_classes, evidence.allocations))
-    if not softmaxes:
-        return None
-    largest = max(softmaxes, key=lambda each: each.bytes)
-    classes = largest.shape[-1]
-    positions = math.prod(largest.shape[:-1])
-    if positions < _CHUNKS:
-        return None
-    logits = [each for each in evidence.allocations if _grows_with_batch(each) and each.shape[-1:] == (classes,)]
-    # Each chunk makes a gradient for the output layer, beside their sum.
-    heads = [each.bytes for each in evidence.allocations if each.part == "gradients" and classes in each.shape]
-    summed = [Span(2 * max(heads, default=0), each.born, each.died) for each in softmaxes]
-    change = (
-        f"The loss holds {classes:,} scores for each of {positions:,} positions, several times over. Run the output "
-        f"layer and the loss on {_CHUNKS} chunks of the positions, each under `torch.utils.checkpoint.checkpoint`, "
-        "and add up the losses. `finetune` always works in chunks."
-    )
-    return Finding(largest.place, change, logits, [*_shrunk(logits, _CHUNKS), *summed])
-
-
-def _optimizer_state(evidence: Evidence) -> Finding | None:
-    """Find running averages that are as large as their matrices."""
-
-    def is_moment(allocation: Allocation) -> bool:
-        is_state = allocation.part == "optimizer" and allocation.owner != "update"
-        is_matrix = sum(size > 1 for size in allocation.shape[-2:]) == 2
-        return is_state and is_matrix and not allocation.owner.endswith(".master")
-
-    moments = list(filter(is_moment, evidence.allocations))
-    place = next((each.place for each in moments if each.place), None)
-    change = (
-        "The optimizer keeps averages as large as the weights. `torch.optim.Adafactor` keeps one number for each row "
-        'and column, but changes what is learned. In `finetune` and `train`, that is `optimizer="adafactor"`.'
-    )
-    return Finding(place, change, moments, [])
-
-
-_MISTAKES = {"kept losses": _kept_losses, "no_grad": _evaluation_with_gradients, "float64": _float64}
-_TRADES = {
-    "micro-batch": _large_batch,
-    "recomputation": _deep_stack,
-    "logits": _full_logits,
-    "optimizer": _optimizer_state,
-}
+    return [Advice("fragmentation", Line.at(ending.failure), change, cuda.unused)]

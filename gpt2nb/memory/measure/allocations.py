@@ -17,21 +17,37 @@ class Place(NamedTuple):
     number: int
 
 
-class Call(NamedTuple):
+@dataclass(slots=True, eq=False)
+class Call:
     """A call of a whole model."""
 
     place: Place | None
-    rows: int
-    """The length of its first input, which is the size of the batch."""
-    training: bool
+    began: float
+    shape: tuple[int, ...] = ()
+    """That of its first input."""
+    rows: int = 0
+    """The size of the batch."""
 
 
 @dataclass(slots=True, eq=False)
-class Pass:
-    """A forward pass: all that is computed from one loss to the next."""
+class Graph:
+    """Tensors that autograd has linked to each other. Where two graphs meet, the older goes on."""
 
-    next_loss: float = math.inf
-    """When the pass after this one reached its loss."""
+    place: Place | None
+    """The line that began it: for a model's graph, the line that called the model."""
+    began: float
+    reached: bool = False
+    """Whether a backward pass has been through any of it."""
+
+
+class Backward(NamedTuple):
+    """A backward pass, at the moment when it reaches a tensor."""
+
+    number: int
+    place: Place | None
+    seconds: float
+    retains: bool
+    """Whether it keeps the graph."""
 
 
 @dataclass(slots=True, eq=False)
@@ -53,30 +69,70 @@ class Allocation:
     place: Place | None = None
     """The line that made it or, if it was there before, the first line that used it."""
     call: Call | None = None
+    """The call that made it, or from whose results it was computed."""
+    computed: bool = False
+    """Whether it was made from other tensors."""
 
     # What autograd did with it
     saved: list[float] = field(default_factory=list)
     """The times at which autograd saved it and let it go, in turn."""
     savers: int = 0
     """How many nodes of a graph hold it now."""
-    graph: int = 0
-    """A number that the tensors of one graph share, or 0 if autograd did not record how it was made."""
-    forward_pass: Pass | None = None
-    backward_at: float = 0.0
-    """When the backward pass reached it, or 0 if none did."""
+    graph: Graph | None = None
+    step: int = 0
+    """How many backward passes had begun when it was made."""
+    backwards: tuple[Backward, ...] = ()
+    """The first and the last backward pass that reached it."""
     made_in_backward: bool = False
+    carried: bool = False
+    """Whether it linked its graph to that of a later step."""
+
+    # Who held it, when that was last asked
+    paths: tuple[str, ...] = ()
+    """The ways to it from the user's variables, such as "outputs[3].logits"."""
+    graph_paths: tuple[str, ...] = ()
+    """The ways to the tensors whose graphs have saved it."""
+    viewed_bytes: int = 0
+    """How much of it those variables can see, which for a slice is less than all."""
 
     # What it would take to change it
     batched: bool = True
     """Whether it grows with the batch, as all does that is not computed from weights alone."""
     last_used: float = 0.0
-    """When an operator outside the backward pass last needed it."""
+    """When an operator outside the backward pass last read it, or 0 if none did."""
     last_user: str = ""
+    argument_until: float = 0.0
+    """When the last module that took it as an argument returned."""
+    weight: "Allocation | None" = None
+    """A trained weight that the operator which made it took."""
+    trained: bool = False
+    """For a weight, whether it wants a gradient."""
+    moments: int | None = None
+    """For a weight, how many averages of its size its optimizer keeps, or None if it is not known to have one."""
 
     @property
     def name(self) -> str:
         """Its module and the operator that made it, such as "h.3.mlp.act: gelu"."""
         return ": ".join(filter(None, (self.owner, self.operation))) or "unnamed"
+
+    @property
+    def origin(self) -> Place | None:
+        """The line that made it or, for a tensor of a model, the line that called the model."""
+        return self.place if self.is_outside_models or self.call is None else self.call.place
+
+    @property
+    def is_outside_models(self) -> bool:
+        return self.owner in ("", "loss")
+
+    @property
+    def is_activation(self) -> bool:
+        """Whether a forward pass made it and saved it."""
+        return bool(self.graph and self.saved and self.born)
+
+    @property
+    def computed_with_until(self) -> float:
+        """When it could be freed, if neither a graph nor a variable kept it."""
+        return max(self.last_used, self.argument_until, math.nextafter(self.born, math.inf))
 
     def is_saved_at(self, seconds: float) -> bool:
         return bisect_right(self.saved, seconds) % 2 == 1

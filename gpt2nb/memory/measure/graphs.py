@@ -6,13 +6,12 @@ and autograd no longer notices that a saved tensor was overwritten.
 
 from collections.abc import Iterator, Sequence
 from functools import cache
-from itertools import count
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from .allocations import Allocation, Pass
+from .allocations import Allocation, Backward, Graph, Place
 from .storages import Storages, Timestamps
 
 
@@ -42,6 +41,7 @@ class _NodeNote:
 
     def __init__(self, owner: str, clock: Timestamps) -> None:
         self.owner = owner
+        self.graph: Graph | None = None
         self.records: list[Allocation] = []
         self._clock = clock
 
@@ -62,53 +62,61 @@ class _NodeNote:
 
 
 class Graphs:
-    """Notes in each record when autograd saved it, and to which graph and forward pass it belongs."""
+    """Notes in each record when autograd saved it, to which graph it belongs, and which backward passes reached it."""
 
     def __init__(self, storages: Storages) -> None:
+        self.backward_passes = 0
         self._storages = storages
         self._key = object()  # of our note, among a node's metadata
-        self._graph_numbers = count(1)
-        self._pass = Pass()
-        self._pass_before = Pass()
-        self._graph_of_last_loss = 0
-        self._unread: tuple[Sequence[Tensor], str, float, bool] | None = None
+        self._unread: tuple[Sequence[Tensor], Graph, str, float, bool] | None = None
         self._running = _NodeNote("", storages.clock)
+        self._in_backward = False
         self._keeps_graph = False
 
-    def recorded(self, inputs: Sequence[Tensor], outputs: Sequence[Tensor], owner: str, began: float) -> None:
-        """Note an operator that autograd records. Its node is made once it returns, so `catch_up` reads that."""
-        has_hooks = torch._C._autograd._top_saved_tensors_default_hooks(True) is not None
-        self._unread = (outputs, owner, began, has_hooks)
+    def recorded(self, inputs: Sequence[Tensor], outputs: Sequence[Tensor], owner: str, begun: Graph) -> None:
+        """Note an operator that autograd records. `begun` is its graph, unless it continues an earlier one.
 
-        sources = [self._storages.find(each) for each in inputs if each.requires_grad]
-        earlier = [each.graph for each in sources if each and each.graph and each.part != "weights"]
-        graph = min(earlier) if earlier else next(self._graph_numbers)
+        Its node is made once it returns, so `catch_up` reads that.
+        """
+        graph = self.continued_by(inputs) or begun
         for record in filter(None, map(self._storages.find, outputs)):
             record.graph = graph
-            record.forward_pass = self._pass
+        has_hooks = torch._C._autograd._top_saved_tensors_default_hooks(True) is not None
+        self._unread = (outputs, graph, owner, begun.began, has_hooks)
 
-        is_loss = outputs[0].dim() == 0 and any(each.dim() for each in inputs)
-        if is_loss and graph != self._graph_of_last_loss:
-            self._graph_of_last_loss = graph
-            self._pass_before.next_loss = self._storages.clock.now()
-            self._pass_before = self._pass
-            self._pass = Pass()
+    def continued_by(self, inputs: Sequence[Tensor]) -> Graph | None:
+        """Return the oldest graph that an operator's inputs are part of."""
+        sources = [self._storages.find(each) for each in inputs if each.requires_grad]
+        graphs = [each.graph for each in sources if each and each.graph and each.part != "weights"]
+        return min(graphs, key=lambda each: each.began, default=None)
+
+    def note_carried(self, tensor: Tensor, record: Allocation) -> bool:
+        """Note an input of a recorded operator, and return True if it newly brings in an earlier step's graph."""
+        is_from_earlier_step = record.graph is not None and record.step < self.backward_passes
+        if record.carried or self._in_backward or tensor.is_leaf or record.part == "weights":
+            return False
+        record.carried = is_from_earlier_step
+        return record.carried
 
     def catch_up(self) -> None:
         """Read what the last recorded operator has saved."""
         if self._unread is None:
             return
-        outputs, owner, began, has_hooks = self._unread
+        outputs, graph, owner, began, has_hooks = self._unread
         self._unread = None
         for node in {each.grad_fn for each in outputs} - {None}:
             note = self._note_of(node, owner)
+            note.graph = graph
             if has_hooks:  # as under `checkpoint`, where reading them would run the forward pass again
                 continue
             for tensor in saved_tensors(node):
                 self._hold(note, tensor, since=began)
 
-    def enter(self, node: Any) -> str:
+    def enter(self, node: Any, place: Place | None = None) -> str:
         """Note which node the backward pass is running, or None outside it. Return the module that made the node."""
+        if node is not None and not self._in_backward:
+            self.backward_passes += 1
+        self._in_backward = node is not None
         note = None if node is None else self._note_of(node, self._running.owner)
         if note is not self._running and not self._keeps_graph:
             self._running.release()
@@ -117,16 +125,35 @@ class Graphs:
         if note is not self._running:
             self._running = note
             self._keeps_graph = torch._C._autograd._get_current_graph_task_keep_graph()
+            if note.graph:
+                note.graph.reached = True
             for record in note.records:
-                record.backward_at = self._storages.clock.now()
+                self._reach(record, place)
         return note.owner
 
-    def read_in_backward(self, tensor: Tensor, record: Allocation) -> None:
+    def read_in_backward(self, tensor: Tensor, record: Allocation, place: Place | None) -> None:
         """Note an input of the running node. If the forward pass made it, it was saved, though we did not see that."""
         if record.savers or record.made_in_backward:
             return
         if self._hold(self._running, tensor, since=record.born):
-            record.backward_at = self._storages.clock.now()
+            self._reach(record, place)
+
+    def saved_by(self, tensor: Tensor, seen: set[Any]) -> Iterator[Allocation]:
+        """Yield what the graph behind a tensor has saved, apart from the nodes in `seen`, to which this adds."""
+        nodes: list[Any] = [tensor.grad_fn]
+        while nodes:
+            node = nodes.pop()
+            if node is None or node in seen:
+                continue
+            seen.add(node)
+            if self._key in node.metadata:
+                yield from node.metadata[self._key].records
+            nodes += [earlier for earlier, _ in node.next_functions]
+
+    def _reach(self, record: Allocation, place: Place | None) -> None:
+        first = [each for each in record.backwards[:1] if each.number != self.backward_passes]
+        last = Backward(self.backward_passes, place, self._storages.clock.now(), self._keeps_graph)
+        record.backwards = (*first, last)
 
     def _note_of(self, node: Any, owner: str) -> _NodeNote:
         if self._key not in node.metadata:

@@ -1,36 +1,35 @@
 """Who holds it? Finding the tensors that are alive, by following references from the names that the user can type."""
 
 import gc
-import inspect
+import graphlib
 import re
 import sys
 import traceback
-from collections import defaultdict, deque
+from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from types import FrameType, FunctionType, ModuleType
+from types import FrameType
 from typing import Any, NamedTuple
 
-import numpy as np
 import torch
-from torch import Tensor, nn
-from torch.autograd.graph import Node
+from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 
-from ...display import Card, Shown, shortened, size
+from ...display import Card, Shown, size
 from ...errors import stoppable
 from ...runtime.backends import LAZY_DEVICE_TYPES
-from .graphs import saved_tensors
+from .cuda import CudaMemory
 from .lines import ipython
+from .references import DIRECTLY, IN_A_GRAPH, Search, locals_of, variables_of
+from .storages import dense_parts
 
 _TRACEBACK = "the last traceback"
+_GARBAGE = "garbage, not yet collected"
+_COLLECT = "import gc; gc.collect()"
 _MOST_SHOWN = 12
-_LONGEST_KEY = 30  # characters
-_NOT_FOLLOWED = {"IPython", "ipykernel", "comm", "logging"}  # their objects lead to the kernel, and so to everything
-_MODULE_DICTS = ("_parameters", "_buffers", "_modules")
 
-# The ways in which a name can hold a tensor. A tensor is listed under the name that holds it in the first of these.
-_AS_VARIABLE, _AS_OPTIMIZED, _IN_A_GRAPH, _AS_OUTPUT, _IN_TRACEBACK = range(5)
+# More ways of holding a tensor. A tensor is listed under the name that holds it in the earliest way.
+_AS_OUTPUT, _IN_TRACEBACK, _AS_GARBAGE = range(IN_A_GRAPH + 1, IN_A_GRAPH + 4)
 
 
 @dataclass(frozen=True)
@@ -48,14 +47,24 @@ class Holder:
 class Held(Shown, list[Holder]):
     """A list of `Holder`s, largest first."""
 
+    unexplained: int = 0
+    """The bytes of live tensors that no name leads to, such as those in a library's cache."""
+    _cuda: CudaMemory | None = None
+
     def _card(self) -> Card:
         rows = []
         for holder in self[:_MOST_SHOWN]:
             largest = holder.largest.removeprefix(f"{_TRACEBACK}, in ")
-            way = "" if largest == holder.name else f", the largest in {largest}"
+            way = "" if largest == holder.name or holder.name == _GARBAGE else f", the largest in {largest}"
             rows.append((holder.name, f"{size(holder.bytes)}{way}\nto free it: {holder.statement}"))
         rest = self[_MOST_SHOWN:]
         notes = [f"{len(rest):,} more hold {size(sum(each.bytes for each in rest))}."] if rest else []
+        if self.unexplained:
+            notes.append(f"No name explains {size(self.unexplained)} more. A library or a class holds that.")
+        else:
+            notes.append("No other tensors are alive.")
+        if self._cuda:
+            notes.append(self._cuda.note())
         return Card(f"Tensors that a name holds: {size(sum(each.bytes for each in self))}", rows, notes)
 
     def _repr_pretty_(self, printer: Any, cycle: bool) -> None:
@@ -79,30 +88,27 @@ class _Hold(NamedTuple):
     path: str
     bytes: int
     statement: str
+    in_a_cycle: bool
+    """Whether the name leads to objects that refer to each other, which only the garbage collector frees."""
 
 
 def held() -> Held:
-    """List the tensors that are alive, by the variable, the cell's output or the traceback that holds them."""
+    """List the tensors that are alive, by the variable, output, traceback or garbage that holds them."""
     holds: dict[object, list[_Hold]] = defaultdict(list)
-    with stoppable(), _disable_current_modes(), _ReadOnly():
-        for root in _roots(sys._getframe(1)):
+    with stoppable(), _disable_current_modes(), torch._C.DisableTorchFunction(), _ReadOnly():
+        for root in list(_roots(sys._getframe(1))):
             for storage, hold in _search(root).items():
                 holds[storage].append(hold)
+        everything = _search(_Root("", _all_tensors(), DIRECTLY))
 
     by_name: dict[str, list[list[_Hold]]] = defaultdict(list)
     for of_storage in holds.values():
         by_name[min(of_storage).root].append(of_storage)
     holders = [_holder(name, storages) for name, storages in by_name.items()]
-    return Held(sorted(holders, key=lambda each: -each.bytes))
-
-
-def variables_of(frame: FrameType) -> dict[str, object]:
-    """Return the variables that a frame's code can name, without built-in ones such as `__loader__` and `Out`."""
-    shell = ipython()
-    hidden = shell.user_ns_hidden if shell else {}
-    variables = (shell.user_ns if shell else frame.f_globals) | _locals_of(frame)
-    variables = {name: value for name, value in variables.items() if not re.fullmatch(r"__\w+__", name)}
-    return {name: value for name, value in variables.items() if name not in hidden or hidden[name] is not value}
+    found = Held(sorted(holders, key=lambda each: -each.bytes))
+    found.unexplained = sum(hold.bytes for storage, hold in everything.items() if storage not in holds)
+    found._cuda = CudaMemory.now()
+    return found
 
 
 def clear_traceback() -> None:
@@ -112,7 +118,7 @@ def clear_traceback() -> None:
             frame.clear()
         except RuntimeError:  # it is still running
             continue
-        _locals_of(frame)  # which empties any copy of them that the frame has kept
+        locals_of(frame)  # which empties any copy of them that the frame has kept
     gc.collect()
 
 
@@ -122,6 +128,8 @@ def _holder(name: str, storages: Sequence[Sequence[_Hold]]) -> Holder:
     variables = dict.fromkeys(hold.root for hold in every if not hold.statement)
     statements = [f"del {', '.join(variables)}"] if variables else []
     statements += dict.fromkeys(hold.statement for hold in every if hold.statement)
+    if any(hold.in_a_cycle for hold in every) and _COLLECT not in statements:
+        statements.append(_COLLECT)
     largest = max(own, key=lambda hold: hold.bytes)
     return Holder(name, sum(hold.bytes for hold in own), largest.path, "\n".join(statements))
 
@@ -130,9 +138,10 @@ def _holder(name: str, storages: Sequence[Sequence[_Hold]]) -> Holder:
 
 
 def _roots(caller: FrameType) -> Iterator[_Root]:
-    """Yield the caller's variables, a notebook's outputs, and the frames of the last traceback."""
+    """Yield the caller's variables, a notebook's outputs, the frames of the last traceback, and the garbage."""
+    yield _Root(_GARBAGE, _garbage(), _AS_GARBAGE, _COLLECT)
     for name, value in variables_of(caller).items():
-        yield _Root(name, value, _AS_VARIABLE)
+        yield _Root(name, value, DIRECTLY)
     shell = ipython()
     if shell:
         yield from _outputs(shell)
@@ -162,15 +171,24 @@ def _failed_frames() -> list[FrameType]:
     return list(dict.fromkeys(frames))
 
 
-def _locals_of(frame: FrameType) -> dict[str, object]:
-    """Return a function's local variables. A cell or a module has none."""
-    if not frame.f_code.co_flags & inspect.CO_OPTIMIZED:
-        return {}
-    variables = frame.f_locals
-    copied = dict(variables)
-    if isinstance(variables, dict):  # before Python 3.13 the frame keeps this copy, which would hold every tensor
-        variables.clear()
-    return copied
+def _garbage() -> list[object]:
+    """List the objects that only wait for the garbage collector, and leave them waiting."""
+    flags = gc.get_debug()
+    earlier = len(gc.garbage)
+    gc.set_debug(flags | gc.DEBUG_SAVEALL)
+    try:
+        gc.collect()
+    finally:
+        gc.set_debug(flags)
+    found = gc.garbage[earlier:]
+    del gc.garbage[earlier:]
+    return found
+
+
+def _all_tensors() -> list[object]:
+    objects = gc.get_objects()  # perhaps a million, so their types are sifted first
+    kinds = {kind for kind in set(map(type, objects)) if Tensor in kind.__mro__}
+    return [each for each in objects if type(each) in kinds]
 
 
 # The search
@@ -187,92 +205,32 @@ class _ReadOnly(TorchDispatchMode):
 
 def _search(root: _Root) -> dict[object, _Hold]:
     """Find the storages that a root holds, each by its shortest path."""
+    search = Search(root.value, root.name, graphs=True)
+    tensors = [each for each in search if issubclass(type(each.value), Tensor)]
+    in_a_cycle = bool(tensors) and not root.statement and _has_cycle(search.referents)
     found: dict[object, _Hold] = {}
-    seen = {id(root.value): root.value}  # it keeps them alive, as torch makes a new object for each saved tensor
-    queue = deque([(root.value, root.name, root.way, 0)])
-    while queue:
-        value, path, way, depth = queue.popleft()
-        if issubclass(type(value), Tensor):
-            for storage, count in _storages_of(value):
-                hold = _Hold(way, depth, root.name, path, count, root.statement)
-                found[storage] = min(hold, found.get(storage, hold))
-        if issubclass(type(value), torch.optim.Optimizer):
-            way = max(way, _AS_OPTIMIZED)
-        is_node = _is_node(value)
-        if is_node:
-            way = max(way, _IN_A_GRAPH)
-        for step, child in _children_of_node(value) if is_node else _children(value):
-            if id(child) not in seen and _may_hold_tensors(child):
-                seen[id(child)] = child
-                queue.append((child, path if way == _IN_A_GRAPH else path + step, way, depth + 1))
+    for tensor, path, way, depth in tensors:
+        for storage, count in _storages_of(tensor):
+            hold = _Hold(max(way, root.way), depth, root.name, path, count, root.statement, in_a_cycle)
+            found[storage] = min(hold, found.get(storage, hold))
     return found
 
 
-def _storages_of(tensor: Any) -> Iterator[tuple[object, int]]:
+def _has_cycle(referents: dict[int, list[int]]) -> bool:
+    try:
+        graphlib.TopologicalSorter(referents).prepare()
+    except graphlib.CycleError:
+        return True
+    return False
+
+
+def _storages_of(tensor: Tensor) -> Iterator[tuple[object, int]]:
     """Yield a key and the bytes of the memory behind a tensor."""
     if tensor.device.type in LAZY_DEVICE_TYPES:  # whose storage may not exist yet, and must not be asked for
         yield id(tensor), tensor.nbytes
-    elif tensor.layout == torch.sparse_coo:
-        yield from _storages_of(tensor._indices())
-        yield from _storages_of(tensor._values())
-    elif tensor.layout == torch.strided and torch._C._has_storage(tensor):
-        storage = tensor.untyped_storage()
-        if storage.device.type != "meta" and storage.nbytes():
-            yield (storage.device, storage.data_ptr()), storage.nbytes()
-
-
-def _is_node(value: object) -> bool:
-    return hasattr(type(value), "next_functions") and issubclass(type(value), Node)
-
-
-def _may_hold_tensors(value: object) -> bool:
-    return gc.is_tracked(value) or issubclass(type(value), Tensor | np.ndarray | dict | tuple) or _is_node(value)
-
-
-def _children_of_node(node: Any) -> Iterator[tuple[str, object]]:
-    for tensor in saved_tensors(node):
-        yield "", tensor
-    for earlier, _ in node.next_functions:
-        yield "", earlier
-    yield "", getattr(node, "variable", None)  # the weight, at the end of a graph
-    yield "", getattr(node, "__dict__", None)
-
-
-def _children(value: Any) -> Iterator[tuple[str, object]]:
-    """Yield what an object refers to, each with the Python that leads there. It runs none of the user's code."""
-    kind = type(value)
-    if issubclass(kind, type | ModuleType) or str(kind.__module__).partition(".")[0] in _NOT_FOLLOWED:
         return
-    if issubclass(kind, Tensor):
-        yield ".grad_fn", value.grad_fn
-        yield ".grad", value.grad if value.is_leaf or value.retains_grad else None
-    elif issubclass(kind, dict):
-        if "__builtins__" in dict.keys(value):  # a module's globals, whose variables are roots or a library's own
-            return
-        for key, child in list(dict.items(value)):
-            if _may_hold_tensors(child):
-                yield f"[{shortened(repr(key), _LONGEST_KEY) if type(key) in (str, int) else '…'}]", child
-            yield "", key
-    elif kind in (list, tuple, deque):
-        yield from ((f"[{index}]", child) for index, child in enumerate(value) if _may_hold_tensors(child))
-    elif issubclass(kind, np.ndarray):
-        yield "", value.base
-    elif kind is FrameType:
-        yield from ((f", in {value.f_code.co_name}: {name}", child) for name, child in _locals_of(value).items())
-    elif kind is FunctionType:
-        yield from (("", each) for each in (value.__closure__, value.__defaults__, value.__kwdefaults__))
-    else:
-        yield from _attributes(value)
-        yield from (("", child) for child in gc.get_referents(value))
-
-
-def _attributes(value: object) -> Iterator[tuple[str, object]]:
-    try:
-        attributes = dict(object.__getattribute__(value, "__dict__"))
-    except (AttributeError, TypeError):
-        return
-    if issubclass(type(value), nn.Module):
-        for name in _MODULE_DICTS:
-            attributes |= attributes.pop(name, {})
-    for name, child in attributes.items():
-        yield f"[{name}]" if str(name).isdigit() else f".{name}", child
+    for dense in dense_parts(tensor):
+        if dense.layout == torch.strided and torch._C._has_storage(dense):
+            storage = dense.untyped_storage()
+            if storage.device.type != "meta" and storage.nbytes():
+                yield (storage.device, storage.data_ptr()), storage.nbytes()

@@ -12,7 +12,7 @@ from torch.utils.hooks import RemovableHandle, unserializable_hook
 
 from ...training.optimizers import Optimizer
 from .allocations import Allocation
-from .storages import Storages
+from .storages import Storages, dense_parts
 
 
 def is_trained_leaf(tensor: Tensor) -> bool:
@@ -32,19 +32,23 @@ class Labels:
     def label(self, tensors: Mapping[str, Tensor | None], part: str) -> None:
         """Say which part some named tensors belong to."""
         for name, tensor in tensors.items():
-            record, _ = self._storages.record(tensor, born=False, part=part)
-            if record and tensor is not None:
-                record.part = part
-                record.owner = name
-                record.shape = tuple(tensor.shape)
-                record.operation = ""
-                record.batched = False
+            for dense in dense_parts(tensor) if isinstance(tensor, Tensor) else []:
+                record, _ = self._storages.record(dense, born=False, part=part)
+                if record:
+                    record.part = part
+                    record.owner = name
+                    record.shape = tuple(dense.shape)
+                    record.operation = ""
+                    record.batched = False
 
     def module(self, root: nn.Module) -> None:
         """Label a model's buffers, its parameters and their gradients."""
         parameters = dict(root.named_parameters())
         self.label(dict(root.named_buffers()) | parameters, "weights")
         self.label({name: each.grad for name, each in parameters.items() if each.is_leaf}, "gradients")
+        for weight in parameters.values():
+            if record := self._storages.find(weight):
+                record.trained = weight.requires_grad
 
     def weight(self, tensor: Tensor, record: Allocation) -> None:
         """Label a parameter or another leaf that is trained, its gradient, and each gradient that it gets later."""
@@ -54,6 +58,7 @@ class Labels:
             self.label({"": tensor}, "weights")
         if not is_trained_leaf(tensor):
             return
+        record.trained = True
         self.label({record.owner: tensor.grad}, "gradients")
         known = self._hooks.get(id(tensor))
         if known is None or known.hooks_dict_ref() is None:  # the second is a dead tensor that had the same id
@@ -65,6 +70,10 @@ class Labels:
             return
         if self._node_hook:
             self._node_hook.remove()
+        # The last node may have given its weight a copy of the gradient, as it does of a sparse one.
+        variable: Any = getattr(self._node, "variable", None)
+        if (weight := self._storages.find(variable)) and weight.part == "weights" and variable.grad is not None:
+            self._gradient(weight, variable.grad)
         self._node = node
         self._node_hook = None
         next_nodes = [each for each, _ in getattr(node, "next_functions", ())]
@@ -81,8 +90,15 @@ class Labels:
     def our_state(self, optimizer: Optimizer) -> None:
         self.label(optimizer.state, "optimizer")
 
+    def torch_moments(self, optimizer: torch.optim.Optimizer) -> None:
+        """Note in a torch optimizer's weights how many averages it will keep of each."""
+        for group in optimizer.param_groups:
+            for record in filter(None, map(self._storages.find, group["params"])):
+                record.moments = 2 if "betas" in group else int(bool(group.get("momentum")))
+
     def torch_state(self, optimizer: torch.optim.Optimizer) -> None:
         """Label a torch optimizer's state, by the names of its weights."""
+        self.torch_moments(optimizer)
         for weight, state in optimizer.state.items():
             record = self._storages.find(weight)
             name = record.owner if record else ""

@@ -8,12 +8,15 @@ from collections import Counter, defaultdict
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
+from types import FrameType
 from typing import Any
 
 from ...display import FIGURE, PROSE, Cell, html_table, html_text, shortened, size
 from ...errors import is_the_users
 from ..parts import COLOURS
 from .allocations import Allocation, Place
+
+EARLIER = "(tensors from before this code ran)"
 
 _LONGEST_CELL = 60  # lines. Of a longer one, only those that hold memory are shown.
 _MOST_OTHER_LINES = 8
@@ -44,12 +47,23 @@ def ipython() -> Any:
     return sys.modules["IPython"].get_ipython() if "IPython" in sys.modules else None
 
 
-def current_place(thread: int | None = None) -> Place | None:
-    """Return the innermost of the user's lines that a thread is running, by default this thread."""
+def running_frame(thread: int | None = None) -> FrameType | None:
+    """Return the innermost frame of a thread. For this thread, the default, it is that of our caller's caller."""
     is_this_thread = thread in (None, threading.get_ident())
-    frame = sys._getframe(1) if is_this_thread else sys._current_frames().get(thread or 0)
+    return sys._getframe(2) if is_this_thread else sys._current_frames().get(thread or 0)
+
+
+def users_frame(thread: int | None = None) -> FrameType | None:
+    """Return the innermost frame of the user's own code."""
+    frame = running_frame(thread)
     while frame and not is_the_users(frame.f_code.co_filename):
         frame = frame.f_back
+    return frame
+
+
+def current_place(thread: int | None = None) -> Place | None:
+    """Return the innermost of the user's lines that a thread is running, by default this thread."""
+    frame = users_frame(thread)
     return Place(frame.f_code.co_filename, frame.f_lineno or 0) if frame else None
 
 
@@ -99,10 +113,10 @@ def _name_of(filename: str) -> str:
     return Path(filename).name if number is None else f"cell {number}"
 
 
-def listing_html(cell: Sequence[Line], lines: Sequence[Line], earlier: int, failed_at: Line | None) -> str:
+def listing_html(cell: Sequence[Line], lines: Sequence[Line], earlier: int, failed_at: Line | None, moment: str) -> str:
     """Return HTML of the cell's source, then of the largest lines elsewhere, each with a bar of its parts.
 
-    `earlier` is the bytes of the tensors that were there before the code ran.
+    `earlier` is the bytes of the tensors that were there before the code ran, and `moment` says when the peak was.
     """
     if not lines:
         return ""
@@ -116,8 +130,9 @@ def listing_html(cell: Sequence[Line], lines: Sequence[Line], earlier: int, fail
         failed = failed_at is not None and failed_at.source == line.source
         rows.append(_row(line.parts, longest, label, text, failed))
     if earlier >= _LEAST_SHARE * longest:
-        rows.append(_row({"runtime": earlier}, longest, "", "(tensors from before this code ran)", failed=False))
-    return "<div><b>What each line held at the peak</b></div>" + html_table(rows, "font-size:.92em")
+        rows.append(_row({"runtime": earlier}, longest, "", EARLIER, failed=False))
+    heading = f"<div><b>What each line held at the peak</b>, {html_text(moment)}</div>"
+    return heading + html_table(rows, "font-size:.92em")
 
 
 def _row(parts: dict[str, int], longest: int, label: str, text: str, failed: bool) -> list[Cell]:

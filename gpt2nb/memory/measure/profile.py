@@ -1,5 +1,6 @@
 """A `Profile`: the tensors that some code made, and what follows from their births and deaths."""
 
+from bisect import bisect_right
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -10,7 +11,9 @@ from ...display import Card, Shown, counted, size
 from ..parts import TENSOR_PARTS, bars
 from .advice import Advice, advise
 from .allocations import Allocation, Place, block_of, levels_of
+from .cuda import CudaMemory
 from .lines import Line, cell_listing, lines_of, listing_html
+from .replay import Ending
 
 PHASES = ("forward", "loss", "backward", "update")
 _MOST_POINTS = 1500
@@ -45,6 +48,10 @@ class Profile(Shown):
     failed_at: Line | None = None
     """The user's line at which the code raised an exception, if it did."""
     _cell: Sequence[Line] = ()
+    _moment: str = ""
+    _refused: Allocation | None = None
+    _cuda: CudaMemory | None = None
+    _budget: int | None = None
 
     def largest(self, seconds: float | None = None, count: int = 8) -> list[dict[str, Any]]:
         """Return the largest tensors that are alive at a time, by default that of the peak."""
@@ -93,23 +100,42 @@ class Profile(Shown):
             point = {"seconds": float(times[index]), "phase": str(phase_at[index]), "total": int(totals[index])}
             self.timeline.append(point | dict(zip(parts, levels[index].tolist())))
 
-    def explain(self, start: Place | None, failure: Place | None = None, out_of_memory: bool = False) -> None:
+    def explain(self, start: Place | None, ending: Ending | None = None) -> None:
         """Work out the lines and the advice. Only the process that ran the cells can read their source.
 
         `start` is where the user began the measuring. It is charged with what a worker made outside the user's code.
         """
+        ending = ending or Ending()
         for allocation in self._allocations:
             if allocation.place is None:
                 allocation.place = start
         self.lines = lines_of(self.alive_at(self.peak_time), self.peak_time)
         self._cell = cell_listing(start, self.lines)
-        self.failed_at = Line.at(failure) if failure else None
-        self.advice = advise(self._allocations, self.peak_time, failure is not None, out_of_memory)
+        self._moment = self._describe_peak()
+        self._refused = ending.refused
+        self._cuda = ending.cuda
+        self._budget = ending.budget
+        self.failed_at = Line.at(ending.failure) if ending.failure else None
+        self.advice = advise(self._allocations, ending)
+
+    def phase_at(self, seconds: float) -> str:
+        points_so_far = bisect_right(self.timeline, seconds, key=lambda point: point["seconds"])
+        return self.timeline[max(0, points_so_far - 1)]["phase"]
+
+    def _describe_peak(self) -> str:
+        """Say when the peak came, such as "after 0.4 s, in backward, at cell 2, line 5"."""
+        newest = max(self.alive_at(self.peak_time), key=lambda each: each.born, default=None)
+        words = [f"after {self.peak_time:.2g} s"]
+        if len(self.phases) > 1:
+            words.append(f"in {self.phase_at(self.peak_time)}")
+        if newest and newest.born and newest.place:
+            words.append(f"at {Line.at(newest.place).place}")
+        return ", ".join(words)
 
     def lines_html(self) -> str:
         """Return HTML of the source, with a bar beside each line."""
         earlier = sum(each.bytes for each in self.alive_at(self.peak_time) if not each.born)
-        return listing_html(self._cell, self.lines, earlier, self.failed_at)
+        return listing_html(self._cell, self.lines, earlier, self.failed_at, self._moment)
 
     def advice_html(self) -> str:
         return "".join(each.html() for each in self.advice)
@@ -123,15 +149,22 @@ class Profile(Shown):
 
     def _figures(self) -> Card:
         rows = [(f"worker {rank}", f"{size(count)} with its runtime") for rank, count in enumerate(self.workers)]
+        if self.peak and self._moment:
+            rows.append(("at the peak", self._moment))
         rows += [(part, size(count)) for part, count in self.parts.items() if count]
         if len(self.phases) > 1:
             peaks = ", ".join(f"{name} {size(count)}" for name, count in self.phases.items())
             rows.append(("peak by phase", peaks))
-        if self.device_peak:
+        if self._cuda:
+            rows.append(("CUDA", self._cuda.peaks()))
+        elif self.device_peak:
             rows.append(("with the runtime", size(self.device_peak)))
         rows.append(("time", f"{self.seconds:.2f} s"))
         if self.failed_at:
             rows.append(("stopped at", f"{self.failed_at.place}: {self.failed_at.text.strip()}"))
+        if self._refused:
+            shape = " × ".join(f"{length:,}" for length in self._refused.shape)
+            rows.append(("not granted", f"{size(self._refused.bytes)} more, for {shape} ({self._refused.name})"))
         title = f"tensors peak at {size(self.peak)}"
         if self.workers:
             title = f"{counted(len(self.workers), 'worker')} took up to {size(max(self.workers))}; here, {title}"
@@ -141,7 +174,7 @@ class Profile(Shown):
         rows = {f"worker {rank}": {"other": count} for rank, count in enumerate(self.workers)}
         label = "this process" if self.workers else ""
         rows[label] = {part: count for part, count in self.parts.items() if count}
-        return self._figures().html(bars(rows), self.lines_html() + self.advice_html())
+        return self._figures().html(bars(rows, self._budget), self.lines_html() + self.advice_html())
 
 
 def _in_layer_order(block: str) -> tuple[bool, str, int]:

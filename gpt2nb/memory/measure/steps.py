@@ -13,7 +13,7 @@ from torch.utils.data import TensorDataset
 from ...batching.batches import DatasetExamples
 from ...runtime.worker import own_random_state
 from ...training.step import Stepper
-from .tracking import Tracker
+from .tracker import Tracker
 
 _SAMPLE = 64  # items whose sizes are compared
 

@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.utils._python_dispatch import _disable_current_modes
 
 from ...runtime.backends import LAZY_DEVICE_TYPES
 from ..parts import TENSOR_PARTS
@@ -16,6 +17,14 @@ from .allocations import Allocation, levels_of
 _MOST_RECORDS = 40_000
 _MOST_SAVES = 200  # times of saving and letting go that are kept for one tensor, which must be an even number
 _LEAST_TICK = 1e-9  # seconds
+
+
+def dense_parts(tensor: Tensor) -> list[Tensor]:
+    """Return the tensors that hold a tensor's memory: itself, or a sparse one's indices and values."""
+    if tensor.layout == torch.sparse_coo:
+        with _disable_current_modes():
+            return [tensor._indices(), tensor._values()]
+    return [tensor]
 
 
 class Timestamps:
@@ -51,6 +60,8 @@ class Storages:
 
     def record(self, tensor: object, born: bool, part: str, owner: str = "") -> tuple[Allocation | None, bool]:
         """Return the record of a tensor's storage, and whether it is new. One not `born` now counts from the start."""
+        if isinstance(tensor, Tensor):
+            self.devices.add(tensor.device.type)
         storage = self._storage_of(tensor)
         if storage is None:
             return None, False
@@ -103,9 +114,7 @@ class Storages:
         """Return a tensor's storage, or None if it has no memory that can be counted."""
         if not isinstance(tensor, Tensor):
             return None
-        device = tensor.device.type
-        self.devices.add(device)
-        if tensor.layout != torch.strided or device in LAZY_DEVICE_TYPES:
+        if tensor.layout != torch.strided or tensor.device.type in LAZY_DEVICE_TYPES:
             return None
         try:
             storage = tensor.untyped_storage()

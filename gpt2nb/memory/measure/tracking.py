@@ -1,38 +1,44 @@
-"""Counting live tensors on any device that runs operators one by one, by watching every operator that torch runs."""
+"""`track`: measuring the user's own code, within a budget if there is one."""
 
-import threading
+import traceback
 import weakref
-from bisect import bisect_right
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager
+from types import FrameType
 from typing import Any
 
 import torch
-from torch import Tensor, nn
-from torch.nn.modules.module import register_module_forward_hook, register_module_forward_pre_hook
-from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
-from torch.utils._python_dispatch import TorchDispatchMode
+from torch import nn
+from torch.utils._python_dispatch import _disable_current_modes
 
-from ...display import size
-from ...errors import OutOfMemory, stoppable
+from ...display import MiB
+from ...errors import is_the_users, stoppable
 from ...runtime.backends import LAZY_DEVICE_TYPES, Backend
 from ...runtime.hardware.host import resident_peak
-from ...runtime.launch import worker_peaks
+from ...runtime.launch import refusing_workers, run_on, worker_peaks
 from ...settings import Settings
-from ...training.optimizers import STEP_HOOKS, Optimizer
-from ..parts import STEP_PARTS, TENSOR_PARTS
-from .allocations import Allocation, Call, Place, block_of
-from .graphs import Graphs
-from .labels import Labels, is_trained_leaf
-from .lines import current_place, place_of_error
+from .allocations import Allocation, Place
+from .budget import Budget, Progress, free_memory, results_of
+from .cuda import CudaMemory
+from .lines import current_place, place_of_error, running_frame, users_frame
+from .naming import note_holders
 from .profile import Profile
-from .storages import Storages
+from .references import variables_of
+from .replay import Ending
+from .source import may_catch, names_ahead
+from .tracker import Tracker, tensors_in
 
 _IN_WORKERS = (
     "Workers are processes of their own, so only their totals are known here. gpt2nb.profile splits a worker's step "
     "into parts."
 )
+_NO_WORKERS = (
+    "The budget of track or %%memory counts the tensors of this process, and this call starts workers of its own. "
+    "Take the budget away from around it. finetune and train take a budget of their own, as memory=."
+)
+_WENT_ON = "A device of the budget's size would have stopped there. The code was let go on, to see what else it needs."
 _STOPPED = "Stopped, and what was measured so far is kept. Run the cell again to measure all of it."
+_LEAST_WORTH_NAMING = MiB
 
 
 def track(*, memory: int | str | None = None) -> AbstractContextManager[Profile]:
@@ -42,7 +48,8 @@ def track(*, memory: int | str | None = None) -> AbstractContextManager[Profile]
         model(batch).sum().backward()
     print(measured.peak)
 
-    With a budget such as `memory="200MiB"`, the operator that takes the tensors past it raises `OutOfMemory`.
+    With a budget such as `memory="200MiB"`, code that takes the tensors past it raises `OutOfMemory`. Within a `try`
+    it does so at once. Otherwise it first goes on for a few steps, so that the advice knows what else it needs.
     """
     return tracked("Tracked code", current_place(), memory)
 
@@ -51,22 +58,38 @@ def track(*, memory: int | str | None = None) -> AbstractContextManager[Profile]
 def tracked(title: str, start: Place | None, memory: int | str | None) -> Iterator[Profile]:
     """Do the work of `track`, for code that begins at the line `start`."""
     profile = Profile(title)
-    tracker = Tracker(budget=Settings.of({"memory": memory}).memory)
+    limit = Settings.of({"memory": memory}).memory
+    budget = Budget(limit) if limit else None
+    tracker = CodeTracker(budget)
     failure = None
-    out_of_memory = False
     if torch.cuda.is_initialized():
         torch.cuda.reset_peak_memory_stats()
     try:
-        with stoppable(_STOPPED), worker_peaks(profile.workers), tracker.watching():
+        with ExitStack() as stack:
+            stack.enter_context(stoppable(_STOPPED))
+            stack.enter_context(worker_peaks(profile.workers))
+            if budget:
+                stack.enter_context(refusing_workers(_NO_WORKERS))
+            stack.enter_context(tracker.watching())
             yield profile
     except BaseException as error:
-        failure = place_of_error(error) or start
-        out_of_memory = any(sign in repr(error) for sign in ("OutOfMemory", *Backend.out_of_memory_signs))
-        raise
+        failure = error
+        if not (budget and budget.overrun) or _is_out_of_memory(error) or not isinstance(error, Exception):
+            raise
     finally:
+        ending = tracker.ending(failure, start)
+        failure = None  # or this frame and the error's traceback would keep each other alive
         tracker.report(profile)
-        profile.explain(start, failure, out_of_memory)
+        profile.explain(start, ending)
+        if budget and budget.overrun and profile.peak > budget.limit:
+            profile.notes.append(_WENT_ON)
         _add_device_figures(profile, tracker.storages.devices)
+    if budget and budget.overrun:
+        raise budget.error(budget.overrun.bytes, budget.overrun.place)
+
+
+def _is_out_of_memory(error: BaseException) -> bool:
+    return any(sign in repr(error) for sign in ("OutOfMemory", *Backend.out_of_memory_signs))
 
 
 def _add_device_figures(profile: Profile, devices: set[str]) -> None:
@@ -80,232 +103,169 @@ def _add_device_figures(profile: Profile, devices: set[str]) -> None:
         profile.notes.append("Tensors on XLA or a TPU are not counted: the compiler decides which of them ever exist.")
 
 
-class Tracker(TorchDispatchMode):
-    """Records each storage that an operator takes or makes, with its line, its module and its phase.
+class CodeTracker(Tracker):
+    """A tracker of the user's code. It keeps the budget, asks who holds the tensors, and notes what was refused."""
 
-    `one_step` is for a step of our own training loop, whose stages are known. There nothing is "other": a tensor that
-    is no weight, gradient or state is charged to the stage that makes it.
-    """
-
-    def __init__(self, one_step: bool = False, fakes: bool = False, budget: int | None = None) -> None:
+    def __init__(self, budget: Budget | None) -> None:
         super().__init__()
-        self.storages = Storages(fakes)
-        self.labels = Labels(self.storages)
-        self._graphs = Graphs(self.storages)
-        self._one_step = one_step
         self._budget = budget
-        self._thread = threading.get_ident()
-        self._names: weakref.WeakKeyDictionary[nn.Module, str] = weakref.WeakKeyDictionary()
-        self._stack: list[str] = []  # the names of the modules that are running, the innermost last
-        self._call: Call | None = None
-        self._phase = "forward"
-        self._phases = [(0.0, "forward")]
-        self._updating = False
+        self._block = users_frame()  # the frame that has the `with`
+        self._first_line = (self._block.f_lineno or 0) if self._block else 0
+        self._name_at = _LEAST_WORTH_NAMING  # the live bytes at which to ask next
+        self._carried_and_named = 0
+        self._most_granted = 0
+        self._device = "cpu"
+        self._refusal: Ending | None = None
+        self._to_enter: weakref.WeakSet[nn.Module] = weakref.WeakSet()  # the modules of the model that have yet to run
+        self._module_count = 0
 
-    @contextmanager
-    def watching(self) -> Iterator[None]:
-        """Watch every operator, module and optimizer that runs in this block."""
-        with ExitStack() as hooks:
-            hooks.enter_context(register_module_forward_pre_hook(self._enter))
-            hooks.enter_context(register_module_forward_hook(self._leave, always_call=True))
-            hooks.enter_context(register_optimizer_step_pre_hook(self._before_step))
-            hooks.enter_context(register_optimizer_step_post_hook(self._after_step))
-            STEP_HOOKS.append(self._our_step)
-            hooks.callback(STEP_HOOKS.remove, self._our_step)
-            hooks.callback(self.labels.remove_hooks)
-            hooks.callback(self._graphs.enter, None)
-            hooks.callback(self._graphs.catch_up)
-            with self:
-                torch.empty(0)  # torch imports more on the first call, which must not show as time
-                self.storages.records.pop()
-                self.storages.clock.restart()
-                yield
+    def ending(self, error: BaseException | None, start: Place | None) -> Ending:
+        """Say how the code ended. Call this while the error's frames still hold their tensors."""
+        frames = [frame for frame, _ in traceback.walk_tb(error.__traceback__)] if error else []
+        overrun = self._budget.overrun if self._budget else None
+        ran_out = error is not None and _is_out_of_memory(error)
+        ending = self._refusal if ran_out and self._refusal else Ending()
+        ending.finished = error is None
+        ending.out_of_memory = ran_out or overrun is not None
+        if error:
+            ending.failure = place_of_error(error) or start
+            ending.ahead = names_ahead(error.__traceback__)
+        if overrun:
+            ending.failure = overrun.place or start
 
-    def learn(self, root: nn.Module) -> None:
-        """Note the names of a model's modules, and label its weights and gradients."""
-        self._names.update({module: name or type(root).__name__ for name, module in root.named_modules()})
-        self.labels.module(root)
+        # A real device is also filled by the tensors that this code never touched.
+        is_real_failure = ending.refused is not None and ending.real_room is not None
+        if is_real_failure or self.storages.live_bytes >= _LEAST_WORTH_NAMING:
+            touched = self.storages.live_bytes
+            self._note_holders(frames, self._device if is_real_failure else "")
+            if ending.real_room is not None:
+                ending.real_room += self.storages.live_bytes - touched
+        ending.budget = self._budget.limit if self._budget else None
+        ending.cuda = ending.cuda or (CudaMemory.now() if "cuda" in self.storages.devices else None)
+        self._block = None
+        return ending
 
-    def report(self, profile: Profile, block_of: Callable[[str], str] = block_of) -> None:
-        """Fill in `profile` with what was seen."""
-        seconds = self.storages.clock.now()
-        if not self._one_step:
-            self.labels.survivors()
-        self.storages.close(seconds)
-        parts = STEP_PARTS if self._one_step else TENSOR_PARTS
-        profile.fill(self.storages.records, self._phases, seconds, parts, block_of)
-
-    # Operators
+    def _run(self, func: Any, args: Any, kwargs: Any, owner: str, describe: Callable[[Allocation], None]) -> Any:
+        in_backward = torch._C._current_autograd_node() is not None
+        if not self._stack or len(self.carried) > self._carried_and_named:
+            self._note_holders_if_due()
+        if self._budget and not in_backward and func.namespace == "aten":  # and not a profiler's marker
+            self._budget.stop_if_seen_enough(self._progress)
+        self._most_granted = max(self._most_granted, self.storages.live_bytes)
+        self._refusal = None
+        is_granted = False
+        try:
+            if self._budget:
+                self._device = _device_of(args, kwargs)
+                self._admit(sum(each.nbytes for each in results_of(func, args, kwargs)))
+            is_granted = True
+            return func(*args, **kwargs)
+        except Exception as error:
+            if _is_out_of_memory(error):
+                self._note_refusal(func, args, kwargs, owner, describe, is_real=is_granted)
+            raise
 
     def __torch_dispatch__(self, func: Any, types: object, args: Any = (), kwargs: Any = None) -> Any:
-        """Run one operator, and record the tensors that it takes and makes."""
-        kwargs = kwargs or {}
-        if func is torch.ops.prim.device.default:  # a fake tensor is only being asked where it is
-            return func(*args)
-        if not func.is_view:  # autograd takes views while it is still filling in the last operator's node
-            self._graphs.catch_up()
-        began = self.storages.clock.now()
-        node = torch._C._current_autograd_node()  # None outside the backward pass
-        inputs = tensors_in([*args, *kwargs.values()])
-        recorded = torch.is_grad_enabled() and any(each.requires_grad for each in inputs)
-        in_backward = node is not None and not torch.is_grad_enabled()  # and not a forward pass that is run again
-        self.labels.node(node)
-        phase = self._note_phase(node is not None, recorded)
-        owner = self._owner(self._graphs.enter(node), phase)
-
-        # torch.tensor and torch.from_numpy make their storage unseen, and then announce it with this operator.
-        born_now = self._one_step or func is torch.ops.aten.lift_fresh.default
-        sources = self._note_inputs(inputs, born_now, node is not None)
-        if in_backward and not self._updating:
-            for tensor, record in sources:
-                self._graphs.read_in_backward(tensor, record)
-
-        result = func(*args, **kwargs)
-
-        outputs = tensors_in([result])
-        batched = not sources or any(record.batched for _, record in sources)
-        made = self._note_outputs(func, outputs, owner, phase, batched, in_backward)
-        if recorded and outputs and not func.is_view:
-            self._graphs.recorded(inputs, outputs, owner, began)
-        if node is None:
-            now = self.storages.clock.now()
-            for record in [*made, *(record for _, record in sources)]:
-                record.last_used = now
-                record.last_user = owner
-        self._keep_within_bounds()
+        """Run one operator, and hold it to the budget even if its size was not known before."""
+        before = self.storages.live_bytes
+        result = super().__torch_dispatch__(func, types, args, kwargs)
+        if self._budget and self.storages.live_bytes > max(before, self._budget.limit):
+            self._pass_budget(self._budget, self.storages.live_bytes)
         return result
 
-    def _note_inputs(self, inputs: list[Tensor], born: bool, in_node: bool) -> list[tuple[Tensor, Allocation]]:
-        """Record an operator's inputs, and return those that count, each with its record."""
-        sources = []
-        for tensor in inputs:
-            record, _ = self.storages.record(tensor, born, "activations" if self._one_step else "other", "input")
-            if record is None:
-                continue
-            record.place = record.place or self._place()
-            # In the backward pass a leaf may be an activation, which `checkpoint` has detached.
-            may_be_weight = not in_node and not self._one_step
-            if isinstance(tensor, nn.Parameter) or (may_be_weight and is_trained_leaf(tensor)):
-                self.labels.weight(tensor, record)
-            sources.append((tensor, record))
-        return sources
-
-    def _note_outputs(
-        self, func: Any, outputs: list[Tensor], owner: str, phase: str, batched: bool, in_backward: bool
-    ) -> list[Allocation]:
-        """Record an operator's results, and return the records that are new."""
-        operation = func.__name__.partition(".")[0].strip("_")
-        made = []
-        for tensor in outputs:
-            record, is_new = self.storages.record(tensor, True, self._part(phase, owner), owner)
-            if record and is_new:
-                record.operation = operation
-                record.place = self._place()
-                record.call = self._call
-                record.batched = batched
-                record.made_in_backward = in_backward
-                made.append(record)
-            elif record and "empty" in record.operation and func._schema.is_mutable:
-                record.operation = operation  # what fills a tensor says more than what reserved it
-        return made
-
-    def _part(self, phase: str, owner: str) -> str:
-        """Return the part of a tensor that is no weight, gradient or state."""
-        if not self._one_step:
-            return "other"
-        if phase == "update":
-            return "optimizer"
-        return "loss" if owner == "loss" else "activations"
-
-    def _owner(self, owner_of_node: str, phase: str) -> str:
-        if phase == "update":
-            return "update"
-        if self._stack:
-            return self._stack[-1]
-        return "loss" if phase == "loss" else owner_of_node
-
-    def _place(self) -> Place | None:
-        """Return the user's line that is running. A GPU's backward pass has a thread of its own, so we ask ours."""
-        place = current_place(self._thread)
-        starts_a_worker = self._one_step and place is not None and place.filename == "<string>"  # `python -c`
-        return None if starts_a_worker else place
-
-    def _note_phase(self, in_node: bool, recorded: bool) -> str:
-        """Return the phase of the operator that is about to run, and note the time if that phase is new."""
-        if in_node:
-            self._phase = "backward"
-        elif recorded and self._phase in ("backward", "update"):
-            self._phase = "forward"
-        phase = "update" if self._updating else self._phase
-        if phase != self._phases[-1][1]:
-            self._phases.append((self.storages.clock.now(), phase))
-        return phase
-
-    def _keep_within_bounds(self) -> None:
-        """Keep the code's tensors within the budget, and our own records few."""
-        if self._budget and self.storages.live_bytes > self._budget:
-            budget = self._budget
-            self._budget = None  # so that code which cleans up after the error may run
-            raise OutOfMemory(
-                f"Tensors take {size(self.storages.live_bytes)} here, and the budget is {size(budget)}. "
-                "The profile's lines and advice say where that went, and what to change."
-            )
-        if self.storages.is_crowded() and not self._one_step:
-            self.storages.forget_small()
-            starts = [start for start, _ in self._phases]
-            needed = {bisect_right(starts, record.born) - 1 for record in self.storages.records}
-            self._phases = [self._phases[index] for index in sorted({*needed, 0, len(starts) - 1})]
-
-    # Modules
-
     def _enter(self, module: nn.Module, inputs: tuple[object, ...]) -> None:
-        if module not in self._names:
-            self.learn(module)
-        # A module without weights that is called on its own, after the model, is a loss.
-        is_loss = not self._stack and self._phase == "loss" and next(module.parameters(), None) is None
-        if not self._stack and not is_loss and torch._C._current_autograd_node() is None:
-            self._phase = "forward"
-            self._updating = False
-            first = next((each for each in tensors_in(inputs) if each.dim()), ())
-            self._call = Call(self._place(), len(first), module.training)
-        self._stack.append("loss" if is_loss else self._names[module])
+        if not self._stack:
+            self._note_holders_if_due()
+            self._to_enter = weakref.WeakSet(module.modules())
+            self._module_count = len(self._to_enter)
+        self._to_enter.discard(module)
+        super()._enter(module, inputs)
 
-    def _leave(self, module: nn.Module, inputs: object, output: object) -> None:
-        del self._stack[-1:]
-        if not self._stack and self._phase == "forward":
-            self._phase = "loss"
+    # The budget
 
-    # Optimizers
+    @property
+    def _progress(self) -> Progress:
+        return Progress(self.updates, self.graphs.backward_passes)
 
-    def _before_step(self, optimizer: torch.optim.Optimizer, *_: object) -> None:
-        self._updating = True
-        self.labels.torch_state(optimizer)
+    def _admit(self, count: int) -> None:
+        """Hold an operator that is about to make so many bytes to the budget."""
+        wanted = self.storages.live_bytes + count
+        if self._budget and count and wanted > self._budget.limit and self._device != "meta":
+            self._pass_budget(self._budget, wanted)
 
-    def _after_step(self, optimizer: torch.optim.Optimizer, *_: object) -> None:
-        self.labels.torch_state(optimizer)
-        self._end_update()
+    def _pass_budget(self, budget: Budget, wanted: int) -> None:
+        """Raise at once for code that may want to try again with less. Let other code go on for a while."""
+        if any(map(self._handles_errors, self._running_frames())):
+            raise budget.error(wanted, self._place())
+        if budget.overrun is None:
+            self._name_at = 0
+        budget.let_pass(self.storages.live_bytes, wanted, self._place(), self._progress, self._device)
 
-    @contextmanager
-    def _our_step(self, optimizer: Optimizer, gradients: Mapping[str, Tensor]) -> Iterator[None]:
-        self._updating = True
-        self.labels.label(gradients, "gradients")
-        if not self._one_step:  # where it is known from the start
-            self.labels.our_state(optimizer)
-        yield
-        self._end_update()
+    def _handles_errors(self, frame: FrameType) -> bool:
+        if frame.f_code is run_on.__code__:  # `finetune` and `train` go on with leaner settings
+            return True
+        after_line = self._first_line if frame is self._block else 0
+        return is_the_users(frame.f_code.co_filename) and may_catch(frame, after_line)
 
-    def _end_update(self) -> None:
-        self._updating = False
-        self._call = None
-        self._phase = "update" if self._one_step else "forward"
+    def _note_refusal(
+        self, func: Any, args: Any, kwargs: Any, owner: str, describe: Callable[[Allocation], None], is_real: bool
+    ) -> None:
+        """Note what an operator asked for in vain, and how far its model had come."""
+        self._refusal = refusal = Ending()
+        self._device = _device_of(args, kwargs)
+        if self._stack and self._phase == "forward" and self._to_enter:
+            refusal.share_of_model = 1 - len(self._to_enter) / self._module_count
+            layers = [(each.in_features, each.out_features) for each in self._to_enter if isinstance(each, nn.Linear)]
+            refusal.widest_layer = max(layers, key=lambda sizes: sizes[1], default=None)
+        results = results_of(func, args, kwargs)
+        count = sum(each.nbytes for each in results)
+        if results:
+            largest = max(results, key=lambda each: each.nbytes)
+            dtype = str(largest.dtype).removeprefix("torch.")
+            refusal.refused = Allocation(count, tuple(largest.shape), dtype, "other", owner, self.storages.clock.now())
+            describe(refusal.refused)
+            inputs = tensors_in(args)
+            if torch.is_grad_enabled() and any(each.requires_grad for each in inputs):
+                begun = self._new_graph(self._place(), refusal.refused.born)
+                refusal.refused.graph = self.graphs.continued_by(inputs) or begun
+        if is_real:
+            free = free_memory(self._device)
+            room_left = free if free < count else 0  # or something else set the limit, such as `ulimit`
+            refusal.real_room = max(self._most_granted, self.storages.live_bytes + room_left)
+            refusal.cuda = CudaMemory.now() if self._device == "cuda" else None
+
+    # Who holds the tensors
+
+    def _running_frames(self) -> list[FrameType]:
+        """List the frames that run within the block, the innermost first."""
+        frames: list[FrameType] = []
+        frame = running_frame(self._thread)
+        while frame and self._block not in frames[-1:]:
+            frames.append(frame)
+            frame = frame.f_back
+        return frames
+
+    def _note_holders_if_due(self) -> None:
+        """Ask whenever the tensors have doubled, or one has linked two steps. Searching at each peak would be slow."""
+        is_due = self.storages.live_bytes >= self._name_at or len(self.carried) > self._carried_and_named
+        if is_due and torch._C._current_autograd_node() is None:
+            self._note_holders(reversed(self._running_frames()))
+
+    def _note_holders(self, frames: Iterable[FrameType], device: str = "") -> None:
+        """Ask the variables of the block and of the user's functions outside the model, the outermost first."""
+        variables = variables_of(self._block) if self._block else {}
+        for frame in frames:
+            if frame.f_code is nn.Module._call_impl.__code__:
+                break
+            if frame is not self._block and is_the_users(frame.f_code.co_filename):
+                variables |= variables_of(frame)
+        with _disable_current_modes(), torch._C.DisableTorchFunction():  # so that no tensor's own code runs
+            note_holders(variables, self.storages, self.graphs, self.labels, device)
+        self._name_at = max(2 * self.storages.live_bytes, _LEAST_WORTH_NAMING)
+        self._carried_and_named = len(self.carried)
 
 
-def tensors_in(values: Iterable[object]) -> list[Tensor]:
-    """List the tensors among some values, and in their lists and tuples."""
-    tensors = []
-    for value in values:
-        if isinstance(value, Tensor):
-            tensors.append(value)
-        elif isinstance(value, list | tuple):
-            tensors += tensors_in(value)
-    return tensors
+def _device_of(args: Any, kwargs: Any) -> str:
+    """Return the type of the device on which an operator makes its results."""
+    devices = [kwargs.get("device"), *(each.device for each in tensors_in(args))]
+    return next((each.type for each in devices if each is not None), "cpu")

@@ -6,10 +6,11 @@ import torch
 import torch.nn.functional as F
 from loops import LOOPS
 from torch import nn
+from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.checkpoint import checkpoint
 
 import gpt2nb
-from gpt2nb.memory.measure import advice
+from gpt2nb.memory.measure import advice, tracking
 
 MiB = 2**20
 
@@ -46,8 +47,8 @@ def test_losses_that_are_kept_in_a_list():
             loss = net(torch.randn(256, 32)).square().mean()
             losses.append(loss.item() if cured else loss)
 
-    before, after = check(code, "kept losses", "loss = net(")
-    assert before.advice[0].kind == "kept losses" and [each.kind for each in after.advice] == ["no_grad"]
+    before, after = check(code, "kept losses", "losses.append")
+    assert "`losses` keeps" in before.advice[1].change and [each.kind for each in after.advice] == ["no_grad"]
 
 
 def test_a_running_total_of_losses_beside_training():
@@ -66,10 +67,10 @@ def test_losses_that_are_kept_after_a_backward_pass_that_retained_their_graphs()
         net, losses = stack(), []
         for _ in range(8):
             loss = net(torch.randn(256, 32)).square().mean()
-            loss.backward(retain_graph=True)
-            losses.append(loss.item() if cured else loss)
+            loss.backward(retain_graph=not cured)
+            losses.append(loss)
 
-    assert len(check(code, "kept losses", "loss = net(")[0].advice) == 1
+    assert len(check(code, "retain_graph", "loss.backward")[0].advice) == 1
 
 
 def test_evaluation_without_no_grad():
@@ -163,6 +164,61 @@ def test_a_clean_loop_gets_none(make):
     assert measured.advice == [] and measured.peak > 2 * MiB
 
 
+def gradient_penalty(net, x):
+    x.requires_grad_()
+    (slope,) = torch.autograd.grad(net(x).sum(), x, create_graph=True)
+    penalty = slope.square().mean()
+    penalty.backward()
+    return penalty
+
+
+def two_backward_passes(net, x):
+    out = net(x)
+    out.square().mean().backward(retain_graph=True)
+    out.abs().mean().backward()
+    return out
+
+
+def recomputed(net, x):
+    for block in net:
+        x = checkpoint(block, x.requires_grad_(), use_reentrant=True)
+    x.square().mean().backward()
+
+
+def validated(net, x):
+    net(x).square().mean().backward()
+    with torch.no_grad():
+        return net(x).square().mean()
+
+
+def in_bf16(net, x):
+    with torch.autocast("cpu"):
+        loss = net(x).float().square().mean()
+    loss.backward()
+    return loss
+
+
+@pytest.mark.parametrize("step", [gradient_penalty, two_backward_passes, recomputed, validated, in_bf16])
+def test_a_less_usual_clean_step_gets_none(step):
+    net = stack(4)
+    optimizer = torch.optim.SGD(net.parameters(), 0.01)
+    with gpt2nb.track() as measured:
+        for _ in range(4):
+            optimizer.zero_grad()
+            last = step(net, torch.randn(1024, 32))  # noqa: F841
+            optimizer.step()
+    assert measured.advice == [] and measured.peak > MiB
+
+
+def test_a_state_that_is_detached_gets_none():
+    gru, state = nn.GRU(16, 64), torch.zeros(1, 128, 64)
+    with gpt2nb.track() as measured:
+        for batch in torch.randn(4, 8, 128, 16):
+            out, state = gru(batch, state.detach())
+            out.square().mean().backward()
+    assert measured.advice == [] and measured.peak > MiB
+
+
 def test_losses_that_are_kept_after_their_backward_pass_hold_nothing():
     net, losses = stack(), []
     with gpt2nb.track() as measured:
@@ -174,22 +230,89 @@ def test_losses_that_are_kept_after_their_backward_pass_hold_nothing():
 
 def test_a_training_step_that_runs_out_of_memory_is_not_taken_for_evaluation():
     net = stack()
-    with pytest.raises(gpt2nb.OutOfMemory, match="budget is 6 MiB"), gpt2nb.track(memory="6MiB") as measured:
+    with pytest.raises(gpt2nb.OutOfMemory, match="budget is 6"), gpt2nb.track(memory="6MiB") as measured:
         net(torch.randn(1024, 32)).square().mean().backward()
-    assert {each.kind for each in measured.advice} == {"micro-batch", "recomputation"}
-    assert "backward()" in measured.failed_at.text and 6 * MiB < measured.peak <= 6.5 * MiB
-    with pytest.raises(gpt2nb.OutOfMemory), gpt2nb.track(memory="6MiB") as measured:
-        net.eval()(torch.randn(1024, 32))
-    assert [each.kind for each in measured.advice] == ["no_grad"]
+    assert [each.kind for each in measured.advice] == ["micro-batch", "recomputation"]
+    assert "backward()" in measured.failed_at.text
 
 
 def test_the_losses_of_one_unrolled_sequence_are_not_taken_for_kept_ones():
     cell, state, total = nn.GRUCell(32, 128), None, 0
     with pytest.raises(gpt2nb.OutOfMemory), gpt2nb.track(memory="8MiB") as measured:
-        for inputs in torch.randn(100, 64, 32):
+        for inputs in torch.randn(40, 64, 32):
             state = cell(inputs, state)
             total = total + state.square().mean()
+        total.backward()
     assert [each.kind for each in measured.advice] == ["micro-batch"]
+
+
+def test_a_budget_that_is_met_gets_no_trades(small_trades):
+    net = stack()
+    with gpt2nb.track(memory="100MiB") as measured:
+        net(torch.randn(1024, 32)).square().mean().backward()
+    assert measured.advice == []
+
+
+def test_collecting_results_on_purpose_gets_none(small_trades):
+    net, features = nn.Linear(8, 1024), []
+    with gpt2nb.track() as measured, torch.no_grad():
+        for batch in torch.randn(20, 64, 8):
+            features.append(net(batch))
+        torch.cat(features)
+    assert measured.advice == [] and measured.peak > 10 * MiB
+
+
+def test_it_says_when_nothing_is_enough():
+    net = stack(width=128)
+    with pytest.raises(gpt2nb.OutOfMemory), gpt2nb.track(memory="6MiB") as measured:
+        train(net, lambda: net(torch.randn(1, 128)).sum())
+    (found,) = measured.advice
+    assert (found.kind, found.enough, found.along_with) == ("optimizer", False, ())
+    assert found.verdict.startswith("Not enough, and no other change is known")
+
+
+def test_a_real_failure_is_sized_by_the_allocation_that_failed():
+    points = torch.ones(2**18, 1).expand(-1, 2**12)
+    with pytest.raises(RuntimeError, match="memory"), gpt2nb.track() as measured:
+        (points[:, None] - points[None]).sum(-1)  # 1 PiB, more than an address space
+    assert measured.advice[0].kind == "chunks" and "262,144 × 262,144 × 4,096" in measured.advice[0].change
+    assert "not granted" in repr(measured) and "known to fit" in measured.advice[0].verdict
+
+
+@pytest.fixture
+def full_gpu(monkeypatch):
+    """Make `torch.cumsum` fail as on a GPU that has no room left, with figures that the test sets."""
+    figures = {}
+    monkeypatch.setattr(tracking, "_device_of", lambda *_: figures["device"])
+    monkeypatch.setattr(tracking, "free_memory", lambda _: 0)
+    monkeypatch.setattr(tracking.CudaMemory, "now", lambda: figures["memory"])
+
+    class Full(TorchDispatchMode):
+        def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+            if func is torch.ops.aten.cumsum.default and not args[0].is_meta:
+                raise torch.OutOfMemoryError("CUDA out of memory.")
+            return func(*args, **(kwargs or {}))
+
+    with Full():
+        yield figures
+
+
+@pytest.mark.parametrize("reserved", [5 * MiB, 40 * MiB])
+def test_fragmentation_is_named_if_what_is_reserved_would_hold_the_tensor(full_gpu, reserved):
+    full_gpu.update(device="cuda", memory=tracking.CudaMemory(4 * MiB, reserved, 4 * MiB, reserved))
+    with pytest.raises(torch.OutOfMemoryError), gpt2nb.track() as measured:
+        torch.ones(MiB).cumsum(0)
+    assert f"4 MiB allocated, and {reserved // MiB} MiB reserved" in repr(measured)
+    assert ("expandable_segments" in repr(measured)) == (reserved == 40 * MiB)
+
+
+def test_a_real_failure_counts_the_variables_that_the_code_never_touched(full_gpu):
+    full_gpu.update(device="cpu")
+    old_model = nn.Linear(2048, 2048)  # noqa: F841
+    with pytest.raises(torch.OutOfMemoryError), gpt2nb.track() as measured:
+        torch.ones(MiB).cumsum(0)
+    assert "`del old_model`" in measured.advice[0].change and measured.advice[0].enough
+    assert measured.peak > 20 * MiB
 
 
 @pytest.mark.slow

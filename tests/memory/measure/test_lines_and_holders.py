@@ -1,3 +1,4 @@
+import ast
 import gc
 import re
 import sys
@@ -10,6 +11,7 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 import gpt2nb
+from gpt2nb.memory.measure.cuda import CudaMemory
 
 MiB = 2**20
 
@@ -44,7 +46,7 @@ def test_the_lines_of_a_module_are_found_in_a_worker():
 
 
 def held_by_name(found):
-    return {each.name: each for each in found if each.name != "the last traceback"}
+    return {each.name: each for each in found if each.name.isidentifier()}
 
 
 def test_held_follows_containers_modules_optimizers_and_graphs_and_counts_a_storage_once():
@@ -101,10 +103,65 @@ def test_held_sees_the_last_traceback_until_it_is_cleared(monkeypatch):
         monkeypatch.setattr(sys, "last_value", RuntimeError(), raising=False)
         sys.last_value.__cause__ = error
     monkeypatch.setattr(sys, "last_traceback", None, raising=False)
+    gc.collect()
     (pinned,) = gpt2nb.held()
     assert (pinned.bytes, pinned.largest) == (4 * MiB, "the last traceback, in fail: big")
     exec(pinned.statement)
     assert gpt2nb.held() == []
+
+
+def test_held_says_how_much_no_name_explains():
+    class Library:
+        pass
+
+    before = gpt2nb.held().unexplained
+    Library.cache = torch.ones(MiB)
+    found = gpt2nb.held()
+    assert found.unexplained - before == 4 * MiB and "No name explains" in repr(found)
+
+
+def test_held_shows_what_cuda_has_reserved(monkeypatch):
+    monkeypatch.setattr(CudaMemory, "now", lambda: CudaMemory(MiB, 9 * MiB, MiB, 9 * MiB))
+    assert re.search("1 MiB allocated, and 9 MiB reserved.*empty_cache", repr(gpt2nb.held()))
+
+
+HOLDING = """
+import gc, gpt2nb, torch
+gc.disable()  # or it might free the garbage before the test does
+def fail(count):
+    big = torch.ones(count * 2**18)
+    raise ValueError
+class Hooked(torch.nn.Linear):
+    def __init__(self):
+        super().__init__(4096, 4096, bias=False)
+        self.register_forward_hook(self.hook)
+    def hook(self, *_):
+        pass
+net = Hooked()
+history = {"outputs": [torch.ones(2**24)]}
+loss = torch.ones(1, requires_grad=True).expand(2**24).exp().sum()
+view = torch.ones(2**24)[:2]
+gpt2nb.held()
+torch.ones(2**24)
+"""
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(sys.platform != "linux", reason="other systems give memory back later")
+def test_each_statement_of_held_frees_that_much_resident_memory():
+    with kernel() as cells:
+        cells.run(HOLDING)
+        cells.run("fail(64)", fails=True)
+        cells.run("fail(64)", fails=True)
+        listed = cells.run("print([(each.name, each.bytes, each.statement) for each in gpt2nb.held()])")
+        found = [each for each in ast.literal_eval(shown(listed)) if each[1] > MiB]
+        names = {"net", "history", "loss", "view", "Out[1]", "the last traceback", "garbage, not yet collected"}
+        assert {name for name, _, _ in found} == names
+        # Any statement that collects would free the garbage too, so that goes first.
+        for name, count, statement in sorted(found, key=lambda each: "garbage" not in each[0]):
+            before = cells.process.memory_info().rss
+            cells.run(statement)
+            assert before - cells.process.memory_info().rss == pytest.approx(count, rel=0.1), name
 
 
 FAILING = """%%memory cell memory=20MiB
@@ -113,7 +170,10 @@ def step(count):
     big = torch.ones(count)  # <b>$x$</b>
     alive.append(weakref.ref(big.untyped_storage()))
     return big.repeat(2)
-step(2**21)
+try:
+    step(2**21)
+except KeyError:
+    pass
 """
 
 
@@ -124,6 +184,7 @@ def test_a_failing_cell_shows_its_card_and_held_shows_what_frees_the_rest():
         cells.run("import gpt2nb, torch, weakref\nalive = []")
         messages = cells.run(FAILING, fails=True)
         assert re.search(r"stopped at +cell 2, line 6: return big.repeat", shown(messages))
+        assert re.search(r"at the peak +after .* s, at cell 2, line 4", shown(messages))
         assert re.search(r"cell 2, line 4 +8 MiB: big = torch.ones", shown(messages))
         assert "gpt2nb.OutOfMemory: Tensors take 24 MiB" in shown(messages)
         html = shown(messages, "text/html")
@@ -131,8 +192,15 @@ def test_a_failing_cell_shows_its_card_and_held_shows_what_frees_the_rest():
 
         cells.run("(lambda x: alive.append(weakref.ref(x.untyped_storage())) or x)(torch.ones(2**20))")
         listed = shown(cells.run("found = gpt2nb.held()\nfound"))
-        assert re.search(r"the last traceback +24 MiB.*clear_traceback.*Out\[3\] +4 MiB.*%xdel _3", listed, re.DOTALL)
+        assert re.search(r"the last traceback +8 MiB.*clear_traceback.*Out\[3\] +4 MiB.*%xdel _3", listed, re.DOTALL)
         for index in range(2):
             cells.run(shown(cells.run(f"print(found[{index}].statement)")))
         assert shown(cells.run("print([each() for each in alive], list(gpt2nb.held()))")) == "[None, None] []\n"
         assert "ZeroDivisionError" in shown(cells.run("%%memory\n1 / 0", fails=True))
+
+
+def test_odd_variables_disturb_neither_tracking_nor_held():
+    odd = [nn.LazyLinear(4), torch.ones(4, device="meta"), torch.eye(4).to_sparse(), weakref.proxy(torch.ones(1))]
+    with gpt2nb.track() as measured:
+        torch.ones(MiB).sum()
+    assert measured.peak == 4 * MiB + 4 and "odd" in held_by_name(gpt2nb.held()) and odd

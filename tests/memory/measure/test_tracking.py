@@ -89,3 +89,11 @@ def test_an_activation_with_the_shape_of_a_weight_is_no_gradient():
         first, second = (torch.randn(shape, requires_grad=True) for shape in ((8, 64), (64, 256)))
         (torch.randn(256, 8) @ first @ second).sum().backward()
     assert max(point["gradients"] for point in measured.timeline) == first.nbytes + second.nbytes
+
+
+def test_sparse_gradients_are_counted():
+    table = nn.Embedding(10_000, 256, sparse=True)
+    with gpt2nb.track() as measured:
+        table(torch.arange(1024)).square().sum().backward()
+    gradient = table.weight.grad
+    assert measured.timeline[-1]["gradients"] == gradient._values().nbytes + gradient._indices().nbytes
