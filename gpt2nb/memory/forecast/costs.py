@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor
 
 from ..measure.tracker import tensors_in
@@ -29,6 +30,12 @@ class Cost(NamedTuple):
     serial: float = 0
     """Numbers that a CPU handles one at a time: random numbers, and those in the norms of a matrix's columns."""
     operators: float = 0
+    fp32_products: float = 0
+    """Those of `products` that are in fp32 whatever the step's precision, such as the optimizer's."""
+    attention: float = 0
+    """Those of the rest that are in fused attention, which 16 bits make no faster on a CPU."""
+    transposed: float = 0
+    """Numbers that are copied from a transposed matrix, such as a frozen one of GPT-2's, and so not as vectors."""
 
 
 def work_of(operator: Any, args: Any, kwargs: Any, result: Any) -> Iterator[tuple[str, int]]:
@@ -47,6 +54,10 @@ def work_of(operator: Any, args: Any, kwargs: Any, result: Any) -> Iterator[tupl
     products = _products(operator, args, kwargs, result)
     if products:
         yield "products", products
+        if inputs[0].dtype == torch.float32:
+            yield "fp32_products", products
+        elif "attention" in name:
+            yield "attention", products
     touched = [*inputs, *changed, *fresh]
     if name.startswith(_LOOKUPS):  # which touch only some rows of their first argument
         touched = [tensor for tensor in touched if tensor is not args[0]]
@@ -58,8 +69,15 @@ def work_of(operator: Any, args: Any, kwargs: Any, result: Any) -> Iterator[tupl
             yield "transcendental", tensor.numel()
         if any(word in name for word in _RANDOM) and "backward" not in name:
             yield "serial", tensor.numel()
+    if name.startswith(("copy_.", "_to_copy.", "clone.")) and not _is_by_rows(inputs[-1]):
+        yield "transposed", outputs[0].numel()
     if name.startswith("linalg_vector_norm") and args[2:3] == ([-2],):
         yield "serial", args[0].numel()
+
+
+def _is_by_rows(tensor: Tensor) -> bool:
+    """Return True if the neighbours in a row are neighbours in memory."""
+    return tensor.layout != torch.strided or tensor.dim() < 2 or tensor.shape[-1] == 1 or tensor.stride(-1) <= 1
 
 
 def changed_in_place(operator: Any, args: Any, kwargs: Any) -> list[Tensor]:

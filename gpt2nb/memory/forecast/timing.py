@@ -29,7 +29,7 @@ from ...runtime.worker import HALF_TYPES, Worker, own_random_state
 from ...training.job import Job
 from .costs import Cost
 
-_FORMAT = 2
+_FORMAT = 3
 _KEPT_SECONDS = 7 * 24 * 3600
 _PROBE_SECONDS = 0.15  # for each kind of work
 _LEAST_TRIES = 3
@@ -75,7 +75,13 @@ class Rates(NamedTuple):
     measured: bool
 
     def seconds(self, cost: Cost, precision: str) -> float:
-        rates = self.others._replace(products=self.product[precision])
+        usual = self.product[precision]
+        # These two kinds are among the products, so their rates are what they take on top.
+        rates = self.others._replace(
+            products=usual,
+            fp32_products=self.product["fp32"] - usual,
+            attention=max(0.0, self.others.attention - usual),
+        )
         return sum(amount * seconds for amount, seconds in zip(cost, rates))
 
 
@@ -153,6 +159,7 @@ def _published(backend: Backend) -> Rates | None:
             transcendental=3e-9 / cores,
             serial=1e-8,
             operators=1e-5,
+            transposed=2e-9 / cores,
         )
         return Rates(dict.fromkeys(_PRECISIONS, product), others, measured=False)
 
@@ -188,9 +195,12 @@ def _measure(worker: Worker) -> Rates:
     )
     products = {name: _product_seconds(name, device) for name in _PRECISIONS}
     if on_cpu:
+        columns = numbers.view(1024, -1).T
+        rows = torch.empty(columns.shape, dtype=torch.bfloat16)
+        transposed = _seconds(lambda: rows.copy_(columns), device) / len(numbers)
         keep_freed_memory(False if own_allocator else None)
         fresh_byte = _seconds(lambda: torch.ones(40 * MiB, dtype=torch.uint8), device) / (40 * MiB)
-        others = others._replace(fresh=max(0.0, fresh_byte - byte))
+        others = others._replace(fresh=max(0.0, fresh_byte - byte), attention=products["fp32"], transposed=transposed)
     return Rates(products, others, measured=True)
 
 

@@ -130,3 +130,18 @@ def test_steps_keep_freed_memory_and_validation_gives_it_back(tmp_path, monkeypa
     settings = {"steps": 2, "batch_size": 4, "validation": items[:4], "eval_every": 1, "device": "cpu", "workers": 1}
     gpt2nb.train(torch.nn.Linear(2, 1), items, loss, tmp_path / "run", progress=False, **settings)
     assert set(log.read_text("utf-8").splitlines()) == {"True False", "False True"}
+
+
+def test_what_16_bits_make_no_faster_is_priced_apart():
+    def cost(precision="bf16", **settings):
+        forecast = gpt2nb.plan(tiny.model(), device="cpu", workers=0, precision=precision, **settings)
+        return forecast.forecaster.cost(forecast.job)
+
+    plain = cost(optimizer="adamw")
+    assert 0 < plain.attention < plain.products and not plain.fp32_products
+    assert cost(lora=4).transposed > plain.transposed
+    exact = cost(precision="fp32")
+    assert exact.fp32_products == exact.products and not exact.attention
+    rates = timing.Rates({"fp32": 8.0, "bf16": 1.0}, Cost(attention=8.0), measured=True)
+    work = Cost(products=10, fp32_products=2, attention=3)
+    assert rates.seconds(work, "bf16") == 5 + 5 * 8 and rates.seconds(work, "fp32") == 10 * 8
