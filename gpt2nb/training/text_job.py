@@ -168,7 +168,7 @@ def _copy_to_train(module: CausalModel) -> CausalModel:
 
 
 def text_sizes(config: Config, settings: Resolved) -> Sizes:
-    """Return the bytes of a language model's weights, of those that are trained, and of the optimizer's state."""
+    """Return the bytes of a language model's weights, of those that a checkpoint has, and of the optimizer's state."""
     shapes = shapes_of(config)
     trained = shapes.weights
     held = shapes.bytes_held
@@ -179,4 +179,5 @@ def text_sizes(config: Config, settings: Resolved) -> Sizes:
         held += _FLOAT_BYTES * sum(map(math.prod, adapters))
         trained = [*adapters, *(shapes.weights[-2:] if config.head == "double" else [])]
     state = sum(map(OPTIMIZERS[settings.optimizer].state_size, trained))
-    return Sizes(held, _FLOAT_BYTES * sum(map(math.prod, trained)), _FLOAT_BYTES * state)
+    stored = trained if settings.lora else shapes.weights  # only LoRA keeps its frozen weights apart
+    return Sizes(held, _FLOAT_BYTES * sum(map(math.prod, stored)), _FLOAT_BYTES * state)

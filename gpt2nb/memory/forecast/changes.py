@@ -16,7 +16,7 @@ Change = dict[str, Any]
 
 _USUAL_RANK = 8
 _SMALL_CHUNK = 128
-_SHORTER_CONTEXTS = (1024, 512, 256, 128, 64)
+_SHORTEST_CONTEXT = 64
 QUANTIZING_COSTS = {
     "int8": "int8 raised SmolLM2-135M's perplexity by under 1%.",
     "nf4": "NF4 raised SmolLM2-135M's perplexity by about a fifth, before tuning.",
@@ -57,7 +57,8 @@ def leaner_changes(job: Job) -> Iterator[list[Change]]:
     if sizes := job.architecture:
         lora: Change = {"lora": job.settings.lora or _USUAL_RANK}
         quantized = [lora | {"quantize": kind} for kind in QUANTIZATIONS]
-        shorter = [{"context": context} for context in _SHORTER_CONTEXTS if context < sizes.width]
+        powers_of_two = [2**power for power in reversed(range(sizes.width.bit_length()))]
+        shorter = [{"context": each} for each in powers_of_two if _SHORTEST_CONTEXT <= each < sizes.width]
         ladders += [[{"freeze": "embeddings"}], [lora], quantized, shorter]
         ladders += [[base | change for change in shorter] for base in (lora, quantized[-1])]
 

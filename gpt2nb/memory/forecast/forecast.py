@@ -1,10 +1,12 @@
 """What a job's step will take: its tensors and work from a trace, and the runtime's share from measured constants."""
 
+import math
 from dataclasses import dataclass, replace
 
 import torch
 
 from ...display import MiB
+from ...model.meta import shapes_of
 from ...runtime.backends import Backend
 from ...runtime.hardware.host import tunable_allocator
 from ...training.job import Job
@@ -81,9 +83,17 @@ class Forecaster:
         in_the_trace = trace.parts_at_peak(values, {"activations": share, "loss": share})
         if not job.backend.gradient_copies:
             return in_the_trace
-        copies = job.backend.gradient_copies * job.checkpoint_sizes().trained
+        copies = job.backend.gradient_copies * _trained_bytes(job)
         in_the_update = in_the_trace | {"optimizer": in_the_trace["optimizer"] + copies, "activations": 0, "loss": 0}
         return max(in_the_trace, in_the_update, key=lambda parts: sum(parts.values()))
+
+
+def _trained_bytes(job: Job) -> int:
+    """Return the bytes of the weights that get gradients. A checkpoint has frozen embeddings too."""
+    stored = job.checkpoint_sizes().trained
+    if job.architecture is None or job.settings.lora or not job.settings.freeze:
+        return stored
+    return stored - _FLOAT_BYTES * sum(map(math.prod, shapes_of(job.architecture.held).embeddings))
 
 
 def passing(parts: dict[str, int]) -> int:

@@ -17,7 +17,7 @@ from ...runs.disks import Retention
 from ...runtime.backends import Backend
 from ...settings import as_arguments
 from ...training.job import Job
-from ..parts import bars
+from ..parts import bars, sizes_apart
 from .changes import QUANTIZING_COSTS, Change, leaner_changes, techniques, with_change
 from .forecast import Forecaster, passing, process_size
 from .naive import NAIVE_OPTIONS
@@ -212,9 +212,11 @@ class Plan(Shown):
 
     def verdict(self) -> str:
         if self.peak > self.limit:
-            return f"Does not fit: needs {size(self.peak)}, and there is {size(self.limit)}."
+            needed, there = sizes_apart(self.peak, self.limit)
+            return f"Does not fit: needs {needed}, and there is {there}."
         if not self.fits:
-            return f"Does not fit: needs {size(self.host)} of the host's memory, and {size(self._host_limit)} is free."
+            needed, free = sizes_apart(self.host, self._host_limit)
+            return f"Does not fit: needs {needed} of the host's memory, and {free} is free."
         caveat = "" if self.has_margin else " That leaves less than the forecast may be off by."
         return f"Fits: {size(self.peak)} of {size(self.limit)}.{caveat}"
 

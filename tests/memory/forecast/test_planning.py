@@ -221,3 +221,21 @@ def test_memory_is_back_at_its_baseline_while_the_exception_is_held(scarce):
         tiny.finetune(start=start, **options)
     assert held.value.rank == 0
     assert measured.peak > 4 * tiny.flat(start).nbytes == 4 * measured.timeline[-1]["total"]  # `start` itself
+
+
+def test_a_refusal_shows_that_its_two_figures_differ():
+    settings = {"machine": "colab-t4", "batch_size": 1, "micro_batch": 1, "recompute": 0, "loss_chunk": 128}
+    peak = gpt2nb.plan("gpt2", **settings).peak
+    verdict = gpt2nb.plan("gpt2", memory=peak - 1, **settings).verdict()
+    needed, there = verdict.removeprefix("Does not fit: needs ").removesuffix(".").split(", and there is ")
+    assert needed != there
+
+
+@pytest.mark.parametrize("change", [{}, {"freeze": "embeddings"}])
+def test_the_disk_that_a_plan_counts_is_what_checkpoints_take(change):
+    settings = {"optimizer": "adamw", "device": "cpu", "workers": 0, **change}
+    model = tiny.model()
+    tiny.finetune(start=model, out="run", steps=1, validation=0, **settings)
+    files = {each.name: each.stat().st_size for each in Path("run").rglob("*.safetensors")}
+    three_checkpoints_and_the_best = 3 * sum(files.values()) + files["model.safetensors"]
+    assert gpt2nb.plan(model, **settings).disk == pytest.approx(three_checkpoints_and_the_best, rel=0.05)
