@@ -1,5 +1,6 @@
 """Will it fit? Controls over `plan` and `profile`."""
 
+import gc
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -10,7 +11,7 @@ import ipywidgets
 
 from ..display import FIGURE, Cell, html_table, html_text, size
 from ..errors import Error, stoppable
-from ..memory.forecast.changes import QUANTIZING_COSTS, Change
+from ..memory.forecast.changes import QUANTIZING_COSTS, Change, with_change
 from ..memory.forecast.machines import MACHINES, machine_key
 from ..memory.forecast.naive import parse_naive
 from ..memory.forecast.planner import job_for
@@ -87,6 +88,7 @@ class PlannerPanel(Panel):
         self._settings = settings
         self._names = names
         self._is_quiet = False
+        self._taken: Change = {}  # what "Make it fit" has changed that alters what is learned
 
         self.controls = _controls(self.plan, machine, list(self._models), self._name)
         asked = settings | job.given.changed()
@@ -115,6 +117,15 @@ class PlannerPanel(Panel):
         self.make_it_fit.on_click(self._make_it_fit)
         self.measure.on_click(self._measure)
         self._redraw()
+        self._prepare_for_moves()
+
+    def _prepare_for_moves(self) -> None:
+        """Do now what would make a slider's first move slow."""
+        if sizes := self.plan.job.architecture:
+            for rows in (1, 2):  # written-out attention has one trace for a single row, and another for several
+                job = with_change(self.plan.job, {"batch_size": rows * self.plan.backend.workers, "micro_batch": rows})
+                self.plan.forecaster.peak(_naive_plan(job, sizes).job)
+        gc.collect()  # which tracing has made due, and which takes longer than a drawing
 
     @property
     def _model(self) -> object:
@@ -133,7 +144,7 @@ class PlannerPanel(Panel):
     def _redraw(self, _change: object = None) -> None:
         if self._is_quiet:
             return
-        self.messages.value = ""
+        self.messages.value = self._reminder()
         try:
             self.plan = self._plan()
         except Error as error:
@@ -180,9 +191,17 @@ class PlannerPanel(Panel):
         finally:
             self._is_quiet = False
 
+    @contextmanager
+    def _working(self, button: ipywidgets.Button) -> Iterator[None]:
+        """Do a button's work, and keep the reminder among whatever it has to say."""
+        with busy(button, self.messages):
+            yield
+        if self._reminder() not in self.messages.value:
+            self.messages.value += self._reminder()
+
     def _make_it_fit(self, _button: object) -> None:
         """Move the controls to the planner's choice. If that does not fit, take the mildest change that does."""
-        with busy(self.make_it_fit, self.messages):
+        with self._working(self.make_it_fit):
             best = self._plan(**dict.fromkeys(PLANNED))
             offered = [change for change in best.alternatives if change.keys() <= self.controls.keys()]
             if not offered:
@@ -190,9 +209,17 @@ class PlannerPanel(Panel):
                 self._set(best.job.planned)
                 return
             change = next((change for change in offered if best.changed(change).has_margin), offered[0])
+            self._taken |= change
             self._set(best.changed(change).job.planned | change)
-            cost = QUANTIZING_COSTS.get(change.get("quantize", ""), "")
-            self.messages.value = _small(f"That took {as_arguments(change)}, which changes what is learned. {cost}")
+
+    def _reminder(self) -> str:
+        """Return HTML that names the changes of "Make it fit" which alter what is learned, as long as they stand."""
+        standing = {name: value for name, value in self._taken.items() if self.controls[name].value == value}
+        standing = {name: value for name, value in standing.items() if name not in PLANNED}
+        if not standing:
+            return ""
+        cost = QUANTIZING_COSTS.get(standing.get("quantize", ""), "")
+        return _small(f"Making it fit took {as_arguments(standing)}, which changes what is learned. {cost}")
 
     def _set(self, values: Change) -> None:
         with self._quietly():
@@ -205,7 +232,7 @@ class PlannerPanel(Panel):
         self._redraw()
 
     def _measure(self, _button: object) -> None:
-        with busy(self.measure, self.messages):
+        with self._working(self.measure):
             here = self._plan()  # which raises again if the controls conflict
             self._draw_bars({}, here.caveats())
             rows = {}

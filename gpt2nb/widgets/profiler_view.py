@@ -1,13 +1,15 @@
 """The profiler's view: where the memory went, over time and by block, for one or several profiles."""
 
-from bisect import bisect_right
+from collections import Counter
+from collections.abc import Mapping
 from typing import Any
 
 import ipywidgets
 from torch import nn
 
-from ..display import FIGURE, PROSE, Cell, html_table, html_text, size
+from ..display import FIGURE, PROSE, Cell, html_table, html_text, shortened, size
 from ..errors import Error
+from ..memory.measure.lines import EARLIER
 from ..memory.measure.profile import Profile
 from ..memory.parts import COLOURS
 from ..memory.profiler import profile
@@ -16,11 +18,15 @@ from .pieces import Panel, column, wrapping_row
 from .svg import svg
 
 _SLIDER_STOPS = 400
+_MOST_CHANGED_LINES = 10
+_LEAST_CHANGE = 0.001  # of the higher peak
+_LONGEST_TEXT = 120  # characters
 
 
 def profiler(*profiles: Any, **settings: Any) -> Panel:
     """Move through a step and see which tensors are alive. Several profiles stand side by side, to one scale.
 
+    Two also get a table of what changed from the first to the second, by part and by line.
     Given a module, a dataset and a loss, as `train` is, it profiles those first.
     """
     if profiles and isinstance(profiles[0], nn.Module):
@@ -40,7 +46,8 @@ class ProfilerPanel(Panel):
         top = max(each.peak for each in profiles)
         block_top = max((sum(parts.values()) for each in profiles for parts in each.blocks.values()), default=0)
         self.columns = [_ProfileColumn(each, self.view, top, block_top) for each in profiles]
-        super().__init__([self.view, wrapping_row(*self.columns)])
+        self.changes = ipywidgets.HTML(_changes(*profiles) if len(profiles) == 2 else "")
+        super().__init__([self.changes, self.view, wrapping_row(*self.columns)])
 
 
 class _ProfileColumn(ipywidgets.VBox):
@@ -86,10 +93,44 @@ class _ProfileColumn(ipywidgets.VBox):
         self.tensors.value = _largest_tensors(self._profile, now)
 
 
+def _changes(before: Profile, after: Profile) -> str:
+    """Return HTML of what each part and each line held at the two peaks, where that differs."""
+    least = max(1, _LEAST_CHANGE * max(before.peak, after.peak))
+    rows = [[Cell(title, f"{FIGURE};opacity:.7") for title in ("first", "second", "change", "")]]
+    rows.append(_change_row("<b>the peak</b>", before.peak, after.peak))
+    for part, first, second in _differences(before.parts, after.parts, least):
+        rows.append(_change_row(f'<span style="color:{COLOURS[part]}">■</span> {part}', first, second))
+    for text, first, second in _differences(_by_text(before), _by_text(after), least)[:_MOST_CHANGED_LINES]:
+        code = f'<span style="font-family:monospace">{html_text(shortened(text, _LONGEST_TEXT))}</span>'
+        rows.append(_change_row(code, first, second))
+    table = html_table(rows, "font-size:.92em")
+    return f'<div style="line-height:1.5;margin-bottom:8px"><b>What changed</b>, each at its own peak{table}</div>'
+
+
+def _by_text(profile: Profile) -> Counter[str]:
+    """Return the bytes of each line by its text, since an edited cell has other numbers."""
+    counts: Counter[str] = Counter()
+    for line in profile.lines:
+        counts[line.text.strip() or line.place] += line.bytes
+    counts[EARLIER] = profile.peak - counts.total()
+    return counts
+
+
+def _differences(before: Mapping[str, int], after: Mapping[str, int], least: float) -> list[tuple[str, int, int]]:
+    """List each name whose bytes differ by at least so much, with both, the largest difference first."""
+    rows = [(name, before.get(name, 0), after.get(name, 0)) for name in {**before, **after}]
+    rows = [(name, first, second) for name, first, second in rows if abs(second - first) >= least]
+    return sorted(rows, key=lambda row: -abs(row[2] - row[1]))
+
+
+def _change_row(label: str, before: int, after: int) -> list[Cell]:
+    change = f"{'−' if after < before else '+'}{size(abs(after - before))}"
+    return [Cell(size(before), FIGURE), Cell(size(after), FIGURE), Cell(f"<b>{change}</b>", FIGURE), Cell(label, PROSE)]
+
+
 def _largest_tensors(profile: Profile, now: float) -> str:
     """Return HTML of the phase, the live bytes and the largest tensors at a moment."""
-    points_so_far = bisect_right(profile.timeline, now, key=lambda point: point["seconds"])
-    phase = profile.timeline[max(0, points_so_far - 1)]["phase"]
+    phase = profile.phase_at(now)
     alive = sum(each.bytes for each in profile.alive_at(now))
     moment = f"At {now:.3g} s, in {phase}: <b>{size(alive)}</b>"
     table = html_table(map(_row, profile.largest(now)), "font-size:.92em")

@@ -8,6 +8,7 @@ import torch
 from live_browser import chromium, jupyterlab
 
 import gpt2nb
+from gpt2nb.memory.forecast.text_tracing import _cached_trace
 from gpt2nb.widgets.charts import timeline_chart
 
 OWN = """import gpt2nb, tiny, torch
@@ -36,6 +37,47 @@ def test_the_timeline_holds_its_peak_long_enough_to_be_seen():
     at = totals.index(max(totals))
     assert max(totals) == pytest.approx(chart.top) and edges[at + 1] - edges[at] > found.seconds / 400
     assert edges[at] <= found.peak_time <= edges[at + 1]
+
+
+@pytest.mark.widgets
+def test_two_profiles_show_what_changed_by_part_and_by_line():
+    def measure(rows):
+        with gpt2nb.track() as measured:
+            same = torch.ones(2**18, requires_grad=True)
+            return measured, same, torch.ones(rows, 2**18)  # <b>
+
+    before, after = measure(5)[0], measure(2)[0]
+    changes = gpt2nb.widgets.profiler(before, after).changes.value
+    text = html.unescape(re.sub("(<.*?>)+", " ", changes))
+    assert re.search(r"6 MiB 3 MiB −3 MiB the peak 5 MiB 2 MiB −3 MiB ■ +other 5 MiB 2 MiB −3 MiB return .*<b>", text)
+    assert "weights" not in text and "same = " not in text
+    assert not gpt2nb.widgets.profiler(before).changes.value
+
+
+@pytest.mark.widgets
+def test_making_it_fit_keeps_the_longest_context_and_its_note_while_that_stands():
+    model = tiny.model(n_positions=8192)
+    settings = {"machine": "colab-t4", "batch_size": 1, "lora": 4}
+    leanest = gpt2nb.plan(model, context=2048, memory="1MiB", **settings).peak
+    assert {"context": 2048} in gpt2nb.plan(model, context=8192, memory=leanest, **settings).alternatives
+
+    panel = gpt2nb.widgets.planner("gpt2-xl", machine="colab-t4")
+    for _ in range(2):
+        panel.make_it_fit.click()
+        assert "adafactor" in panel.messages.value
+    panel.controls["batch_size"].value = 2
+    assert "changes what is learned" in panel.messages.value
+    panel.controls["optimizer"].value = "adamw"
+    assert not panel.messages.value
+
+
+@pytest.mark.widgets
+def test_no_slider_needs_a_new_trace():
+    panel = gpt2nb.widgets.planner(tiny.model(n_embd=24), machine="binder", batch_size=4)
+    traces = _cached_trace.cache_info().misses
+    for name, value in (("context", 32), ("batch_size", 1), ("batch_size", 8), ("recompute", 1), ("loss_chunk", 32)):
+        panel.controls[name].value = value
+    assert _cached_trace.cache_info().misses == traces
 
 
 def shown_call(panel):
@@ -140,7 +182,7 @@ def test_the_memory_views_in_jupyterlab(tmp_path):
         profiler.get_by_role("button", name="Lines").click()
         expect(profiler).to_contain_text(re.compile(r"What each line held.*MiB1gpt2nb.widgets.profiler", re.DOTALL))
         expect(failed := lab.run(5)).to_contain_text(f"{NASTY} ◀ stopped here")
-        expect(failed).to_contain_text(re.compile(r"To save .*loss.item.*OutOfMemory", re.DOTALL))
+        expect(failed).to_contain_text(re.compile(r"To save .*no_grad.*enough.*OutOfMemory", re.DOTALL | re.IGNORECASE))
         expect(lab.run(6)).to_contain_text(re.compile(r"kept\['<img src=x>\$a\$.*del kept", re.DOTALL))
         assert not lab.page.evaluate("window.hacked") and not lab.page.locator("img[src=x]").count()
         assert not lab.page.locator("mjx-container").count()
