@@ -83,7 +83,7 @@ def free_memory(device: str) -> int:
     return inspect_host(Path("/"), os.environ).free
 
 
-class _Layout(NamedTuple):
+class _Valueless(NamedTuple):
     """A tensor without its values."""
 
     shape: tuple[int, ...]
@@ -122,11 +122,11 @@ def _results_on_meta(operator: Any, args: Any, keywords: Any) -> list[Tensor]:
 
 def _without_values(value: Any) -> Any:
     if isinstance(value, Tensor):
-        return _Layout(tuple(value.shape), value.stride(), value.dtype)
+        return _Valueless(tuple(value.shape), value.stride(), value.dtype)
     return tuple(map(_without_values, value)) if isinstance(value, list | tuple) else value
 
 
 def _on_meta(value: Any) -> Any:
-    if isinstance(value, _Layout):
+    if isinstance(value, _Valueless):
         return torch.empty_strided(value.shape, value.stride, dtype=value.dtype, device="meta")
     return list(map(_on_meta, value)) if isinstance(value, tuple) else value

@@ -19,7 +19,7 @@ _JOINS = ("cat", "stack")
 _KEEP_LESS = "Keep only what you need of each, such as a mean or an argmax, or write each to disk and let it go."
 
 
-class Series(NamedTuple):
+class Results(NamedTuple):
     """What one operator at one line made, time after time, and those of them that a variable keeps at the peak."""
 
     made: list[Allocation]
@@ -46,7 +46,7 @@ def results_read_later(replay: Replay) -> Remedy | None:
     return _kept_results(replay, [each for each in _growing(replay) if each.is_read_later])
 
 
-def _kept_results(replay: Replay, growing: Sequence[Series]) -> Remedy | None:
+def _kept_results(replay: Replay, growing: Sequence[Results]) -> Remedy | None:
     if not growing:
         return None
     largest = max(growing, key=lambda each: replay.bytes_at_peak(each.kept))
@@ -150,13 +150,13 @@ def _by_operator(records: Iterable[Allocation]) -> list[list[Allocation]]:
     return list(groups.values())
 
 
-def _growing(replay: Replay) -> Iterator[Series]:
+def _growing(replay: Replay) -> Iterator[Results]:
     for made in _by_operator(replay.records):
         named = [each for each in made if each.paths and replay.at_peak[each]]
         variable = variable_of(commonest_holder(path for each in named for path in each.paths))
         kept = [each for each in named if variable in map(variable_of, each.paths)]
         if len(kept) >= LEAST_KEPT:
-            yield Series(made, kept, variable)
+            yield Results(made, kept, variable)
 
 
 def _until_replaced(replay: Replay, made: Sequence[Allocation]) -> dict[Allocation, float]:
