@@ -16,7 +16,7 @@ import gpt2nb
 pytestmark = pytest.mark.filterwarnings("ignore::gpt2nb.Notice")
 
 FIRST, SECOND = "release-26818c0", "release-837d4e4"
-RELEASES = FIRST, SECOND, "format-2"
+RELEASES = FIRST, SECOND, "format-2", "format-3"
 STORED = tiny.ROOT / "tests/stored"
 PROGRAMS = {release: runpy.run_path(str(STORED / release / "program.py")) for release in RELEASES}
 EXPECTED = {release: json.loads((STORED / release / "expected.json").read_bytes()) for release in RELEASES}
