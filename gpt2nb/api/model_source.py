@@ -1,6 +1,7 @@
 """Finding the model that `finetune` starts from: its config, tokenizer and fingerprint, but not yet its weights."""
 
 import os
+from collections.abc import Iterator
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 
@@ -13,6 +14,7 @@ from ..model.folder import ADAPTER_CONFIG, read_config
 from ..model.grow import missing_tokens
 from ..model.hub import HubModel, canonical, describe, fetch, folder_of, local_folder
 from ..runs import fingerprints, older_formats
+from ..runs.checkpoints import Checkpoint
 from ..runs.description import Description, Identity, RunInput
 from ..runs.folder import RunFolder, is_run_folder
 from ..runs.weights import model_folder, sound_description
@@ -108,7 +110,7 @@ def find_model(
         return _in_memory(model)
     earlier = _as_an_earlier_run_had_it(Path(model), data, out, given) if isinstance(model, str | os.PathLike) else None
     if earlier is None:
-        return _by_name(model)
+        return _as_with_its_optimizer(_by_name(model), out)
     notice(f"{model} is gone since the run began from it, so the run goes on from its own checkpoint.")
     return earlier
 
@@ -165,16 +167,13 @@ def _as_an_earlier_run_had_it(
     """
     if model.expanduser().exists() or canonical(str(model)) in PUBLISHED:
         return None
-    folders = RunFolder.defaults() if out is None else [RunFolder.at(out)]
-    for folder in folders:
-        checkpoints = folder.checkpoints.listed()
-        stored = folder.description() if checkpoints else None
-        if stored is None or not _began_from(stored.identity, model):
+    for folder, stored in _begun_runs(out):
+        if not _began_from(stored.identity, model):
             continue
         identity = replace(stored.identity, sources=stored.identity.sources | data)
         if out is None and folder != RunFolder.default(identity, given):
             continue
-        own_files = model_folder(checkpoints[0])
+        own_files = model_folder(folder.checkpoints.listed()[0])
         if (own_files / "config.json").exists():
             return ModelSource(
                 name=identity.sources["model"].name,
@@ -186,6 +185,25 @@ def _as_an_earlier_run_had_it(
                 origin=identity.origin,
             )
     return None
+
+
+def _as_with_its_optimizer(source: ModelSource, out: Name | None) -> ModelSource:
+    """Give a checkpoint whose optimizer was dropped the fingerprint by which a run knows it, which covers that file."""
+    if not isinstance(source.weights, str | os.PathLike) or not Checkpoint.open(Path(source.weights).expanduser()):
+        return source
+    for _, stored in _begun_runs(out):
+        known = stored.identity.sources["model"].fingerprint
+        if known.startswith(f"{source.fingerprint}-"):
+            return replace(source, fingerprint=known)
+    return source
+
+
+def _begun_runs(out: Name | None) -> Iterator[tuple[RunFolder, Description]]:
+    """Yield the runs with a checkpoint that a call with this `out` could mean."""
+    for folder in RunFolder.defaults() if out is None else [RunFolder.at(out)]:
+        stored = folder.description() if folder.checkpoints.listed() else None
+        if stored:
+            yield folder, stored
 
 
 def _began_from(identity: Identity, model: Path) -> bool:

@@ -82,7 +82,8 @@ class ModuleJob(Job):
         if self.optimizer:
             made = made_optimizer(self.optimizer, self.module)
             groups = [len(group["params"]) for group in made.param_groups]
-            sources["optimizer"] = RunInput(type(made).__name__, digest(groups))
+            kind = type(made).__name__
+            sources["optimizer"] = RunInput(kind, digest([kind, groups]))
         if self.schedule:
             sources["schedule"] = RunInput("your own", UNKNOWN)
         if self.best:

@@ -56,8 +56,8 @@ def test_with_no_whole_checkpoint_the_damaged_are_set_aside():
 def test_a_newer_format_is_refused():
     tiny.finetune("run")
     stored = json.loads(Path("run/run.json").read_bytes())
-    Path("run/run.json").write_text(json.dumps(stored | {"gpt2nb": {"format": 3}}), "utf-8")
-    with pytest.raises(gpt2nb.Error, match="format 3.*Upgrade"):
+    Path("run/run.json").write_text(json.dumps(stored | {"gpt2nb": {"format": 99}}), "utf-8")
+    with pytest.raises(gpt2nb.Error, match="format 99.*Upgrade"):
         gpt2nb.open_run("run")
 
 

@@ -304,5 +304,5 @@ def test_another_run_of_the_same_name_is_another_model():
     with pytest.raises(gpt2nb.Error, match="model"):
         tiny.finetune("next", start="two/run")
     tiny.finetune("one/run", steps=12)
-    with pytest.warns(gpt2nb.Notice, match="one/run has changed"):
-        assert tiny.finetune("next", start="one/run").resumed_from == 3
+    with pytest.raises(gpt2nb.Error, match="the model has changed"):
+        tiny.finetune("next", start="one/run")

@@ -66,15 +66,14 @@ def test_only_a_model_that_has_learned_nothing_gets_those_defaults():
     model = gpt2nb.new(tiny.TEXT, **SMALL | {"context": 64})
     chosen, run = settings(model.save("fresh"))
     assert (chosen["lr"], chosen["context"]) == (5e-3, 64) and settings(model, lr=1e-4)[0]["lr"] == 1e-4
-    assert (
-        settings(run.model)[0]["lr"] == settings(run.model.save("trained"))[0]["lr"] == settings(tiny.model())[0]["lr"]
-    )
+    trained_rate = settings(run.model)[0]["lr"]
+    assert trained_rate == settings(run.model.save("trained"))[0]["lr"] < chosen["lr"] / 10
     with pytest.warns(gpt2nb.Notice, match="only the first 16 positions"):
         settings(model, context=16)
     with pytest.raises(gpt2nb.Error, match="Leave `lora` out"):
         settings(model, lora=2)
     model.module.load_state_dict(run.model.module.state_dict())  # as a loop of the user's own would
-    assert settings(model)[0]["lr"] == settings(model.save("own"))[0]["lr"] == settings(tiny.model())[0]["lr"]
+    assert settings(model)[0]["lr"] == settings(model.save("own"))[0]["lr"] == trained_rate
 
 
 @pytest.mark.parametrize(
