@@ -26,10 +26,10 @@ _MOST_PASSES = 4  # at the full rate
 
 
 class RateRule(NamedTuple):
-    """Gives the peak learning rate for a run of any length."""
+    """Gives the peak learning rate for a run of any length. Stored runs resume by it, so it is part of their format."""
 
     full: float
-    """The rate of a short run on records or dialogues."""
+    """The rate of a short run that reads its data once."""
     epoch: int
     """The steps that read the data once."""
     prose_tokens: int = 0
@@ -39,11 +39,12 @@ class RateRule(NamedTuple):
     def peak(self, steps: float) -> float:
         """Lower the rate for a long run, and for data that would be learned by heart."""
         steps = max(steps, 1)
+        passes = max(steps / self.epoch, 1)
         brevity = math.sqrt(min(1, self.prose_tokens / _FEW_PAGES)) if self.prose_tokens else 1
         shares = [
             max(math.sqrt(_SHORT_RUN / steps), 0.5),
-            brevity / 2 if self.prose_tokens else 1,  # unlike records and dialogues, prose has no new form to learn
-            brevity * _MOST_PASSES * self.epoch / steps,  # more passes take smaller steps, and go no farther in all
+            brevity / math.sqrt(passes) if self.prose_tokens else 1,  # it has no new form to learn, unlike dialogues
+            brevity * _MOST_PASSES / passes,  # more passes take smaller steps, and go no farther in all
         ]
         least, most = self.limits
         return float(f"{min(max(self.full * min(shares), least), most):.2g}")
