@@ -74,7 +74,7 @@ def stored_weights(folder: Path, module: CausalModel) -> dict[str, Stored]:
 def sampled_matrices(model: Path | CausalModel) -> Iterator[Tensor]:
     """Yield a few rows of each matrix in a model's blocks, in fp32. Of a folder, nothing else is read."""
     if isinstance(model, CausalModel):
-        found = [Frozen.of(layer).matrix for layer in matrices(model).values()]
+        found: Iterator[Matrix] = (Frozen.of(layer).matrix for layer in matrices(model).values())
     else:
         found = _stored_matrices(model)
     for matrix in found:
@@ -82,16 +82,14 @@ def sampled_matrices(model: Path | CausalModel) -> Iterator[Tensor]:
         yield matrix.widened(slice(None, None, max(1, outputs // _SAMPLED_ROWS))).detach()
 
 
-def _stored_matrices(folder: Path) -> list[Matrix]:
-    """Return the matrices of the blocks, still in their files. Loading reports any that is missing."""
+def _stored_matrices(folder: Path) -> Iterator[Matrix]:
+    """Yield the matrices of the blocks, still in their files. Loading reports any that is missing."""
     meta = plain_meta_model(read_config(folder))
     stored = stored_weights(folder, meta)
-    found = []
     for name, layer in matrices(meta).items():
         parts = {part: stored[f"{name}.{part}"].mapped() for part in PARTS if f"{name}.{part}" in stored}
         if "weight" in parts and parts["weight"].dim() == 2:
-            found.append(Frozen(Frozen.of(layer).is_projection, **parts).matrix)
-    return found
+            yield Frozen(Frozen.of(layer).is_projection, **parts).matrix
 
 
 def stored_tensors(folder: Path) -> dict[str, Stored]:

@@ -50,7 +50,7 @@ def for_this_model(wanted: Settings, config: Config) -> Settings:
             "Lower it."
         )
     if wanted.replay and (wanted.head != "lm" or config.segments):
-        raise Error("replay is plain text, which a model with a ranking head or segments cannot take. Leave it out.")
+        raise Error("A model with a ranking head or segments cannot replay its own text. Leave `replay` out.")
     if not config.untrained:
         return wanted
     for name in ("lora", "freeze", "replay"):

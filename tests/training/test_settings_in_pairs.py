@@ -59,7 +59,7 @@ QUICK_PAIRS, SLOW_PAIRS = 15, 100
 
 def remedied(message, data, settings):
     """Do what a refusal says."""
-    if "is for dialogues" in message:
+    if "is for dialogues" in message or "Add dialogues" in message:
         return tiny.DIALOGUES, settings
     if found := re.search(r"Leave `(\w+)` out|Lower batch_size in place of (micro_batch)", message):
         return data, {name: value for name, value in settings.items() if name not in found.groups()}

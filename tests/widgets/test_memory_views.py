@@ -176,7 +176,8 @@ def test_the_memory_views_in_jupyterlab(tmp_path):
             re.compile(r"weights\s*1.37 MiB\s*gradients\s*1.37 MiB.*Size\(\[600", re.DOTALL)
         )
         expect(launched := lab.run(4)).to_contain_text("2 workers took up to")
-        first, second = map(int, re.findall(r"(\d+) MiB with its runtime", launched.inner_text()))
+        sizes = re.findall(r"([\d.]+) ([MG])iB with its runtime", launched.inner_text())
+        first, second = (float(number) * (1024 if unit == "G" else 1) for number, unit in sizes)
         assert second - first == pytest.approx(512, abs=30) and "134217728" not in launched.inner_text()
 
         profiler.get_by_role("button", name="Lines").click()

@@ -155,7 +155,8 @@ def test_a_run_keeps_its_budget_and_the_caller_holds_no_weights():
     options = {"lora": 4, "batch_size": 2, "context": 512, "steps": 2, "validation": 0, "device": "cpu"}
     with gpt2nb.track() as caller:
         run = gpt2nb.finetune("distilgpt2", [tiny.TEXT[0] * 5], memory=budget, progress=False, **options)
-    assert 0.85 * budget < run.peak_memory < budget and caller.peak < 2**20
+    assert 0.85 * budget < run.peak_memory < budget
+    assert caller.peak < 20 * 2**20  # two mapped matrices, whose size sets the learning rate, of 313 MiB in all
 
 
 @pytest.mark.slow
