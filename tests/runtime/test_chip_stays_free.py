@@ -32,7 +32,7 @@ CALLS = [
 ]  # Notebook 3 calls `launch` and `selftest`, and notebook 2 profiles a module.
 ON_A_TPU = """
 import dataclasses
-from gpt2nb.runtime import choice
+from gpt2nb.runtime.hardware import choice
 tpu = dataclasses.replace(gpt2nb.detect(), kind="tpu", backend="torchtpu")
 choice.detect = lambda: tpu
 gpt2nb.launch(print)
