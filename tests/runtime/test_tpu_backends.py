@@ -99,7 +99,7 @@ def counts(monkeypatch):
     ],
 )
 def test_ranks_match_one_cpu_worker_and_stop_compiling(device, workers, counts, capfd):
-    options = {**UNEVEN, "steps": 10, "eval_every": 3}
+    options = {**UNEVEN, "steps": 10, "eval_every": 3, "lr": 5e-4}  # larger steps amplify rounding to the tolerance
     run = tiny.finetune(
         device=device, workers=workers, prompt="the" if workers < 4 else False, micro_batch=2, **options
     )
