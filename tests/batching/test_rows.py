@@ -127,7 +127,7 @@ def test_a_page_of_text_is_not_cut_into_snippets_and_gets_a_lower_rate():
     page, book = (tiny.finetune(data=[tiny.TEXT[0] * times], **settings).settings for times in (1, 10))
     assert page["context"] == book["context"] == 256
     records = tiny.finetune(data=tiny.RECORDS, **settings).settings
-    assert page["lr"] < book["lr"] / 2 and book["lr"] == pytest.approx(records["lr"] / 2, rel=0.05)
+    assert page["lr"] < book["lr"] / 2 and book["lr"] == records["lr"]
 
 
 @pytest.mark.parametrize("context", [None, 96])
