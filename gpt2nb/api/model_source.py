@@ -167,13 +167,13 @@ def _as_an_earlier_run_had_it(
     """
     if model.expanduser().exists() or canonical(str(model)) in PUBLISHED:
         return None
-    for folder, stored in _begun_runs(out):
+    for folder, newest, stored in _begun_runs(out):
         if not _began_from(stored.identity, model):
             continue
         identity = replace(stored.identity, sources=stored.identity.sources | data)
         if out is None and folder != RunFolder.default(identity, given):
             continue
-        own_files = model_folder(folder.checkpoints.listed()[0])
+        own_files = model_folder(newest)
         if (own_files / "config.json").exists():
             return ModelSource(
                 name=identity.sources["model"].name,
@@ -191,19 +191,20 @@ def _as_with_its_optimizer(source: ModelSource, out: Name | None) -> ModelSource
     """Give a checkpoint whose optimizer was dropped the fingerprint by which a run knows it, which covers that file."""
     if not isinstance(source.weights, str | os.PathLike) or not Checkpoint.open(Path(source.weights).expanduser()):
         return source
-    for _, stored in _begun_runs(out):
+    for _, _, stored in _begun_runs(out):
         known = stored.identity.sources["model"].fingerprint
         if known.startswith(f"{source.fingerprint}-"):
             return replace(source, fingerprint=known)
     return source
 
 
-def _begun_runs(out: Name | None) -> Iterator[tuple[RunFolder, Description]]:
-    """Yield the runs with a checkpoint that a call with this `out` could mean."""
+def _begun_runs(out: Name | None) -> Iterator[tuple[RunFolder, Checkpoint, Description]]:
+    """Yield the runs that a call with this `out` could mean, each with its newest checkpoint."""
     for folder in RunFolder.defaults() if out is None else [RunFolder.at(out)]:
-        stored = folder.description() if folder.checkpoints.listed() else None
+        checkpoints = folder.checkpoints.listed()
+        stored = folder.description() if checkpoints else None
         if stored:
-            yield folder, stored
+            yield folder, checkpoints[0], stored
 
 
 def _began_from(identity: Identity, model: Path) -> bool:

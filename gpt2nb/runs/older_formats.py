@@ -26,9 +26,8 @@ def upgraded(stored: Mapping[str, Any]) -> dict[str, Any]:
     if stored["gpt2nb"]["format"] not in FORMATS:
         return dict(stored)
     run = {**_LATER_FIELDS, **stored, "settings": _LATER_SETTINGS | stored["settings"]}
-    if (
-        run["kind"] == "train" and stored["gpt2nb"]["format"] == 1
-    ):  # which knew all but the module by fingerprints that are no longer taken
+    # Format 1 knew all but the module by fingerprints that are no longer taken.
+    if run["kind"] == "train" and stored["gpt2nb"]["format"] == 1:
         by_name = {what: (name, UNKNOWN) for what, (name, _) in run["sources"].items()}
         run["details"] = {}
         run["sources"] = by_name | {"model": run["sources"]["model"]}
