@@ -40,6 +40,7 @@ _NAMES_IN_TRANSFORMERS = {
     "output_dir": "out",
     "per_device_train_batch_size": "batch_size",
     "save_steps": "save_every",
+    "torch_compile": "compile",
 }
 
 
@@ -183,6 +184,8 @@ class _Declared(Generic[Open]):
     micro_batch: int | Open = _setting(whole, "planned")
     loss_chunk: int | Open = _setting(whole, "planned language")
     recompute: int | Open = _setting(natural, "planned language")
+    selective: int | Open = _setting(natural, "planned language")
+    compile: bool | Open = _setting(flag, "planned language", off=False)
 
 
 _FIELDS = {each.name: each for each in fields(_Declared)}

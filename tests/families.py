@@ -9,6 +9,16 @@ import torch
 SIZES = {"num_hidden_layers": 2, "hidden_size": 32, "num_attention_heads": 4, "intermediate_size": 48}
 GROUPED = {"num_key_value_heads": 2}
 SLIDING = {"sliding_window": 6, "layer_types": ["sliding_attention", "full_attention"]}
+SHARING = GROUPED | {"num_hidden_layers": 4, "num_kv_shared_layers": 2, "head_dim": 16, "sliding_window": 6}
+SHARING |= {
+    "layer_types": 2 * SLIDING["layer_types"],
+    "vocab_size_per_layer_input": 264,
+    "hidden_size_per_layer_input": 8,
+}
+LINEAR = {"layer_types": ["linear_attention", "full_attention"], "linear_num_key_heads": 2, "linear_num_value_heads": 4}
+LINEAR |= {"linear_key_head_dim": 8, "linear_value_head_dim": 8}
+MAMBA = {"mamba_n_heads": 4, "mamba_d_head": 16, "mamba_d_state": 8, "mamba_chunk_size": 8}
+EXPERTS = {"num_local_experts": 4, "num_experts_per_tok": 2}
 OPTIONS = {
     "llama": GROUPED | {"tie_word_embeddings": True, "pad_token_id": 101},
     "mistral": {"num_key_value_heads": 1, "sliding_window": 7},
@@ -29,8 +39,23 @@ OPTIONS = {
     "lfm2": GROUPED | {"layer_types": ["conv", "full_attention"], "block_auto_adjust_ff_dim": False},
     "falcon": {},
     "bloom": {},
+    "phi": {},
+    "gemma2": GROUPED | SLIDING | {"head_dim": 16, "attn_logit_softcapping": 1.0, "final_logit_softcapping": 3.0},
+    "gemma3n_text": SHARING
+    | {"intermediate_size": [48] * 4, "laurel_rank": 8, "activation_sparsity_pattern": [0.0] * 4},
+    "gemma4_text": SHARING | {"global_head_dim": 32, "final_logit_softcapping": 3.0},
+    "qwen3_5_text": GROUPED | LINEAR | {"head_dim": 16},
+    "granitemoehybrid": GROUPED
+    | MAMBA
+    | EXPERTS
+    | {"layer_types": ["mamba", "attention"], "shared_intermediate_size": 16},
+    "qwen3_moe": GROUPED | {"num_experts": 8, "num_experts_per_tok": 2, "moe_intermediate_size": 24},
+    "gpt_oss": GROUPED | SLIDING | EXPERTS | {"head_dim": 16},
+    "falcon_h1": GROUPED | MAMBA | {"mamba_d_ssm": 64, "lm_head_multiplier": 0.5},
+    "exaone": GROUPED,
 }
-WITH_OWN_CACHE = ("lfm2", "falcon", "bloom")
+WITH_OWN_CACHE = ("lfm2", "falcon", "bloom", "qwen3_5_text", "falcon_h1")
+WITH_EXPERTS = ("granitemoehybrid", "qwen3_moe", "gpt_oss")
 TEMPLATE = (
     "{% if messages[0].role != 'system' %}<|open|>system\nBe brief<|close|>\n{% endif %}"
     "{% for each in messages %}<|open|>{{ each.role }}\n{{ each.content }}<|close|>\n{% endfor %}"
@@ -62,7 +87,8 @@ def folder(kind="llama", template=None, name=None, dtype=torch.float32, **change
 def theirs(path):
     from transformers import AutoModelForCausalLM
 
-    return AutoModelForCausalLM.from_pretrained(path, dtype=torch.float32)
+    eager = {"attn_implementation": "eager"} if "softcapping" in Path(path, "config.json").read_text("utf-8") else {}
+    return AutoModelForCausalLM.from_pretrained(path, dtype=torch.float32, **eager)  # its fused attention has no cap
 
 
 def greedy(net, tokenizer, prompt, count=12):

@@ -2,6 +2,7 @@
 
 import os
 from pathlib import Path
+from typing import Literal
 
 from torch import nn
 
@@ -27,14 +28,21 @@ from .sharing import Provenance
 @stoppable()
 @loading_in_memory()
 def load(
-    name_or_folder: Name, revision: str | None = None, subfolder: str | None = None, *, quantize: str | None = None
+    name_or_folder: Name,
+    revision: str | None = None,
+    subfolder: str | None = None,
+    *,
+    quantize: str | Literal[False] | None = None,
 ) -> LanguageModel:
     """Load a model or a LoRA adapter from the Hugging Face Hub or a folder, a run's best model, or a checkpoint.
 
     `revision` is a branch, a tag or a commit on the Hub, and `subfolder` the model's place within the whole.
-    `quantize="int8"` or `"nf4"` rounds the matrices to so many bits as they are read.
+    `quantize="int8"` or `"nf4"` rounds the matrices to so many bits as they are read. An adapter's base is
+    rounded as it was for training, unless `quantize` is False.
     """
-    bits = "" if quantize is None else checked_setting("quantize", quantize)
+    bits: str | None = None
+    if quantize is not None:
+        bits = "" if quantize is False else checked_setting("quantize", quantize)
     for what, value in (("revision", revision), ("subfolder", subfolder)):
         if not isinstance(value, str | None):
             raise Error(f"{what} must be a string, not {value!r:.80}.")
@@ -52,9 +60,9 @@ def load(
     if revision:
         raise Error(f"revision is for a model on the Hugging Face Hub, and {place} is a folder. Leave it out.")
     if is_run:
-        return open_run(place).language_model(bits)
+        return open_run(place).language_model(bits or "")
     if checkpoint:
-        return _read_checkpoint(checkpoint, bits)
+        return _read_checkpoint(checkpoint, bits or "")
     folder = Path(place).expanduser()
     with unchanged(folder):
         return _read(folder, folder.resolve().name, bits, is_local=True)
@@ -76,10 +84,10 @@ def _read_checkpoint(checkpoint: Checkpoint, quantize: str) -> LanguageModel:
     return model_in(checkpoint, quantize=quantize)
 
 
-def _read(folder: Path, name: str, quantize: str, is_local: bool) -> LanguageModel:
+def _read(folder: Path, name: str, quantize: str | None, is_local: bool) -> LanguageModel:
     """Read the model in `folder`, with its adapter merged in if it has one."""
     if not (folder / ADAPTER_CONFIG).exists():
-        module = load_for_use(folder, quantize, usable_memory())
+        module = load_for_use(folder, quantize or "", usable_memory())
         tokenizer = Tokenizer.from_folder(folder)
     else:
         adapter = Adapter(folder)
@@ -87,7 +95,7 @@ def _read(folder: Path, name: str, quantize: str, is_local: bool) -> LanguageMod
         has_own_base = is_local and first_file(folder, WEIGHT_FILES)
         base = folder if has_own_base else _base_of(adapter)
         has_tokenizer = first_file(folder, (DEFINITION, *VOCABULARIES))
-        module = load_for_use(base, quantize, usable_memory())
+        module = load_for_use(base, adapter.rounding(quantize), usable_memory())
         tokenizer = Tokenizer.from_folder(folder if has_tokenizer else base)
         adapter.merge_into(module)
     add_new_tokens(module, missing_tokens(module.config, tokenizer))

@@ -99,8 +99,18 @@ def prepare(
         prepared = _prepare_dialogues(data, validation, config, tokenizer, settings, recorded)
         if freezes_embeddings and not folder.checkpoints.listed():  # a checkpoint's config has them already
             prepared = replace(prepared, config=config.with_new_tokens(_untrained_tokens(source, prepared)))
+    if not folder.checkpoints.listed() and _has_idle_tokens(prepared):
+        prepared = replace(prepared, config=replace(prepared.config, new_tokens=()))
     report_markers(data, prepared.tokenizer)
     return prepared
+
+
+def _has_idle_tokens(prepared: Prepared) -> bool:
+    """Return True if the vocabulary grew only by tokens that the data never uses. An adapter then leaves them out."""
+    config = prepared.config
+    if not config.new_tokens or config.new_tokens[1] != config.vocab_size or config.segments:
+        return False
+    return bool(prepared.training.stream.ids.max() < config.new_tokens[0])
 
 
 def is_small(data: Data) -> bool:

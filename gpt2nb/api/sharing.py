@@ -19,7 +19,7 @@ from ..errors import Error, notice
 from ..events import History
 from ..files import Content, Name, file_content, json_content
 from ..generation.sampling import Sampling
-from ..model.adapters import adapter_files, is_same_base, is_text_alone
+from ..model.adapters import Published, adapter_files, is_same_base
 from ..model.base import CausalModel
 from ..model.folder import BASE, CARD, CONFIG, WEIGHT_FILES, read_config, save_folder
 from ..model.hub import HubModel, fetch
@@ -169,8 +169,8 @@ def write_adapter(
     tokenizer = Tokenizer.from_folder(base)
     hub = provenance.base
     copied: dict[str, Content] = {}
-    if hub and _hub_has(hub, None if is_from_hub else base):
-        files = adapter_files(trained, config, rank, hub.name, hub.revision)
+    if hub and (published := _on_the_hub(hub, None if is_from_hub else base)):
+        files = adapter_files(trained, config, rank, hub.name, hub.revision, Published.of(published, base))
     else:
         # peft takes only a path from the working folder. This one tells nothing of where the adapter was saved.
         files = adapter_files(trained, config, rank, f"./{folder.resolve().name}/{BASE}", None)
@@ -184,21 +184,21 @@ def _copy_of(base: Path, tokenizer: Tokenizer) -> dict[str, Content]:
     """Return the files of a run's frozen model, in a form that transformers opens."""
     config = read_config(base)
     files = {name: file_content(base / name) for name in (WEIGHT_FILES[0], CONFIG)} | tokenizer.files()
-    if config.is_low_precision:
+    if config.is_low_precision or config.kind != "gpt2":
         weights, dtype = frozen_base_file(base)
         files |= {WEIGHT_FILES[0]: weights, CONFIG: json_content(config.to_json(tokenizer) | {"dtype": dtype})}
     return files
 
 
-def _hub_has(model: HubModel, base: Path | None) -> bool:
-    """Return True if peft would find the run's model under the name of `model`. Any `base` is compared with that."""
+def _on_the_hub(model: HubModel, base: Path | None) -> Path | None:
+    """Return the folder of `model` if peft would find the run's model under its name. Any `base` is compared."""
     if model.subfolder:  # an adapter's config cannot name one
-        return False
+        return None
     try:
         folder = fetch(model, weights=base is not None)
-        return is_text_alone(folder) and (base is None or is_same_base(base, folder))
+        return folder if base is None or is_same_base(base, folder) else None
     except Error:
-        return False
+        return None
 
 
 def _generation_defaults(tokenizer: Tokenizer) -> Mapping[str, object]:

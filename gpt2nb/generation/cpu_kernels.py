@@ -58,7 +58,7 @@ def decoding(module: CausalModel, rows: int, tokens: int, spare: int, precision:
         return packed[name]
 
     twin = copy.deepcopy(module, {id(each): each for each in module.parameters()})  # which shares the weights
-    in_blocks = {each for block in twin.blocks for each in block.modules()}
+    in_blocks = {each for block in twin.blocks for each in block.modules()} - twin.exact_layers
     for path, parent in twin.named_modules():
         # A plain function in `vars(parent)` hides a child module, whose call costs as much as a small operator.
         for name, child in parent.named_children():
@@ -72,7 +72,9 @@ def decoding(module: CausalModel, rows: int, tokens: int, spare: int, precision:
                 vars(parent)[name] = _unchanged if isinstance(child, nn.Dropout) else child.forward
         if isinstance(parent, Attention) and rows > 1:
             vars(parent)["attention"] = partial(_attention, parent.attention, parent.scale)
-    vars(twin)["logits"] = product("logits", embedding, None)
+    scores = product("logits", embedding, module.head.bias)
+    capped = module.head.capped
+    vars(twin)["logits"] = lambda hidden: capped(scores(hidden))
     try:
         yield twin
     finally:  # its modules point at each other, so the copies would wait for the garbage collector

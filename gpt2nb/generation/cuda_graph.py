@@ -27,11 +27,15 @@ class GraphedStep:
 
     @staticmethod
     def suits(module: CausalModel) -> bool:
-        return module.device.type == "cuda" and not has_hooks(module)
+        asks_the_host = module.config.has_experts or any(table.weight.is_cpu for table in module.tables)
+        return module.device.type == "cuda" and not has_hooks(module) and not asks_the_host
 
     def __call__(self, inputs: Tensor) -> Tensor:
         if self._chosen:
-            return self._chosen(inputs)
+            result = self._chosen(inputs)
+            # After an overflow, the step itself guards the block in question, and is recorded again.
+            if self._chosen is self._step or result.sum().isfinite():
+                return result
         wanted = self._step(inputs)
         self._chosen = self._step
         try:

@@ -148,10 +148,10 @@ def write(
     seeds = np.random.SeedSequence(seed).generate_state(len(prompts))
     if each_alone and sampling.seed is not None:
         seeds[:] = seeds[:1]
-    if sync and not module.takes_masks:
+    if sync and (not module.takes_masks or module.config.has_experts):
         raise Error(
-            f"A {module.config.kind!r} model's cache changes its shape with each token, which a TPU would compile anew "
-            "each time. Generate on the CPU, by leaving `device` out."
+            f"A {module.config.kind!r} model changes its tensors' shapes with each token, which a TPU would "
+            "compile anew each time. Generate on the CPU, by leaving `device` out."
         )
     fixed = module.takes_masks and (sync is not None or module.device.type != "cpu")
 

@@ -1,5 +1,6 @@
 """The key/value cache, with which the model reads each token only once while it writes."""
 
+from collections import defaultdict
 from collections.abc import Callable, Sequence
 from contextlib import closing
 from dataclasses import dataclass, field
@@ -51,7 +52,7 @@ class _Layer:
             shape = *keys.shape[:2], cache.room, keys.shape[3]
             self.stores = [keys.new_zeros(shape), keys.new_zeros(shape)]
         for store, new in zip(self.stores, (keys, values)):
-            store.index_copy_(2, cache.slots, new)
+            store.index_copy_(2, cache.slots, new.to(store.dtype))  # a block may have been guarded since
         return self.stores[0][:, :, : cache.visible], self.stores[1][:, :, : cache.visible]
 
 
@@ -78,9 +79,9 @@ class KVCache:
         self._masked = fixed or min(lengths) < self._width
         self._keep = (torch.arange(self.room) >= self._padding).to(module.device)
         self._layers = [_Layer(self) for _ in module.blocks]
-        dtype = compute_dtype(torch.empty(0, dtype=module.dtype, device=module.device))
+        dtype = module.product_dtype or compute_dtype(torch.empty(0, dtype=module.dtype, device=module.device))
         is_half = dtype.itemsize < torch.float32.itemsize
-        self._logits = output_layer(module.output_weight, dtype).logits if is_half else module.logits
+        self._logits = output_layer(module.head, dtype).logits if is_half else module.logits
         self._next_token: Callable[[Tensor], Tensor] = self._forward
         if fixed and more >= _WORTH_RECORDING and GraphedStep.suits(module):
             self._next_token = GraphedStep(self._forward)
@@ -169,31 +170,59 @@ class KVCache:
         return self._logits(hidden[:, -1])
 
 
+class _Group:
+    """Rows that run together through the model's own cache."""
+
+    def __init__(self, module: CausalModel, lengths: list[int]) -> None:
+        self._module = module
+        self._state: dict[str, object] = {}
+        self._keep: Tensor | None = None
+        if len(set(lengths)) > 1:
+            self._keep = _padded([[1] * length for length in lengths], max(lengths)).to(module.device)
+
+    def read(self, rows: list[Sequence[int]]) -> Tensor:
+        """Return each row's last hidden state, after these tokens."""
+        ids = _padded(rows, max(map(len, rows))).to(self._module.device)
+        if self._keep is not None and self._state:
+            self._keep = F.pad(self._keep, (0, ids.shape[1]), value=1)
+        return self._module.continued(ids, self._state, self._keep)[:, -1]
+
+
 class OwnCaches:
     """Does a `KVCache`'s work for a model that remembers more than keys and values, such as a convolution's inputs.
 
-    Such a model cannot pass over padding, so each row runs alone, with the cache that the model makes for itself.
+    All rows run together if the model is known to pass over padding, and otherwise those of one length do. Its cache
+    cannot drop a row, so one that has ended is fed padding until its whole group has.
     """
 
     def __init__(self, module: CausalModel) -> None:
         self._module = module
-        self._states: list[dict[str, object]] = []
+        self._groups: list[tuple[_Group, list[int]]] = []
+        self._going: list[int] = []
 
     def start(self, prompts: Sequence[Feed], prefix: Prefix | None = None) -> Tensor:
-        self._states = [{} for _ in prompts]
+        by_length = defaultdict(list)
+        for row, prompt in enumerate(prompts):
+            by_length[0 if self._module.passes_over_padding else len(prompt.ids)].append(row)
+        for rows in by_length.values():
+            self._groups.append((_Group(self._module, [len(prompts[row].ids) for row in rows]), rows))
+        self._going = list(range(len(prompts)))
         return self.feed(prompts)
 
     def feed(self, newest: Sequence[Feed]) -> Tensor:
-        module = self._module
-        rows = [torch.tensor([row.ids], device=module.device) for row in newest]
-        hidden = [module.continued(ids, state)[:, -1] for ids, state in zip(rows, self._states)]
-        return module.logits(torch.cat(hidden))
+        unread = {row: feed.ids for row, feed in zip(self._going, newest)}
+        hidden: dict[int, Tensor] = {}
+        for group, rows in self._groups:
+            if not unread.keys().isdisjoint(rows):
+                hidden.update(zip(rows, group.read([unread.get(row, (0,)) for row in rows])))
+        return self._module.logits(torch.stack([hidden[row] for row in self._going]))
 
     def select(self, rows: list[int]) -> None:
-        self._states = [self._states[row] for row in rows]
+        """Go on with only these rows, each named once."""
+        self._going = [self._going[row] for row in rows]
 
     def close(self) -> None:
-        self._states = []
+        self._groups = []
 
 
 def cache_for(module: CausalModel, lengths: Sequence[int], more: int, fixed: bool) -> KVCache | OwnCaches:

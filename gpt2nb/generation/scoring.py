@@ -33,8 +33,7 @@ def _hidden(module: CausalModel, ids: Sequence[int], segments: Sequence[int] | N
 def _summed_loss(module: CausalModel, ids: Sequence[int], count: int, segments: Sequence[int] | None = None) -> float:
     """Return the summed loss of the last `count` ids, given those before them."""
     hidden = _hidden(module, ids, segments)[-count - 1 : -1]
-    weight = module.output_weight
-    return float(chunked_loss(hidden, weight, torch.tensor(ids[-count:], device=weight.device), _CHUNK))
+    return float(chunked_loss(hidden, module.head, torch.tensor(ids[-count:], device=hidden.device), _CHUNK))
 
 
 def _windows(length: int, window: int, stride: int) -> Iterator[tuple[int, int, int]]:
@@ -105,7 +104,7 @@ def row_losses(
         if batch.labelled is not None:  # the other positions need no logits
             hidden = hidden[batch.labelled.to(device)]
             targets = targets[batch.labelled]
-        loss = chunked_loss(hidden, module.output_weight, targets.to(device), _CHUNK)
+        loss = chunked_loss(hidden, module.head, targets.to(device), _CHUNK)
         if sync:
             sync()
         yield index, (float(loss), int((targets != IGNORED).sum()))

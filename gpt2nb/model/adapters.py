@@ -5,22 +5,25 @@ import re
 from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from ..errors import Error
 from ..files import MALFORMED, Content, json_content
+from ..settings import QUANTIZATIONS
 from ..tensorfile import tensor_content
 from .base import CausalModel
 from .config import Config, own_fields, read_json
 from .folder import ADAPTER_CONFIG, ADAPTER_WEIGHTS, BASE, CONFIG, EXTRAS, first_file, read_config
+from .foreign.text_part import text_body
 from .frozen import Frozen, widened_layer
 from .grow import grow_vocabulary
 from .lora import add_correction
-from .meta import meta_model
-from .weight_files import HEAD, Stored, are_equal, our_name, read_weights, stored_weights
+from .meta import plain_meta_model
+from .quantize import PLAIN_NF4, Matrix
+from .weight_files import HEAD, Stored, are_equal, our_name, read_weights, stored_tensors, stored_weights
 
 # peft's names for its tensors
 _PREFIX = "base_model.model."
@@ -40,15 +43,43 @@ _VARIANTS = (
 _PLAIN_STARTS = (True, False, "gaussian", "eva", "orthogonal")  # the others change the base model
 
 
+class Published(NamedTuple):
+    """How the model that an adapter names differs from the one that it was trained on."""
+
+    body: str = ""
+    """The name of its text part's body, if it also sees or hears."""
+    rounding: str = ""
+    """How it was quantised for training."""
+
+    @classmethod
+    def of(cls, theirs: Path, ours: Path) -> "Published":
+        """Compare the published model in one folder with a run's frozen model in another."""
+        stored = read_json(theirs / CONFIG)
+        rounding = "" if stored.get("quantization_config") else read_config(ours).quantize
+        if rounding == "nf4" and not any(name.endswith(".columns") for name in stored_tensors(ours)):
+            rounding = PLAIN_NF4
+        return cls(text_body(stored), rounding)
+
+
 def adapter_files(
-    trained: Mapping[str, Tensor], config: Config, rank: int, base: str, revision: str | None
+    trained: Mapping[str, Tensor],
+    config: Config,
+    rank: int,
+    base: str,
+    revision: str | None,
+    published: Published | None = None,
 ) -> dict[str, Content]:
-    """Return the files of an adapter that holds the `trained` tensors. peft will look for its model as `base`."""
+    """Return the files of an adapter that holds the `trained` tensors. peft will look for its model as `base`.
+
+    That is the very model that was trained on, unless `published` says how they differ.
+    """
+    body, rounding = published or Published()
     tensors = {}
     targets = set()  # the layers that have a low-rank correction
     tokens = {}  # the ids that each embedding trained
     whole = set()  # the modules that were trained in full
-    for name, tensor in trained.items():
+    for own_name, tensor in trained.items():
+        name = f"{body}.{own_name.partition('.')[2]}" if body and not own_name.startswith("lm_head.") else own_name
         owner, _, ending = name.rpartition(".")
         if ending in _MATRICES:
             tensors[f"{owner}.{_MATRICES[ending]}"] = tensor.t()
@@ -76,7 +107,7 @@ def adapter_files(
     }
     return {
         ADAPTER_WEIGHTS[0]: tensor_content({_PREFIX + name: tensor for name, tensor in tensors.items()}),
-        EXTRAS: json_content({"gpt2nb": replace(config, new_tokens=()).own_json()}),
+        EXTRAS: json_content({"gpt2nb": replace(config, new_tokens=()).own_json() | {"quantize": rounding}}),
         ADAPTER_CONFIG: json_content(settings),
     }
 
@@ -84,35 +115,30 @@ def adapter_files(
 def is_same_base(ours: Path, theirs: Path) -> bool:
     """Return True if `ours` holds the weights of `theirs`, perhaps quantised, apart from those of our new tokens."""
     config = read_config(ours)
-    meta = meta_model(config)
+    meta = plain_meta_model(config)
+    own = stored_weights(ours, meta)
     other = stored_weights(theirs, meta)
     first, end = config.new_tokens or (config.vocab_size, config.vocab_size)
-    for name, stored in stored_weights(ours, meta).items():
-        if name.endswith((".scales", ".levels")):  # which are compared with their codes
+    for name, stored in own.items():
+        if name.endswith((".scales", ".levels", ".columns")):  # which are compared with their codes
             continue
         if name not in other:
             return False
         mine = stored.copied()
         published = other[name].copied()
-        if not mine.is_floating_point():
-            mine, published = _both_quantized(stored, published, config)
-        is_embedding = len(mine) == config.vocab_size
-        parts = [slice(first), slice(end, len(mine))] if is_embedding else [slice(None)]
-        if not all(are_equal(mine[part], published[part]) for part in parts):
+        if mine.is_floating_point() or not published.is_floating_point():
+            is_embedding = mine.dim() > 0 and len(mine) == config.vocab_size
+            if is_embedding:  # any rows beyond the published ones are their mean
+                mine = mine[: len(published)]
+            parts: list[Any] = [slice(first), slice(end, len(mine))] if is_embedding else [...]
+            is_same = all(are_equal(mine[part], published[part]) for part in parts)
+        else:
+            owner = name.removesuffix("weight")
+            codes = Matrix._make(own[owner + part].copied() if owner + part in own else None for part in Matrix._fields)
+            is_same = codes.is_rounding_of(Frozen(config.kind == "gpt2", weight=published).matrix)
+        if not is_same:
             return False
     return True
-
-
-def _both_quantized(codes: Stored, published: Tensor, config: Config) -> tuple[Tensor, Tensor]:
-    """Return the values that stored codes stand for, and those that a published matrix has once it is quantised."""
-    theirs = Frozen(config.kind == "gpt2", weight=published).quantize(config.quantize).matrix
-    ours = theirs._replace(weight=codes.copied(), scales=codes.file[codes.key.removesuffix("weight") + "scales"])
-    return ours.widened(slice(None)), theirs.widened(slice(None))
-
-
-def is_text_alone(folder: Path) -> bool:
-    """Return False for a model that also sees images, whose layers have other names in peft than here."""
-    return "text_config" not in read_json(folder / CONFIG)
 
 
 class Adapter:
@@ -147,6 +173,17 @@ class Adapter:
         if not name:
             raise Error(f"{self.folder / ADAPTER_CONFIG} names no model. Set its base_model_name_or_path.")
         return name, self._settings.get("revision")
+
+    def rounding(self, asked: str | None) -> str:
+        """Return how to quantise its base: as `asked` or, given None, as it was trained."""
+        extras = self.folder / EXTRAS
+        if not extras.exists():
+            return asked or ""
+        # Earlier releases did not record it, and their NF4 was the plain one.
+        recorded = read_json(extras).get("gpt2nb", {}).get("quantize")
+        if asked is None:
+            return recorded if recorded in (*QUANTIZATIONS, PLAIN_NF4) else ""
+        return PLAIN_NF4 if asked == "nf4" and recorded in (None, PLAIN_NF4) else asked
 
     @torch.no_grad()
     def merge_into(self, module: CausalModel) -> None:

@@ -6,6 +6,7 @@ B is the batch, T the tokens and C the width.
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import NamedTuple, Protocol
 
 import torch
@@ -13,9 +14,13 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from ..errors import Error
+from ..tensorfile import Deferred
 from ..tokenizer import IGNORED
 from .config import Config
-from .quantize import LONGEST_SUM, Matrix, frozen_product
+from .fusing import fused_block
+from .output import Head, output_layer
+from .products import frozen_product
+from .quantize import LONGEST_SUM, Matrix, without_autocast
 
 
 class LayerCache(Protocol):
@@ -32,11 +37,28 @@ class Output(NamedTuple):
 
 class CausalModel(nn.Module, ABC):
     config: Config
+    product_dtype: torch.dtype | None = None
+    """The type of its products, if this is a copy that generates in half precision."""
 
     @property
     @abstractmethod
     def blocks(self) -> Sequence[nn.Module]:
         """The layers that can be recomputed. Each has a `LayerCache` in generation."""
+
+    @property
+    def fusable_blocks(self) -> Sequence[Callable[..., Tensor]]:
+        """The same, to be compiled where a `Fuser` is active."""
+        return [partial(fused_block, block) for block in self.blocks]
+
+    @property
+    def exact_layers(self) -> set[nn.Module]:
+        """The linear layers in its blocks that get no adapter, and stay in fp32."""
+        return set()
+
+    @property
+    def tables(self) -> Sequence[nn.Embedding]:
+        """The embeddings of tokens that are only looked up, and so can stay on the host while they are frozen."""
+        return []
 
     @property
     @abstractmethod
@@ -73,8 +95,14 @@ class CausalModel(nn.Module, ABC):
         """Whether `hidden_states` takes positions, a mask and caches. If not, generation uses `continued`."""
         return True
 
-    def continued(self, ids: Tensor, state: dict[str, object]) -> Tensor:
-        """Return the hidden states of `ids` (1, T) after the tokens that `state` remembers, and add them to it."""
+    passes_over_padding = False
+    """Whether `continued` is known to give a row that is padded on the left what it gives that row alone."""
+
+    def continued(self, ids: Tensor, state: dict[str, object], keep: Tensor | None = None) -> Tensor:
+        """Return the hidden states of `ids` (B, T) after the tokens that `state` remembers, and add them to it.
+
+        `keep` (B, all tokens so far) is 0 at any padding.
+        """
         raise NotImplementedError
 
     @property
@@ -89,8 +117,13 @@ class CausalModel(nn.Module, ABC):
 
     @property
     def output_weight(self) -> Tensor:
-        """The output layer's weight (vocabulary, C). The logits are the hidden states times its transpose."""
+        """The output layer's weight (vocabulary, C)."""
         return self.embeddings[-1].weight
+
+    @property
+    def head(self) -> Head:
+        """The whole output layer."""
+        return Head(self.output_weight, dtype=self.product_dtype)
 
     @property
     def embedding_name(self) -> str:
@@ -119,8 +152,12 @@ class CausalModel(nn.Module, ABC):
         return self.config
 
     def stored_weights(self) -> dict[str, Tensor]:
-        """Return the weights by the names that they have in a file, without any LoRA adapters."""
+        """Return the weights by name, without any LoRA adapters."""
         return {name: each for name, each in self.state_dict(keep_vars=True).items() if ".lora_" not in name}
+
+    def as_published(self, weights: dict[str, Tensor | Deferred]) -> dict[str, Tensor | Deferred]:
+        """Give its plain weights the names and shapes that transformers' files have."""
+        return weights
 
     def places_of(self, ids: Tensor) -> Tensor:
         """Return the positions 0 to T - 1, or raise an error if the model cannot read so many tokens."""
@@ -130,11 +167,18 @@ class CausalModel(nn.Module, ABC):
         return torch.arange(length, device=ids.device)
 
     def logits(self, hidden: Tensor) -> Tensor:
-        if self.output_weight.dtype != self.dtype:
-            return frozen_product(hidden.flatten(0, -2), Matrix(self.output_weight)).unflatten(0, hidden.shape[:-1])
-        if hidden.device.type == "mps" and torch.is_grad_enabled():  # the backward pass sums over the vocabulary
-            return torch.cat([F.linear(hidden, tile) for tile in self.output_weight.split(LONGEST_SUM)], -1)
-        return F.linear(hidden, self.output_weight)
+        head = self.head
+        rows = hidden.flatten(0, -2)
+        if head.dtype:
+            with without_autocast(hidden):
+                return output_layer(head, head.dtype).logits(rows).unflatten(0, hidden.shape[:-1])
+        if head.weight.dtype != self.dtype:
+            scores = frozen_product(rows, Matrix(head.weight)).unflatten(0, hidden.shape[:-1])
+        elif hidden.device.type == "mps" and torch.is_grad_enabled():  # the backward pass sums over the vocabulary
+            scores = torch.cat([F.linear(hidden, tile) for tile in head.weight.split(LONGEST_SUM)], -1)
+        else:
+            scores = F.linear(hidden, head.weight)
+        return head.capped(scores if head.bias is None else scores + head.bias)
 
     def set_dropout(self, probability: float) -> None:
         for module in self.modules():
@@ -155,11 +199,11 @@ def causal_attention(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, dropo
     return F.scaled_dot_product_attention(q, k, v, mask, dropout, is_causal=is_causal, scale=scale)
 
 
-def attention_weights(q: Tensor, k: Tensor, scale: float, mask: Tensor | None = None) -> Tensor:
+def attention_weights(q: Tensor, k: Tensor, scale: float) -> Tensor:
     """Return how much each token takes from each one, as (B, heads, T, T). The fused kernel never stores this."""
     scores = q @ k.transpose(2, 3) * scale
-    hidden = torch.ones_like(scores[0, 0], dtype=torch.bool).triu(1) if mask is None else ~mask
-    return scores.masked_fill(hidden, -torch.inf).softmax(-1)
+    later = torch.ones_like(scores[0, 0], dtype=torch.bool).triu(1)
+    return scores.masked_fill(later, -torch.inf).softmax(-1)
 
 
 def padding_mask(keep: Tensor, queries: Tensor) -> Tensor:

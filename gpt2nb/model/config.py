@@ -59,6 +59,8 @@ class Config:
     """The type in which its matrices and embeddings are held, in a file or in memory."""
     quantize: str = ""
     """"int8" or "nf4" if the matrices of its blocks are quantised."""
+    left_exact: tuple[str, ...] | None = None
+    """If bitsandbytes quantised it, the layers that its config says were left out."""
 
     @property
     def is_low_precision(self) -> bool:
@@ -67,7 +69,7 @@ class Config:
 
     def wide(self: C) -> C:
         """Return the config of the same model with every weight in fp32."""
-        return replace(self, dtype="float32", quantize="")
+        return replace(self, dtype="float32", quantize="", left_exact=None)
 
     @property
     def computation(self) -> list[tuple[str, object]]:
@@ -82,6 +84,25 @@ class Config:
     @property
     def kind(self) -> str:
         return "gpt2"
+
+    @property
+    def block_kinds(self) -> tuple[int, ...]:
+        """For each block, the number of the first one that is built like it."""
+        return (0,) * self.n_layer
+
+    @property
+    def has_experts(self) -> bool:
+        return False
+
+    @property
+    def scans(self) -> bool:
+        """Whether some blocks mix tokens by a convolution or a recurrence."""
+        return False
+
+    @property
+    def suits_any_length(self) -> bool:
+        """Whether a block runs the same operators for rows of any length."""
+        return True
 
     def with_head(self: C, head: str) -> C:
         """Return the config with that head, if its architecture can have it."""
@@ -182,13 +203,18 @@ def own_fields(stored: dict[str, Any], path: Path) -> dict[str, Any]:
 
 
 def held_fields(stored: dict[str, Any]) -> dict[str, Any]:
-    """Read how a stored model's weights are held. Only the frozen model in a run's folder is ever quantised."""
+    """Read how a stored model's weights are held. gpt2nb itself quantises only the frozen model in a run's folder."""
     dtype = stored.get("dtype") or stored.get("torch_dtype")
     quantize = stored.get("gpt2nb", {}).get("quantize")
+    left_exact = stored.get("gpt2nb", {}).get("left_exact")
+    if theirs := stored.get("quantization_config"):  # which is bitsandbytes' NF4, as any other was refused
+        quantize = "nf4"
+        left_exact = theirs.get("llm_int8_skip_modules") or ()
     return {
         "from_fp16": dtype == "float16" or stored.get("gpt2nb", {}).get("from_fp16") is True,
         "dtype": dtype if dtype in ("bfloat16", "float16") else "float32",
         "quantize": quantize if quantize in QUANTIZATIONS else "",
+        "left_exact": None if left_exact is None else tuple(left_exact),
     }
 
 

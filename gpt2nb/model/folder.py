@@ -13,6 +13,7 @@ from ..tokenizer import Tokenizer
 from ..tokenizer.files import DEFINITION, SETTINGS, VOCABULARIES
 from .base import CausalModel
 from .config import Config, kind_of, read_json
+from .foreign.prequantized import refuse_other_formats
 from .frozen import plain_weights
 from .hf_config import AdaptedConfig
 from .lora import frozen_weights
@@ -40,6 +41,7 @@ _ADAPTER_FILES = (ADAPTER_CONFIG, ADAPTER_WEIGHTS[0], EXTRAS)
 
 def read_config(folder: Path) -> Config:
     stored = read_json(folder / CONFIG)
+    refuse_other_formats(stored, folder / CONFIG)
     kind = Config if kind_of(stored) == "gpt2" else AdaptedConfig
     return kind.from_json(stored, folder / CONFIG)
 
@@ -73,7 +75,8 @@ def frozen_files(module: CausalModel, tokenizer: Tokenizer) -> dict[str, Content
     config = module.current_config()
     stored = config.to_json(tokenizer)
     if config.is_low_precision:
-        stored |= {"dtype": config.dtype, "gpt2nb": config.own_json() | {"quantize": config.quantize}}
+        held = {"quantize": config.quantize} | ({} if config.left_exact is None else {"left_exact": config.left_exact})
+        stored |= {"dtype": config.dtype, "gpt2nb": config.own_json() | held}
     weights = tensor_content(frozen_weights(module))
     return {WEIGHT_FILES[0]: weights, **tokenizer.files(), CONFIG: json_content(stored)}
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import replace
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -9,9 +10,10 @@ from torch import Tensor, nn
 from ..tensorfile import Deferred
 from .base import CausalModel
 from .gpt2 import Projection
-from .quantize import Matrix, frozen_product
+from .products import frozen_product, narrowed
+from .quantize import Matrix
 
-PARTS = ("weight", "bias", "scales", "levels", "merged_a", "merged_b")
+PARTS = ("weight", "bias", "scales", "levels", "columns", "merged_a", "merged_b")
 """The tensors of a `Frozen` layer that a file may hold."""
 
 
@@ -26,6 +28,7 @@ class Frozen(nn.Module):
     bias: Tensor | None
     scales: Tensor | None
     levels: Tensor | None
+    columns: Tensor | None
     merged_a: Tensor | None
     merged_b: Tensor | None
     lora_a: Tensor | None
@@ -37,6 +40,10 @@ class Frozen(nn.Module):
         self.is_projection = is_projection
         for name in (*PARTS, "lora_a", "lora_b"):
             self._hold(name, parts.get(name))
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        self._parameters.setdefault("columns", None)  # which earlier releases' pickles lack
 
     @classmethod
     def of(cls, layer: nn.Module) -> "Frozen":
@@ -52,13 +59,13 @@ class Frozen(nn.Module):
     @property
     def matrix(self) -> Matrix:
         is_transposed = self.is_projection and self.scales is None  # codes are always (outputs, inputs)
-        return Matrix(self.weight.t() if is_transposed else self.weight, self.scales, self.levels, self.is_projection)
+        return Matrix(self.weight.t() if is_transposed else self.weight, self.scales, self.levels, self.columns)
 
     def forward(self, x: Tensor) -> Tensor:
-        y = frozen_product(x.flatten(0, -2), self.matrix, *self._low_rank())
-        if self.bias is not None:
-            y = y.add_(self.bias)
-        return y.unflatten(0, x.shape[:-1])
+        rows = narrowed(x).reshape(-1, x.shape[-1])
+        a, b = self._low_rank() or (None, None)
+        y = frozen_product(rows, self.matrix, a, b, self.bias)
+        return y.view(*x.shape[:-1], y.shape[1])
 
     def _low_rank(self) -> tuple[Tensor, ...]:
         """Return the merged and the learning pair as one, or nothing if it has neither."""
@@ -68,12 +75,12 @@ class Frozen(nn.Module):
         firsts, seconds = zip(*pairs)
         return torch.cat(firsts, 1), torch.cat(seconds)
 
-    def quantize(self, kind: str) -> "Frozen":
+    def quantize(self, kind: str, device: torch.device | None = None) -> "Frozen":
         """Round the weight to "int8" or "nf4", unless that is done or `kind` is empty. Return the layer."""
         if kind and self.scales is None:
-            quantized = self.matrix.quantized(kind)
-            for name in ("weight", "scales", "levels"):
-                self._hold(name, getattr(quantized, name))
+            quantized = self.matrix.quantized(kind, device)
+            for name, part in quantized._asdict().items():
+                self._hold(name, part)
         return self
 
     def merge(self, a: Tensor, b: Tensor) -> None:
@@ -112,14 +119,19 @@ class Frozen(nn.Module):
 
 def matrices(module: CausalModel) -> dict[str, nn.Module]:
     """Find the linear layers of the blocks, by name. They are found by their type, in any architecture."""
-    in_blocks = {layer for block in module.blocks for layer in block.modules()}
+    in_blocks = {layer for block in module.blocks for layer in block.modules()} - module.exact_layers
     kinds = Projection | nn.Linear | Frozen
     return {name: layer for name, layer in module.named_modules() if layer in in_blocks and isinstance(layer, kinds)}
 
 
+def adaptable(module: CausalModel) -> dict[str, nn.Module]:
+    """Find the matrices that LoRA adapts. An expert sees too few of the tokens to learn from them."""
+    return {name: layer for name, layer in matrices(module).items() if ".experts." not in name}
+
+
 def quantize(module: CausalModel, kind: str) -> None:
     """Quantise the matrices of the blocks, one at a time. An empty `kind` changes nothing."""
-    if not kind:
+    if not kind or module.config.quantize:
         return
     for name in list(matrices(module)):
         module.set_submodule(name, Frozen.of(module.get_submodule(name)).quantize(kind))
@@ -151,7 +163,7 @@ def plain_weights(module: CausalModel) -> dict[str, Tensor | Deferred]:
             for part in set(PARTS) - {"weight", "bias"}:
                 weights.pop(f"{name}.{part}", None)
             weights[f"{name}.weight"] = _deferred_weight(layer)
-    return weights
+    return module.as_published(weights)
 
 
 def _deferred_weight(layer: Frozen) -> Deferred:

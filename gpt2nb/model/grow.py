@@ -33,6 +33,15 @@ def grow_vocabulary(module: CausalModel, size: int) -> None:
     """
     if size <= module.config.vocab_size:
         return
+    others = [table for table in module.tables if table not in module.embeddings]
+    if any(len(table.weight) == module.config.vocab_size for table in others):
+        raise Error(
+            f"A {module.config.kind!r} model embeds each token for every layer, and those tables cannot grow. "
+            "Use one of its tokenizer's unused tokens in place of a new one."
+        )
+    if (bias := module.head.bias) is not None:
+        grown = torch.cat([bias, bias.mean().expand(size - len(bias))])
+        module.get_submodule("lm_head").bias = nn.Parameter(grown, bias.requires_grad)
     for embedding in module.embeddings:
         old = embedding.weight
         new = Matrix(old).mean_row().to(old.dtype).expand(size - len(old), -1)
@@ -80,7 +89,8 @@ def grow_into(module: CausalModel, config: Config, seed: int) -> None:
             module.output_weight[segment] = mean + INITIAL_STD * torch.randn(config.n_embd, generator=generator)
     if isinstance(module, GPT2):
         _fit_head(module, config, generator)
-    module.config = replace(config, dtype=module.config.dtype, quantize=module.config.quantize)
+    held = module.config
+    module.config = replace(config, dtype=held.dtype, quantize=held.quantize, left_exact=held.left_exact)
 
 
 def _fit_head(module: GPT2, config: Config, generator: torch.Generator) -> None:

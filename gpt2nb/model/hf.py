@@ -1,26 +1,34 @@
 """The adapter for language models other than GPT-2. It knows no family by name.
 
-The body of the model is transformers' own, and gives the hidden states. We look up the embeddings before it, and
-multiply by the output layer after it. Where every layer has ordinary attention, we also lend it ours. parity.py tests
+The body of the model is transformers' own, and gives the hidden states. We look up its embeddings, and multiply by the
+output layer after it. Where it takes them, we also lend it our attention and our mixing of experts. parity.py tests
 that all this computes what the model's own code does.
 """
 
-import copy
+import inspect
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
 from functools import partial
 from typing import Any, NamedTuple
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
 
 from ..errors import Error
-from .attention import Context
+from ..tensorfile import Deferred
 from .base import CausalModel, LayerCache, Output, next_token_loss, padding_mask
-from .hf_config import AdaptedConfig, build_theirs, layers_of, require_transformers
+from .foreign.attention import Context
+from .foreign.blocks import Call, StandIn, WrappedLayer
+from .foreign.building import layers_of, require_transformers
+from .foreign.experts import restacked, routers_in
+from .foreign.renaming import in_a_file
+from .foreign.survey import with_parts
+from .hf_config import AdaptedConfig, build_for_us
+from .output import Head
+from .quantize import compute_dtype
 
-_STORED_HEADS = {"gpt_neox": "embed_out.weight"}  # the name that other programs expect in a file
+Lookup = Callable[[Tensor, Tensor], Tensor]
+
+_THINNEST = 8  # inputs or outputs of a matrix. A thinner layer is a gate or a coefficient
 
 
 class _Names(NamedTuple):
@@ -29,62 +37,16 @@ class _Names(NamedTuple):
     body: str
     embedding: str
     layers: str
-    stored_head: str
+    head: str
 
 
 def _names_in(model: nn.Module, config: AdaptedConfig) -> _Names:
     body, _, layers = layers_of(model, config.n_layer).rpartition(".")
     embedding = model.get_submodule(body).get_input_embeddings()  # type: ignore[operator]
     name = next(name for name, each in model.get_submodule(body).named_modules() if each is embedding)
-    return _Names(body, name, layers, _STORED_HEADS.get(config.kind, "lm_head.weight"))
-
-
-@dataclass
-class _Call:
-    """What the body passes to a layer besides the hidden states, and whatever else the layer gives back."""
-
-    args: tuple[object, ...]
-    kwargs: dict[str, object]
-    others: tuple[object, ...] | None = None
-
-
-class _Block(nn.Module):
-    """Wraps one of transformers' layers so that it takes and gives one tensor, as recomputation needs."""
-
-    def __init__(self, layer: nn.Module) -> None:
-        super().__init__()
-        self.layer = layer
-
-    def __call__(self, x: Tensor, call: _Call) -> Tensor:  # and not `forward`, since hooks are for the layer
-        result = self.layer(x, *call.args, **call.kwargs)
-        if isinstance(result, Tensor):
-            return result
-        call.others = tuple(result[1:])
-        return result[0]
-
-
-class _StandIn:
-    """Takes the place of a layer in one call of the body, and runs `block` there."""
-
-    def __init__(self, layer: nn.Module, block: Callable[..., Tensor], context: Context | None) -> None:
-        self._layer = layer
-        self._block = block
-        self._extra: dict[str, object] = {} if context is None else {"context": context}
-
-    def __getattr__(self, name: str) -> object:
-        return getattr(self._layer, name)
-
-    def __call__(self, hidden_states: Tensor, *args: object, **kwargs: object) -> object:
-        call = _Call(args, kwargs | self._extra)
-        after = self._block(hidden_states, call)
-        return after if call.others is None else (after, *call.others)
-
-
-def _with(module: nn.Module, **attributes: object) -> Any:
-    """Return a module that shares all with `module` but for these attributes. Other threads see no change."""
-    twin = copy.copy(module)
-    vars(twin).update(attributes)
-    return twin
+    theirs = config.survey.model
+    head = next(name for name, each in theirs.named_modules() if each is theirs.get_output_embeddings())
+    return _Names(body, name, layers, head)
 
 
 class Adapted(CausalModel):
@@ -98,17 +60,22 @@ class Adapted(CausalModel):
     def __init__(self, config: AdaptedConfig) -> None:
         super().__init__()
         self.config = config
-        theirs = build_theirs(config, our_attention=config.takes_masks)
+        theirs = build_for_us(config)
         self._names = _names_in(theirs, config)
         self.add_module(theirs.base_model_prefix, theirs.base_model)
         head = theirs.get_output_embeddings()
-        self.lm_head = None if head.weight is theirs.get_input_embeddings().weight else head
+        if head.weight is theirs.get_input_embeddings().weight:
+            head = None if head.bias is None else nn.ParameterDict({"bias": head.bias})
+        self.lm_head = head
+        self.guarded = set(config.survey.scanning_blocks)
+        """The blocks that are guarded from overflow in fp16: those that scan, and any that has been seen to need it."""
         self.set_dropout(0.0)
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)
         require_transformers(self.config.kind)  # a new process does not know our attention yet
         self._names = _names_in(self, self.config)
+        vars(self).setdefault("guarded", set(self.config.survey.scanning_blocks))
 
     def forward(self, input_ids: Tensor, labels: Tensor | None = None, attention_mask: Tensor | None = None) -> Output:
         """Compute full logits, from transformers' arguments."""
@@ -118,26 +85,59 @@ class Adapted(CausalModel):
         elif self.takes_masks:
             hidden = self.hidden_states(input_ids, mask=padding_mask(attention_mask.bool(), places))
         else:
-            hidden = self._scaled(self._body(inputs_embeds=self._embed(input_ids), attention_mask=attention_mask))
+            hidden = self._scaled(self._through(self.blocks, input_ids, attention_mask=attention_mask, use_cache=False))
         logits = self.logits(hidden)
         return Output(None if labels is None else next_token_loss(logits, labels), logits)
 
     @property
     def takes_masks(self) -> bool:
-        return self.config.takes_masks
+        return self.config.survey.takes_masks
 
     @property
     def _body(self) -> Any:
         return self.get_submodule(self._names.body)
 
     @property
+    def layers(self) -> nn.ModuleList:
+        """transformers' own layers, which `blocks` wraps."""
+        return self._body.get_submodule(self._names.layers)
+
+    @property
     def blocks(self) -> Sequence[nn.Module]:
-        return [_Block(layer) for layer in self._body.get_submodule(self._names.layers)]
+        return [WrappedLayer(layer, number, self.guarded) for number, layer in enumerate(self.layers)]
+
+    @property
+    def fusable_blocks(self) -> Sequence[Callable[..., Tensor]]:
+        return self.blocks
+
+    @property
+    def exact_layers(self) -> set[nn.Module]:
+        linear = (each for each in self.layers.modules() if isinstance(each, nn.Linear))
+        thin: set[nn.Module] = {each for each in linear if min(each.weight.shape) < _THINNEST}
+        return thin | routers_in(self.layers) if self.config.has_experts else thin
 
     @property
     def embeddings(self) -> Sequence[nn.Embedding | nn.Linear]:
         embedding = self._body.get_submodule(self._names.embedding)
-        return [embedding] if self.lm_head is None else [embedding, self.lm_head]
+        return [embedding, self.lm_head] if isinstance(self.lm_head, nn.Linear) else [embedding]
+
+    @property
+    def _further_tables(self) -> dict[str, nn.Embedding]:
+        """Any other embeddings of tokens, such as one for each layer, by their names in the body."""
+        first = self.embeddings[0]
+        children: dict[str, Any] = dict(self._body.named_children())
+        alike: dict[str, Any] = {name: each for name, each in children.items() if type(each) is type(first)}
+        return {name: each for name, each in alike.items() if each is not first and len(each.weight) != self.window}
+
+    @property
+    def tables(self) -> Sequence[nn.Embedding]:
+        untied: Sequence[Any] = self.embeddings[:-1]
+        return [*untied, *self._further_tables.values()]
+
+    @property
+    def head(self) -> Head:
+        bias = getattr(self.lm_head, "bias", None)
+        return Head(self.output_weight, bias, self.config.survey.logit_cap, self.product_dtype)
 
     def hidden_states(
         self,
@@ -148,58 +148,96 @@ class Adapted(CausalModel):
         *,
         caches: Sequence[LayerCache] | None = None,
         blocks: Sequence[Callable[..., Tensor]] | None = None,
-        lookup: Callable[[Tensor, Tensor], Tensor] | None = None,
+        lookup: Lookup | None = None,
         see_weights: Callable[[Tensor], object] | None = None,
     ) -> Tensor:
         assert self.takes_masks or mask is None
-        layers = self._body.get_submodule(self._names.layers)
-        stand_ins = []
-        chosen: Sequence[Callable[..., Tensor]] = blocks or self.blocks
-        for index, block in enumerate(chosen):
-            context = Context(mask, caches[index] if caches else None, see_weights) if self.takes_masks else None
-            stand_ins.append(_StandIn(layers[index], block, context))
-        inputs = {"inputs_embeds": self._embed(ids, lookup)}
+        inputs: dict[str, Any] = {"use_cache": False}
+        contexts = None
         if self.takes_masks:
             inputs["position_ids"] = self.places_of(ids)[None] if positions is None else positions
+            contexts = [Context(mask, caches[n] if caches else None, see_weights) for n in range(len(self.layers))]
         else:  # without a mask, transformers searches the positions for the starts of packed texts
             inputs["attention_mask"] = torch.ones_like(ids)
-        body = _with(self._body, **{self._names.layers: stand_ins})
-        return self._scaled(body.forward(**inputs, use_cache=False))
 
-    def continued(self, ids: Tensor, state: dict[str, object]) -> Tensor:
-        output = self._body(inputs_embeds=self._embed(ids), use_cache=True, **state)
+        def through(blocks: Sequence[Callable[..., Tensor]]) -> Tensor:
+            return self._scaled(self._through(blocks, ids, contexts, lookup, **inputs))
+
+        hidden = through(blocks or self.blocks)
+        if _has_overflowed(hidden):
+            del hidden
+            with torch.no_grad():
+                through([partial(WrappedLayer.guarded_if_needed, block) for block in self.blocks])
+            hidden = through(blocks or self.blocks)
+        return hidden
+
+    def continued(self, ids: Tensor, state: dict[str, object], keep: Tensor | None = None) -> Tensor:
+        inputs: dict[str, Any] = dict(state)
+        if keep is not None:
+            inputs["attention_mask"] = keep
+            if "position_ids" in inspect.signature(self._body.forward).parameters:
+                inputs["position_ids"] = (keep.cumsum(1) - 1).clamp(min=0)[:, -ids.shape[1] :]
+        # The model's own cache cannot take a token back, so no block may overflow and then try again.
+        guarded = set(range(len(self.layers)))
+        blocks = [WrappedLayer(layer, number, guarded) for number, layer in enumerate(self.layers)]
+        output = self._through(blocks, ids, use_cache=True, **inputs)
         # The cache comes back under the name by which it is passed, which differs between families and versions.
         state.update({name: value for name, value in output.items() if name != "last_hidden_state"})
         return self._scaled(output)
 
-    def _embed(self, ids: Tensor, lookup: Callable[[Tensor, Tensor], Tensor] | None = None) -> Tensor:
+    def _through(
+        self,
+        blocks: Sequence[Callable[..., Tensor]],
+        ids: Tensor,
+        contexts: Sequence[Context] | None = None,
+        lookup: Lookup | None = None,
+        **inputs: object,
+    ) -> Any:
+        """Call the body, with `blocks` in the place of its layers, and with our way of looking up embeddings."""
+        layers = []
+        for number, (layer, block) in enumerate(zip(self.layers, blocks)):
+            extra: dict[str, Any] = {"context": contexts[number]} if contexts else {}
+            layers.append(StandIn(layer, partial(Call.through, block, **extra)))
+        parts: dict[str, object] = {self._names.layers: layers}
+        parts[self._names.embedding] = StandIn(self.embeddings[0], partial(self._embed, self.embeddings[0], lookup))
+        for name, table in self._further_tables.items():
+            parts[name] = StandIn(table, partial(self._embed, table, None))
+        return with_parts(self._body, parts).forward(input_ids=ids, **inputs)
+
+    def _embed(self, table: Any, lookup: Lookup | None, ids: Tensor) -> Tensor:
         """Look up the embeddings of `ids`, widened, and with whatever the model's own layer does to them."""
-        embedding = self.embeddings[0]
-        assert isinstance(embedding, nn.Embedding)
-        if lookup is None and embedding.weight.dtype == self.dtype:
-            return embedding(ids)
-        rows = F.embedding(ids, embedding.weight) if lookup is None else lookup(embedding.weight, ids)
-        rows = rows.to(self.dtype)
-        if embedding.padding_idx is not None and rows.requires_grad:  # as an input, the pad token gets no gradient
-            rows = torch.where((ids == embedding.padding_idx)[..., None], rows.detach(), rows)
-        if type(embedding) is nn.Embedding:
+        weight = table.weight
+        if lookup is None and weight.dtype == self.dtype and weight.device == ids.device:
+            return table(ids)
+        rows = nn.functional.embedding(ids.to(weight.device), weight) if lookup is None else lookup(weight, ids)
+        rows = rows.to(ids.device).to(self.dtype)
+        if table.padding_idx is not None and rows.requires_grad:  # as an input, the pad token gets no gradient
+            rows = torch.where((ids == table.padding_idx)[..., None], rows.detach(), rows)
+        if type(table) is nn.Embedding:
             return rows
-        only_these = _with(embedding, weight=rows.flatten(0, -2), padding_idx=None)
+        only_these = with_parts(table, {"weight": rows.flatten(0, -2), "padding_idx": None})
         return only_these.forward(torch.arange(ids.numel(), device=ids.device).view_as(ids))
 
     def _scaled(self, output: Any) -> Tensor:
         """Take the hidden states from the body's output. Scaling them is the same as scaling the logits."""
-        scale = self.config.logit_scale
+        scale = self.config.survey.logit_scale
         return output.last_hidden_state if scale == 1 else output.last_hidden_state * scale
 
     def watch_layers(self, ids: Tensor, watch: Callable[[Tensor, Tensor], object]) -> None:
         if not self.takes_masks:
             raise Error(f"The layers of a {self.config.kind!r} model do not show their attention. Try `surprise`.")
+        if self.product_dtype == torch.float16:  # so that any overflow is guarded before a layer is watched
+            self.hidden_states(ids)
         seen: list[Tensor] = []
 
-        def watched(block: nn.Module, x: Tensor, call: _Call) -> Tensor:
+        def watched(block: nn.Module, x: Tensor, call: Call) -> Tensor:
             after = block(x, call)
-            as_if_last = self.hidden_states(ids, blocks=[lambda *_: after] * self.config.n_layer)
+
+            def skipped(_: Tensor, later: Call) -> Tensor:
+                later.others = call.others
+                return after
+
+            as_if_last = self.hidden_states(ids, blocks=[skipped] * self.config.n_layer)
             watch(seen.pop(), as_if_last)
             return after
 
@@ -212,8 +250,16 @@ class Adapted(CausalModel):
                 if name.endswith(("dropout", "pdrop")) and type(value) in (int, float):
                     vars(module)[name] = probability
 
-    def stored_weights(self) -> dict[str, Tensor]:
-        weights = super().stored_weights()
-        if self.lm_head is not None:
-            weights[self._names.stored_head] = weights.pop("lm_head.weight")
-        return weights
+    def as_published(self, weights: dict[str, Tensor | Deferred]) -> dict[str, Tensor | Deferred]:
+        stacked = restacked(self, weights)
+        theirs = {name.replace("lm_head.", f"{self._names.head}.", 1): each for name, each in stacked.items()}
+        keys = in_a_file(self.config.survey.model, theirs)
+        return {keys[name]: each for name, each in theirs.items()}
+
+
+def _has_overflowed(hidden: Tensor) -> bool:
+    """Return True if a pass in fp16 gave numbers that are not finite. A CUDA graph cannot ask, so its user must."""
+    if compute_dtype(hidden) != torch.float16:
+        return False
+    is_recorded = hidden.device.type == "cuda" and torch.cuda.is_current_stream_capturing()
+    return not is_recorded and bool(~hidden.detach().sum().isfinite())

@@ -11,8 +11,9 @@ from typing import Any
 from ..errors import Error, did_you_mean, stoppable
 from ..files import Name
 from ..tokenizer.files import DEFINITION, SETTINGS, VOCABULARIES
-from .config import PUBLISHED, Config
-from .folder import ADAPTER_CONFIG, ADAPTER_WEIGHTS, BASE, CONFIG, EXTRAS, WEIGHT_FILES, read_config, shard_names
+from .config import PUBLISHED, Config, read_json
+from .folder import ADAPTER_CONFIG, ADAPTER_WEIGHTS, BASE, CARD, CONFIG, EXTRAS, WEIGHT_FILES, read_config, shard_names
+from .foreign.prequantized import is_unreadable
 from .replacing import undo_broken_saves
 
 _OTHER_NAMES = {
@@ -129,6 +130,8 @@ def _fetch_configs(model: HubModel) -> Path:
         config = _download(model, second)
     if config is None:
         raise _not_found(model, CONFIG)
+    if config.name == CONFIG and is_unreadable(read_json(config)):
+        _download(model.as_in(config.parent), CARD)  # from which the refusal names the plain model
     return config.parent
 
 
@@ -159,7 +162,7 @@ def _download(model: HubModel, file: str) -> Path | None:
     except errors.GatedRepoError as error:
         raise Error(
             f"{name!r} is gated. Accept its terms on its page on the Hugging Face Hub, and log in to that account "
-            "with `hf auth login`."
+            f"with `hf auth login`.{_in_its_words(error)}"
         ) from error
     except errors.RevisionNotFoundError as error:
         raise Error(f"{name!r} has no revision {revision!r}. Pass one of its branches, tags or commits.") from error
@@ -167,11 +170,16 @@ def _download(model: HubModel, file: str) -> Path | None:
         cause = error.__cause__ or error
         status = getattr(getattr(cause, "response", None), "status_code", None)
         is_unknown = isinstance(error, errors.RepositoryNotFoundError | errors.HFValidationError)
+        if status == 403 and _in_its_words(cause) and not is_unknown:
+            raise Error(
+                f"The Hugging Face Hub refused {name!r}.{_in_its_words(cause)} Check your token's permissions, and "
+                "log in again with `hf auth login`."
+            ) from error
         if is_unknown or (not is_commit and status in (401, 403)):
             raise Error(
                 f"{name!r} is neither a folder nor a model that the Hugging Face Hub offers here."
                 f"{did_you_mean(name, PUBLISHED.keys() - {name})} Check the name. If the model is private, log in to "
-                "an account that may read it, with `hf auth login`."
+                f"an account that may read it, with `hf auth login`.{_in_its_words(cause)}"
             ) from error
         if status == 404 or constants.HF_HUB_OFFLINE:
             return None
@@ -179,6 +187,13 @@ def _download(model: HubModel, file: str) -> Path | None:
             f"Could not download {file} of {name!r}: {cause}\n"
             "Check the network and the free disk space. To use only what is in the cache, set HF_HUB_OFFLINE=1."
         ) from error
+
+
+def _in_its_words(error: BaseException) -> str:
+    """Quote the Hub's own reason for an error, if it gave one."""
+    headers = getattr(getattr(error, "response", None), "headers", {})
+    reason = headers.get("X-Error-Message")
+    return f' It says: "{reason:.300}"' if reason else ""
 
 
 def _in_cache(model: HubModel, file: str) -> object:

@@ -9,8 +9,9 @@ from torch import Tensor, nn
 
 from ..tensorfile import Deferred
 from .base import CausalModel
-from .frozen import Frozen, matrices
+from .frozen import Frozen, adaptable, matrices
 from .gpt2 import Projection
+from .placing import as_before, multiplied_layers
 
 
 class NewRows(nn.Module):
@@ -61,6 +62,10 @@ def frozen_weights(module: CausalModel) -> dict[str, Tensor | Deferred]:
         if rows := new_rows(embedding):
             name = next(name for name, each in weights.items() if each is embedding.weight)
             weights[name] = rows.untrained(embedding.weight)
+    multiplied = set(multiplied_layers(module))
+    for name, layer in module.named_modules():
+        if layer in multiplied:
+            weights[f"{name}.weight"] = as_before(layer, weights[f"{name}.weight"])
     return weights
 
 
@@ -70,10 +75,11 @@ def add_lora(module: CausalModel, rank: int, seed: int, left_out: Collection[str
     for parameter in set(module.parameters()) - head:
         parameter.requires_grad_(False)
     generator = torch.Generator().manual_seed(seed)
+    adapted = adaptable(module)
     for name, layer in matrices(module).items():
         frozen = Frozen.of(layer)
         module.set_submodule(name, frozen)
-        if f"{name}.weight" not in left_out:
+        if name in adapted and f"{name}.weight" not in left_out:
             outputs, inputs = frozen.matrix.shape
             bound = inputs**-0.5
             start = torch.empty(inputs, rank).uniform_(-bound, bound, generator=generator)

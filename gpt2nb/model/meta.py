@@ -8,10 +8,12 @@ from torch import nn
 
 from .base import CausalModel
 from .config import Config
-from .frozen import Frozen, matrices
+from .foreign.text_part import IN_A_NAME
+from .frozen import Frozen, adaptable, matrices
 from .gpt2 import GPT2, INITIAL_STD
 from .hf import Adapted
 from .hf_config import AdaptedConfig
+from .quantize import PLAIN_NF4
 
 
 def meta_model(config: Config) -> CausalModel:
@@ -19,11 +21,22 @@ def meta_model(config: Config) -> CausalModel:
     module = plain_meta_model(config)
     if config.is_low_precision:
         dtype = getattr(torch, config.dtype)
-        for layer in (*module.embeddings, *matrices(module).values()):
+        for layer in (*module.embeddings, *module.tables, *matrices(module).values()):
             layer.weight = nn.Parameter(layer.get_parameter("weight").to(dtype), requires_grad=False)
         for name, layer in matrices(module).items():
-            module.set_submodule(name, Frozen.of(layer).quantize(config.quantize))
+            module.set_submodule(name, _held_as_stored(name, Frozen.of(layer), config))
     return module
+
+
+def _held_as_stored(name: str, layer: Frozen, config: Config) -> Frozen:
+    """Quantise a meta layer as gpt2nb does, or as bitsandbytes has done."""
+    if config.left_exact is None:
+        return layer.quantize(config.quantize)
+    if any(f".{IN_A_NAME.sub('', skipped)}." in f".{name}." for skipped in config.left_exact):
+        return layer
+    codes = layer.quantize(PLAIN_NF4).matrix
+    assert codes.scales is not None
+    return Frozen(layer.is_projection, **codes._replace(scales=codes.scales.float())._asdict(), bias=layer.bias)
 
 
 def plain_meta_model(config: Config) -> CausalModel:
@@ -40,8 +53,12 @@ class Shapes(NamedTuple):
     embeddings: list[tuple[int, ...]]
     """Those of tokens and positions, and a separate output layer."""
     matrices: list[tuple[int, int]]
-    """The (outputs, inputs) of each linear layer in the blocks."""
+    """The (outputs, inputs) of each matrix that LoRA adapts."""
     bytes_held: int
+    table_bytes: int
+    """Those of `bytes_held` that are only looked up."""
+    first_blocks_bytes: int
+    """Those in the first block of each kind."""
 
     @property
     def total(self) -> int:
@@ -54,11 +71,14 @@ def shapes_of(config: Config) -> Shapes:
     plain = meta_model(config.wide())
     embeddings = [each for each in plain.modules() if isinstance(each, nn.Embedding) or each in plain.embeddings]
     held = meta_model(config) if config.is_low_precision else plain
+    blocks = held.blocks
     return Shapes(
         weights=[tuple(each.shape) for each in plain.parameters()],
         embeddings=[tuple(each.get_parameter("weight").shape) for each in embeddings],
-        matrices=[Frozen.of(layer).matrix.shape for layer in matrices(plain).values()],
+        matrices=[Frozen.of(layer).matrix.shape for layer in adaptable(plain).values()],
         bytes_held=sum(each.nbytes for each in held.parameters()),
+        table_bytes=sum(table.weight.nbytes for table in held.tables),
+        first_blocks_bytes=sum(each.nbytes for kind in set(config.block_kinds) for each in blocks[kind].parameters()),
     )
 
 
@@ -69,7 +89,9 @@ def random_module(config: Config) -> CausalModel:
     weights = {}
     for name, blank in module.state_dict().items():
         weight = torch.empty_like(blank, device="cpu")
-        if weight.dim() == 1:
+        if name.endswith(".columns"):
+            weights[name] = weight.fill_(1)
+        elif weight.dim() <= 1:
             weights[name] = weight.fill_(INITIAL_STD)
         else:
             weights[name] = weight.normal_(0, INITIAL_STD) if weight.is_floating_point() else weight.random_(2)

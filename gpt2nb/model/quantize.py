@@ -1,31 +1,37 @@
-"""Products with a frozen matrix that is held in few bits: 16 as it was published, or quantised to 8 or 4.
+"""A frozen matrix that is held in few bits: 16 as it was published, or quantised to 8 or 4.
 
-The matrix is widened a tile of rows at a time, at the moment of use, and again in the backward pass. So no wide copy
-of it is ever kept. Only weights are quantised, never activations.
+It is widened a tile of rows at a time, at the moment of use, so no wide copy of it is ever kept. Only weights are
+quantised, never activations. products.py multiplies by it.
 """
 
 import math
 import threading
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, nullcontext
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from ..errors import Error
+from .fusing import fused, is_fusing
 
 LONGEST_SUM = 16384
 """The greatest inner size of a matrix product. From 32,767 on, Apple's M1 and M2 get them wrong (pytorch#195163)."""
+ALIGNMENT = 64
+"""Tensor cores need sizes that are multiples of 8, and do best with multiples of this."""
+PLAIN_NF4 = "nf4-plain"
+"""NF4 with no scale for each column and no search, on which the adapters of earlier releases were trained."""
 
 _GROUP = 64  # neighbouring weights that share a scale
 _INT8_MOST = 127
 _GRID = 4096  # points from 0 to 1, for each of which NF4's nearest level is looked up
 _SCALES_AN_OCTAVE = 8  # a scale is one byte, which counts such steps up from 2 ** -16
 _LEAST_OCTAVE = -16
-_TILE = 2**24  # weights that are wide at once
+_SEARCHED_STEPS = (0, -1, 1)  # away from the scale of a group's largest weight
+_COLUMN_RANGE = (1 / 32, 8)  # times the mean column's scale
+_TILE = 2**25  # weights that are wide at once
 _CPU_TILE = 2**20  # the same on a CPU, where a tile is best used while it is still in the cache
-_FP16_ROW_MOST = 64  # leaves a factor of 1,000 up to fp16's largest number, and of a million down to its smallest
 _NF4_LAST_QUANTILE = 1 - (1 / 32 + 1 / 30) / 2  # from the QLoRA paper, by Dettmers and others (2023)
 _own_thread = threading.local()
 
@@ -42,12 +48,13 @@ def without_autocast(tensor: Tensor) -> AbstractContextManager[object]:
 
 
 def _autocasts(kind: str) -> bool:
-    return torch.amp.is_autocast_available(kind) and torch.is_autocast_enabled(kind)
+    has_autocast = torch.compiler.is_compiling() or torch.amp.is_autocast_available(kind)
+    return has_autocast and torch.is_autocast_enabled(kind)
 
 
 def is_in_host_memory(tensor: Tensor) -> bool:
     """Return False for a tensor on another device, and for a fake one, whose many small tiles would slow a trace."""
-    return tensor.is_cpu and type(tensor) in (Tensor, torch.nn.Parameter)
+    return not torch.compiler.is_compiling() and tensor.is_cpu and type(tensor) in (Tensor, torch.nn.Parameter)
 
 
 class Matrix(NamedTuple):
@@ -56,11 +63,11 @@ class Matrix(NamedTuple):
     weight: Tensor
     """Floats, or int8 codes, or bytes that each hold two NF4 codes: one for each half of the row."""
     scales: Tensor | None = None
-    """The size of the largest weight in each group of codes, as (outputs, groups), in bytes that `_sizes` reads."""
+    """The size of each group of codes, as (outputs, groups): floats, or bytes that `_sizes` reads."""
     levels: Tensor | None = None
     """The 16 numbers that NF4's codes stand for."""
-    fits_fp16: bool = False
-    """Whether its model's activations are known to stay within the range of fp16, as GPT-2's do."""
+    columns: Tensor | None = None
+    """A further scale for each column. Small columns tend to meet large activations, so they need finer steps."""
 
     @property
     def shape(self) -> tuple[int, int]:
@@ -68,33 +75,27 @@ class Matrix(NamedTuple):
         return outputs, columns if self.levels is None else 2 * columns
 
     def tiles(self, most: int) -> list[slice]:
-        """Cut the rows into tiles of at most so many weights."""
+        """Cut the rows into aligned tiles of about so many weights."""
         outputs, inputs = self.shape
         step = min(max(1, most // inputs), LONGEST_SUM)
+        if step > ALIGNMENT:
+            step -= step % ALIGNMENT
         return [slice(start, min(start + step, outputs)) for start in range(0, outputs, step)]
 
     def widened(self, rows: slice, dtype: torch.dtype = torch.float32, into: Tensor | None = None) -> Tensor:
         """Return some rows as floats. They are written at the start of `into`, if that is given."""
         values = self.weight[rows]
-        if self.levels is not None:
-            codes = torch.cat([values >> 4, values & 15], 1).int()
-            place = None if into is None else into[: codes.numel()]
-            values = torch.index_select(self.levels.to(dtype), 0, codes.flatten(), out=place).view_as(codes)
-        elif into is None:
-            values = values.to(dtype)
-        else:
-            values = into[: values.numel()].view_as(values).copy_(values)
         if self.scales is None:
-            return values
-        sizes = _sizes(self.scales[rows]) / (_INT8_MOST if self.levels is None else 1)
-        return values.view(*sizes.shape, -1).mul_(sizes[..., None].to(dtype)).flatten(1)
+            return _converted(values, dtype, into)
+        values = fused(dequantized, values, self.scales[rows], self.levels, dtype, into, kind=values.shape)
+        return values if self.columns is None else values.mul_(self.columns)
 
     def wide_tiles(self, dtype: torch.dtype) -> Iterator[tuple[slice, Tensor]]:
         """Yield each tile as floats, with its rows. Use one before asking for the next, which may overwrite it."""
-        if self.weight.dtype == dtype and len(self.weight) <= LONGEST_SUM:
+        if self.weight.dtype == dtype:
             yield slice(None), self.weight
             return
-        has_memory = is_in_host_memory(self.weight)
+        has_memory = is_in_host_memory(self.weight) and not is_fusing()
         into = _cpu_buffer(max(_CPU_TILE, self.shape[1]), dtype) if has_memory else None
         for rows in self.tiles(_CPU_TILE if has_memory else _TILE):
             yield rows, self.widened(rows, dtype, into)
@@ -104,25 +105,65 @@ class Matrix(NamedTuple):
         sums = [tile.sum(0) for _, tile in Matrix(self.weight.detach()).wide_tiles(torch.float32)]
         return torch.stack(sums).sum(0) / len(self.weight)
 
-    def quantized(self, kind: str) -> "Matrix":
-        """Return the matrix as "int8" or "nf4". The largest weight of each group decides that group's scale."""
+    def quantized(self, kind: str, device: torch.device | None = None) -> "Matrix":
+        """Return the matrix as "int8" or "nf4". The rounding is worked out on `device`, if that is given."""
         outputs, inputs = self.shape
-        if kind == "nf4" and inputs % 2:  # its codes come in pairs
-            kind = "int8"
-        group = math.gcd(inputs, _GROUP)
-        levels = nf4_levels().to(self.weight.device) if kind == "nf4" else None
-        columns, dtype = (inputs, torch.int8) if levels is None else (inputs // 2, torch.uint8)
-        weight = self.weight.new_empty(outputs, columns, dtype=dtype)
-        scales = self.weight.new_empty(outputs, inputs // group, dtype=torch.uint8)
-        for rows in [] if weight.is_meta else self.tiles(_CPU_TILE):
-            groups = self.widened(rows).detach().unflatten(1, (-1, group))
-            steps = (groups.abs().amax(2).log2() - _LEAST_OCTAVE) * _SCALES_AN_OCTAVE
-            if not steps.max() <= 255:
-                raise Error("The model has weights that are NaN or huge, so they are damaged. Download it again.")
-            # NF4's outermost levels are far apart, so it loses less by cutting a weight short than by a wider scale.
-            scales[rows] = (steps.ceil() if levels is None else steps.round()).clamp(min=0)
-            weight[rows] = _codes((groups / _sizes(scales[rows])[..., None]).flatten(1), levels)
-        return Matrix(weight, scales, levels)
+        is_int8 = kind == "int8" or inputs % 2  # NF4's codes come in pairs
+        like = self.weight
+        scales = like.new_empty(outputs, inputs // math.gcd(inputs, _GROUP), dtype=torch.uint8)
+        if is_int8:
+            held = Matrix(like.new_empty(outputs, inputs, dtype=torch.int8), scales)
+        else:
+            columns = None if kind == PLAIN_NF4 else like.new_empty(inputs, dtype=torch.float16)
+            codes = like.new_empty(outputs, inputs // 2, dtype=torch.uint8)
+            held = Matrix(codes, scales, nf4_levels().to(like.device), columns)
+        if not like.is_meta:
+            _round_into(held, Matrix(like.detach().to(device), *self[1:]))
+        return held
+
+    def is_rounding_of(self, exact: "Matrix") -> bool:
+        """Return True if these codes are what the `exact` matrix rounds to, with these scales."""
+        assert self.scales is not None
+        if exact.shape != self.shape:
+            return False
+        for rows in self.tiles(_CPU_TILE):
+            groups = _groups(exact.widened(rows), self)
+            codes = _packed(_codes(groups, self.scales[rows], self.levels), self.levels)
+            # Another device may have decided a tie the other way.
+            if (codes != self.weight[rows]).sum() > codes.numel() // _GRID:
+                return False
+        return True
+
+
+def _converted(values: Tensor, dtype: torch.dtype, into: Tensor | None) -> Tensor:
+    """Return `values` in `dtype`, with their layout in memory, since a transposing copy is many times slower."""
+    if into is None:
+        return values.to(dtype)
+    place = into[: values.numel()]
+    is_transposed = values.stride(1) > 1
+    place = place.view(values.t().shape).t() if is_transposed else place.view_as(values)
+    return place.copy_(values)
+
+
+def dequantized(
+    codes: Tensor, scales: Tensor, levels: Tensor | None, dtype: torch.dtype, into: Tensor | None = None
+) -> Tensor:
+    """Return the floats that some rows of codes stand for."""
+    if torch.compiler.is_compiling():  # a model has few shapes of matrix, and kernels are faster with fixed ones
+        torch._dynamo.mark_static(codes)
+        torch._dynamo.mark_static(scales)
+    sizes = _sizes(scales)
+    if levels is None:
+        values = _converted(codes, dtype, into)
+        sizes = sizes / _INT8_MOST
+    else:
+        shape = len(codes), 2, codes.shape[1]  # each byte is looked up twice, for the two halves of its row
+        levels = levels.to(dtype)
+        tables = torch.stack([levels[:, None].expand(16, 16), levels.expand(16, 16)]).flatten(1)
+        index = codes.long() if codes.device.type == "mps" else codes.int()
+        place = None if into is None else into[: 2 * codes.numel()].view(shape)
+        values = torch.gather(tables.expand(len(codes), 2, -1), 2, index[:, None].expand(shape), out=place)
+    return values.view(*sizes.shape, -1).mul_(sizes[..., None].to(dtype)).flatten(1)
 
 
 def _cpu_buffer(count: int, dtype: torch.dtype) -> Tensor:
@@ -136,7 +177,10 @@ def _cpu_buffer(count: int, dtype: torch.dtype) -> Tensor:
 
 
 def _sizes(scales: Tensor) -> Tensor:
-    return torch.exp2(scales.float() / _SCALES_AN_OCTAVE + _LEAST_OCTAVE)
+    if scales.is_floating_point():
+        return scales.float()
+    octaves = scales.float() / _SCALES_AN_OCTAVE + _LEAST_OCTAVE
+    return torch.exp(octaves * math.log(2))  # for exp2, torch-xla would leave the device
 
 
 def nf4_levels() -> Tensor:
@@ -149,91 +193,80 @@ def nf4_levels() -> Tensor:
     return levels / levels.max()
 
 
-def _codes(scaled: Tensor, levels: Tensor | None) -> Tensor:
-    """Round numbers from -1 to 1 to int8 codes or, given `levels`, to the nearest of those, two to a byte."""
+def _round_into(held: Matrix, exact: Matrix) -> None:
+    """Fill in the codes and scales of `held`."""
+    assert held.scales is not None
+    tiles = exact.tiles(_CPU_TILE if exact.weight.is_cpu else _TILE)
+    levels = None if held.levels is None else held.levels.to(exact.weight.device)
+    if held.columns is not None:
+        held.columns.copy_(_column_scales(exact, tiles))
+    for rows in tiles:
+        groups = _groups(exact.widened(rows), held)
+        steps = (groups.abs().amax(2).log2() - _LEAST_OCTAVE) * _SCALES_AN_OCTAVE
+        if not steps.max() < 254:
+            raise Error("The model has weights that are NaN or huge, so they are damaged. Download it again.")
+        # NF4's outermost levels are far apart, so it loses less by cutting a weight short than by a wider scale.
+        steps = steps.ceil() if levels is None else steps.round()
+        if levels is not None and held.columns is not None:
+            steps = _best_steps(groups, steps, levels)
+        scales = steps.clamp(min=0).to(torch.uint8)
+        held.scales[rows] = scales
+        held.weight[rows] = _packed(_codes(groups, scales, levels), levels)
+
+
+def _column_scales(exact: Matrix, tiles: list[slice]) -> Tensor:
+    """Return each column's mean size beside that of the others, with every row counting alike."""
+    total = torch.zeros(exact.shape[1], device=exact.weight.device)
+    for rows in tiles:
+        sizes = exact.widened(rows).abs()
+        total += sizes.norm(dim=1).clamp(min=1e-20).reciprocal() @ sizes
+    return (total / total.mean().clamp(min=1e-20)).clamp(*_COLUMN_RANGE)
+
+
+def _groups(rows: Tensor, held: Matrix) -> Tensor:
+    """Return exact rows as (rows, groups, weights), divided by any scale of their columns."""
+    assert held.scales is not None
+    if held.columns is not None:
+        rows = rows / held.columns.to(rows.device)
+    return rows.contiguous().unflatten(1, (held.scales.shape[1], -1))
+
+
+def _best_steps(groups: Tensor, steps: Tensor, levels: Tensor) -> Tensor:
+    """Try a few scales for each group, and return those with the least squared error."""
+    nearest = levels[_nearest_codes(levels).long()]
+    errors = []
+    for offset in _SEARCHED_STEPS:
+        sizes = _sizes((steps + offset).clamp(min=0).to(torch.uint8))[..., None]
+        rounded = _looked_up(nearest, groups / sizes)
+        errors.append(rounded.mul_(sizes).sub_(groups).norm(dim=2))
+    return steps + steps.new_tensor(_SEARCHED_STEPS)[torch.stack(errors, 2).argmin(2)]
+
+
+def _codes(groups: Tensor, scales: Tensor, levels: Tensor | None) -> Tensor:
+    """Round groups of weights to rows of int8 codes or, given `levels`, of the numbers of the nearest levels."""
+    scaled = (groups / _sizes(scales)[..., None]).flatten(1)
     if levels is None:
-        return scaled.mul_(_INT8_MOST).round_().clamp_(-_INT8_MOST, _INT8_MOST)
+        return scaled.mul_(_INT8_MOST).round_().clamp_(-_INT8_MOST, _INT8_MOST).to(torch.int8)
+    return _looked_up(_nearest_codes(levels), scaled)
+
+
+def _nearest_codes(levels: Tensor) -> Tensor:
+    """Return the nearest level's number for each point of a grid from -1 to 1. A table is far faster than a search."""
     midpoints = (levels[:-1] + levels[1:]) / 2
-    nearest = torch.bucketize(torch.linspace(-1, 1, 2 * _GRID + 1), midpoints).to(torch.uint8)
-    places = scaled.clamp_(-1, 1).add_(1).mul_(_GRID).round_().int()  # a table is ten times as fast as a search
-    high, low = nearest.index_select(0, places.flatten()).view_as(places).chunk(2, 1)
+    return torch.bucketize(torch.linspace(-1, 1, 2 * _GRID + 1, device=levels.device), midpoints).to(torch.uint8)
+
+
+def _looked_up(table: Tensor, scaled: Tensor) -> Tensor:
+    """Return the table's entry for the nearest point of that grid. It overwrites `scaled`."""
+    places = scaled.clamp_(-1, 1).add_(1).mul_(_GRID).round_().int()
+    return table.index_select(0, places.flatten()).view_as(places)
+
+
+def _packed(codes: Tensor, levels: Tensor | None) -> Tensor:
+    return codes if levels is None else two_to_a_byte(codes)
+
+
+def two_to_a_byte(codes: Tensor) -> Tensor:
+    """Pack rows of NF4 codes as a `Matrix` holds them."""
+    high, low = codes.chunk(2, 1)
     return 16 * high + low
-
-
-def frozen_product(x: Tensor, matrix: Matrix, a: Tensor | None = None, b: Tensor | None = None) -> Tensor:
-    """Return `x @ matrix.T + x @ a @ b` for `x` of (N, inputs), in the current precision. `matrix` gets no gradient.
-
-    The low-rank term is added in place in both passes, where autograd would make a second tensor of the result's size.
-    """
-    return _FrozenProduct.apply(x, matrix, a, b)
-
-
-class _FrozenProduct(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, x: Tensor, matrix: Matrix, a: Tensor | None, b: Tensor | None) -> Tensor:
-        ctx.matrix = matrix
-        ctx.dtype = compute_dtype(x)
-        with without_autocast(x):
-            y = _times_transposed(x, matrix, ctx.dtype)
-            if a is None or b is None:
-                return y
-            x = x.to(y.dtype)
-            low = x @ a.to(y.dtype)
-            ctx.save_for_backward(x, low, a, b)
-            return y.addmm_(low, b.to(y.dtype))
-
-    @staticmethod
-    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
-        saved = ctx.saved_tensors  # a recomputed block gives them only once
-        with without_autocast(gradient):
-            of_x = _times(gradient, ctx.matrix, ctx.dtype) if ctx.needs_input_grad[0] else None
-            if not saved:
-                return of_x, None, None, None
-            x, low, a, b = saved
-            of_low = gradient @ b.t().to(gradient.dtype)
-            if of_x is not None:
-                of_x.addmm_(of_low.to(of_x.dtype), a.t().to(of_x.dtype))
-            return of_x, None, x.t() @ of_low, low.t() @ gradient
-
-
-def _times_transposed(x: Tensor, matrix: Matrix, dtype: torch.dtype) -> Tensor:
-    x, factors = _in_range(x, matrix, dtype)
-    return _restored(side_by_side(x, matrix.wide_tiles(dtype), matrix.shape[0]), factors)
-
-
-def side_by_side(x: Tensor, tiles: Iterator[tuple[slice, Tensor]], outputs: int) -> Tensor:
-    """Return the product of `x` with the transpose of the matrix that the tiles make up."""
-    if not x.is_cpu:
-        parts = [torch.mm(x, tile.t()) for _, tile in tiles]
-        return parts[0] if len(parts) == 1 else torch.cat(parts, 1)
-    product = x.new_empty(len(x), outputs)
-    for rows, tile in tiles:
-        torch.mm(x, tile.t(), out=product[:, rows])
-    return product
-
-
-def _times(x: Tensor, matrix: Matrix, dtype: torch.dtype) -> Tensor:
-    x, factors = _in_range(x, matrix, dtype)
-    total = None
-    for rows, tile in matrix.wide_tiles(dtype):
-        total = torch.mm(x[:, rows], tile) if total is None else total.addmm_(x[:, rows], tile)
-    assert total is not None
-    del x, tile  # before the result is widened
-    return _restored(total, factors)
-
-
-def _in_range(x: Tensor, matrix: Matrix, dtype: torch.dtype) -> tuple[Tensor, Tensor | None]:
-    """Convert `x` to `dtype`. For fp16, first divide each row by a factor that keeps it in range, and return those.
-
-    Models that were trained in bf16 have activations far beyond 65,504, which is the largest number in fp16.
-    """
-    if dtype != torch.float16 or matrix.fits_fp16:
-        return x.to(dtype), None
-    largest = torch.linalg.vector_norm(x, math.inf, dim=1, keepdim=True).float()
-    factors = (largest / _FP16_ROW_MOST).clamp(min=torch.finfo().tiny)
-    return (x / factors).to(dtype), factors
-
-
-def _restored(product: Tensor, factors: Tensor | None) -> Tensor:
-    """Undo `_in_range`. What was scaled comes back in fp32, since fp16 may not hold it."""
-    return product if factors is None else product.float().mul_(factors)

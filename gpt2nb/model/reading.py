@@ -1,6 +1,7 @@
 """Making a model from the weights in a folder, one tensor at a time, in fp32 or in the few bits that they came in."""
 
 import math
+import re
 import threading
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import replace
@@ -18,18 +19,21 @@ from ..files import Content
 from ..tensorfile import Deferred, TensorFile, tensor_content
 from .base import CausalModel
 from .config import Config
-from .folder import WEIGHT_FILES, read_config
+from .folder import read_config
+from .foreign.renaming import forget_converted
 from .frozen import PARTS, Frozen, matrices
 from .gpt2 import Projection
 from .hf import Adapted
 from .meta import plain_meta_model, shapes_of
 from .parity import blocks_to_prove, prove
+from .quantize import PLAIN_NF4
 from .replacing import unchanged
 from .weight_files import HEAD, Stored, are_equal, by_our_names, stored_tensors, stored_weights
 
 _WIDE_SHARE = 0.5  # of the memory that the process may use, up to which a model is used in fp32
 _SECONDS_BEFORE_A_BAR = 10
 _CONSTANTS = (".attn.bias", ".attention.bias", ".masked_bias", ".inv_freq")  # masks, and rotary frequencies
+_BESIDE_CODES = (".scales", ".levels")
 
 Placement = Callable[[nn.Module], nn.Module]
 """Takes a frozen layer as soon as it is read, and returns what the model keeps: the same on a device, for example."""
@@ -52,27 +56,39 @@ def load_for_use(folder: Path, quantize: str, memory: int) -> CausalModel:
 
 
 def load_module(
-    folder: Path, wide: bool = True, quantize: str = "", place: Placement | None = None, mapped: bool = False
+    folder: Path,
+    wide: bool = True,
+    quantize: str = "",
+    place: Placement | None = None,
+    mapped: bool = False,
+    rounding_on: torch.device | None = None,
 ) -> CausalModel:
     """Load the model in `folder`. Each tensor is read once and becomes the parameter.
 
     Unless it is to be `wide`, its matrices and embeddings stay in the bits that the folder has, or are quantised.
-    With `mapped`, those stay on the disk. All is on the CPU, but for what `place` moves.
+    With `mapped`, those stay on the disk. All is on the CPU, but for what `place` moves. A GPU quantises far
+    faster than a CPU, if it is given as `rounding_on`.
     """
     with unchanged(folder):
-        return _load_module(folder, wide, quantize, place, mapped)
+        try:
+            return _load_module(folder, wide, quantize, place, mapped, rounding_on)
+        finally:
+            forget_converted()
 
 
-def _load_module(folder: Path, wide: bool, quantize: str, place: Placement | None, mapped: bool) -> CausalModel:
+def _load_module(
+    folder: Path, wide: bool, rounding: str, place: Placement | None, mapped: bool, rounding_on: torch.device | None
+) -> CausalModel:
     config = read_config(folder)
+    quantize = "nf4" if rounding == PLAIN_NF4 else rounding
     if quantize and config.quantize not in ("", quantize):
         raise Error(f"{folder} is already quantised to {config.quantize}. Leave `quantize` out.")
     files = stored_tensors(folder)
     if "multiple_choice_head.summary.weight" in files:
         config = replace(config, head="double")
-    _require_as_many_blocks(folder, files, config)
     module = plain_meta_model(config)
     stored = by_our_names(files, module)
+    _require_as_many_blocks(folder, stored, module)
     _require_complete(folder, stored, module)
     module.config = config.wide() if wide else replace(config, quantize=quantize or config.quantize)
 
@@ -80,17 +96,18 @@ def _load_module(folder: Path, wide: bool, quantize: str, place: Placement | Non
     layers = matrices(module)
     in_layers = {f"{name}.{part}" for name in layers for part in PARTS}
     _report_unused(folder, stored.keys() - in_layers - module.state_dict().keys())
-    embeddings = [each.weight for each in module.embeddings]
+    embeddings = [each.weight for each in (*module.embeddings, *module.tables)]
     others = {}
     for name, blank in module.state_dict(keep_vars=True).items():
         if name not in in_layers:
-            others[name] = reader.tensor(name, blank.shape, is_large=any(blank is each for each in embeddings))
+            others[name] = reader.tensor(name, blank, is_large=any(blank is each for each in embeddings))
     module.load_state_dict(others, assign=True, strict=False)
 
-    proven = {each for block in module.blocks[: blocks_to_prove(config)] for each in block.modules()}
+    blocks = module.blocks
+    proven = {each for number in blocks_to_prove(config) for each in blocks[number].modules()}
     bar = _Bar(layers.items(), "Loading", delay=_SECONDS_BEFORE_A_BAR, leave=False, file=stream_for_bars())
     for name, blank in bar:
-        frozen = reader.layer(name, blank, module.config.quantize)
+        frozen = reader.layer(name, blank, "" if config.quantize else rounding, rounding_on)
         layer = frozen if module.config.is_low_precision else frozen.plain()
         module.set_submodule(name, place(layer) if place and blank not in proven else layer)
     if module.config.is_low_precision:
@@ -110,17 +127,19 @@ def frozen_base_file(folder: Path) -> tuple[Content, str]:
     stored = stored_weights(folder, meta)
     reader = _Reader(folder, stored, config.dtype, mapped=False)
     layers = matrices(meta)
-    file = TensorFile(folder / WEIGHT_FILES[0])
 
     def pieces(key: str) -> Iterable[Tensor]:
         owner = key.removesuffix(".weight")
-        return [reader.layer(owner, layers[owner], "").plain_weight()] if owner in layers else file.pieces(key)
+        if owner in layers:
+            return [reader.layer(owner, layers[owner], "").plain_weight()]
+        file, key = stored[key]
+        return file.pieces(key) if isinstance(file, TensorFile) else [file[key]]
 
     shapes = {key: tuple(each.shape) for key, each in meta.stored_weights().items()}
     has_merged = any(name.endswith(".merged_a") for name in stored)
     dtype = "float32" if has_merged else config.dtype
     weights = {key: Deferred(shape, getattr(torch, dtype), partial(pieces, key)) for key, shape in shapes.items()}
-    return tensor_content(weights), dtype
+    return tensor_content(meta.as_published({**weights})), dtype
 
 
 def bytes_on_the_way(config: Config) -> int:
@@ -128,7 +147,7 @@ def bytes_on_the_way(config: Config) -> int:
     shapes = shapes_of(config)
     itemsize = getattr(torch, config.dtype).itemsize
     embeddings = itemsize * sum(map(math.prod, shapes.embeddings))
-    proven = (shapes.bytes_held - embeddings) * blocks_to_prove(config) // config.n_layer
+    proven = shapes.first_blocks_bytes if blocks_to_prove(config) else 0
     being_read = 2 * itemsize * max(map(math.prod, shapes.matrices))  # with its codes
     return embeddings + proven + being_read
 
@@ -140,9 +159,12 @@ class _Reader(NamedTuple):
     """What the model holds its large tensors in. One that is stored in more bits is never rounded to that."""
     mapped: bool
 
-    def tensor(self, name: str, shape: torch.Size, is_large: bool = False) -> Tensor:
+    def tensor(self, name: str, blank: Tensor, is_large: bool = False) -> Tensor:
         stored = self.stored[name]
-        if is_large and self.dtype != "float32":
+        shape = blank.shape
+        if not blank.is_floating_point():  # a table of ids, for example
+            tensor = stored.copied()
+        elif is_large and self.dtype != "float32":
             tensor = stored.checked(stored.kept() if self.mapped else stored.copied())
         else:
             tensor = stored.read()
@@ -153,27 +175,26 @@ class _Reader(NamedTuple):
             )
         return tensor
 
-    def layer(self, name: str, blank: nn.Module, quantize: str) -> Frozen:
+    def layer(self, name: str, blank: nn.Module, quantize: str, rounding_on: torch.device | None = None) -> Frozen:
         """Read one linear layer of a block. If it is stored as floats, quantise it as asked."""
         found = {part: self.stored[f"{name}.{part}"] for part in PARTS if f"{name}.{part}" in self.stored}
         parts = {part: each.copied() for part, each in found.items() if part not in ("weight", "bias")}
         if blank.bias is not None:
-            parts["bias"] = self.tensor(f"{name}.bias", blank.get_parameter("bias").shape)
+            parts["bias"] = self.tensor(f"{name}.bias", blank.get_parameter("bias"))
         if "scales" in parts:
             parts["weight"] = found["weight"].kept() if self.mapped else found["weight"].copied()
         else:
             reader = self._replace(mapped=False) if quantize else self  # since it is read only once
-            parts["weight"] = reader.tensor(f"{name}.weight", blank.get_parameter("weight").shape, is_large=True)
-        return Frozen(isinstance(blank, Projection), **parts).quantize(quantize)
+            parts["weight"] = reader.tensor(f"{name}.weight", blank.get_parameter("weight"), is_large=True)
+        return Frozen(isinstance(blank, Projection), **parts).quantize(quantize, rounding_on)
 
 
-def _require_as_many_blocks(folder: Path, stored: Mapping[str, Stored], config: Config) -> None:
-    """Check the number of blocks before building them."""
-    count = 0
-    for name in stored:
-        numbers = [int(part) for part in name.split(".") if part.isdecimal()]
-        if numbers:
-            count = max(count, numbers[0] + 1)
+def _require_as_many_blocks(folder: Path, stored: Mapping[str, Stored], module: CausalModel) -> None:
+    config = module.config
+    first_weight = next(module.blocks[0].parameters())
+    blocks, _, _ = next(name for name, each in module.named_parameters() if each is first_weight).partition(".0.")
+    numbered = re.compile(rf"{re.escape(blocks)}\.(\d+)\.")
+    count = 1 + max((int(found[1]) for name in stored if (found := numbered.match(name))), default=-1)
     if count != config.n_layer:
         raise Error(
             f"{folder} holds {count} blocks, but config.json says n_layer={config.n_layer}. "
@@ -194,7 +215,7 @@ def _require_complete(folder: Path, stored: dict[str, Stored], module: CausalMod
 
 def _report_unused(folder: Path, names: Iterable[str]) -> None:
     """Name the stored tensors that the model has no place for. Older files also hold constants, which are no loss."""
-    unused = sorted(name for name in names if name != HEAD and not name.endswith(_CONSTANTS))
+    unused = sorted(name for name in names if name != HEAD and not name.endswith(_CONSTANTS + _BESIDE_CODES))
     if unused:
         more = f" and {len(unused) - 1} more tensors" if len(unused) > 1 else ""
         notice(

@@ -2,6 +2,7 @@
 
 import zipfile
 from collections.abc import Iterator, Mapping
+from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
@@ -12,7 +13,12 @@ from ..errors import Error
 from ..tensorfile import TensorFile
 from .base import CausalModel
 from .folder import WEIGHT_FILES, first_file, read_config, shard_names
-from .frozen import PARTS, Frozen, matrices
+from .foreign.experts import Unstacked, stacks_in
+from .foreign.prequantized import Nf4Layer, layers_in
+from .foreign.renaming import Converted, in_the_model, is_ignored
+from .foreign.text_part import IN_A_NAME
+from .frozen import PARTS, Frozen, adaptable
+from .hf import Adapted
 from .meta import plain_meta_model
 from .quantize import Matrix
 
@@ -21,7 +27,6 @@ _OTHER_HEADS = ("lm_head.decoder.weight", "embed_out.weight")  # DialoGPT's name
 _FLOATS = (torch.float32, torch.float16, torch.bfloat16, torch.float64)
 _COMPARED_ROWS = 1024
 _SAMPLED_ROWS = 32
-_TEXT_PART = "language_model."
 
 
 class Stored(NamedTuple):
@@ -32,12 +37,18 @@ class Stored(NamedTuple):
 
     def read(self) -> Tensor:
         """Read the tensor, in fp32."""
-        return self.checked(self.copied()).float()
+        return self.floats().float()
+
+    def floats(self) -> Tensor:
+        """Read the tensor in 16 or 32 bits, also if bitsandbytes has quantised it."""
+        if isinstance(self.file, Nf4Layer):
+            return Matrix(**self.file).widened(slice(None))
+        return self.checked(self.copied())
 
     def copied(self) -> Tensor:
         """Read the tensor, in its own type."""
         tensor = self.file[self.key]
-        # A pickle's tensors map its file, which must not stay in use.
+        # A pickle's tensors map its file, which must not stay in use, and an expert's is a part of its stack.
         return tensor if isinstance(self.file, TensorFile) else tensor.clone(memory_format=torch.contiguous_format)
 
     def mapped(self) -> Tensor:
@@ -74,7 +85,7 @@ def stored_weights(folder: Path, module: CausalModel) -> dict[str, Stored]:
 def sampled_matrices(model: Path | CausalModel) -> Iterator[Tensor]:
     """Yield a few rows of each matrix in a model's blocks, in fp32. Of a folder, nothing else is read."""
     if isinstance(model, CausalModel):
-        found: Iterator[Matrix] = (Frozen.of(layer).matrix for layer in matrices(model).values())
+        found: Iterator[Matrix] = (Frozen.of(layer).matrix for layer in adaptable(model).values())
     else:
         found = _stored_matrices(model)
     for matrix in found:
@@ -86,7 +97,7 @@ def _stored_matrices(folder: Path) -> Iterator[Matrix]:
     """Yield the matrices of the blocks, still in their files. Loading reports any that is missing."""
     meta = plain_meta_model(read_config(folder))
     stored = stored_weights(folder, meta)
-    for name, layer in matrices(meta).items():
+    for name, layer in adaptable(meta).items():
         parts = {part: stored[f"{name}.{part}"].mapped() for part in PARTS if f"{name}.{part}" in stored}
         if "weight" in parts and parts["weight"].dim() == 2:
             yield Frozen(Frozen.of(layer).is_projection, **parts).matrix
@@ -97,23 +108,56 @@ def stored_tensors(folder: Path) -> dict[str, Stored]:
     if first is None:
         raise Error(f"{folder} has no weights. It needs model.safetensors or pytorch_model.bin, sharded or not.")
     files = (read_weights(folder / shard) for shard in shard_names(first))
-    stored = {key: Stored(file, key) for file in files for key in file}
-    if any(_TEXT_PART in key for key in stored):  # a model that also sees images
-        stored = {key: each for key, each in stored.items() if _TEXT_PART in key or key == HEAD}
+    file_of = {key: file for file in files for key in file}
+    stored = {key: Stored(file, key) for key, file in file_of.items()}
+    if quantized := set(layers_in(file_of)):
+        stored = {key: each for key, each in stored.items() if key.partition(".weight.")[0] not in quantized}
+        for layer in quantized:
+            parts = Nf4Layer(file_of, layer)
+            stored |= {f"{layer}.{part}": Stored(parts, part) for part in parts}
+    if any(map(IN_A_NAME.search, stored)):  # a model that also sees images
+        stored = {key: each for key, each in stored.items() if IN_A_NAME.search(key) or key == HEAD}
     return {our_name(key): each for key, each in stored.items()}
 
 
 def by_our_names(stored: Mapping[str, Stored], module: CausalModel) -> dict[str, Stored]:
-    """Add the prefix that a file lacks if it was saved from the model's body alone."""
-    prefix = module.embedding_name.partition(".")[0]
+    """Find the tensors of a file by the names that `module` has for them."""
+    if isinstance(module, Adapted):
+        return _as_transformers_reads(stored, module)
+    prefix = module.embedding_name.partition(".")[0]  # which a file lacks if it was saved from the model's body alone
     known = module.state_dict()
     return {f"{prefix}.{name}" if f"{prefix}.{name}" in known else name: each for name, each in stored.items()}
+
+
+def _as_transformers_reads(stored: Mapping[str, Stored], module: Adapted) -> dict[str, Stored]:
+    theirs = module.config.survey.model
+    layers = dict(module.named_modules())
+    # A run's frozen model has its experts one by one and its quantised matrices in parts, under our own names.
+    own_layers = {key.rpartition(".")[0] for key in stored if key.endswith(".scales")} & layers.keys()
+    own_layers |= {f"{path}.{number}" for path, _, _ in stacks_in(module) for number in range(len(layers[path]))}
+    found = {key: each for key, each in stored.items() if key.rpartition(".")[0] in own_layers}
+
+    others = [key for key in stored if key not in found and not key.endswith((".scales", ".levels"))]
+    renamed, converted = in_the_model(theirs, others, lambda key: stored[key].floats())
+    for name, key in renamed.items():
+        file = stored[key].file
+        if isinstance(file, Nf4Layer):  # whose scales and levels follow its codes
+            found |= {our_name(name).removesuffix("weight") + part: Stored(file, part) for part in file}
+        elif not is_ignored(theirs, name) or name.rpartition(".")[0] in layers:
+            found[our_name(name)] = stored[key]
+    found |= {our_name(name): Stored(group, name) for group in converted for name in group}
+    for path, owner, _ in stacks_in(module):
+        if stack := found.pop(path, None):
+            read = partial(stack.file.__getitem__, stack.key) if isinstance(stack.file, Converted) else stack.mapped
+            matrices = Unstacked(read, len(layers[path]), owner.is_transposed)
+            found |= {f"{path}.{number}.weight": Stored(matrices, number) for number in matrices}
+    return found
 
 
 def our_name(key: str) -> str:
     """Return our name for the parameter that a file calls `key`."""
     name = key.removeprefix("module.").removeprefix("_orig_mod.")  # left by DDP and torch.compile
-    name = name.replace(_TEXT_PART, "", 1)
+    name = IN_A_NAME.sub("", name, 1)
     if name in _OTHER_HEADS:
         return HEAD
     return "transformer." + name if name.startswith(("wte.", "wpe.", "h.", "ln_f.")) else name

@@ -1,6 +1,5 @@
 """How a checkpoint holds each kind of model: as files to write, and read back."""
 
-import os
 import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -11,12 +10,12 @@ from torch import nn
 
 from ..errors import Error, loading_in_memory
 from ..files import Content, file_content
+from ..generation.device import memory_to_generate_in
 from ..model.base import CausalModel
 from ..model.lora import merge_lora
 from ..model.reading import load_for_use
 from ..model.state import has_own_format, load_state, loaded_by_its_class, stored_state, trainable
 from ..runtime.backends import LAZY_DEVICE_TYPES
-from ..runtime.hardware.host import inspect_host
 from ..runtime.placement import copy_on_cpu
 from ..tensorfile import TensorFile, tensor_content
 from .checkpoints import HISTORY, Checkpoint
@@ -64,8 +63,8 @@ def read_adapter(checkpoint: Checkpoint) -> TensorFile | None:
 
 
 def usable_memory() -> int:
-    """Return the bytes that this process may use in all, within any container's limit."""
-    return inspect_host(Path("/"), os.environ).memory
+    """Return the bytes that a loaded model may use in all, within any container's limit and any GPU's."""
+    return memory_to_generate_in()
 
 
 @loading_in_memory()

@@ -16,7 +16,10 @@ M = TypeVar("M", bound=nn.Module)
 
 
 def move(obj: object, device: torch.device) -> Any:
-    """Put the tensors and modules in `obj` on `device`. Containers are copied; modules move in place and stay tied."""
+    """Put the tensors and modules in `obj` on `device`. Containers are copied; modules move in place and stay tied.
+
+    A layer that is marked `stays_on_host` keeps its weight where it is.
+    """
     moved: dict[int, tuple[Tensor, Tensor]] = {}  # holds each original too, so that its id is not reused
 
     def once(original: Tensor, result: Tensor) -> Tensor:
@@ -29,11 +32,16 @@ def move(obj: object, device: torch.device) -> Any:
             return once(item, item.to(device))
         if not isinstance(item, nn.Module):
             return _rebuilt(item, visit)
+        staying = {part: part.weight for part in item.modules() if getattr(part, "stays_on_host", False)}
+        for part in staying:
+            part._parameters["weight"] = None
         tables: list[dict[str, Any]] = [table for part in item.modules() for table in (part._parameters, part._buffers)]
         before = [(table, name, tensor) for table in tables for name, tensor in table.items() if tensor is not None]
         item.to(device)  # to XLA, this makes a separate copy for each use of a shared weight
         for table, name, original in before:
             table[name] = once(original, table[name])
+        for part, weight in staying.items():
+            part.weight = weight
         return item
 
     return visit(obj)

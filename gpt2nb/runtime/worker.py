@@ -193,11 +193,14 @@ class Worker:
         # Each weight is cast once a pass, so the cache would only keep copies alive.
         return torch.autocast(self.device.type, HALF_TYPES[precision], cache_enabled=False)
 
-    def recomputed(self, block: nn.Module) -> Callable[..., Tensor]:
-        """Wrap `block` so that it keeps only its input, and runs again in the backward pass."""
-        from torch.utils.checkpoint import checkpoint
+    def recomputed(self, block: nn.Module, contexts: Callable[[], Any] | None = None) -> Callable[..., Tensor]:
+        """Wrap `block` so that it keeps only its input, and runs again in the backward pass.
 
-        return partial(checkpoint, block, use_reentrant=False)
+        `contexts` gives one for each of those two passes, by which they may share work.
+        """
+        from torch.utils.checkpoint import checkpoint, noop_context_fn
+
+        return partial(checkpoint, block, use_reentrant=False, context_fn=contexts or noop_context_fn)
 
     def seed(self, seed: int) -> None:
         """Seed the RNGs of Python, NumPy, the CPU and this device."""

@@ -61,6 +61,11 @@ def for_this_model(wanted: Settings, config: Config) -> Settings:
 
 def for_these_rows(wanted: Settings, config: Config, backend: Backend, rows: int) -> Resolved:
     """Fill in every setting that is still open, to suit the model and the amount and kind of data."""
+    if backend.compiles and config.has_experts:
+        raise Error(
+            f"A {config.kind!r} model is a mixture of experts, whose shapes change with each batch, so a TPU would "
+            "compile every step anew. Choose another model, or pass device='cpu'."
+        )
     if wanted.memorize:
         wanted = for_memorizing(wanted, rows)
     if config.untrained:

@@ -157,6 +157,11 @@ class Job(ABC):
         return bool(self.architecture or self.given.memory)
 
     @property
+    def leaves_tables_on_host(self) -> bool:
+        """Whether embeddings that are only looked up stay off the device."""
+        return bool(self.architecture and self.settings.lora) and self.backend.runtime.kind in ("cuda", "tpu")
+
+    @property
     def has_batch_norm(self) -> bool:
         return self.module is not None and has_batch_norm(self.module)
 

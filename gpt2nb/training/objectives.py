@@ -22,6 +22,7 @@ from ..runtime.worker import Worker, own_random_state
 from ..settings import Resolved
 from ..tokenizer import IGNORED
 from . import shortlist
+from .recomputing import blocks_for_training
 
 GIVEN_BACK = "share given back"
 """The metric of a run that learns by heart."""
@@ -85,10 +86,10 @@ class NextToken(Objective):
         self._worker = worker
         self._chunk = settings.loss_chunk
         self._seed = settings.seed
-        # The first blocks are recomputed, as the last ones' activations are gone by the time theirs are needed.
-        recomputed = [worker.recomputed(block) for block in module.blocks[: settings.recompute]]
-        self.blocks: list[Callable[..., Tensor]] = [*recomputed, *module.blocks[settings.recompute :]]
+        self.blocks = blocks_for_training(worker, module, settings)
         self._uses_shortlist = settings.shortlist and module.config.vocab_size > shortlist.SIZE
+        if self._uses_shortlist and (module.head.bias is not None or module.head.cap):
+            raise Error("A shortlist cannot score logits that have a bias or a cap, as these do. Leave it out.")
         self._shortlist: shortlist.Shortlist | None = None
 
     def begin_step(self, examples: Examples, number: int) -> None:
@@ -125,13 +126,13 @@ class NextToken(Objective):
         hidden = scored(hidden)
         targets = scored(batch.targets)
         soft = (scored(batch.soft.ids), scored(batch.soft.shares)) if batch.soft else None
-        weight = self.module.output_weight
+        head = self.module.head
         new = new_rows(self.module.embeddings[-1])
         if self._uses_shortlist and torch.is_grad_enabled():
-            loss = shortlist.sampled_loss(hidden, targets, self._draw, partial(_rows, new, weight))
+            loss = shortlist.sampled_loss(hidden, targets, self._draw, partial(_rows, new, head.weight))
         else:
             # The summed cross-entropy. It computes the output layer's gradient at once, so that no logits are kept.
-            loss = chunked_loss(hidden, weight, targets, self._chunk, scale, in_place=True, new=new, soft=soft)
+            loss = chunked_loss(hidden, head, targets, self._chunk, scale, in_place=True, new=new, soft=soft)
         return Measure(loss, (targets != IGNORED).sum().float())
 
 
@@ -149,12 +150,11 @@ class NextTokenByHeart(NextToken):
     def __call__(self, batch: TextBatch, scale: float) -> Measure:
         if torch.is_grad_enabled():
             return super().__call__(batch, scale)
-        weight = self.module.output_weight
         losses = []
         for hidden, targets in zip(self.hidden(batch), batch.targets):
             if batch.labelled is not None:  # shapes may vary, so the prompt needs no logits
                 hidden, targets = hidden[targets != IGNORED], targets[targets != IGNORED]
-            losses.append(chunked_loss(hidden, weight, targets, self._chunk))
+            losses.append(chunked_loss(hidden, self.module.head, targets, self._chunk))
         loss = torch.stack(losses)
         counts = (batch.targets != IGNORED).sum(1)
         # A reply with a probability above one half is likelier than all others together, so greedy decoding gives it.

@@ -3,6 +3,7 @@
 import json
 import math
 from abc import ABC, abstractmethod
+from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager, ExitStack
 
@@ -12,6 +13,7 @@ from torch.linalg import vector_norm
 from torch.optim.adamw import adamw
 
 from ..errors import Error
+from ..model.quantize import LONGEST_SUM
 from ..tensorfile import TensorFile
 
 Rate = Tensor | float
@@ -169,23 +171,36 @@ class DeflatedAdamW(ShortAdamW):
     """
 
     def _step(self, gradients: Mapping[str, Tensor], lr: Rate, divisor: Tensor, skip: Tensor) -> None:
+        by_rows = defaultdict(list)
         for gradient in gradients.values():
             if gradient.dim() == 2 and min(gradient.shape) >= 2 * _DIRECTIONS:
-                deflate(gradient)
+                by_rows[len(gradient)].append(gradient)
+        for matrices in by_rows.values():
+            deflate(*matrices)
         super()._step(gradients, lr, divisor, skip)
 
 
-def deflate(matrix: Tensor) -> None:
-    """Shrink a matrix's strongest directions in place. It takes only products, as not every TPU runtime has more."""
+def deflate(*matrices: Tensor) -> None:
+    """Shrink the strongest directions of matrices that have as many rows, in place.
+
+    It takes only products, as not every TPU runtime has more.
+    """
     # A sum of many columns points mostly along the strongest directions, so a few such sums span them.
-    columns = matrix.shape[1] // _DIRECTIONS * _DIRECTIONS
-    sums = matrix[:, :columns].unflatten(1, (-1, _DIRECTIONS)).sum(1)
-    basis = sums / (vector_norm(sums) + _LEAST_SQUARE)
-    for _ in range(_NEWTON_SCHULZ_STEPS):  # which makes its columns orthonormal
-        overlaps = basis.t() @ basis
-        basis = 1.5 * basis - basis @ (0.5 * overlaps)
-    strong_part = basis.t() @ matrix
-    matrix.addmm_(basis, (_KEPT - 1) * strong_part)  # given an `alpha`, torch-xla would leave the device for this
+    whole_groups = [each[:, : each.shape[1] // _DIRECTIONS * _DIRECTIONS] for each in matrices]
+    sums = torch.stack([each.unflatten(1, (-1, _DIRECTIONS)).sum(1) for each in whole_groups])
+    bases = sums / (vector_norm(sums, dim=(1, 2), keepdim=True) + _LEAST_SQUARE)
+    for _ in range(_NEWTON_SCHULZ_STEPS):  # which makes the columns of each basis orthonormal
+        overlaps = _over_the_rows(bases, bases)
+        bases = 1.5 * bases - bases @ (0.5 * overlaps)
+    # Given an `alpha`, torch-xla would leave the device for the last product.
+    for matrix, basis, damping in zip(matrices, bases, (_KEPT - 1) * bases):
+        matrix.addmm_(damping, _over_the_rows(basis, matrix))
+
+
+def _over_the_rows(left: Tensor, right: Tensor) -> Tensor:
+    """Return `left.mT @ right`, in sums that are short enough for every GPU."""
+    first, *rest = (each.mT @ other for each, other in zip(left.split(LONGEST_SUM, -2), right.split(LONGEST_SUM, -2)))
+    return sum(rest, first)
 
 
 class Adafactor(Optimizer):

@@ -14,6 +14,7 @@ from torch import Tensor
 
 from ..batching.batches import PADDING, Examples, micro_batches
 from ..display import MiB
+from ..model.fusing import Fuser, fusing
 from ..runtime.worker import Worker
 from ..settings import Resolved
 from .objectives import Measure, Objective
@@ -90,6 +91,7 @@ class Stepper:
         self.settings = settings
         update_rule = UpdateInBackward if settings.step_in_backward else Update
         self.update = update_rule(worker, objective, settings, make_optimizer)
+        self.fuser = Fuser() if settings.compile and not worker.compiles else None
         worker.set_precision(settings.precision)
         worker.in_lockstep = objective.same_on_all_ranks
 
@@ -121,7 +123,8 @@ class Stepper:
                 worker.sync()  # on a TPU each micro-batch is one program, and the last is one with the update
             batch = examples.batch(part, rows, worker.fixed_shapes)
             if batch is not None:
-                self.update.backward(self._forward(batch), last=index == len(parts) - 1)
+                with fusing(self.fuser):
+                    self.update.backward(self._forward(batch), last=index == len(parts) - 1)
 
         # The gradients are summed over the workers and clipped, and the optimizer steps: see updates.py.
         own_signals = worker.numbers(signals().pack(worker))

@@ -25,7 +25,8 @@ from ..model.grow import grow_into
 from ..model.hub import HubModel, fetch
 from ..model.lora import write_new_rows
 from ..model.meta import shapes_of
-from ..model.reading import Placement, load_module
+from ..model.placing import hold_in_fp16, leave_tables_on_host
+from ..model.reading import load_module
 from ..runs import weights
 from ..runs.checkpoints import Checkpoint
 from ..runs.disks import Sizes
@@ -95,7 +96,7 @@ class TextJob(Job):
         start = self.start
         if start is None and checkpoint:
             start = weights.model_folder(checkpoint)
-        module = self._load(start, copy=worker.in_caller, place=worker.move)
+        module = self._load(start, copy=worker.in_caller, worker=worker)
 
         frozen = self.frozen
         if self.settings.lora and checkpoint:  # a run keeps the adapters that it began with
@@ -115,16 +116,16 @@ class TextJob(Job):
 
     def starting_model(self, worker: Worker) -> CausalModel:
         """Load the model that the run begins from onto the worker's device, as training holds it."""
-        return worker.move(self._load(self.start, copy=worker.in_caller, place=worker.move)).eval()
+        return worker.move(self._load(self.start, copy=worker.in_caller, worker=worker)).eval()
 
     def base_files(self) -> dict[str, Content]:
         start = self.for_workers(needs_start=True).start
         return frozen_files(self._load(start, copy=True), self.tokenizer)
 
-    def _load(self, start: StartingWeights | None, copy: bool, place: Placement | None = None) -> CausalModel:
+    def _load(self, start: StartingWeights | None, copy: bool, worker: Worker | None = None) -> CausalModel:
         """Load the model, with any tokens and head that the job adds. `copy` spares the user's own model.
 
-        Under LoRA the frozen layers go to `place` as they are read, so that the host never holds them all.
+        Under LoRA the frozen layers go to the worker's device as they are read, so that the host never holds them all.
         """
         assert start is not None and not isinstance(start, HubModel), "for_workers has fetched it"
         held = self.architecture.held
@@ -134,10 +135,20 @@ class TextJob(Job):
                 widen(module)
             quantize(module, held.quantize)
         elif held.is_low_precision:
-            module = load_module(Path(start), wide=False, quantize=held.quantize, place=place)
+            place = worker.move if worker else None
+            gpu = worker.device if worker and worker.device.type == "cuda" else None
+            module = load_module(Path(start), wide=False, quantize=held.quantize, place=place, rounding_on=gpu)
         else:
             module = load_module(Path(start))
         grow_into(module, self.config, self.settings.seed)
+        return self.made_for_the_device(module)
+
+    def made_for_the_device(self, module: CausalModel) -> CausalModel:
+        """Hold what LoRA leaves frozen as the device uses it best, and return the module."""
+        if self.leaves_tables_on_host:
+            leave_tables_on_host(module)
+        if self.settings.lora and self.settings.precision == "fp16":
+            hold_in_fp16(module)
         return module
 
     def _checkpoint_files(self, module: CausalModel) -> AbstractContextManager[dict[str, Content]]:

@@ -336,7 +336,7 @@ def test_the_text_part_of_a_model_that_sees_images_loads():
 
 
 def test_a_stage_that_the_adapter_leaves_out_is_found_at_load(monkeypatch):
-    monkeypatch.setattr("gpt2nb.model.attention._within_window", lambda mask, *_: mask)
+    monkeypatch.setattr("gpt2nb.model.foreign.attention._within_window", lambda mask, *_: mask)
     with pytest.raises(gpt2nb.Error, match="'mistral' model as its own code does: its logits differ"):
         gpt2nb.load(families.folder("mistral", sliding_window=100))
 

@@ -47,4 +47,4 @@ def _losses(module: CausalModel, rows: list[OwnRows]) -> Iterator[tuple[int, flo
     for index, row in enumerate(rows):
         ids, targets, soft_ids, shares = (each[0].to(module.device) for each in row)
         hidden = module.hidden_states(ids[None])[0]
-        yield index, float(chunked_loss(hidden, module.output_weight, targets, len(ids), soft=(soft_ids, shares)))
+        yield index, float(chunked_loss(hidden, module.head, targets, len(ids), soft=(soft_ids, shares)))

@@ -1,5 +1,6 @@
 """The work in a training step, counted operator by operator in a few kinds."""
 
+import math
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
@@ -12,6 +13,14 @@ from ..measure.tracker import tensors_in
 _TRANSCENDENTAL = ("gelu", "softmax", "tanh", "sigmoid", "silu", "exp", "erf", "elu", "log", "pool2d")
 _RANDOM = ("bernoulli", "dropout", "normal", "uniform", "rand")
 _LOOKUPS = ("embedding.", "index", "gather", "scatter")
+_MATRIX_PRODUCTS = ("mm.", "addmm.", "addmm_.")
+
+_THIN = 128  # a side up to which a product takes longer to read than to compute
+_TENSOR_CORE = 8  # numbers, of which a row must have a multiple
+
+# As counted by benchmarks/t4.py.
+_MOVED_IF_COMPILED = 0.35
+_OPERATORS_IF_COMPILED = 0.7
 
 
 class Cost(NamedTuple):
@@ -34,8 +43,14 @@ class Cost(NamedTuple):
     """Those of `products` that are in fp32 whatever the step's precision, such as the optimizer's."""
     attention: float = 0
     """Those of the rest that are in fused attention, which 16 bits make no faster on a CPU."""
-    transposed: float = 0
-    """Numbers that are copied from a transposed matrix, such as a frozen one of GPT-2's, and so not as vectors."""
+    thin: float = 0
+    """Those of `operands` that are in thin products, such as LoRA's, which on a GPU wait for the memory alone."""
+    misaligned: float = 0
+    """Those of `products` that are in 16 bits, with rows that do not suit a GPU's tensor cores."""
+
+    def compiled(self) -> "Cost":
+        """Return about what is left of a step's work once torch.compile has fused it."""
+        return self._replace(moved=_MOVED_IF_COMPILED * self.moved, operators=_OPERATORS_IF_COMPILED * self.operators)
 
 
 def work_of(operator: Any, args: Any, kwargs: Any, result: Any) -> Iterator[tuple[str, int]]:
@@ -44,7 +59,9 @@ def work_of(operator: Any, args: Any, kwargs: Any, result: Any) -> Iterator[tupl
     if operator.is_view or "view" in name or "empty" in name:
         return
     yield "operators", 1
-    inputs = tensors_in([*args, *kwargs.values()])
+    inputs = tensors_in([*args, *(value for key, value in kwargs.items() if key != "out")])
+    if name.startswith("copy_."):  # which does not read what it overwrites
+        inputs = inputs[1:]
     outputs = tensors_in([result])
     changed = changed_in_place(operator, args, kwargs)
     fresh = [] if changed else outputs
@@ -60,24 +77,37 @@ def work_of(operator: Any, args: Any, kwargs: Any, result: Any) -> Iterator[tupl
             yield "attention", products
     touched = [*inputs, *changed, *fresh]
     if name.startswith(_LOOKUPS):  # which touch only some rows of their first argument
-        touched = [tensor for tensor in touched if tensor is not args[0]]
+        touched = [*inputs[1:], *(inputs[1:][-1:] if changed else fresh)]
     for tensor in touched:
-        yield "operands" if products else "moved", tensor.nbytes
+        yield "operands" if products else "moved", _bytes_in_memory(tensor)
+    if name.startswith(_MATRIX_PRODUCTS):
+        left, right = inputs[-2:]
+        if min(*left.shape, right.shape[1]) <= _THIN:
+            yield from (("thin", _bytes_in_memory(tensor)) for tensor in touched)
+        elif left.itemsize == 2 and not all(map(_is_aligned, (left, right, outputs[0]))):
+            yield "misaligned", products
 
     for tensor in outputs[:1]:
         if any(word in name for word in _TRANSCENDENTAL):
             yield "transcendental", tensor.numel()
         if any(word in name for word in _RANDOM) and "backward" not in name:
             yield "serial", tensor.numel()
-    if name.startswith(("copy_.", "_to_copy.", "clone.")) and not _is_by_rows(inputs[-1]):
-        yield "transposed", outputs[0].numel()
     if name.startswith("linalg_vector_norm") and args[2:3] == ([-2],):
         yield "serial", args[0].numel()
 
 
-def _is_by_rows(tensor: Tensor) -> bool:
-    """Return True if the neighbours in a row are neighbours in memory."""
-    return tensor.layout != torch.strided or tensor.dim() < 2 or tensor.shape[-1] == 1 or tensor.stride(-1) <= 1
+def _bytes_in_memory(tensor: Tensor) -> int:
+    """Return a tensor's bytes, without the repeats of an expanded one."""
+    if tensor.layout != torch.strided:
+        return tensor.nbytes
+    return tensor.itemsize * math.prod(size for size, stride in zip(tensor.shape, tensor.stride()) if stride)
+
+
+def _is_aligned(matrix: Tensor) -> bool:
+    """Return True if each row of a matrix, as it lies in memory, begins and ends where tensor cores want it."""
+    along = 1 if matrix.stride(1) == 1 else 0
+    edges = matrix.shape[along], matrix.stride(1 - along), matrix.storage_offset()
+    return all(each % _TENSOR_CORE == 0 for each in edges)
 
 
 def changed_in_place(operator: Any, args: Any, kwargs: Any) -> list[Tensor]:
@@ -94,6 +124,7 @@ def _products(operator: Any, args: Any, kwargs: Any, result: Any) -> int:
     name = operator.__name__
     is_backward = "backward" in name
     if operator.overloadpacket in flop_registry:
+        kwargs = {key: value for key, value in kwargs.items() if key != "out"}
         return int(flop_registry[operator.overloadpacket](*args, **kwargs, out_val=result))
     if name.startswith("addmm_."):
         _, left, right = args

@@ -6,10 +6,11 @@ from dataclasses import dataclass, replace
 import torch
 
 from ...display import MiB
+from ...model.config import Config
 from ...model.meta import shapes_of
 from ...runtime.backends import Backend
 from ...runtime.hardware.host import tunable_allocator
-from ...training.job import Job
+from ...training.job import Architecture, Job
 from .costs import Cost
 from .module_tracing import ModuleTracer
 from .text_tracing import trace_text
@@ -35,6 +36,7 @@ _XLA_COPIES = 0.5
 _HEAP_HOLES = 1 / 6
 _LEAST_HEAP_HOLES = 40 * MiB
 
+_COARSE_ACTIVATIONS = 2.5  # times those of a GPT-2 of the same width and depth
 _FLOAT_BYTES = 4
 
 
@@ -68,11 +70,19 @@ class Forecaster:
         trace, values = self._trace(job)
         cost = trace.cost(values)
         returns_freed = job.memory.keep_freed is False
+        if job.settings.compile and not job.backend.compiles:
+            cost = cost.compiled()
         return cost if returns_freed else cost._replace(fresh=0)
+
+    def is_coarse(self, job: Job) -> bool:
+        """Return True for a language model whose step cannot be traced."""
+        return job.architecture is not None and trace_text(job, job.architecture) is None
 
     def _trace(self, job: Job) -> tuple[Trace, Values]:
         if job.architecture:
-            return trace_text(job, job.architecture)
+            traced = trace_text(job, job.architecture) or trace_text(job, _as_a_gpt2(job.architecture))
+            assert traced, "GPT-2's step can be traced"
+            return traced
         assert self.module_tracer
         return self.module_tracer.trace(job)
 
@@ -80,12 +90,27 @@ class Forecaster:
         trace, values = self._trace(job)
         # How much a compiler saves by fusing is known for language models only.
         share = job.backend.activation_share if job.architecture else 1.0
-        in_the_trace = trace.parts_at_peak(values, {"activations": share, "loss": share})
+        is_coarse = self.is_coarse(job)
+        activations = share * _COARSE_ACTIVATIONS if is_coarse else share
+        in_the_trace = trace.parts_at_peak(values, {"activations": activations, "loss": share})
+        if is_coarse:
+            sizes = job.checkpoint_sizes()
+            in_the_trace |= {"weights": sizes.weights, "gradients": _trained_bytes(job), "optimizer": sizes.optimizer}
+        if job.architecture and job.leaves_tables_on_host:
+            in_the_trace["weights"] -= shapes_of(job.architecture.held).table_bytes
         if not job.backend.gradient_copies:
             return in_the_trace
         copies = job.backend.gradient_copies * _trained_bytes(job)
         in_the_update = in_the_trace | {"optimizer": in_the_trace["optimizer"] + copies, "activations": 0, "loss": 0}
         return max(in_the_trace, in_the_update, key=lambda parts: sum(parts.values()))
+
+
+def _as_a_gpt2(sizes: Architecture) -> Architecture:
+    """Return a GPT-2 of a model's width, depth and vocabulary, whose trace stands in for one that cannot be made."""
+    held = sizes.held
+    stand_in = Config(held.n_layer, held.n_embd, math.gcd(held.n_head, held.n_embd), sizes.width, held.vocab_size)
+    stand_in = replace(stand_in, dtype=held.dtype, quantize=held.quantize)
+    return Architecture(stand_in, stand_in, sizes.width)
 
 
 def _trained_bytes(job: Job) -> int:

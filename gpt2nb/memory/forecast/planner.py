@@ -21,7 +21,7 @@ from ...training.objectives import Loss
 from .forecast import Forecaster
 from .machines import named_machine
 from .naive import parse_naive
-from .plans import Plan
+from .plans import COARSE, Plan
 from .random_job import random_job, with_width
 from .search import candidates, first_within, with_allocator, with_settings
 from .timing import may_take_bf16
@@ -117,7 +117,8 @@ def _by_forecast(job: Job, stored_plan: Mapping[str, Any]) -> Iterator[Job]:
     plan = _first_plan(job, stored_plan)
     forecaster = plan.forecaster
     limit = max(plan.limit, plan.peak)
-    job = with_allocator(with_settings(job, precision=plan.job.settings.precision), keep_freed=False)
+    job = with_settings(job, precision=plan.job.settings.precision, compile=plan.job.settings.compile)
+    job = with_allocator(job, keep_freed=False)
     leanest = forecaster.peak(with_settings(job, **candidates(job)[-1]))
     while True:
         spare = limit - plan.parts["weights"] - plan.parts["runtime"]
@@ -139,6 +140,8 @@ def _first_plan(job: Job, stored_plan: Mapping[str, Any]) -> Plan:
     plan.require_fit()
     if not plan.fits:
         notice(f"{plan.verdict()} Training goes on as leanly as it can, but the system must swap. {plan.advice()}")
+    if forecaster.is_coarse(plan.job):
+        notice(COARSE)
     if plan.batch_norm_warning() and not job.given.micro_batch:
         notice(plan.batch_norm_warning())
     return plan
@@ -151,7 +154,8 @@ def _as_stored(job: Job, stored_plan: Mapping[str, Any]) -> Job:
     if may_take_bf16(job) and stored_plan.get("precision") in ("fp32", "bf16"):
         kept["precision"] = stored_plan["precision"]
     given = replace(job.given, **{name: value for name, value in kept.items() if getattr(job.given, name) is None})
-    return with_settings(replace(job, given=given), precision=given.precision or job.settings.precision)
+    precision = given.precision or job.settings.precision
+    return with_settings(replace(job, given=given), precision=precision, compile=bool(given.compile))
 
 
 def step_seconds(job: Job) -> float | None:

@@ -28,6 +28,10 @@ _SYSTEMS_SHARE = 0.2  # of a laptop's memory, which cannot be swapped out
 _FREE_DRIVE = 15 * 10**9
 _SAVES_TIME = -0.1  # a technique that saves no memory is listed if it changes a step's time by this share
 _WORTH_SUGGESTING = 1.25  # times as fast
+COARSE = (
+    "This model's step cannot be traced, so its forecast is coarse: the weights are exact, and the rest is scaled from "
+    "a GPT-2's. If memory runs out, the run falls back on leaner settings."
+)
 _SHORTLIST_PRICE = "That changes what is learned: at equal steps, distilgpt2's validation loss moved by up to 0.03."
 
 
@@ -241,6 +245,8 @@ class Plan(Shown):
     def caveats(self) -> list[str]:
         """List the reasons why the forecast may be off."""
         notes = [self.backend.forecast_caveat, self.batch_norm_warning()]
+        if self.forecaster.is_coarse(self.job):
+            notes.append(COARSE)
         tracer = self.forecaster.module_tracer
         if tracer and self.backend.runtime.kind != "cpu":
             notes.append("The step was traced with the CPU's operators, and this device's may keep other tensors.")
@@ -265,8 +271,11 @@ class Plan(Shown):
         change: Change = {"shortlist": True}
         if job.settings.trains_embeddings:
             change["freeze"] = "embeddings"
+        try:
+            after = self.changed(change).step_seconds
+        except Error:  # its output layer takes no shortlist
+            return ""
         before = self.step_seconds
-        after = self.changed(change).step_seconds
         if not before or not after or before < _WORTH_SUGGESTING * after:
             return ""
         return f"With {as_arguments(change)}, a step would take about {about(after)}. {_SHORTLIST_PRICE}"
@@ -324,5 +333,7 @@ def _how(job: Job) -> str:
         "shortlist" if settings.shortlist else "",
         f"loss in chunks of {settings.loss_chunk:,}" if has_chunks else "",
         f"{counted(settings.recompute, 'block')} recomputed" if settings.recompute else "",
+        f"{counted(settings.selective, 'block')} recomputed but for their products" if settings.selective else "",
+        "compiled" if settings.compile else "",
     ]
     return ", ".join(filter(None, words))

@@ -56,7 +56,8 @@ class RandomJob(TextJob):
     start: None = None
 
     def build(self, worker: Worker, checkpoint: Checkpoint | None) -> ModelInTraining:
-        objective = ready_to_train(worker, random_module(self.architecture.held), self.adaptation, self.objective)
+        module = self.made_for_the_device(random_module(self.architecture.held))
+        objective = ready_to_train(worker, module, self.adaptation, self.objective)
         return ModelInTraining(with_naive_options(objective, self.naive_options), files=lambda: nullcontext({}))
 
 

@@ -8,8 +8,10 @@ from contextlib import AbstractContextManager, ExitStack, contextmanager, nullco
 from typing import Any, NamedTuple
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 from torch._subclasses.fake_tensor import FakeTensorMode
+from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 
 from ...batching.batches import Examples
@@ -23,10 +25,11 @@ from .trace import Amount, MemoryEvent
 
 # The sections of a step. A forecast repeats each as often as the real step runs it.
 PASS = "pass"
-"""The forward and backward pass of a micro-batch, outside the blocks."""
-RECOMPUTED_BLOCK = "recomputed block"
-PLAIN_BLOCK = "plain block"
+"""The forward and backward pass of a micro-batch, outside the blocks. Those have sections of their own."""
 UPDATE = "update"
+
+# As a GPU reads fp16 and writes fp32, in one pass.
+_WIDENING: dict[Any, Any] = {torch.softmax: torch._softmax, torch.log_softmax: torch._log_softmax}
 
 
 @contextmanager
@@ -103,10 +106,31 @@ class StepRecorder(TorchDispatchMode):
         kwargs = kwargs or {}
         if func is torch.ops.prim.device.default:  # a fake tensor is only being asked where it is
             return func(*args)
+        if func is torch.ops.aten._local_scalar_dense.default and args[0].dtype == torch.bool:
+            return False  # to a question such as whether anything overflowed
         began = self._tracker.storages.clock.now()
         result = func(*args, **kwargs)
         self.operators.append(Operator(began, self.section, list(work_of(func, args, kwargs, result))))
         return result
+
+
+class AsOnAccelerator(TorchFunctionMode):
+    """Makes fake tensors on the CPU say that they are elsewhere, and gives them another device's operators."""
+
+    def __init__(self, is_cuda: bool, fuses_attention: bool = True) -> None:
+        super().__init__()
+        self._answers = {Tensor.is_cpu.__get__: False, Tensor.is_cuda.__get__: is_cuda}  # type: ignore[attr-defined]
+        self._fuses_attention = fuses_attention
+
+    def __torch_function__(self, func: Any, types: object, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = dict(kwargs or {})
+        if func in self._answers:
+            return self._answers[func]
+        if func in _WIDENING and kwargs.get("dtype") == torch.float32 and args[0].dtype == torch.float16:
+            return _WIDENING[func](*args, True)
+        if func is F.scaled_dot_product_attention and self._fuses_attention:
+            args = args[:4]  # without dropout, for which the CPU would write the attention matrix out
+        return func(*args, **kwargs)
 
 
 class FakeWorker(Worker):
@@ -119,9 +143,9 @@ class FakeWorker(Worker):
     def move(self, obj: Any) -> Any:
         return obj  # all is on the CPU already, and torch cannot move a module of fake tensors
 
-    def recomputed(self, block: nn.Module) -> Callable[..., Tensor]:
+    def recomputed(self, block: nn.Module, contexts: Callable[[], Any] | None = None) -> Callable[..., Tensor]:
         def call(*inputs: object) -> Tensor:
             with self._as_on_device:  # which a backward pass does not inherit
                 return block(*inputs)
 
-        return super().recomputed(call)  # type: ignore[arg-type]
+        return super().recomputed(call, contexts)  # type: ignore[arg-type]

@@ -1,21 +1,25 @@
-"""The search for settings that fit: one list of candidates, from the fastest to the leanest.
+"""The search for settings that fit, along ladders of candidates that go from the fastest to the leanest.
 
-The first that fits is the plan, and a later one is what a run falls back on if memory runs out anyway. Candidates
-differ only in settings that leave the result unchanged, unless the module has batch norm.
+The first that fits is the plan, and a later one is what a run falls back on if memory runs out anyway. A GPU has a
+ladder for each size of micro-batch, and the fastest of their firsts wins. Candidates differ only in settings that leave
+the result unchanged, unless the module has batch norm.
 """
 
 import math
 from bisect import bisect_left
 from dataclasses import replace
-from typing import NamedTuple
+from importlib.util import find_spec
+from itertools import groupby
+from typing import NamedTuple, TypeVar
 
 from ...runtime.backends import Backend
 from ...runtime.hardware.host import tunable_allocator
 from ...settings import Settings
 from ...training.job import Architecture, Job
 from .forecast import Forecaster
-from .timing import bf16_pays
+from .timing import bf16_pays, published_rates, rates_of
 
+T = TypeVar("T")
 Candidate = dict[str, int]
 """Values for the settings that a job leaves to the planner."""
 
@@ -44,10 +48,12 @@ _CPU_RUNGS = _Rungs(
     fast=[(1024, 512), (512, 512), (512, 256), (256, 256), (256, 128)],
     slow=[(128, 128), (128, 64), (64, 64), (1, 32)],
 )
-_ACCELERATOR_RUNGS = _Rungs(
+_TPU_RUNGS = _Rungs(
     fast=[(16384, 4096), (8192, 4096), (4096, 4096), (4096, 2048), (2048, 2048), (2048, 1024), (2048, 512)],
     slow=[(1024, 512), (1024, 256), (512, 256), (1, 128)],
 )
+_GPU_RUNGS = [*_TPU_RUNGS.fast, (1024, 1024), (1024, 512), (512, 512), (512, 256), (256, 256), (1, 128)]
+_SECONDS_TO_COMPILE = 90  # for each kind of block, on Colab's processor
 
 
 class Limits(NamedTuple):
@@ -70,45 +76,60 @@ def limits(given: Settings, backend: Backend) -> Limits:
 
 
 def candidates(job: Job) -> list[Candidate]:
-    """List what the planner may choose, the fastest first. Settings that the user gave stay as they are."""
+    """List what the planner may choose, with the fastest first and the leanest last."""
+    return [choice for ladder in _ladders(job) for choice in ladder]
+
+
+def _ladders(job: Job) -> list[list[Candidate]]:
+    """List the ladders of candidates. Settings that the user gave stay as they are."""
     if job.architecture:
         rows = job.backend.share(job.settings.batch_size)
-        choices = _text_candidates(job, job.architecture, rows)
+        ladders = _text_ladders(job, job.architecture, rows)
     else:
         rows = job.backend.share(min(job.settings.batch_size, len(job.training)))
-        choices = _module_candidates(job, rows)
+        ladders = [_module_candidates(job, rows)]
 
+    given = job.given
     fixed: Candidate = {}
-    if job.given.micro_batch or job.settings.step_in_backward or job.naive_options:
-        fixed["micro_batch"] = min(job.given.micro_batch or rows, rows)
-    if job.given.loss_chunk:
-        fixed["loss_chunk"] = job.given.loss_chunk
-    if job.architecture and job.given.recompute is not None:
-        fixed["recompute"] = min(job.given.recompute, job.architecture.config.n_layer)
-
-    found: list[Candidate] = []
-    for choice in choices:
-        if choice | fixed not in found[-1:]:
-            found.append(choice | fixed)
-    return found
+    if given.micro_batch or job.settings.step_in_backward or job.naive_options:
+        fixed["micro_batch"] = min(given.micro_batch or rows, rows)
+    if given.loss_chunk:
+        fixed["loss_chunk"] = given.loss_chunk
+    if job.architecture and (given.recompute, given.selective) != (None, None):
+        layers = job.architecture.config.n_layer
+        fixed["selective"] = min(given.selective or 0, layers)
+        if given.recompute is not None:
+            fixed["recompute"] = min(given.recompute, layers)
+    return _distinct([_distinct([choice | fixed for choice in ladder]) for ladder in ladders])
 
 
-def _text_candidates(job: Job, sizes: Architecture, rows: int) -> list[Candidate]:
+def _distinct(items: list[T]) -> list[T]:
+    return [item for item, _ in groupby(items)]
+
+
+def _text_ladders(job: Job, sizes: Architecture, rows: int) -> list[list[Candidate]]:
     """Shrink the micro-batch and the chunk while that is cheap, then recompute block by block, then shrink further."""
-    rungs = _CPU_RUNGS if job.backend.runtime.kind == "cpu" else _ACCELERATOR_RUNGS
+    kind = job.backend.runtime.kind
+    rungs = _CPU_RUNGS if kind == "cpu" else _TPU_RUNGS
     layers = sizes.config.n_layer
 
-    def candidate(tokens: int, chunk: int, recompute: int) -> Candidate:
-        return {"micro_batch": _even_split(rows, tokens // sizes.width), "loss_chunk": chunk, "recompute": recompute}
+    def candidate(tokens: int, chunk: int, recompute: int = 0, selective: int = 0) -> Candidate:
+        micro_batch = _even_split(rows, tokens // sizes.width)
+        return {"micro_batch": micro_batch, "loss_chunk": chunk, "recompute": recompute, "selective": selective}
 
     # Under LoRA a micro-batch adds to no large gradients, so on a CPU the largest gains little for its memory.
-    fast = rungs.fast[1:] if job.settings.lora and rungs is _CPU_RUNGS else rungs.fast
-    choices = [candidate(*rung, recompute=0) for rung in fast]
+    fast = rungs.fast[1:] if job.settings.lora and kind == "cpu" else rungs.fast
     if job.naive_options:  # the naive recipe saves nothing
-        return choices[:1]
+        return [[candidate(*fast[0])]]
+    if kind in ("cuda", "mps"):
+        levels = [(blocks, 0) for blocks in range(layers + 1)]
+        if job.settings.lora and not job.settings.compile:  # what is cheap is recomputed first, in every block
+            levels = [(0, blocks) for blocks in range(layers)] + [(whole, layers - whole) for whole, _ in levels]
+        return [[candidate(*rung, *level) for level in levels] for rung in _GPU_RUNGS]
+    choices = [candidate(*rung) for rung in fast]
     choices += [candidate(*rungs.fast[-1], recompute=blocks) for blocks in range(1, layers + 1)]
     choices += [candidate(*rung, recompute=layers) for rung in rungs.slow]
-    return choices
+    return [choices]
 
 
 def _module_candidates(job: Job, rows: int) -> list[Candidate]:
@@ -132,21 +153,49 @@ def with_settings(job: Job, **settings: object) -> Job:
 
 
 def first_within(job: Job, forecaster: Forecaster, target: int) -> Job:
-    """Return the job with the first candidate whose forecast is within `target` bytes, or else with the leanest."""
-    choices = candidates(job)
+    """Return the job with the fastest candidate whose forecast is within `target` bytes, or else with the leanest."""
 
     def fits(choice: Candidate) -> bool:
         return forecaster.peak(with_settings(job, **choice)) <= target
 
-    first = 0 if fits(choices[0]) else bisect_left(choices, True, lo=1, key=fits)
-    return with_settings(job, **choices[min(first, len(choices) - 1)])
+    ladders = _ladders(job)
+    firsts = []
+    for ladder in ladders:
+        first = 0 if fits(ladder[0]) else bisect_left(ladder, True, lo=1, key=fits)
+        firsts += [with_settings(job, **choice) for choice in ladder[first : first + 1]]
+        if first == 0:  # so smaller micro-batches have nothing to gain
+            break
+    if len(firsts) < 2:
+        return firsts[0] if firsts else with_settings(job, **ladders[-1][-1])
+    usual_card = published_rates("T4")
+    return min(firsts, key=lambda each: usual_card.seconds(forecaster.cost(each), each.settings.precision))
+
+
+def _compiled_if_that_pays(plain: Job, forecaster: Forecaster, target: int) -> Job:
+    """Return the job with `compile` on, if the run is long enough to repay the wait."""
+    backend = plain.backend
+    sizes = plain.architecture
+    has_compiler = backend.runtime.kind == "cuda" and (not backend.runtime.present or find_spec("triton"))
+    if plain.given.compile is not None or plain.naive_options or not has_compiler:
+        return plain
+    rates = rates_of(backend) if sizes and sizes.config.suits_any_length else None
+    if sizes is None or rates is None:
+        return plain
+    # Its memory is forecast as that of the plain step, since it may have to go on plainly.
+    compiled = first_within(with_settings(plain, compile=True), forecaster, target)
+    before, after = (rates.seconds(forecaster.cost(each), each.settings.precision) for each in (plain, compiled))
+    steps = plain.settings.steps or 60 * plain.settings.minutes / before
+    wait = _SECONDS_TO_COMPILE * len(set(sizes.config.block_kinds))
+    return compiled if steps * (before - after) > wait else plain
 
 
 def search(job: Job, forecaster: Forecaster) -> Job:
     """Return the job with the fastest settings that fit, or with the leanest if none do."""
     most, aim = limits(job.given, job.backend)
-    job = with_allocator(job, keep_freed=False)
+    job = with_allocator(with_settings(job, compile=bool(job.given.compile)), keep_freed=False)
     best = first_within(job, forecaster, aim)
+    if forecaster.peak(best) <= aim:
+        best = _compiled_if_that_pays(best, forecaster, aim)
     may_choose_precision = not job.given.precision and not job.naive_options
     if may_choose_precision and forecaster.peak(best) <= aim and bf16_pays(best):
         half = first_within(with_settings(job, precision="bf16"), forecaster, aim)

@@ -29,7 +29,7 @@ from ...runtime.worker import HALF_TYPES, Worker, own_random_state
 from ...training.job import Job
 from .costs import Cost
 
-_FORMAT = 3
+_FORMAT = 4
 _KEPT_SECONDS = 7 * 24 * 3600
 _PROBE_SECONDS = 0.15  # for each kind of work
 _LEAST_TRIES = 3
@@ -46,7 +46,8 @@ _BF16_LEAST_GAIN = 1.4
 # The shares of a published rate and bandwidth that training is taken to reach.
 _RATE_REACHED = 0.45
 _BANDWIDTH_REACHED = 0.7
-_GPU_LAUNCH_SECONDS = 5e-6
+_GPU_GAP_SECONDS = 5e-6  # on the device, between two kernels
+_GPU_LAUNCH_SECONDS = 12e-6  # on Colab's processor, which runs ahead of the device
 
 
 class _Published(NamedTuple):
@@ -73,16 +74,25 @@ class Rates(NamedTuple):
     """One operation of a matrix product, by precision."""
     others: Cost
     measured: bool
+    launch: float | None = None
+    """On a GPU, the host's time for each operator. None means a device that does one thing at a time."""
 
     def seconds(self, cost: Cost, precision: str) -> float:
         usual = self.product[precision]
-        # These two kinds are among the products, so their rates are what they take on top.
+        # These kinds are among the products, so their rates are what they take on top.
         rates = self.others._replace(
             products=usual,
             fp32_products=self.product["fp32"] - usual,
             attention=max(0.0, self.others.attention - usual),
+            misaligned=0 if self.launch is None else usual,
         )
-        return sum(amount * seconds for amount, seconds in zip(cost, rates))
+        seconds = Cost(*(amount * rate for amount, rate in zip(cost, rates)))
+        if self.launch is None:
+            return sum(seconds)
+        # A GPU reads a large product's operands while it computes, and the host launches while it works.
+        computing = seconds.products + seconds.fp32_products + seconds.misaligned
+        reading = (cost.operands - cost.thin) * rates.operands
+        return max(sum(seconds) - min(computing, reading), cost.operators * self.launch)
 
 
 def rates_of(backend: Backend) -> Rates | None:
@@ -129,8 +139,9 @@ def _stored(path: Path) -> Rates | None:
     """Read rates that were measured within the last week."""
     with suppress(OSError, *MALFORMED):
         if time.time() - path.stat().st_mtime < _KEPT_SECONDS:
-            product, others = json.loads(path.read_bytes())
-            return Rates({name: float(product[name]) for name in _PRECISIONS}, Cost(*map(float, others)), True)
+            product, others, launch = json.loads(path.read_bytes())
+            products = {name: float(product[name]) for name in _PRECISIONS}
+            return Rates(products, Cost(*map(float, others)), True, launch and float(launch))
     return None
 
 
@@ -143,7 +154,7 @@ def _measured(backend: Backend, path: Path) -> Rates | None:
         return None
     with suppress(OSError):
         path.parent.mkdir(parents=True, exist_ok=True)
-        replace_file(path, json_content([rates.product, rates.others]))
+        replace_file(path, json_content([rates.product, rates.others, rates.launch]))
     return rates
 
 
@@ -159,18 +170,23 @@ def _published(backend: Backend) -> Rates | None:
             transcendental=3e-9 / cores,
             serial=1e-8,
             operators=1e-5,
-            transposed=2e-9 / cores,
         )
         return Rates(dict.fromkeys(_PRECISIONS, product), others, measured=False)
 
     words = backend.runtime.name.replace("-", " ").split()
-    card = next((_PUBLISHED[word] for word in words if word in _PUBLISHED), None)
-    if card is None:
-        return None
+    card = next((word for word in words if word in _PUBLISHED), None)
+    return published_rates(card, backend.compiles) if card else None
+
+
+def published_rates(name: str, compiles: bool = False) -> Rates:
+    """Return the rates of a named card. One that `compiles` whole steps launches no single operators."""
+    card = _PUBLISHED[name]
     products = {name: 1 / (_RATE_REACHED * (card.fp32 if name == "fp32" else card.half)) for name in _PRECISIONS}
     byte = 1 / (_BANDWIDTH_REACHED * card.bandwidth)
-    others = Cost(operands=byte, moved=byte, operators=0 if backend.compiles else _GPU_LAUNCH_SECONDS)
-    return Rates(products, others, measured=False)
+    if compiles:
+        return Rates(products, Cost(operands=byte, moved=byte), measured=False)
+    others = Cost(operands=byte, moved=byte, operators=_GPU_GAP_SECONDS)
+    return Rates(products, others, measured=False, launch=_GPU_LAUNCH_SECONDS)
 
 
 @torch.no_grad()
@@ -194,13 +210,11 @@ def _measure(worker: Worker) -> Rates:
         operators=_OPERATOR_OVERHEAD * _seconds(lambda: few + few, device, repeats=100),
     )
     products = {name: _product_seconds(name, device) for name in _PRECISIONS}
-    if on_cpu:
-        columns = numbers.view(1024, -1).T
-        rows = torch.empty(columns.shape, dtype=torch.bfloat16)
-        transposed = _seconds(lambda: rows.copy_(columns), device) / len(numbers)
-        keep_freed_memory(False if own_allocator else None)
-        fresh_byte = _seconds(lambda: torch.ones(40 * MiB, dtype=torch.uint8), device) / (40 * MiB)
-        others = others._replace(fresh=max(0.0, fresh_byte - byte), attention=products["fp32"], transposed=transposed)
+    if not on_cpu:
+        return Rates(products, others._replace(operators=_GPU_GAP_SECONDS), measured=True, launch=others.operators)
+    keep_freed_memory(False if own_allocator else None)
+    fresh_byte = _seconds(lambda: torch.ones(40 * MiB, dtype=torch.uint8), device) / (40 * MiB)
+    others = others._replace(fresh=max(0.0, fresh_byte - byte), attention=products["fp32"])
     return Rates(products, others, measured=True)
 
 

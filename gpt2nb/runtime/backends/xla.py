@@ -18,6 +18,7 @@ from pathlib import Path
 import torch
 from torch import Tensor, nn
 
+from ...errors import Error
 from ..hardware.machine import Trouble
 from .base import Environment, Work, release_of
 from .threads import ThreadRandom, keep_lines_whole
@@ -186,12 +187,17 @@ class XlaWorker(TpuWorker):
         # A TPU multiplies fp32 in bf16 by default. The public setter would log a warning that it may change.
         torch_xla._XLAC._xla_set_mat_mul_precision("highest" if precision == "fp32" else "default")
 
-    def recomputed(self, block: nn.Module) -> Callable[..., Tensor]:
+    def recomputed(self, block: nn.Module, contexts: object = None) -> Callable[..., Tensor]:
         from torch_xla.utils.checkpoint import checkpoint
 
         def call(x: Tensor, *rest: object) -> Tensor:
             # This checkpoint is reentrant, so it reaches the block's weights only if an input needs a gradient.
             # From a bound method it finds those weights, to keep XLA from merging the two passes again.
+            if any(getattr(each, "carries_gradients", False) for each in rest):
+                raise Error(
+                    "This model's blocks share keys or have embeddings of their own, and torch-xla's recomputing would "
+                    "lose their gradients. Pass recompute=0, or use TorchTPU."
+                )
             if not x.requires_grad:
                 x.requires_grad_()
             return checkpoint(block.__call__, x, *rest)

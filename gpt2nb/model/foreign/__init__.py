@@ -1,0 +1,1 @@
+"""What it takes to read and run other programs' models: those of transformers, and the files of bitsandbytes."""
