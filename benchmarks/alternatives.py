@@ -15,6 +15,7 @@ import gpt2nb
 from gpt2nb.model.config import Config
 from gpt2nb.model.gpt2 import GPT2
 from gpt2nb.model.loss import chunked_loss
+from gpt2nb.model.output import Head
 from gpt2nb.runtime.hardware.host import keep_freed_memory
 
 
@@ -46,7 +47,7 @@ if __name__ == "__main__":
     chunks = torch.nn.LinearCrossEntropyOptions(batch_chunk_size=512)
     header("Case", "Speed", "First call", "Tensors")
     losses = {
-        "Our chunked loss": lambda: chunked_loss(x, weight, targets, 512, in_place=True),
+        "Our chunked loss": lambda: chunked_loss(x, Head(weight), targets, 512, in_place=True),
         "`F.linear_cross_entropy`, chunked": lambda: F.linear_cross_entropy(x, weight, targets, options=chunks),
         "Full logits": lambda: F.cross_entropy(F.linear(x, weight), targets),
     }

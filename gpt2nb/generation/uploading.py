@@ -62,6 +62,8 @@ def uploaded(
 ) -> Iterator[CausalModel]:
     """Yield a copy of `module` on `device`, which is about to write so many tokens."""
     twin = weight_cache.copy_on(module, device, _special_uploads(module, device, form))
+    if device.type != "mps":
+        twin.fuse_norms()
     if form.dtype is None:
         yield twin
         return

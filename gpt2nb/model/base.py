@@ -148,6 +148,9 @@ class CausalModel(nn.Module, ABC):
         """The layer that scores a reply from the hidden state of its last token, if there is one."""
         return None
 
+    def fuse_norms(self) -> None:  # noqa: B027 - GPT-2's are fused already
+        """Make each norm one kernel on a CUDA card."""
+
     def current_config(self) -> Config:
         return self.config
 
@@ -194,9 +197,9 @@ def next_token_loss(logits: Tensor, labels: Tensor) -> Tensor:
 
 def causal_attention(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, dropout: float, scale: float) -> Tensor:
     """Attend with torch's fused kernel. Without a `mask`, each token sees itself and those before it."""
-    # A lone query is the newest token, which sees all of the cache. `bool` is for an export, where a size is a symbol.
-    is_causal = mask is None and bool(q.shape[2] > 1)
-    return F.scaled_dot_product_attention(q, k, v, mask, dropout, is_causal=is_causal, scale=scale)
+    if mask is None and q.shape[2] > 1:  # a lone query is the newest token, which sees all of the cache
+        return F.scaled_dot_product_attention(q, k, v, None, dropout, is_causal=True, scale=scale)
+    return F.scaled_dot_product_attention(q, k, v, mask, dropout, scale=scale)
 
 
 def attention_weights(q: Tensor, k: Tensor, scale: float) -> Tensor:

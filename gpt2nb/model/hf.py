@@ -20,6 +20,7 @@ from .foreign.attention import Context
 from .foreign.blocks import Call, StandIn, WrappedLayer
 from .foreign.building import layers_of, require_transformers
 from .foreign.experts import restacked, routers_in
+from .foreign.norms import fuse_norms
 from .foreign.renaming import in_a_file
 from .foreign.survey import with_parts
 from .hf_config import AdaptedConfig, build_for_us
@@ -242,6 +243,9 @@ class Adapted(CausalModel):
             return after
 
         self.hidden_states(ids, blocks=[partial(watched, block) for block in self.blocks], see_weights=seen.append)
+
+    def fuse_norms(self) -> None:
+        fuse_norms(self.layers)
 
     def set_dropout(self, probability: float) -> None:
         super().set_dropout(probability)

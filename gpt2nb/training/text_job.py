@@ -144,7 +144,9 @@ class TextJob(Job):
         return self.made_for_the_device(module)
 
     def made_for_the_device(self, module: CausalModel) -> CausalModel:
-        """Hold what LoRA leaves frozen as the device uses it best, and return the module."""
+        """Hold the model as the device uses it best, and return it."""
+        if self.backend.runtime.kind == "cuda":
+            module.fuse_norms()
         if self.leaves_tables_on_host:
             leave_tables_on_host(module)
         if self.settings.lora and self.settings.precision == "fp16":

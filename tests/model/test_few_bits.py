@@ -12,7 +12,8 @@ import torch
 import gpt2nb
 from gpt2nb.display import GiB
 from gpt2nb.model import quantize, reading
-from gpt2nb.model.quantize import Matrix, frozen_product, nf4_levels
+from gpt2nb.model.products import frozen_product
+from gpt2nb.model.quantize import Matrix, nf4_levels
 from gpt2nb.tensorfile import TensorFile
 
 IDS = torch.arange(90, 120).view(2, 15)

@@ -1,5 +1,6 @@
 """Our model against transformers', through folders in both directions."""
 
+from gpt2nb.model.output import Head
 import copy
 import io
 import pickle
@@ -136,7 +137,7 @@ def test_chunked_loss_equals_the_plain_one(chunk):
     targets[::4] = -100
     plain, lean = (torch.randn(1500, 16, generator=torch.Generator().manual_seed(0)).requires_grad_() for _ in "ab")
     wanted = F.cross_entropy(plain[ids].tanh() @ plain.t(), targets, reduction="sum")
-    found = chunked_loss(lookup(lean, ids).tanh(), lean, targets, chunk, scale=3.0)
+    found = chunked_loss(lookup(lean, ids).tanh(), Head(lean), targets, chunk, scale=3.0)
     (3 * wanted + 3 * found).backward()
     torch.testing.assert_close((found, lean.grad), (wanted, plain.grad), atol=1e-4, rtol=1e-5)
 
@@ -151,7 +152,7 @@ def test_the_fp16_scale_saves_small_gradients():
         matrix = weight.clone().requires_grad_()
         hidden = start.clone().requires_grad_()
         with torch.autocast("cpu", torch.float16, enabled=half):
-            loss = chunked_loss(hidden, matrix, targets, 4, scale)
+            loss = chunked_loss(hidden, Head(matrix), targets, 4, scale)
         (loss * scale).backward()
         return matrix.grad[(start @ weight.t()).softmax(1).amax(0).index_fill(0, targets, 1) < 3e-8] / scale
 

@@ -11,6 +11,7 @@ import gpt2nb
 from gpt2nb.generation import cuda_graph
 from gpt2nb.generation.kv_cache import Feed, KVCache
 from gpt2nb.model.loss import chunked_loss
+from gpt2nb.model.output import Head
 from gpt2nb.runtime import weight_cache
 
 
@@ -28,7 +29,7 @@ def test_centred_padded_and_tiled_products_give_the_plain_loss_and_gradients(dty
     plain, lean = ([each.to(kind).requires_grad_() for each in inputs] for kind in (torch.float64, torch.float32))
     wanted = F.cross_entropy(plain[0] @ plain[1].t(), targets, reduction="sum")
     with torch.autocast("cpu", dtype, enabled=dtype != torch.float32):
-        found = chunked_loss(*lean, targets, 16, scale=1024.0)
+        found = chunked_loss(lean[0], Head(lean[1]), targets, 16, scale=1024.0)
     (wanted + found).backward()
     assert abs(found - wanted) / 40 < tolerance / 2
     for mine, theirs in zip(lean, plain):
@@ -40,7 +41,7 @@ def test_scaling_the_loss_scales_both_gradients(factor):
     *inputs, targets = far_from_zero(100)
     plain, lean = ([each.clone().requires_grad_() for each in inputs] for _ in "ab")
     (factor * F.cross_entropy(plain[0] @ plain[1].t(), targets, reduction="sum")).backward()
-    (factor * chunked_loss(*lean, targets, 16)).backward()
+    (factor * chunked_loss(lean[0], Head(lean[1]), targets, 16)).backward()
     torch.testing.assert_close([each.grad for each in lean], [each.grad for each in plain], atol=1e-3, rtol=1e-3)
 
 

@@ -1,5 +1,6 @@
 """`replay`, and what `evaluate` says was forgotten."""
 
+from gpt2nb.model.output import Head
 import re
 
 import families
@@ -68,7 +69,7 @@ def test_the_loss_of_soft_targets_is_the_plain_cross_entropy():
     hidden, weight = (torch.randn(rows, 8, generator=generator).requires_grad_() for rows in (10, 30))
     ids = torch.randint(30, (10, 4), generator=generator)
     shares = torch.rand(10, 4, generator=generator).softmax(1) * (torch.arange(10) > 2)[:, None]
-    ours = chunked_loss(hidden, weight, ids[:, 0], 3, soft=(ids, shares))
+    ours = chunked_loss(hidden, Head(weight), ids[:, 0], 3, soft=(ids, shares))
     plain = F.cross_entropy(hidden @ weight.T, torch.zeros(10, 30).scatter_add(1, ids, shares), reduction="sum")
     torch.testing.assert_close(ours, plain)
     torch.testing.assert_close(*(torch.autograd.grad(loss, [hidden, weight]) for loss in (ours, plain)))

@@ -19,8 +19,8 @@ _THIN = 128  # a side up to which a product takes longer to read than to compute
 _TENSOR_CORE = 8  # numbers, of which a row must have a multiple
 
 # As counted by benchmarks/t4.py.
-_MOVED_IF_COMPILED = 0.35
-_OPERATORS_IF_COMPILED = 0.7
+_MOVED_IF_COMPILED = 0.5
+_OPERATORS_IF_COMPILED = 0.75
 
 
 class Cost(NamedTuple):

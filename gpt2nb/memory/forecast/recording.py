@@ -114,6 +114,21 @@ class StepRecorder(TorchDispatchMode):
         return result
 
 
+class _FusedNorm(torch.autograd.Function):
+    """Has the tensors of CUDA's fused RMS norm, which torch writes out for a CPU. Its values mean nothing."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, weight: Tensor) -> Tensor:
+        ctx.save_for_backward(x, x.new_empty(x.shape[:-1], dtype=torch.float32))
+        return x * weight
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, Tensor | None]:
+        x, _ = ctx.saved_tensors
+        of_weight = gradient.flatten(0, -2).sum(0) if ctx.needs_input_grad[1] else None
+        return gradient * x, of_weight
+
+
 class AsOnAccelerator(TorchFunctionMode):
     """Makes fake tensors on the CPU say that they are elsewhere, and gives them another device's operators."""
 
@@ -128,6 +143,8 @@ class AsOnAccelerator(TorchFunctionMode):
             return self._answers[func]
         if func in _WIDENING and kwargs.get("dtype") == torch.float32 and args[0].dtype == torch.float16:
             return _WIDENING[func](*args, True)
+        if func is F.rms_norm and hasattr(torch.ops.aten, "_fused_rms_norm_backward"):
+            return _FusedNorm.apply(args[0], kwargs["weight"])
         if func is F.scaled_dot_product_attention and self._fuses_attention:
             args = args[:4]  # without dropout, for which the CPU would write the attention matrix out
         return func(*args, **kwargs)

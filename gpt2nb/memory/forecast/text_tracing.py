@@ -142,6 +142,8 @@ def _record(structure: _Structure) -> TextTrace | None:
     meta.config = replace(config, n_positions=max(config.n_positions, structure.tokens))  # or it would refuse the rows
     if isinstance(meta, Adapted):
         keep_only(meta.layers, kinds)
+    if structure.device == "cuda":
+        meta.fuse_norms()
     as_on_device: Any = nullcontext()
     if structure.device != "cpu":
         as_on_device = AsOnAccelerator(structure.device == "cuda", "attention" not in structure.naive_options)

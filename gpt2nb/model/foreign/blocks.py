@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from ..fusing import fused_block
-from ..products import guarded_from_overflow
+from ..products import guarded_from_overflow, narrowed
 from ..quantize import compute_dtype
 
 
@@ -47,7 +47,7 @@ class WrappedLayer(nn.Module):
     def __call__(self, x: Tensor, call: Call) -> Tensor:  # and not `forward`, since hooks are for the layer
         is_guarded = self._number in self._guarded and compute_dtype(x) == torch.float16
         with guarded_from_overflow(x) if is_guarded else nullcontext():
-            result = fused_block(self.layer, x.float() if is_guarded else x, *call.args, **call.kwargs)
+            result = fused_block(self.layer, x.float() if is_guarded else x, *call.args, **_narrow(call.kwargs, x))
         if isinstance(result, Tensor):
             return result
         call.others = tuple(result[1:])
@@ -63,6 +63,14 @@ class WrappedLayer(nn.Module):
         if not after.isfinite().all():
             self._guarded.discard(self._number)
         return after
+
+
+def _narrow(kwargs: dict[str, object], x: Tensor) -> dict[str, object]:
+    """Give a GPU the rotations in the products' type, as in a model of 16 bits. In fp32 they would widen every head."""
+    rotations = kwargs.get("position_embeddings")
+    if not x.is_cuda or not isinstance(rotations, tuple):
+        return kwargs
+    return kwargs | {"position_embeddings": tuple(map(narrowed, rotations))}
 
 
 class StandIn:
