@@ -10,8 +10,8 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
-from peft import LoraConfig, get_peft_model
 from peers import TUNED
+from peft import LoraConfig, get_peft_model
 from transformers import AutoConfig, AutoModelForCausalLM
 
 from gpt2nb.memory.forecast.random_job import RandomRows
@@ -26,7 +26,12 @@ NEW_TOKENS = 128
 
 
 def _qwen3(width: int, inner: int, layers: int, heads: int, tied: bool) -> dict[str, Any]:
-    sizes = {"hidden_size": width, "intermediate_size": inner, "num_hidden_layers": layers, "num_attention_heads": heads}
+    sizes = {
+        "hidden_size": width,
+        "intermediate_size": inner,
+        "num_hidden_layers": layers,
+        "num_attention_heads": heads,
+    }
     usual = {"vocab_size": 151936, "num_key_value_heads": 8, "head_dim": 128, "max_position_embeddings": 40960}
     return {"model_type": "qwen3", "dtype": "bfloat16", "tie_word_embeddings": tied} | usual | sizes
 

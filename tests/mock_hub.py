@@ -43,7 +43,7 @@ class _Handler(BaseHTTPRequestHandler):
         if hub.outages:
             return self.answer(hub.outages.pop(0))
         if refusal := hub.refusals.get(name) or hub.refusals.get(file):
-            return self.answer(refusal[0], headers={"X-Error-Code": refusal[1]})
+            return self.answer(refusal[0], headers=dict(zip(("X-Error-Code", "X-Error-Message"), refusal[1:])))
         if name not in hub.revisions:
             return self.answer(401, headers={"X-Error-Code": "RepoNotFound"})
         commit = hub.revisions[name].get(revision)

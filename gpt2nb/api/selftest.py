@@ -30,6 +30,7 @@ from ..runtime.worker import own_random_state
 from ..tensorfile import TensorFile
 from ..tokenizer import Tokenizer
 from .finetune import finetune
+from .gpu_trials import trials
 from .language_model import LanguageModel
 from .run import Run
 
@@ -70,7 +71,10 @@ class SelfTest(Shown):
 
 @stoppable()
 def selftest(device: str | None = None) -> SelfTest:
-    """Train a tiny model on the accelerator, through real workers, and compare it with the CPU. It takes a minute."""
+    """Train a tiny model on the accelerator, through real workers, and compare it with the CPU.
+
+    That takes a minute. A GPU takes a few more, to try and time each of its fast paths.
+    """
     began = time.monotonic()
     backend = choose_backend(device, None)
     checks = []
@@ -84,10 +88,24 @@ def selftest(device: str | None = None) -> SelfTest:
             try:
                 checks.append(Check(name, *check()))
             except (Error, RuntimeError) as error:
-                last_line = str(error).strip().splitlines()[-1]
-                checks.append(Check(name, False, _without_paths(last_line)))
+                checks.append(_failed(name, error))
+        if backend.runtime.kind == "cuda":
+            checks += _fast_paths(backend)
     title = f"{backend.workers} x {backend.label}" if backend.workers > 1 else backend.label
     return SelfTest(f"{title} ({backend.runtime.platform}, {backend.name})", checks, time.monotonic() - began)
+
+
+def _failed(name: str, error: Exception) -> Check:
+    last_line = str(error).strip().splitlines()[-1]
+    return Check(name, False, _without_paths(last_line))
+
+
+def _fast_paths(backend: Backend) -> list[Check]:
+    try:
+        found = trials(backend, backend.runtime.precision)
+    except (Error, RuntimeError) as error:
+        return [_failed("fast paths", error)]
+    return [Check(name, ok, _without_paths(text)) for name, (ok, text) in found.items()]
 
 
 def versions() -> str:

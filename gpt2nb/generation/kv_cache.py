@@ -153,7 +153,7 @@ class KVCache:
         slots = torch.arange(self._used, self._used + count).expand(len(rows), count)
         positions = (slots - self._padding).clamp(min=0)
         self._used += count
-        self.visible = self.room if self._fixed else self._used
+        self.visible = self.room if self._fixed and self._used > count else self._used
         inputs = [_padded([row.ids for row in rows], count), positions, slots]
         if rows[0].segments:
             inputs.append(_padded([row.segments for row in rows], count))

@@ -148,8 +148,8 @@ class CausalModel(nn.Module, ABC):
         """The layer that scores a reply from the hidden state of its last token, if there is one."""
         return None
 
-    def fuse_norms(self) -> None:  # noqa: B027 - GPT-2's are fused already
-        """Make each norm one kernel on a CUDA card."""
+    def fuse_norms(self) -> None:
+        """Make each norm one kernel on a CUDA card. GPT-2's are already."""
 
     def current_config(self) -> Config:
         return self.config
@@ -207,6 +207,13 @@ def attention_weights(q: Tensor, k: Tensor, scale: float) -> Tensor:
     scores = q @ k.transpose(2, 3) * scale
     later = torch.ones_like(scores[0, 0], dtype=torch.bool).triu(1)
     return scores.masked_fill(later, -torch.inf).softmax(-1)
+
+
+def as_scores(mask: Tensor, dtype: torch.dtype) -> Tensor:
+    """Return a mask as what it adds to the attention's scores: 0 where a key is seen, and -inf elsewhere."""
+    if mask.is_floating_point():
+        return mask
+    return torch.zeros_like(mask, dtype=dtype).masked_fill_(~mask, -torch.inf)
 
 
 def padding_mask(keep: Tensor, queries: Tensor) -> Tensor:

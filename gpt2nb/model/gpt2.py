@@ -13,8 +13,18 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from .base import CausalModel, LayerCache, Output, attention_weights, causal_attention, next_token_loss, padding_mask
+from .base import (
+    CausalModel,
+    LayerCache,
+    Output,
+    as_scores,
+    attention_weights,
+    causal_attention,
+    next_token_loss,
+    padding_mask,
+)
 from .config import Config
+from .quantize import compute_dtype
 
 INITIAL_STD = 0.02
 """The standard deviation of a new matrix in GPT-2."""
@@ -123,6 +133,8 @@ class Transformer(nn.Module):
         if segments is not None:
             x = x + embed(segments)
         x = self.dropout(x)
+        if mask is not None and mask.is_cuda:  # or each block would launch the kernels for this
+            mask = as_scores(mask, compute_dtype(x))
         for layer, block in enumerate(blocks or list(self.h)):
             x = block(x, mask, caches[layer] if caches else None)
         return self.ln_f(x)

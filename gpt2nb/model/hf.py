@@ -22,7 +22,7 @@ from .foreign.building import layers_of, require_transformers
 from .foreign.experts import restacked, routers_in
 from .foreign.norms import fuse_norms
 from .foreign.renaming import in_a_file
-from .foreign.survey import with_parts
+from .foreign.survey import handed_to_kernels, with_parts
 from .hf_config import AdaptedConfig, build_for_us
 from .output import Head
 from .quantize import compute_dtype
@@ -115,7 +115,8 @@ class Adapted(CausalModel):
     def exact_layers(self) -> set[nn.Module]:
         linear = (each for each in self.layers.modules() if isinstance(each, nn.Linear))
         thin: set[nn.Module] = {each for each in linear if min(each.weight.shape) < _THINNEST}
-        return thin | routers_in(self.layers) if self.config.has_experts else thin
+        routers = routers_in(self.layers) if self.config.has_experts else set()
+        return thin | routers | (handed_to_kernels(self.layers) if self.config.scans else set())
 
     @property
     def embeddings(self) -> Sequence[nn.Embedding | nn.Linear]:

@@ -33,7 +33,7 @@ class AdaptedConfig(Config):
 
     definition: str = "{}"
     """The text of its own `config.json` or, if it also sees images, of the part for text."""
-    text_part: str = ""
+    text_part: str | None = None
     """That part as it was published, if `definition` describes it as a model of another family."""
 
     @classmethod
@@ -54,7 +54,7 @@ class AdaptedConfig(Config):
                 vocab_size=theirs.vocab_size,
                 n_inner=(max(inner) if isinstance(inner, list) else inner) or None,
                 definition=definition,
-                text_part=_definition(own) if alone else "",
+                text_part=_definition(own) if alone else None,
                 **own_fields(stored, path),
                 **held_fields(stored),
             ).checked(path)

@@ -25,7 +25,7 @@ _PADDING = 3  # tokens
 _SLIDING_WINDOW = 4
 _VOCABULARY = 256
 _TOLERANCE = 1e-3  # of the largest logit
-_passes_over_padding: dict[tuple[str, str, bool], bool] = {}  # for each model that has been proved
+_passes_over_padding: dict[tuple[str, str | None, bool], bool] = {}  # for each model that has been proved
 
 
 class _GrowingCache:

@@ -85,6 +85,7 @@ def release() -> None:
     """Give back all the memory that generation has kept."""
     used_mps = any(torch.device("mps") in each.things for each in _kept.values())
     _kept.clear()
+    _uploaded.clear()
     if torch.cuda.is_initialized():
         torch.cuda.empty_cache()
     if used_mps:

@@ -157,6 +157,10 @@ class Job(ABC):
         return bool(self.architecture or self.given.memory)
 
     @property
+    def knows_its_length(self) -> bool:
+        return True
+
+    @property
     def leaves_tables_on_host(self) -> bool:
         """Whether embeddings that are only looked up stay off the device."""
         return bool(self.architecture and self.settings.lora) and self.backend.runtime.kind in ("cuda", "tpu")

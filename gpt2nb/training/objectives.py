@@ -13,7 +13,7 @@ from torch import Tensor, nn
 
 from ..batching.batches import Choices, Examples, TextBatch
 from ..errors import Error
-from ..model.base import CausalModel, LayerCache
+from ..model.base import CausalModel, LayerCache, as_scores
 from ..model.lora import NewRows, new_rows, write_new_rows
 from ..model.loss import chunked_loss, lookup
 from ..model.quantize import compute_dtype
@@ -207,7 +207,7 @@ def _branch_mask(choices: Choices, dtype: torch.dtype) -> Tensor:
     own = (choices.branches[:, :, None] == choices.branches[:, None, :]) & (place <= place[:, None])
     seen = own | (place < choices.forks[:, :, None])
     # As numbers, one mask serves all blocks. From booleans, attention would make and keep one in each.
-    return torch.zeros_like(seen, dtype=dtype).masked_fill_(~seen, -torch.inf)[:, None]
+    return as_scores(seen, dtype)[:, None]
 
 
 class UserLoss(Objective):

@@ -38,7 +38,7 @@ _BATCH_SIZES = (1, 2, 4, 8, 16, 32, 64, 128, 256)
 _CHUNKS = (32, 64, 128, 256, 512, 1024, 2048, 4096)
 _RANKS = (4, 8, 16, 64)
 _ORDER = ("model", "machine", "precision", "batch_size", "context", "optimizer", "micro_batch", "loss_chunk", "lora",
-          "quantize", "recompute", "step_in_backward")  # fmt: skip
+          "quantize", "recompute", "selective", "step_in_backward")  # fmt: skip
 _CURVE_SEGMENTS = 8
 _OFF = ""  # a menu's value for a setting that is left out
 
@@ -134,6 +134,8 @@ class PlannerPanel(Panel):
     def _plan(self, **changes: Any) -> Plan:
         """Plan for the controls as they stand, but for these changes."""
         values = {name: None if widget.value == _OFF else widget.value for name, widget in self.controls.items()}
+        if not (values.get("lora") and values.get("selective")):
+            values.pop("selective", None)
         if values.get("step_in_backward"):  # which cannot accumulate
             values["micro_batch"] = None
         settings = values | self._without_a_control | changes
@@ -168,7 +170,7 @@ class PlannerPanel(Panel):
         self.bars.value = bars(rows, self.plan.limit) + _small(" ".join(notes))
 
     def _limit_sliders(self) -> None:
-        """End the micro-batch's slider at a worker's share of the batch, and that of `recompute` at the last block."""
+        """End the micro-batch's slider at a worker's share of the batch, and those of recomputing at the last block."""
         job = self.plan.job
         share = job.backend.share(job.settings.batch_size)
         smaller = [rows for rows in _BATCH_SIZES if rows < share]
@@ -180,7 +182,9 @@ class PlannerPanel(Panel):
             slider.value = job.settings.micro_batch
             slider.disabled = job.settings.step_in_backward or share == 1
             if job.architecture:
-                self.controls["recompute"].max = job.architecture.config.n_layer
+                for name in ("recompute", "selective"):
+                    self.controls[name].max = job.architecture.config.n_layer
+                self.controls["selective"].disabled = not job.settings.lora
 
     @contextmanager
     def _quietly(self) -> Iterator[None]:
@@ -223,7 +227,8 @@ class PlannerPanel(Panel):
 
     def _set(self, values: Change) -> None:
         with self._quietly():
-            for name, value in values.items():
+            for name in filter(self.controls.__contains__, values):
+                value = values[name]
                 widget = self.controls[name]
                 with widget.hold_sync():
                     if isinstance(widget, ipywidgets.SelectionSlider) and value not in widget.options:
@@ -258,7 +263,7 @@ def _verdict(plan: Plan) -> str:
 def _controls(plan: Plan, machine: str | None, models: list[str], model: str) -> dict[str, ipywidgets.Widget]:
     """Make the controls. They start with what was asked for, and with no saving that was not."""
     job = plan.job
-    untuned: Change = {"micro_batch": job.settings.batch_size, "recompute": 0, "precision": None}
+    untuned: Change = {"micro_batch": job.settings.batch_size, "recompute": 0, "selective": 0, "precision": None}
     first = vars(job.given) | plan.settings | untuned | job.given.changed()
     machines = [("this machine", _OFF), *((_label(runtime), key) for key, runtime in MACHINES.items())]
     precisions = [("automatic", _OFF), *((name, name) for name in ("fp32", "bf16", "fp16"))]
@@ -284,6 +289,7 @@ def _controls(plan: Plan, machine: str | None, models: list[str], model: str) ->
             "lora": _menu("LoRA", [("off", _OFF), *((f"rank {rank}", rank) for rank in ranks)], first["lora"]),
             "quantize": _menu("quantise", bits, first["quantize"]),
             "recompute": control(ipywidgets.IntSlider, "recompute", max=sizes.config.n_layer, value=first["recompute"]),
+            "selective": control(ipywidgets.IntSlider, "selective", max=sizes.config.n_layer, value=first["selective"]),
         }
     else:  # a module is traced anew for each size, which is too slow to follow a slider while it is dragged
         controls["batch_size"].continuous_update = False

@@ -1,5 +1,6 @@
 """Frozen weights in 16 bits, int8 and NF4, against the plain computation in fp32."""
 
+import copy
 import json
 import pickle
 from pathlib import Path
@@ -8,6 +9,7 @@ import families
 import pytest
 import tiny
 import torch
+from safetensors.torch import load_file, save_file
 
 import gpt2nb
 from gpt2nb.display import GiB
@@ -18,10 +20,15 @@ from gpt2nb.tensorfile import TensorFile
 
 IDS = torch.arange(90, 120).view(2, 15)
 BITS = [None, "int8", "nf4"]
-QWEN3 = {  # the published sizes
+SIZES = {  # as published: Qwen3, Qwen3.5 and Gemma 4
     "4B": {"hidden_size": 2560, "intermediate_size": 9728, "num_hidden_layers": 36, "tie_word_embeddings": True},
     "8B": {"hidden_size": 4096, "intermediate_size": 12288, "num_hidden_layers": 36},
     "14B": {"hidden_size": 5120, "intermediate_size": 17408, "num_hidden_layers": 40, "num_attention_heads": 40},
+    "3.5-9B": {"model_type": "qwen3_5_text", "hidden_size": 4096, "intermediate_size": 12288, "num_hidden_layers": 32}
+    | {"num_attention_heads": 16, "num_key_value_heads": 4, "head_dim": 256, "vocab_size": 248320},
+    "E4B": {"model_type": "gemma4_text", "hidden_size": 2560, "intermediate_size": 10240, "num_hidden_layers": 42}
+    | {"num_attention_heads": 8, "num_key_value_heads": 2, "head_dim": 256, "vocab_size": 262144}
+    | {"num_kv_shared_layers": 18, "final_logit_softcapping": 30.0},
 }
 
 
@@ -35,11 +42,11 @@ def logits(model):
     return getattr(model, "module", model)(IDS).logits
 
 
-def qwen3(size):
+def config_alone(size):
     usual = {"model_type": "qwen3", "vocab_size": 151936, "num_attention_heads": 32, "num_key_value_heads": 8}
     usual |= {"head_dim": 128, "max_position_embeddings": 40960, "torch_dtype": "bfloat16"}
     Path(size).mkdir()
-    Path(size, "config.json").write_text(json.dumps(usual | QWEN3[size]), "utf-8")
+    Path(size, "config.json").write_text(json.dumps(usual | SIZES[size]), "utf-8")
     return size
 
 
@@ -100,16 +107,19 @@ def test_weights_in_fp32_are_not_rounded_because_the_config_says_bf16():
     assert tiny.finetune("claimed", start=path, lora=2, steps=1).losses == pytest.approx(exact.losses, abs=1e-6)
 
 
-def test_activations_beyond_fp16_neither_overflow_nor_learn_less():
+@pytest.mark.parametrize("learning", [{"lora": 2}, {"lora": 2, "quantize": "nf4", "recompute": 2}, {}], ids=str)
+def test_activations_beyond_fp16_neither_overflow_nor_learn_less(learning):
     model = gpt2nb.load(families.folder("llama"))
-    for name, weight in model.module.named_parameters():
+    for name, weight in model.module.layers[1].named_parameters():
         if name.endswith(("gate_proj.weight", "up_proj.weight")):
             weight.data *= 300
+    theirs = families.theirs(model.save("large"))
     with torch.autocast("cpu", torch.float16):
-        assert not logits(model).isfinite().all()
+        assert not logits(theirs).isfinite().all()
+        assert logits(model).isfinite().all() and model.module.guarded == {1}
     path = model.save("large", dtype="bf16")
-    full = tiny.finetune("full", start=path, lora=2)
-    half = tiny.finetune("half", start=path, lora=2, precision="fp16")
+    full = tiny.finetune("full", start=path, **learning)
+    half = tiny.finetune("half", start=path, **learning, precision="fp16")
     assert half.losses == pytest.approx(full.losses, abs=0.005) and half.losses != full.losses
     assert tiny.field(half, "grad_norm") == pytest.approx(tiny.field(full, "grad_norm"), rel=0.05)
 
@@ -159,8 +169,72 @@ def test_an_adapter_trained_in_nf4_names_the_exact_model_on_the_hub(hub, loaded)
     run = tiny.finetune(start=start, lora=2, quantize="nf4")
     adapter = run.save_adapter("adapter")
     assert not (adapter / "base").exists()
+    for bits in (None, "nf4"):
+        torch.testing.assert_close(logits(gpt2nb.load(adapter, quantize=bits)), logits(run.model))
+    assert not torch.allclose(logits(gpt2nb.load(adapter, quantize=False)), logits(run.model), atol=1e-3)
+
+
+def test_an_adapter_of_an_earlier_release_gets_the_rounding_that_it_was_trained_on(hub):
+    hub.commit("owl/qwen", published())
+    start = gpt2nb.LanguageModel(reading.load_module(Path("qwen3"), False, quantize.PLAIN_NF4), tiny.tokenizer())
+    start.provenance = gpt2nb.load("owl/qwen").provenance
+    run = tiny.finetune(start=start, lora=2)
+    adapter = run.save_adapter("adapter")
+    torch.testing.assert_close(logits(gpt2nb.load(adapter)), logits(run.model))
+    stored = json.loads((adapter / "gpt2nb.json").read_text("utf-8"))["gpt2nb"]
+    del stored["quantize"]
+    families.edit_json(adapter / "gpt2nb.json", gpt2nb=stored)
     torch.testing.assert_close(logits(gpt2nb.load(adapter, quantize="nf4")), logits(run.model))
-    assert not torch.allclose(logits(gpt2nb.load(adapter)), logits(run.model), atol=1e-3)
+    assert not gpt2nb.load(adapter).module.config.quantize
+
+
+def test_a_base_that_was_cast_to_fp16_is_stored_as_it_was_published():
+    weights = load_file(published("qwen2") / "model.safetensors")
+    for weight in weights.values():
+        weight.view(-1)[::7] *= 2**-20  # which fp16 cannot hold
+    save_file(weights, "qwen2/model.safetensors")
+    run = tiny.finetune(start="qwen2", lora=2, precision="fp16", steps=1)
+    stored = load_file(run.out / "base/model.safetensors")
+    matrices = [name for name in weights if weights[name].dim() == 2]
+    torch.testing.assert_close(*({name: each[name] for name in matrices} for each in (stored, weights)), atol=0, rtol=0)
+
+
+def test_small_columns_are_rounded_finely():
+    weight = torch.randn(64, 128, generator=torch.Generator().manual_seed(0))
+    weight[:, ::16] *= 0.1  # as are those that meet large activations
+    errors = [Matrix(weight).quantized(kind).widened(slice(None)) - weight for kind in ("nf4", quantize.PLAIN_NF4)]
+    assert errors[0][:, ::16].norm() < errors[1][:, ::16].norm() / 4 and errors[0].norm() < errors[1].norm()
+    held = Matrix(weight).quantized("nf4")
+    assert held.is_rounding_of(Matrix(weight)) and not held.is_rounding_of(Matrix(weight + 0.01))
+
+
+@pytest.mark.parametrize("double", [True, False])
+def test_a_repository_that_bitsandbytes_quantised_loads_as_it_rounded(double, hub):
+    bnb = pytest.importorskip("bitsandbytes")
+    from transformers import AutoModelForCausalLM, BitsAndBytesConfig
+
+    path = published("qwen2", hidden_size=96, intermediate_size=128)  # rows that are no whole number of blocks
+    how = {"bnb_4bit_quant_type": "nf4", "bnb_4bit_use_double_quant": double}
+    how = BitsAndBytesConfig(load_in_4bit=True, llm_int8_skip_modules=["lm_head", "model.layers.1.mlp"], **how)
+    theirs = AutoModelForCausalLM.from_pretrained(path, quantization_config=how, device_map="cpu")
+    plain = families.theirs(path)
+    for name, layer in theirs.named_modules():
+        if isinstance(layer, bnb.nn.Linear4bit):
+            state = copy.copy(layer.weight.quant_state)
+            state.dtype = torch.float32
+            plain.get_submodule(name).weight.data = bnb.functional.dequantize_4bit(layer.weight.data, state)
+    theirs.save_pretrained(path)
+    hub.commit("owl/4bit", path)
+
+    model = gpt2nb.load("owl/4bit")
+    torch.testing.assert_close(logits(model), logits(plain), atol=1e-3, rtol=0)
+    held = sum(each.nbytes for each in model.module.parameters())
+    assert gpt2nb.plan(path, lora=2).job.checkpoint_sizes().weights == pytest.approx(held, rel=0.15)
+    run = tiny.finetune(start="owl/4bit", lora=2, lr=0.01)
+    assert run.validation_losses[6] < run.validation_losses[0]
+    adapter = run.save_adapter("adapter")
+    assert not (adapter / "base").exists()
+    torch.testing.assert_close(logits(gpt2nb.load(adapter)), logits(run.model), atol=1e-4, rtol=0)
 
 
 def test_added_tokens_learn_in_a_16_bit_embedding_and_the_base_keeps_their_first_values():
@@ -198,17 +272,20 @@ def test_what_cannot_be_quantised_so_is_refused():
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("size", "bits"), [("4B", None), ("8B", "int8"), ("14B", "nf4")])
-def test_qwen3_fits_a_free_t4_by_its_config_alone(size, bits):
-    plan = gpt2nb.plan(qwen3(size), lora=16, context=2048, quantize=bits, machine="colab-t4")
-    assert plan.fits and plan.host < 11 * GiB
-    assert plan.download == pytest.approx(2e9 * float(size[:-1]), rel=0.06)
+@pytest.mark.parametrize(
+    ("name", "bits", "billions"),
+    [("4B", None, 4), ("8B", "int8", 8.2), ("14B", "nf4", 14.8), ("3.5-9B", "int8", 9), ("E4B", None, 7.5)],
+)
+def test_large_models_fit_a_free_t4_by_their_configs_alone(name, bits, billions):
+    plan = gpt2nb.plan(config_alone(name), lora=16, context=2048, quantize=bits, machine="colab-t4")
+    assert plan.has_margin and plan.peak < 0.92 * plan.limit and plan.host < 11 * GiB
+    assert plan.download == pytest.approx(2e9 * billions, rel=0.03) and not plan.forecaster.is_coarse(plan.job)
 
 
 @pytest.mark.slow
 def test_the_planner_suggests_quantising_with_its_cost_and_never_chooses_it():
     options = {"lora": 16, "context": 2048, "machine": "kaggle-t4x2"}
-    plan = gpt2nb.plan(qwen3("8B"), **options)
+    plan = gpt2nb.plan(config_alone("8B"), **options)
     assert not plan.fits and "quantize" not in plan.settings and plan.backend.workers == 2
     assert {"quantize": "int8"} in plan.alternatives and "perplexity" in plan.advice()
     panel = gpt2nb.widgets.planner("8B", **options)

@@ -103,8 +103,8 @@ def test_loading_runs_no_pickled_code(folder):
 
 
 def test_wrong_names_and_architectures(folder, hub):
-    (folder / "config.json").write_text('{"model_type": "mamba"}', "utf-8")
-    messages = {folder: "'mamba' model", "gpt2-meduim": "Did you mean 'gpt2-medium'", "./gone": "no folder", 3: "not 3"}
+    (folder / "config.json").write_text('{"model_type": "t5"}', "utf-8")
+    messages = {folder: "'t5' model", "gpt2-meduim": "Did you mean 'gpt2-medium'", "./gone": "no folder", 3: "not 3"}
     for name, message in messages.items():
         with pytest.raises(gpt2nb.Error, match=message):
             gpt2nb.load(name)

@@ -111,14 +111,19 @@ def test_a_resumed_run_keeps_the_revision_that_it_began_with(hub, lora):
 
 def test_each_refusal_has_its_own_message(hub):
     hub.refusals |= {"owl/gated": (403, "GatedRepo"), "owl/private": (401, "RepoNotFound")}
+    hub.refusals["owl/forbidden"] = 403, "", "This token may not read repositories."
+    awq = b'{"model_type": "llama", "quantization_config": {"quant_method": "awq"}}'
+    hub.commit("owl/awq", {"config.json": awq, "README.md": b"---\nbase_model:\n- owl/plain\n---\n# A card"})
     hub.commit("owl/no-weights", {"config.json": (tiny.model().save("whole") / "config.json").read_bytes()})
-    hub.commit("owl/large", {"config.json": b'{"model_type": "mamba"}', "model.safetensors": b"a long download"})
+    hub.commit("owl/large", {"config.json": b'{"model_type": "t5"}', "model.safetensors": b"a long download"})
     messages = {
         "owl/gated": "is gated. Accept its terms",
         "owl/private": "If the model is private, log in",
+        "owl/forbidden": 'refused .* says: "This token may not read repositories." Check your token',
+        "owl/awq": "that awq quantised.*plain model, 'owl/plain', with quantize=",
         "owl/missing": "neither a folder nor a model.*Check the name",
         "owl/no-weights": "has no (weights|tokenizer)",
-        "owl/large": "'mamba' model",
+        "owl/large": "'t5' model",
         "124M": "'gpt2'",
         "1558m": "'gpt2-xl'",
     }

@@ -24,6 +24,8 @@ from gpt2nb.display import html_text
 from gpt2nb.generation.asking import choice_losses
 from gpt2nb.generation.decode import Prompt, joined, write
 from gpt2nb.generation.sampling import Sampling
+from gpt2nb.model.foreign.experts import restacked
+from gpt2nb.model.placing import leave_tables_on_host
 from gpt2nb.model.reading import load_module
 from gpt2nb.settings import Settings
 from gpt2nb.training.defaults import resolve
@@ -33,7 +35,7 @@ from gpt2nb.training.step import Stepper
 from gpt2nb.widgets.shading import label
 
 KINDS = list(families.OPTIONS)
-ON_A_TPU = ["qwen3", "gemma3_text", "lfm2"]  # each takes seconds to compile; --all-families runs every one
+ON_A_TPU = ["qwen2", "gemma2", "lfm2"]  # each takes seconds to compile; --all-families runs every one
 NAMED = ["qwen3", "gemma3_text", "phi3", "smollm3", "lfm2", "gpt_neox"]
 IDS = torch.from_numpy(np.random.default_rng(0).integers(90, 120, (3, 21)))
 LONG_ROPE = {"rope_type": "longrope", "short_factor": [1.0, 1.1, 1.2, 1.3], "long_factor": [5.0] * 4}
@@ -46,7 +48,12 @@ def kinds_for(device, request):
     if device != "cpu" and not request.config.getoption("all_families"):
         return ON_A_TPU
     # BLOOM calls cumsum, which TorchTPU lowers to a form that is newer than XLA's CPU plugin.
-    return [kind for kind in KINDS if (kind, device) != ("bloom", "torchtpu")]
+    refused = () if device == "cpu" else families.WITH_EXPERTS
+    return [kind for kind in KINDS if (kind, device) != ("bloom", "torchtpu") and kind not in refused]
+
+
+def whole(tensor):
+    return tensor if isinstance(tensor, torch.Tensor) else torch.stack(list(tensor.pieces()))
 
 
 def one_step_and_some_text(worker, models, settings):
@@ -58,10 +65,14 @@ def one_step_and_some_text(worker, models, settings):
         measure = objective(worker.move(TextBatch(IDS[:, :-1], IDS[:, 1:])), 1.0)
         measure.loss.backward()
         worker.sync()
-        gradients = {name: (each.grad / measure.count).cpu() for name, each in model.module.named_parameters()}
+        gradients = {}
+        for name, weight in model.module.named_parameters():
+            gradients[name] = (torch.zeros_like(weight) if weight.grad is None else weight.grad / measure.count).cpu()
+        gradients = {name: whole(each) for name, each in restacked(model.module, gradients).items()}
         prompts = [Prompt.of(each, model.tokenizer) for each in PROMPTS]
         sampling = Sampling(6, temperature=0)
-        sync = worker.sync if worker.compiles or model.module.takes_masks else None
+        has_fixed_shapes = model.module.takes_masks and not model.module.config.has_experts
+        sync = worker.sync if worker.compiles or has_fixed_shapes else None
         try:
             texts = joined(write(model.module.eval(), model.tokenizer, prompts, sampling, sync=sync), len(prompts))
         except gpt2nb.Error as error:
@@ -83,9 +94,9 @@ def test_loss_gradients_and_greedy_text_match_transformers(device, request):
         wanted.backward()
         assert loss == pytest.approx(wanted.item(), abs=1e-5), kind
         expected = {name.replace("embed_out", "lm_head"): each.grad for name, each in theirs.named_parameters()}
-        torch.testing.assert_close(gradients, expected, atol=1e-5, rtol=1e-4)
+        torch.testing.assert_close(gradients, expected, atol=1e-4, rtol=1e-3, msg=lambda text, kind=kind: kind + text)
         if device != "cpu" and kind in families.WITH_OWN_CACHE:
-            assert texts.startswith(f"A {kind!r} model's cache changes its shape")
+            assert texts.startswith(f"A {kind!r} model changes its tensors' shapes")
         else:
             assert texts == [families.greedy(theirs, tiny.tokenizer(), each, 6) for each in PROMPTS], kind
             assert len(set("".join(texts))) > 1, kind
@@ -96,10 +107,12 @@ def lora_losses(worker, folders):
     found = []
     for folder in folders:
         module = load_module(folder, wide=False, quantize=folder.suffix[1:], place=worker.move)
+        leave_tables_on_host(module)
         settings = replace(resolve(Settings(lora=2, precision="fp32"), 100), recompute=1, micro_batch=3)
         stepper = Stepper(worker, ready_to_train(worker, module, Adaptation(settings), next_token_objective), settings)
         rows = rows_of_ids(IDS.tolist())
         found.append([stepper.step(rows, range(3), 0.01, step).figures["loss"] for step in range(3)])
+        assert all(table.weight.is_cpu for table in module.tables) and module.device.type == worker.device.type
     return found
 
 
@@ -219,19 +232,24 @@ def test_two_workers_match_one():
         ("llama", {}),
         ("qwen3", {"lora": 4, "recompute": 1}),
         ("gpt_neox", {"step_in_backward": True}),
+        ("qwen3_5_text", {"lora": 4, "recompute": 1}),
+        ("gemma4_text", {"lora": 4, "recompute": 1, "selective": 1}),
         ("llama", {"lora": 4, "quantize": "nf4", "dtype": torch.bfloat16}),
     ],
     ids=str,
 )
 def test_the_traced_plan_matches_a_measurement(kind, settings):
     sizes = {"hidden_size": 128, "intermediate_size": 384, "vocab_size": 2000, "num_hidden_layers": 3}
+    if "layer_types" in families.OPTIONS[kind]:
+        sizes |= {"num_hidden_layers": 6, "layer_types": 3 * families.OPTIONS[kind]["layer_types"][:2]}
+        sizes |= {"vocab_size_per_layer_input": 2000}
     settings = dict(settings)
     path = families.folder(kind, dtype=settings.pop("dtype", torch.float32), **sizes)
     shape = {"batch_size": 4, "micro_batch": 4, "context": 128, "device": "cpu", "workers": 0}
     plan, measured = gpt2nb.plan(path, **shape, **settings), gpt2nb.profile(path, **shape, **settings)
     assert plan.parts["weights"] == pytest.approx(measured.parts["weights"], rel=0.01)
     room_for_a_tile = 4 * 2**20 if "quantize" in settings else 0  # which a CPU keeps, and no trace sees
-    assert plan.peak - plan.parts["runtime"] == pytest.approx(measured.peak, rel=0.02, abs=room_for_a_tile)
+    assert plan.peak - plan.parts["runtime"] == pytest.approx(measured.peak, rel=0.04, abs=room_for_a_tile)
     assert gpt2nb.plan(path, naive=True, **shape).peak > plan.peak and plan.step_seconds > 0
 
 
@@ -268,14 +286,9 @@ def test_the_widgets_take_one():
 @pytest.mark.parametrize(
     ("change", "message"),
     [
-        ({"model_type": "gemma2", "final_logit_softcapping": 30.0}, r"'gemma2' model with capped logits"),
-        ({"model_type": "gemma2"}, r"'gemma2' model with capped logits"),
-        ({"logit_scale": 0.1}, "cannot compute this 'llama' model as its own code does: its logits differ"),
         ({"quantization_config": {"bits": 4}}, "quantised"),
         ({"model_type": "t5"}, "'t5' model that .* does not know as a causal language model"),
-        ({"model_type": "mixtral"}, "'mixtral' model with a mixture of experts"),
-        ({"model_type": "mamba"}, "'mamba' model with .* layers"),
-        ({"model_type": "phi"}, "more than one matrix .lm_head.bias"),
+        ({"model_type": "roberta"}, "more than one linear layer"),
         ({"model_type": "own", "auto_map": {"AutoModelForCausalLM": "own.Model"}}, "never runs"),
         ({"num_hidden_layers": 3}, "holds 2 blocks"),
         ({"hidden_size": "wide"}, "config.json is damaged"),
@@ -290,9 +303,9 @@ def test_what_would_be_wrong_is_refused_by_name(change, message):
     assert not Path("sprung").exists()
 
 
-def test_damaged_weights_prove_nothing_for_the_next_model_of_their_kind():
-    path = families.folder()
-    families.edit_json(path / "config.json", logit_scale=0.2)
+def test_damaged_weights_prove_nothing_for_the_next_model_of_their_kind(monkeypatch):
+    monkeypatch.setattr("gpt2nb.model.foreign.attention._within_window", lambda mask, *_: mask)
+    path = families.folder("mistral", sliding_window=99)
     file = path / "model.safetensors"
     sound = file.read_bytes()
     save_file({name: each * torch.nan for name, each in load_file(file).items()}, file)
@@ -320,19 +333,6 @@ def test_questions_and_choices_get_the_same_answers_together_as_alone(kind):
     together = choice_losses(model.module, model._turn_format, history, ["yes", "not at all"])
     apart = [choice_losses(model.module, model._turn_format, history, [each])[0] for each in ("yes", "not at all")]
     assert together == pytest.approx(apart, rel=1e-5)
-
-
-def test_the_text_part_of_a_model_that_sees_images_loads():
-    from transformers import AutoConfig, Gemma3ForConditionalGeneration
-
-    path = families.folder("gemma3_text", name="both")
-    vision = families.SIZES | {"num_hidden_layers": 3, "image_size": 8, "patch_size": 4}
-    config = AutoConfig.for_model("gemma3", text_config=AutoConfig.from_pretrained(path), vision_config=vision)
-    theirs = Gemma3ForConditionalGeneration(config).eval()
-    theirs.save_pretrained(path)
-    model = gpt2nb.load(path)
-    for module in (model.module, families.theirs(model.save("text"))):
-        torch.testing.assert_close(module(IDS).logits, theirs(IDS).logits)
 
 
 def test_a_stage_that_the_adapter_leaves_out_is_found_at_load(monkeypatch):

@@ -1,6 +1,5 @@
 """Our model against transformers', through folders in both directions."""
 
-from gpt2nb.model.output import Head
 import copy
 import io
 import pickle
@@ -16,6 +15,7 @@ from gpt2nb.model.config import PUBLISHED
 from gpt2nb.model.gpt2 import GPT2
 from gpt2nb.model.lora import add_lora, merge_lora
 from gpt2nb.model.loss import chunked_loss, lookup
+from gpt2nb.model.output import Head
 
 SENTENCE = "The ferry left at dawn, and señor Ruiz wasn't on it. 🤗"
 SIZES = {"n_layer": 2, "n_embd": 32, "n_head": 2, "n_positions": 64, "vocab_size": 257}

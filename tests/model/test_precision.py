@@ -127,6 +127,8 @@ def test_a_devices_copy_is_kept_until_the_weights_change_or_workers_start():
     first = uploaded()
     assert first.is_meta and uploaded() is first and not net.output_weight.is_meta
     net.transformer.h[1].mlp.c_fc.weight.data[3, 4] += 1e-6
+    assert uploaded() is first  # since only what has changed is uploaded
+    net.output_weight.data[3, 4] += 1e-6
     second = uploaded()
     assert second is not first and uploaded() is second
     net.output_weight.data[[0, 1]] = net.output_weight.data[[1, 0]]

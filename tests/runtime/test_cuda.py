@@ -2,6 +2,7 @@
 
 import subprocess
 
+import families
 import pytest
 import tiny
 import torch
@@ -92,6 +93,16 @@ def test_running_out_of_memory_leads_to_a_smaller_plan():
     with pytest.warns(gpt2nb.Notice, match="Memory ran out"):
         run = gpt2nb.train(torch.nn.Linear(2, 1), torch.randn(16, 2), loss, steps=2, batch_size=4, workers=1)
     assert run.settings["micro_batch"] <= 2 and len(run.losses) == 2
+
+
+@pytest.mark.parametrize("more", [{}, {"quantize": "nf4", "selective": 1}, {"compile": True}], ids=str)
+def test_lora_in_fp16_on_a_model_in_bf16_follows_the_cpu(more):
+    pytest.importorskip("transformers")
+    options = {"start": families.folder("qwen2", dtype=torch.bfloat16), "lora": 2, "prompt": "the"}
+    run = tiny.finetune("gpu", device="cuda", workers=1, precision="fp16", **options, **more)
+    plain = tiny.finetune("cpu", quantize=more.get("quantize"), **options)
+    torch.testing.assert_close(run.losses, plain.losses, rtol=0.01, atol=0)
+    assert run.model.perplexity("the owl waits") == pytest.approx(plain.model.perplexity("the owl waits"), rel=0.05)
 
 
 def test_the_selftest_passes():

@@ -26,6 +26,8 @@ TECHNIQUES = {
     "lora": {"recompute": 2, "loss_chunk": 40, "lora": 2},
     "step_in_backward": {"recompute": 1, "step_in_backward": True},
     "adafactor": {"optimizer": "adafactor"},
+    "int8": {"lora": 2, "quantize": "int8", "selective": 1},
+    "nf4": {"lora": 2, "quantize": "nf4"},
 }
 xla = pytest.mark.xla
 torchtpu = pytest.mark.torchtpu
@@ -49,10 +51,20 @@ def one_worker(device, tmp_path_factory):
         for name, technique in TECHNIQUES.items():
             tiny.finetune(folder / name, device=device, steps=4, **UNEVEN, **technique)
         tiny.finetune(folder / "bf16", device=device, steps=4, precision="bf16", recompute=1)
+        found["fallbacks"] = fallbacks(worker)
         return found
 
     (found,) = gpt2nb.launch(work, tiny.model(), workers=1, device=device)
     return found | {name: gpt2nb.open_run(folder / name) for name in [*TECHNIQUES, "bf16"]}
+
+
+def fallbacks(worker):
+    """Return the operators for which torch-xla has left the device. TorchTPU would raise an error."""
+    if worker.device.type != "xla":
+        return []
+    import torch_xla.debug.metrics as metrics
+
+    return [name for name in metrics.counter_names() if name.startswith("aten::")]
 
 
 def sample(worker, model):
@@ -155,6 +167,10 @@ def test_a_shortlist_and_frozen_embeddings_match_the_cpu_and_stop_compiling(devi
     run = tiny.finetune(device=device, workers=1, **options)
     assert len({compiled for kind, step, compiled, _ in counts() if kind == "step" and step > 2}) == 1, counts()
     tiny.assert_same_run(run, tiny.finetune(**options), options["start"])
+
+
+def test_no_technique_leaves_the_device(one_worker):
+    assert one_worker["fallbacks"] == []
 
 
 def test_bf16(one_worker):

@@ -66,6 +66,15 @@ def test_it_is_the_same_however_the_step_is_cut_up(how):
 
 def test_finetune_deflates_each_wide_matrix(monkeypatch):
     shapes = []
-    monkeypatch.setattr(optimizers, "deflate", lambda each: tiny.is_planning() or shapes.append(each.shape))
+    monkeypatch.setattr(
+        optimizers, "deflate", lambda *alike: tiny.is_planning() or shapes.extend(x.shape for x in alike)
+    )
     tiny.finetune(start=wide(), steps=1, optimizer="deflated")
     assert sorted(shapes) == sorted(each.shape for each in wide().module.parameters() if each.dim() == 2)
+
+
+def test_matrices_are_deflated_together_as_they_are_alone():
+    matrices = [torch.randn(20_000, columns, generator=torch.Generator().manual_seed(0)) for columns in (64, 100)]
+    alone = [deflated(each) for each in matrices]
+    deflate(*matrices)
+    torch.testing.assert_close(matrices, alone, atol=1e-4, rtol=0)

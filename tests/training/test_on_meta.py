@@ -22,7 +22,7 @@ from gpt2nb.batching.turn_format import TurnFormat
 from gpt2nb.generation import kv_cache
 from gpt2nb.generation.decode import Prompt, write
 from gpt2nb.generation.sampling import Sampling
-from gpt2nb.model import loss, quantize
+from gpt2nb.model import loss, products
 from gpt2nb.model.config import PUBLISHED
 from gpt2nb.runtime.worker import HALF_TYPES, Worker
 from gpt2nb.settings import Settings
@@ -30,6 +30,7 @@ from gpt2nb.training import objectives
 from gpt2nb.training.defaults import resolve
 from gpt2nb.training.job import Adaptation, ready_to_train
 from gpt2nb.training.objectives import next_token_objective
+from gpt2nb.training.optimizers import OPTIMIZERS
 from gpt2nb.training.step import Stepper
 
 aten = torch.ops.aten
@@ -40,6 +41,7 @@ class Watch(TorchDispatchMode):
     def __init__(self):
         super().__init__()
         self.kernels, self.reads, self.products = 0, 0, []
+        self.longest_sum = 0  # in batched products
 
     def __torch_dispatch__(self, func, types, args=(), kwargs=None):
         kwargs = kwargs or {}
@@ -60,6 +62,8 @@ class Watch(TorchDispatchMode):
         if func in (aten.mm.default, aten.addmm.default, aten.addmm_.default):
             assert args[-1].dtype == args[-2].dtype, func
             self.products.append((len(args[-2]), *args[-1].shape, args[-1].dtype))
+        if func is aten.bmm.default:
+            self.longest_sum = max(self.longest_sum, args[1].shape[1])
         return func(*args, **kwargs)
 
 
@@ -89,11 +93,11 @@ class MetaWorker(Worker):
     def autocast(self, precision):
         dtype = HALF_TYPES.get(precision, torch.float32)
         with pytest.MonkeyPatch.context() as patch, Autocast(dtype):
-            for module in (loss, quantize, objectives, kv_cache):
+            for module in (loss, products, objectives, kv_cache):
                 patch.setattr(module, "compute_dtype", lambda _: dtype)
             yield
 
-    def recomputed(self, block):
+    def recomputed(self, block, contexts=None):
         def call(*args):
             return torch.utils.checkpoint.checkpoint(
                 block, *args, use_reentrant=False, context_fn=lambda: (nullcontext(), self.autocast(self.precision))
@@ -169,3 +173,12 @@ def test_a_gpt2_step_is_few_operations_and_its_products_suit_every_gpu(precision
     assert watch.kernels <= 900 and watch.reads == 1
     assert max(inner for _, inner, _, _ in watch.products) <= 16384
     assert precision == "fp32" or all(size % 64 == 0 for *sizes, _ in watch.products for size in sizes)
+
+
+@pytest.mark.parametrize("optimizer", list(OPTIMIZERS))
+def test_no_optimizer_makes_a_long_sum_or_many_launches(optimizer):
+    stepper, rows = prepared(PUBLISHED["gpt2"], precision="fp32", batch_size=8, context=256, optimizer=optimizer)
+    with Watch() as watch:
+        stepper.step(rows, range(8), 1e-3, 0).wait()
+    assert max(watch.longest_sum, *(inner for _, inner, _, _ in watch.products)) <= 16384
+    assert optimizer == "adafactor" or watch.kernels <= 1400

@@ -1,6 +1,5 @@
 """`replay`, and what `evaluate` says was forgotten."""
 
-from gpt2nb.model.output import Head
 import re
 
 import families
@@ -15,6 +14,7 @@ from gpt2nb.batching.replay import OwnRows
 from gpt2nb.generation.kv_cache import KVCache
 from gpt2nb.generation.own_text import own_rows
 from gpt2nb.model.loss import chunked_loss
+from gpt2nb.model.output import Head
 from gpt2nb.runs.folder import RunFolder
 
 DIGITS = [" ".join(str(number * 7919 % 1000) for number in range(300))]

@@ -49,6 +49,8 @@ VALUES = {
     "micro_batch": 1,
     "loss_chunk": 7,
     "recompute": 1,
+    "selective": 1,
+    "compile": False,  # test_fusing.py turns it on
 }
 DATA = {"text": tiny.TEXT, "records": tiny.RECORDS, "dialogues": tiny.DIALOGUES}
 LENGTHS = ("steps", "epochs", "minutes")

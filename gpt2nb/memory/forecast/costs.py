@@ -13,14 +13,15 @@ from ..measure.tracker import tensors_in
 _TRANSCENDENTAL = ("gelu", "softmax", "tanh", "sigmoid", "silu", "exp", "erf", "elu", "log", "pool2d")
 _RANDOM = ("bernoulli", "dropout", "normal", "uniform", "rand")
 _LOOKUPS = ("embedding.", "index", "gather", "scatter")
+_OVERWRITING = ("copy_.", "zero_.", "fill_.", "_foreach_zero_.")  # which do not read their first argument
 _MATRIX_PRODUCTS = ("mm.", "addmm.", "addmm_.")
 
 _THIN = 128  # a side up to which a product takes longer to read than to compute
 _TENSOR_CORE = 8  # numbers, of which a row must have a multiple
 
-# As counted by benchmarks/t4.py.
-_MOVED_IF_COMPILED = 0.5
-_OPERATORS_IF_COMPILED = 0.75
+# The shares of the bytes and of the operators that compiling leaves, as counted by benchmarks/t4.py.
+_LEFT_UNDER_LORA = (0.45, 0.75)
+_LEFT_IF_ALL_LEARNS = (0.85, 0.85)  # since the update is not compiled
 
 
 class Cost(NamedTuple):
@@ -48,9 +49,10 @@ class Cost(NamedTuple):
     misaligned: float = 0
     """Those of `products` that are in 16 bits, with rows that do not suit a GPU's tensor cores."""
 
-    def compiled(self) -> "Cost":
+    def compiled(self, under_lora: bool) -> "Cost":
         """Return about what is left of a step's work once torch.compile has fused it."""
-        return self._replace(moved=_MOVED_IF_COMPILED * self.moved, operators=_OPERATORS_IF_COMPILED * self.operators)
+        moved, operators = _LEFT_UNDER_LORA if under_lora else _LEFT_IF_ALL_LEARNS
+        return self._replace(moved=moved * self.moved, operators=operators * self.operators)
 
 
 def work_of(operator: Any, args: Any, kwargs: Any, result: Any) -> Iterator[tuple[str, int]]:
@@ -60,8 +62,8 @@ def work_of(operator: Any, args: Any, kwargs: Any, result: Any) -> Iterator[tupl
         return
     yield "operators", 1
     inputs = tensors_in([*args, *(value for key, value in kwargs.items() if key != "out")])
-    if name.startswith("copy_."):  # which does not read what it overwrites
-        inputs = inputs[1:]
+    if name.startswith(_OVERWRITING):
+        inputs = tensors_in(args[1:])
     outputs = tensors_in([result])
     changed = changed_in_place(operator, args, kwargs)
     fresh = [] if changed else outputs

@@ -71,7 +71,7 @@ class Forecaster:
         cost = trace.cost(values)
         returns_freed = job.memory.keep_freed is False
         if job.settings.compile and not job.backend.compiles:
-            cost = cost.compiled()
+            cost = cost.compiled(bool(job.settings.lora))
         return cost if returns_freed else cost._replace(fresh=0)
 
     def is_coarse(self, job: Job) -> bool:

@@ -8,6 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
+from torch.utils.module_tracker import ModuleTracker
 
 from ...batching.batches import Examples, TextBatch
 from ...errors import Error
@@ -41,9 +42,12 @@ def attention_kernel(chosen: frozenset[str]) -> AbstractContextManager[object]:
 class _KeptCache:
     """Stores keys and values for a generation that never comes."""
 
+    def __init__(self) -> None:
+        self._present: list[Tensor] = []
+
     def extend(self, keys: Tensor, values: Tensor) -> tuple[Tensor, Tensor]:
-        if not hasattr(self, "present"):
-            self.present = torch.stack([keys.detach(), values.detach()])
+        if not ModuleTracker().is_bw:  # where a block is being recomputed
+            self._present.append(torch.stack([keys.detach(), values.detach()]))
         return keys, values
 
 

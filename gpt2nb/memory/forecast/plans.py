@@ -69,7 +69,11 @@ class Plan(Shown):
         """Keyword arguments for `finetune` or `train`: those given, and those chosen."""
         names = [name for name in ("batch_size", "context", "precision") if name not in self.job.refused]
         chosen = {name: getattr(self.job.settings, name) for name in names}
-        return self.job.given.changed() | chosen | self.job.planned
+        # Whether compiling pays is left to the run, which knows its length.
+        planned = {name: value for name, value in self.job.planned.items() if name != "compile"}
+        if not planned.get("selective"):
+            planned.pop("selective", None)
+        return self.job.given.changed() | chosen | planned
 
     # Memory
 

@@ -55,6 +55,10 @@ class RandomJob(TextJob):
     tokenizer: None = None  # type: ignore[assignment]
     start: None = None
 
+    @property
+    def knows_its_length(self) -> bool:
+        return bool(self.given.steps or self.given.minutes)  # since it has no data
+
     def build(self, worker: Worker, checkpoint: Checkpoint | None) -> ModelInTraining:
         module = self.made_for_the_device(random_module(self.architecture.held))
         objective = ready_to_train(worker, module, self.adaptation, self.objective)

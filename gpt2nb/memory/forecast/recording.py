@@ -58,8 +58,10 @@ class Operator(NamedTuple):
 class StepRecorder(TorchDispatchMode):
     """Notes every operator of a step, while a `Tracker` notes its tensors. Use it `on_fake_tensors`."""
 
-    def __init__(self, stepper: Stepper) -> None:
+    def __init__(self, stepper: Stepper, answers_no: bool = False) -> None:
+        """With `answers_no`, a question to a tensor, such as whether anything overflowed, is no error."""
         super().__init__()
+        self._answers_no = answers_no
         self.section = PASS
         self.operators: list[Operator] = []
         self.profile = Profile(type(stepper.objective.module).__name__)
@@ -106,8 +108,8 @@ class StepRecorder(TorchDispatchMode):
         kwargs = kwargs or {}
         if func is torch.ops.prim.device.default:  # a fake tensor is only being asked where it is
             return func(*args)
-        if func is torch.ops.aten._local_scalar_dense.default and args[0].dtype == torch.bool:
-            return False  # to a question such as whether anything overflowed
+        if self._answers_no and func is torch.ops.aten._local_scalar_dense.default and args[0].dtype == torch.bool:
+            return False
         began = self._tracker.storages.clock.now()
         result = func(*args, **kwargs)
         self.operators.append(Operator(began, self.section, list(work_of(func, args, kwargs, result))))

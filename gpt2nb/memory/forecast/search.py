@@ -77,10 +77,10 @@ def limits(given: Settings, backend: Backend) -> Limits:
 
 def candidates(job: Job) -> list[Candidate]:
     """List what the planner may choose, with the fastest first and the leanest last."""
-    return [choice for ladder in _ladders(job) for choice in ladder]
+    return [choice for ladder in ladders_of(job) for choice in ladder]
 
 
-def _ladders(job: Job) -> list[list[Candidate]]:
+def ladders_of(job: Job) -> list[list[Candidate]]:
     """List the ladders of candidates. Settings that the user gave stay as they are."""
     if job.architecture:
         rows = job.backend.share(job.settings.batch_size)
@@ -158,7 +158,7 @@ def first_within(job: Job, forecaster: Forecaster, target: int) -> Job:
     def fits(choice: Candidate) -> bool:
         return forecaster.peak(with_settings(job, **choice)) <= target
 
-    ladders = _ladders(job)
+    ladders = ladders_of(job)
     firsts = []
     for ladder in ladders:
         first = 0 if fits(ladder[0]) else bisect_left(ladder, True, lo=1, key=fits)
@@ -176,7 +176,7 @@ def _compiled_if_that_pays(plain: Job, forecaster: Forecaster, target: int) -> J
     backend = plain.backend
     sizes = plain.architecture
     has_compiler = backend.runtime.kind == "cuda" and (not backend.runtime.present or find_spec("triton"))
-    if plain.given.compile is not None or plain.naive_options or not has_compiler:
+    if plain.given.compile is not None or plain.naive_options or not has_compiler or not plain.knows_its_length:
         return plain
     rates = rates_of(backend) if sizes and sizes.config.suits_any_length else None
     if sizes is None or rates is None:

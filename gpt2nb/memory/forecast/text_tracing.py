@@ -154,7 +154,8 @@ def _record(structure: _Structure) -> TextTrace | None:
             objective.begin_step(examples, 0)
         module = objective.module
         blocks = _in_every_mode(module, kinds, structure.modes)
-        recorder = StepRecorder(Stepper(worker, with_naive_options(objective, structure.naive_options), settings))
+        stepper = Stepper(worker, with_naive_options(objective, structure.naive_options), settings)
+        recorder = StepRecorder(stepper, answers_no=True)
         for kind in kinds:
             objective.blocks[kind] = partial(_each_in_turn, recorder, worker, kind, blocks[kind])
         try:

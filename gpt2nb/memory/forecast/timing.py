@@ -98,14 +98,14 @@ class Rates(NamedTuple):
 def rates_of(backend: Backend) -> Rates | None:
     """Return a device's rates, or None if they are neither published nor quick to measure."""
     if not backend.runtime.present or backend.compiles:  # compiling would take longer than the estimate is worth
-        return _published(backend)
+        return published_rates_of(backend)
     if backend.joined:  # under torchrun only one rank plans, so it measures alone
         backend = replace(backend, workers=1)
     threads = torch.get_num_threads() if backend.inline else os.environ.get("OMP_NUM_THREADS")
     facts = [_FORMAT, platform.node(), torch.__version__, backend.label, backend.workers, threads]
     path = cache_folder() / "rates" / f"{hashlib.sha256(json.dumps(facts).encode()).hexdigest()[:16]}.json"
     if path not in _rates:
-        _rates[path] = _stored(path) or _measured(backend, path) or _published(backend)
+        _rates[path] = _stored(path) or _measured(backend, path) or published_rates_of(backend)
     return _rates[path]
 
 
@@ -158,7 +158,8 @@ def _measured(backend: Backend, path: Path) -> Rates | None:
     return rates
 
 
-def _published(backend: Backend) -> Rates | None:
+def published_rates_of(backend: Backend) -> Rates | None:
+    """Return the rates that follow from a device's name, or None if that is unknown."""
     if backend.runtime.kind == "cpu":
         cores = max(1, backend.runtime.host.cores // backend.workers)
         byte = 1 / _CORE.bandwidth

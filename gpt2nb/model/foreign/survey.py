@@ -1,10 +1,12 @@
 """Finding out what a family's model is made of, from a copy of it that has no weights."""
 
 import copy
+import dis
+import inspect
 import math
 from contextlib import suppress
 from dataclasses import dataclass
-from functools import lru_cache
+from functools import cache, lru_cache
 from typing import Any
 
 import torch
@@ -13,6 +15,7 @@ from torch import Tensor, nn
 from .building import layers_of, on_meta, their_config
 
 _ORDINARY_LAYERS = {"full_attention", "sliding_attention", None}
+_NO_VALUES = ("dtype", "device")
 _SMALL_LOGIT = 1e-6
 _HUGE_LOGIT = 1e9
 
@@ -88,6 +91,24 @@ def _build_of(block: nn.Module) -> tuple[object, ...]:
     shapes = [(name, each.shape) for name, each in block.named_parameters()]
     switches = [value for part in block.modules() for value in vars(part).values() if isinstance(value, bool)]
     return shapes, switches
+
+
+def handed_to_kernels(block: nn.Module) -> set[nn.Module]:
+    """Find the layers whose weights their owner's code takes for itself, so that a kernel could pass an adapter by."""
+    owners = [(owner, _weights_taken_by(type(owner))) for owner in block.modules()]
+    return {layer for owner, taken in owners for name, layer in owner.named_children() if name in taken}
+
+
+@cache
+def _weights_taken_by(kind: Any) -> set[str]:
+    """Return each `name` for which a method has `self.name.weight`, and wants more of it than its type or place."""
+    taken = set()
+    for name, method in vars(kind).items():
+        if inspect.isfunction(method) and "init" not in name:
+            words = [each.argval for each in dis.get_instructions(inspect.unwrap(method))]
+            triples = zip(words, words[1:], words[2:])
+            taken |= {first for first, second, third in triples if second == "weight" and third not in _NO_VALUES}
+    return taken
 
 
 class _BodyOutput:

@@ -16,7 +16,7 @@ def text_config(stored: dict[str, Any]) -> dict[str, Any]:
     """Return the part of a `config.json` that describes the language model."""
     if not isinstance(stored.get("text_config"), dict):
         return stored
-    return {key: stored[key] for key in stored if key == "tie_word_embeddings"} | stored["text_config"]
+    return stored["text_config"] | {key: stored[key] for key in stored if key == "tie_word_embeddings"}
 
 
 def as_text_alone(text: dict[str, Any]) -> dict[str, Any] | None:

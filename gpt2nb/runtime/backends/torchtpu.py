@@ -24,7 +24,6 @@ from .base import Environment, Work, release_of
 from .tpu import TpuBackend, TpuWorker
 
 _FIRST_TORCH = (2, 11)
-_LAST_TORCH = (2, 15)
 _PLUGIN = "xla-cpu-pjrt"  # XLA's CPU plugin, which takes libtpu's place where there is no TPU
 _PLUGIN_FILE = "xla_plugins/xla_cpu_pjrt/xla_cpu_pjrt.so"
 _ASK_FOR_LAUNCH_VARIABLES = (
@@ -37,11 +36,11 @@ class TorchTpuBackend(TpuBackend):
     name = "torchtpu"
     title = "TorchTPU"
     device_type = "tpu"
-    noise = ("<TorchTpu/",)
+    noise = ("<TorchTpu/", "//TorchTpu/")  # as its versions 0.2 and 0.3 begin a warning
 
     @classmethod
     def suits_torch(cls) -> bool:
-        return _FIRST_TORCH <= (release_of("torch") or ()) <= _LAST_TORCH
+        return (release_of("torch") or ()) >= _FIRST_TORCH
 
     @classmethod
     def trouble(cls, kind: str) -> Trouble | None:
@@ -95,7 +94,7 @@ class TorchTpuBackend(TpuBackend):
         return json.loads(done.stdout.splitlines()[-1]) | meeting | sizes
 
     def run(self, index: int, folder: Path | None, work: Work) -> None:
-        warnings.filterwarnings("ignore", "<TorchTpu/")  # it calls most of its own interface experimental
+        warnings.filterwarnings("ignore", "(<|//)TorchTpu/")  # it calls most of its own interface experimental
         # Under autocast it reads `.grad` of what is no leaf, and the warning names whoever called the operator.
         warnings.filterwarnings("ignore", "The .grad attribute of a Tensor", module="gpt2nb|torch|transformers")
         with redirect_stdout(io.StringIO()), redirect_stderr(io.StringIO()):

@@ -85,9 +85,10 @@ def test_one_trace_serves_every_size_and_depth(monkeypatch):
 @pytest.mark.parametrize("machine", ["binder", "colab-t4"])
 def test_no_candidate_takes_more_memory_than_the_one_before(machine):
     forecast = gpt2nb.plan("gpt2", machine=machine, batch_size=64, context=256)
-    jobs = [search.with_settings(forecast.job, **each) for each in search.candidates(forecast.job)]
-    peaks = [forecast.forecaster.peak(job) for job in jobs]
-    assert peaks == sorted(peaks, reverse=True) and jobs[-1].planned["micro_batch"] == 1
+    for ladder in search.ladders_of(forecast.job):
+        peaks = [forecast.forecaster.peak(search.with_settings(forecast.job, **each)) for each in ladder]
+        assert peaks == sorted(peaks, reverse=True)
+    assert ladder[-1]["micro_batch"] == 1
 
 
 def test_a_gpu_keeps_dropouts_masks_but_no_attention_matrix():

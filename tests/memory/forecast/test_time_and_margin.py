@@ -139,7 +139,6 @@ def test_what_16_bits_make_no_faster_is_priced_apart():
 
     plain = cost(optimizer="adamw")
     assert 0 < plain.attention < plain.products and not plain.fp32_products
-    assert cost(lora=4).transposed > plain.transposed
     exact = cost(precision="fp32")
     assert exact.fp32_products == exact.products and not exact.attention
     rates = timing.Rates({"fp32": 8.0, "bf16": 1.0}, Cost(attention=8.0), measured=True)
