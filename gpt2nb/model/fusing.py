@@ -135,7 +135,9 @@ def fused(function: Function, *arguments: Any, kind: Hashable = None) -> Any:
     """Call a function of tensors that needs no gradient, compiled if a `Fuser` is active. Each `kind` is proved."""
     if not _active or torch.compiler.is_compiling():
         return function(*arguments)
-    return _active[-1].call(function, _on_copies, kind, arguments)
+    # The same program then serves both passes, within a compiled block or not.
+    with torch._C._AutoDispatchBelowADInplaceOrView():
+        return _active[-1].call(function, _on_copies, kind, tree_map_only(nn.Parameter, Tensor.detach, arguments))
 
 
 def _on_copies(function: Function, arguments: tuple[Any, ...]) -> list[list[Tensor]]:
