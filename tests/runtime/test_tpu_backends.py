@@ -48,6 +48,7 @@ def one_worker(device, tmp_path_factory):
         with gpt2nb.track() as measured:
             (worker.move(torch.ones(1024)) * 2).sum().item()
         found["tracked"] = measured
+        fallbacks(worker)  # such as that `item`
         for name, technique in TECHNIQUES.items():
             tiny.finetune(folder / name, device=device, steps=4, **UNEVEN, **technique)
         tiny.finetune(folder / "bf16", device=device, steps=4, precision="bf16", recompute=1)
@@ -59,12 +60,14 @@ def one_worker(device, tmp_path_factory):
 
 
 def fallbacks(worker):
-    """Return the operators for which torch-xla has left the device. TorchTPU would raise an error."""
+    """Return the operators for which torch-xla has left the device since the last call. TorchTPU would raise an error."""
     if worker.device.type != "xla":
         return []
     import torch_xla.debug.metrics as metrics
 
-    return [name for name in metrics.counter_names() if name.startswith("aten::")]
+    found = [name for name in metrics.counter_names() if name.startswith("aten::") and metrics.counter_value(name)]
+    metrics.clear_counters()
+    return found
 
 
 def sample(worker, model):

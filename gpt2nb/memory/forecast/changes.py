@@ -19,7 +19,7 @@ _SMALL_CHUNK = 128
 _SHORTEST_CONTEXT = 64
 QUANTIZING_COSTS = {
     "int8": "int8 raised SmolLM2-135M's perplexity by under 1%.",
-    "nf4": "NF4 raised SmolLM2-135M's perplexity by about a seventh, before tuning.",
+    "nf4": "NF4 raised SmolLM2-135M's perplexity by about a tenth, before tuning.",
 }
 """As measured in docs/large-models.md."""
 
