@@ -60,7 +60,7 @@ def one_worker(device, tmp_path_factory):
 
 
 def fallbacks(worker):
-    """Return the operators for which torch-xla has left the device since the last call. TorchTPU would raise an error."""
+    """Return the operators for which torch-xla has left the device since the last call. TorchTPU raises an error."""
     if worker.device.type != "xla":
         return []
     import torch_xla.debug.metrics as metrics
