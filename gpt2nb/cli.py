@@ -3,7 +3,6 @@
 import argparse
 import ast
 import io
-import os
 import shutil
 import subprocess
 import sys
@@ -123,7 +122,7 @@ def finetune(file: str, model: str, **settings: Any) -> None:
 
 
 def _read(file: str, settings: dict[str, Any]) -> tuple[object, object]:
-    """Take the reading options out of `settings`. Return the data and the validation data, both read with them."""
+    """Take the reading options out of `settings`. Return the data as read with them, and the validation data."""
     from .data.dialogues import holds_dialogues
     from .data.loading import with_own_validation
 
@@ -149,10 +148,7 @@ def _read(file: str, settings: dict[str, Any]) -> tuple[object, object]:
     source: object = file
     if validation is None:
         source, validation = with_own_validation(file)
-    data = reader(source, **options)
-    if isinstance(validation, str | os.PathLike):
-        validation = reader(validation, **options)
-    return data, validation
+    return reader(source, **options), validation
 
 
 def _say_where(run: "gpt2nb.Run") -> None:

@@ -11,6 +11,8 @@ KiB = 2**10
 MiB = 2**20
 GiB = 2**30
 
+_MOST_DIGITS = 6
+
 # Styles of a table's cells
 PROSE = "white-space:pre-wrap;overflow-wrap:anywhere"
 FIGURE = "text-align:right;white-space:nowrap"
@@ -39,6 +41,14 @@ def duration(seconds: float) -> str:
 def counted(count: int, noun: str) -> str:
     """Write a number with its noun, such as "1 row" or "1,200 rows"."""
     return f"{count:,} {noun}{'' if count == 1 else 's'}"
+
+
+def percent(share: float) -> str:
+    """Write a share as a percentage, with as many digits as keep it from looking like all or none."""
+    digits = 0
+    while 0 < share < 1 and round(100 * share, digits) in (0, 100) and digits < _MOST_DIGITS:
+        digits += 1
+    return f"{share:.{digits}%}"
 
 
 def shortened(text: str, most: int = 60) -> str:

@@ -37,7 +37,7 @@ DTYPES = {
 }
 _MOST_MAPPED = 16 * MiB
 _LEAST_MAPPED = MiB
-_WRITTEN_AT_ONCE = 64 * MiB
+_WRITTEN_AT_ONCE = 8 * MiB
 _ALIGNMENT = 8  # bytes
 
 
@@ -70,12 +70,28 @@ def tensor_content(tensors: Mapping[str, torch.Tensor | Deferred], dtype: torch.
     encoded = json.dumps(header, separators=(",", ":")).encode()
     encoded += b" " * (-len(encoded) % _ALIGNMENT)
     yield len(encoded).to_bytes(8, "little") + encoded
+    generator = torch.Generator().manual_seed(0)  # the same weights always give the same bytes
     for name in names:
         tensor = tensors[name]
         for piece in tensor.pieces() if isinstance(tensor, Deferred) else [tensor]:
             numbers = piece.detach().cpu().reshape(-1)
             for part in numbers.split(_WRITTEN_AT_ONCE // dtypes[name].itemsize):
-                yield _bytes_of(part.to(dtypes[name]))
+                yield _bytes_of(_rounded(part, dtypes[name], generator))
+
+
+def _rounded(numbers: torch.Tensor, dtype: torch.dtype, generator: torch.Generator) -> torch.Tensor:
+    """Convert to `dtype`. In 16 bits, a number goes to either neighbour by chance, so that on average it stays.
+
+    A model that was published in 16 bits lies on their grid, and a short run moves most weights by less than half a
+    step. Rounding to the nearest would put them all back.
+    """
+    nearest = numbers.to(dtype)
+    if dtype.itemsize >= numbers.itemsize or dtype not in (torch.bfloat16, torch.float16):
+        return nearest
+    error = numbers - nearest
+    other = torch.nextafter(nearest, torch.full_like(nearest, math.inf).copysign(error).to(dtype))
+    chance_of_other = error / (other.float() - nearest)
+    return torch.where(torch.rand(len(numbers), generator=generator) < chance_of_other, other, nearest)
 
 
 class TensorFile(Mapping[str, torch.Tensor]):

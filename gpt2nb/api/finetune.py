@@ -17,6 +17,7 @@ from ..model.config import Config
 from ..model.hub import local_folder
 from ..runs.description import FULL_RATE, Description, RunInput
 from ..runs.folder import RunFolder
+from ..runs.held_out import Stage
 from ..runtime.hardware.choice import choose_backend
 from ..settings import DIALOGUE, Resolved, Settings
 from ..training.defaults import for_these_rows, for_this_model, steps_an_epoch
@@ -70,7 +71,9 @@ def finetune(
     wanted = replace(wanted, context=prepared.context)
     if wanted.prompt is True:
         wanted = replace(wanted, prompt=prepared.prompt)
-    resolved = for_these_rows(wanted, source.config, backend, len(prepared.training))
+    resolved = for_these_rows(
+        wanted, replace(source.config, labels=prepared.config.labels), backend, len(prepared.training)
+    )
     rate = _rate_rule(given, resolved, source, prepared, stored)
     if rate and (stored is None or given.has_length):
         resolved = replace(resolved, lr=rate.peak(resolved.steps))
@@ -95,7 +98,7 @@ def finetune(
     chosen = prepared.record() | ({FULL_RATE: repr(rate.full)} if rate else {})
     description = Description.of(identity, given, job.settings, chosen).continuing(stored, folder.path)
     first_row = preview(data, job.training, job.tokenizer)
-    inputs = _inputs(model, data, prepared, job.settings)
+    inputs = _inputs(model, data, prepared, job.settings, source.stages)
     sample_replay = partial(rows_to_replay, job) if job.settings.replay else None
     return Trainer(job, folder, description, on_event, progress, inputs, first_row, sample_replay).run()
 
@@ -117,14 +120,16 @@ def _rate_rule(
     return RateRule(full, epoch, prepared.prose_tokens, limits)
 
 
-def _inputs(model: Name | LanguageModel | Run, data: Data, prepared: Prepared, settings: Resolved) -> Inputs:
+def _inputs(
+    model: Name | LanguageModel | Run, data: Data, prepared: Prepared, settings: Resolved, earlier: tuple[Stage, ...]
+) -> Inputs:
     """Gather what `run.evaluate` will need: the held-out data, and the starting model or its folder."""
     if isinstance(model, LanguageModel):
-        return Inputs(data, prepared.to_evaluate, None if settings.lora else model)
+        return Inputs(data, prepared.to_evaluate, None if settings.lora else model, earlier)
     path = model.out if isinstance(model, Run) else Path(model).expanduser()
     start = str(path.resolve()) if path.is_dir() else ""
     in_memory = model.model if isinstance(model, Run) and not settings.lora else None
-    return Inputs(data, replace(prepared.to_evaluate, start=start), in_memory)
+    return Inputs(data, replace(prepared.to_evaluate, start=start), in_memory, earlier)
 
 
 def _refuse_swapped_arguments(model: object) -> None:

@@ -1,8 +1,6 @@
 """`LanguageModel`: a model with its tokenizer, as `load` and a run give it."""
 
-import math
 from collections.abc import Iterator, Sequence
-from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -11,29 +9,32 @@ import numpy as np
 import torch
 
 from ..batching.tokens import encode_long, tokenize
-from ..batching.turn_format import ChatHistory, TurnFormat
+from ..batching.turn_format import ChatHistory
 from ..data.corpus import read
 from ..data.loading import Data, is_a_path
-from ..display import Card, Shown, counted, size
+from ..display import Card, Shown, counted, shortened, size
 from ..errors import STOPPED_SAVING, Error, notice, stoppable
 from ..files import Name
 from ..generation import asking, inside, scoring
-from ..generation.chat import Conversation, answer, sentences
-from ..generation.decode import ROWS_AT_ONCE, Prompt, joined, require_feasible, write
+from ..generation.asker import Asker, report_unfinished, sentences
+from ..generation.chat import Conversation, answer
+from ..generation.decode import Prompt, joined, require_feasible, write
 from ..generation.device import last_read, placed
-from ..generation.reply_options import format_for, reply_options
 from ..generation.sampling import PLAIN, Sampling
+from ..model.adapters import MergedAdapter
 from ..model.base import CausalModel
 from ..model.folder import model_files, save_folder
 from ..model.grow import add_new_tokens
 from ..model.meta import shapes_of
+from ..runs.held_out import Stage
 from ..settings import checked, whole
 from ..tokenizer import Tokenizer
+from . import questions as many
 from .computing import computed
 from .sharing import Provenance, companions, destination, saved_dtype
 
 _STOPPED_WRITING = "Stopped, and the text so far was not kept. Run the cell again, perhaps with fewer max_new_tokens."
-_USUAL_REPLY = 20  # tokens, by which to judge whether repacking the weights would pay
+_SHOWN_CHARACTERS = 160
 
 
 class LanguageModel(Shown):
@@ -41,6 +42,10 @@ class LanguageModel(Shown):
 
     trained_on: Data | None = None
     """The training data, in which the playground looks for copied text. It is never pickled."""
+    stages: tuple[Stage, ...] = ()
+    """The runs that made it, from which a later one learns what it has seen. They are never pickled either."""
+    adapter: MergedAdapter | None = None
+    """The LoRA adapter that was merged into it, if there was one."""
     provenance = Provenance()
     """Where the model came from, for its card."""
 
@@ -104,16 +109,20 @@ class LanguageModel(Shown):
         best_of: int = 1,
         device: str | None = None,
         thinking: bool | None = None,
+        tools: Sequence[dict[str, Any]] | None = None,
+        history: bool | None = None,
         **options: Any,
     ) -> str:
         """Return the reply to `message`, and add both to `conversation`.
 
         `best_of` samples several replies and keeps the one that `rank` puts first. `thinking` turns a model's
-        reasoning on or off. What it thought is in `conversation.reasoning`.
+        reasoning on or off. What it thought is in `conversation.reasoning`. `tools` are the schemas of those that it
+        may call, and `history` says whether it reads the earlier turns. What is left out is as the model was taught.
         """
         conversation = Conversation(self.conversation.persona if persona is None else persona)
         conversation.turns = [] if reset else self.conversation.turns
-        reply = "".join(self.stream_reply(conversation, message, best_of, device, thinking, **options)).rstrip()
+        options |= {"thinking": thinking, "tools": tools, "history": history}
+        reply = "".join(self.stream_reply(conversation, message, best_of, device, **options)).rstrip()
         vars(self.conversation).update(vars(conversation))  # only now, so that a failed call changes nothing
         return reply
 
@@ -125,6 +134,7 @@ class LanguageModel(Shown):
         choices: Sequence[str] | None = None,
         persona: str | Sequence[str] | None = None,
         device: str | None = None,
+        tools: Sequence[dict[str, Any]] | None = None,
         **options: Any,
     ) -> Any:
         """Answer each question as `chat` would after a reset: a string for a string, and a list for a list.
@@ -132,38 +142,50 @@ class LanguageModel(Shown):
         It is greedy unless you pass a `temperature`, and leaves `conversation` alone. With `choices`, each answer is
         the one of them that the model is likeliest to give.
         """
-        instructions = self.conversation.persona if persona is None else sentences(persona, "persona")
-        histories = [ChatHistory.of(instructions, [each]) for each in sentences(questions, "questions")]
+        asker = self.asker(options | {"tools": tools}, greedy=True)
+        histories = self._histories(asker, questions, persona)
         if choices is None:
-            found = self.replies_to(histories, options, device)
+            found = many.answers(self.module, asker, histories, device)
         else:
-            turns = format_for(self.module.config, self.tokenizer, options.pop("thinking", None))
-            choose = partial(
-                asking.likeliest_choices, turns=turns, histories=histories, choices=_checked_choices(choices, options)
-            )
-            found = computed(self.module, choose, len(histories), device, "Answers")
+            allowed = many.checked_choices(choices, asker, options)
+            found = list(map(many.likeliest, many.probabilities(self.module, asker, histories, allowed, device, None)))
         return found[0] if isinstance(questions, str) else found
 
-    def replies_to(
+    @property
+    def labels(self) -> list[str]:
+        """The replies that it was taught to choose among, sorted. There are none unless it is a classifier."""
+        return list(self.module.config.labels)
+
+    @stoppable()
+    def probabilities(
         self,
-        histories: Sequence[ChatHistory],
-        options: dict[str, Any],
-        device: str | None,
-        label: str = "Answers",
-        room: int = 0,
-    ) -> list[str]:
-        """Do the work of `ask`, for histories of any length. By default a reply may take at least `room` tokens."""
-        options = dict(options)
-        if options.get("temperature") is None:
-            options["temperature"] = 0
-        turns, sampling = reply_options(self.module.config, self.tokenizer, options.pop("thinking", None), options)
-        if options.get("max_new_tokens") is None:
-            sampling = replace(sampling, max_new_tokens=max(sampling.max_new_tokens, room))
-        require_feasible(len(histories), min(sampling.max_new_tokens, self.module.window))
-        work = partial(asking.answers, turns=turns, histories=histories, sampling=sampling)
-        count = len(histories)
-        tokens = _USUAL_REPLY * math.ceil(count / ROWS_AT_ONCE)
-        return computed(self.module, work, count, device, label, min(count, ROWS_AT_ONCE), tokens, sampling.precision)
+        questions: str | Sequence[str],
+        choices: Sequence[str] | None = None,
+        *,
+        persona: str | Sequence[str] | None = None,
+        device: str | None = None,
+        **options: Any,
+    ) -> Any:
+        """Return how likely each of the `choices`, by default the `labels`, is as the answer. They add up to 1.
+
+        It is a dict for a string, and a list of dicts for a list. The options are those of `ask`.
+        """
+        if choices is None and not self.labels:
+            raise Error("This model has no labels, as it was not tuned as a classifier. Pass choices=['yes', 'no'].")
+        asker = self.asker(options, greedy=True)
+        allowed = many.checked_choices(self.labels if choices is None else choices, asker, options)
+        found = many.probabilities(self.module, asker, self._histories(asker, questions, persona), allowed, device)
+        return found[0] if isinstance(questions, str) else found
+
+    def asker(self, options: dict[str, Any] | None = None, greedy: bool = False) -> Asker:
+        """Return how the model is asked, under the options of one call."""
+        return Asker.of(self.module.config, self.tokenizer, options, greedy=greedy)
+
+    def _histories(
+        self, asker: Asker, questions: str | Sequence[str], persona: str | Sequence[str] | None
+    ) -> list[ChatHistory]:
+        instructions = self.conversation.persona if persona is None else sentences(persona, "persona")
+        return [asker.history(instructions, [each]) for each in sentences(questions, "questions")]
 
     @stoppable()
     def rank(
@@ -175,12 +197,12 @@ class LanguageModel(Shown):
         device: str | None = None,
     ) -> list[float]:
         """Return a score for each candidate reply to the last turn of `history`, in order. Higher is better."""
-        before = ChatHistory.of(sentences(persona, "persona"), sentences(history, "history"))
+        asker = self.asker({"history": True})
+        before = asker.history(sentences(persona, "persona"), sentences(history, "history"))
         replies = sentences(candidates, "candidates")
         self._warn_if_unfit_to_rank()
-        turns = self._turn_format
         with placed(self.module, device) as module:
-            return [scoring.reply_score(module, turns, before, reply) for reply in replies]
+            return [scoring.reply_score(module, asker.turns, before, reply) for reply in replies]
 
     @stoppable()
     def perplexity(self, text: object, stride: int | None = None, *, device: str | None = None) -> float:
@@ -249,12 +271,12 @@ class LanguageModel(Shown):
         """
         path = destination(folder)
         files = model_files(self.module, self.tokenizer, saved_dtype(dtype, self.module))
-        files |= companions(path, self._turn_format, self.provenance)
+        files |= companions(path, self.module.config, self.tokenizer, self.provenance)
         save_folder(path, files, self.module.config.kind)
         return path
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**vars(self), "trained_on": None}
+        return {**vars(self), "trained_on": None, "stages": (), "adapter": None}
 
     def stream_reply(
         self,
@@ -262,27 +284,22 @@ class LanguageModel(Shown):
         message: str,
         best_of: int = 1,
         device: str | None = None,
-        thinking: bool | None = None,
         **options: Any,
     ) -> Iterator[str]:
         """Yield the reply that `chat` would give in pieces, for a conversation that need not be the model's own."""
-        turns, sampling = reply_options(self.module.config, self.tokenizer, thinking, options)
+        asker = self.asker(options)
+        sampling = asker.sampling
         if not isinstance(message, str):
             raise Error(f"A message is one string, not {type(message).__name__}.")
         best_of = checked("best_of", best_of, whole)
-        require_feasible(best_of, min(sampling.max_new_tokens, self.module.window))
+        require_feasible(best_of, sampling.max_new_tokens)
         if best_of > 1:
             self._warn_if_unfit_to_rank()
-        tokens = min(sampling.max_new_tokens, _USUAL_REPLY)
+        tokens = min(sampling.max_new_tokens, many.USUAL_REPLY)
         with placed(self.module, device, best_of, tokens, sampling.precision) as module:
             prefix = last_read(self.module, sampling.precision) if module.device.type == "cpu" else None
-            is_answer = yield from answer(module, turns, conversation, message, sampling, best_of, prefix=prefix)
-        if not is_answer:
-            notice("The model's reasoning did not end, so it stands in the place of the answer. Raise max_new_tokens.")
-
-    @property
-    def _turn_format(self) -> TurnFormat:
-        return format_for(self.module.config, self.tokenizer)
+            is_answer = yield from answer(module, asker, conversation, message, best_of, prefix=prefix)
+        report_unfinished(not is_answer)
 
     def _ids_to_score(self, source: object) -> np.ndarray:
         """Return the ids of a text or of data: after a BOS if the model expects one, and with no EOS at the end."""
@@ -318,16 +335,11 @@ class LanguageModel(Shown):
         ]
         if self.module.ranking_head is not None:
             rows.append(("heads", "language and ranking"))
+        if config.labels:
+            rows.append(("labels", f"{len(config.labels):,}: {shortened(', '.join(config.labels), _SHOWN_CHARACTERS)}"))
+        if config.persona:
+            rows.append(("persona", shortened(config.persona, _SHOWN_CHARACTERS)))
         return Card(f"LanguageModel: {self.name}", rows)
-
-
-def _checked_choices(choices: Sequence[str], options: dict[str, Any]) -> list[str]:
-    found = sentences(choices, "choices")
-    if isinstance(choices, str) or not found:
-        raise Error(f"choices must be a list of the allowed answers, such as ['yes', 'no'], not {choices!r:.80}.")
-    if options:
-        raise Error(f"With choices nothing is sampled, so {next(iter(options))} would have no effect. Leave it out.")
-    return list(dict.fromkeys(found))
 
 
 def _continuations(

@@ -88,7 +88,7 @@ def _read(folder: Path, name: str, quantize: str, is_local: bool) -> LanguageMod
         base = folder if has_own_base else _base_of(adapter)
         has_tokenizer = first_file(folder, (DEFINITION, *VOCABULARIES))
         module = load_for_use(base, quantize, usable_memory())
-        tokenizer = Tokenizer.from_folder(folder if has_tokenizer else base)
+        tokenizer = Tokenizer.from_folder(folder if has_tokenizer else base).with_ends_of(base)
         adapter.merge_into(module)
     add_new_tokens(module, missing_tokens(module.config, tokenizer))
     model = LanguageModel(module, tokenizer, name)

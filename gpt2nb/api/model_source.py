@@ -17,6 +17,7 @@ from ..runs import fingerprints, older_formats
 from ..runs.checkpoints import Checkpoint
 from ..runs.description import Description, Identity, RunInput
 from ..runs.folder import RunFolder, is_run_folder
+from ..runs.held_out import Stage
 from ..runs.weights import model_folder, sound_description
 from ..settings import Settings
 from ..tokenizer import Tokenizer
@@ -24,7 +25,7 @@ from ..training.text_job import StartingWeights
 from .evaluation.baseline import fingerprint_of
 from .language_model import LanguageModel
 from .loading import checkpoint_at, load
-from .run import Run
+from .run import Run, stages_of
 from .sharing import Provenance
 
 _CONVENTIONS = "chat template or a special token"
@@ -48,6 +49,8 @@ class ModelSource:
     frozen: frozenset[str] = frozenset()
     base: HubModel | None = None
     """The model on the Hub that it descends from."""
+    stages: tuple[Stage, ...] = ()
+    """The runs that made it, as far as they are known."""
 
     def identity(self, data: dict[str, RunInput]) -> Identity:
         """Return the identity of a run of this model on that data."""
@@ -137,6 +140,7 @@ def _by_name(model: Name) -> ModelSource:
         conventions=_conventions(tokenizer),
         origin=_origin(model),
         base=Provenance.of_folder(folder).base,
+        stages=stages_of(Checkpoint.open(folder.resolve())),
     )
 
 
@@ -155,6 +159,7 @@ def _in_memory(model: LanguageModel) -> ModelSource:
         conventions=_conventions(model.tokenizer),
         frozen=frozenset(frozen),
         base=model.provenance.base,
+        stages=model.stages,
     )
 
 

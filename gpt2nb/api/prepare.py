@@ -8,7 +8,6 @@ from datetime import date
 
 import numpy as np
 
-from ..batching.dialogue_rows import are_single_exchanges, have_reasoning
 from ..batching.distractors import Distractors
 from ..batching.rows import Rows, make_rows, next_power_of_two
 from ..batching.split import Span, choose_held_out, dialogues_in, the_rest
@@ -16,18 +15,18 @@ from ..batching.tokens import Tokens, tokenize
 from ..batching.turn_format import SEGMENT_TOKENS
 from ..data.corpus import Corpus
 from ..data.dialogues import Dialogues
-from ..data.loading import Data, report_markers, size_in_bytes
+from ..data.loading import Data, instruction_of, report_markers, size_in_bytes
 from ..data.notes import Preview, announce, example_rows, learned
 from ..data.turns import Dialogue
 from ..display import counted, shortened
 from ..errors import Error, notice
-from ..generation.reply_options import format_for
+from ..generation.asker import Asker, as_taught
 from ..model.config import Config
 from ..model.grow import untrained_tokens
 from ..runs import older_formats
-from ..runs.description import Description
+from ..runs.description import SEEN, Description
 from ..runs.folder import RunFolder
-from ..runs.held_out import MOST_DIALOGUES, MOST_TOKENS, HeldOut, exchanges
+from ..runs.held_out import MOST_DIALOGUES, MOST_TOKENS, HeldOut, exchanges, sample_of
 from ..settings import Settings
 from ..tokenizer import Tokenizer
 from ..training.defaults import CONTEXT, SHORTEST_CONTEXT
@@ -73,7 +72,10 @@ class Prepared:
 
     def record(self) -> dict[str, str]:
         """Return what a run must store, to make the same rows when it resumes."""
-        return {"held_out": json.dumps(self.held_out, separators=(",", ":")), "date": self.first_date.isoformat()}
+        chosen = {"held_out": json.dumps(self.held_out, separators=(",", ":")), "date": self.first_date.isoformat()}
+        trained = set(self.to_evaluate.trained)
+        seen = sum(each in trained for each in exchanges(self.to_evaluate.dialogues))
+        return chosen | ({SEEN: str(seen)} if seen else {})
 
 
 def prepare(
@@ -93,14 +95,16 @@ def prepare(
     recorded = stored.rows if stored else None
 
     if isinstance(data, Corpus):
+        config = replace(config, labels=(), instruction="")
         prepared = _prepare_text(data, validation, config, source.tokenizer, settings, recorded)
     else:
         config, tokenizer = _for_dialogues(config, source.tokenizer, data, settings)
         prepared = _prepare_dialogues(data, validation, config, tokenizer, settings, recorded)
         if freezes_embeddings and not folder.checkpoints.listed():  # a checkpoint's config has them already
-            prepared = replace(prepared, config=config.with_new_tokens(_untrained_tokens(source, prepared)))
+            prepared = replace(prepared, config=prepared.config.with_new_tokens(_untrained_tokens(source, prepared)))
     report_markers(data, prepared.tokenizer)
-    return prepared
+    to_evaluate = replace(prepared.to_evaluate, reading=dict(data.reading), is_split_off=bool(prepared.held_out))
+    return replace(prepared, to_evaluate=to_evaluate.after(source.stages[-1].held_out if source.stages else None))
 
 
 def is_small(data: Data) -> bool:
@@ -160,7 +164,7 @@ def _prepare_dialogues(
 ) -> Prepared:
     window = config.n_positions
     first_date = _first_date(recorded)
-    turns = format_for(config, tokenizer, day=first_date)
+    asker = Asker.of(config, tokenizer, day=first_date)
     dialogues = list(data)
     held_out = [] if settings.memorize else _held_out(dialogues, validation, settings.seed, recorded)
     to_train = list(dialogues_in(dialogues, the_rest(dialogues, held_out)))
@@ -169,7 +173,8 @@ def _prepare_dialogues(
     def rows_of(part: list[Dialogue], wrong_replies_from: list[Dialogue], context: int) -> Rows:
         ranks = settings.head == "double"
         distractors = Distractors(wrong_replies_from, settings.candidates - 1, settings.seed) if ranks else None
-        return make_rows(part, context, turns=turns, replies_only=settings.replies_only, distractors=distractors)
+        as_asked = list(map(asker.completed, part))
+        return make_rows(as_asked, context, None, asker.turns, settings.replies_only, distractors)
 
     def both(context: int) -> tuple[Rows, Rows]:
         """Return the training and the validation rows. Training never sees a held-out reply, even as a wrong one."""
@@ -196,8 +201,8 @@ def _prepare_dialogues(
         validation=held,
         context=context,
         held_out=held_out,
-        to_evaluate=HeldOut(dialogues=to_validate, trained=exchanges(to_train[:MOST_DIALOGUES])),
-        config=config,
+        to_evaluate=HeldOut(to_validate, trained=exchanges(to_train[:MOST_DIALOGUES]), taught=sample_of(to_train)),
+        config=replace(config, longest_reply=max(config.longest_reply, training.longest_reply, held.longest_reply)),
         tokenizer=tokenizer,
         prompt=(to_validate or to_train)[0].turns[0],
         first_date=first_date,
@@ -205,7 +210,7 @@ def _prepare_dialogues(
 
 
 def _for_dialogues(config: Config, tokenizer: Tokenizer, data: Dialogues, wanted: Settings) -> tuple[Config, Tokenizer]:
-    """Add the tokens that a ranking head needs, and note how the model is trained, so that `chat` can ask alike."""
+    """Add the tokens that a ranking head needs, and note how the model is trained, so that it can be asked alike."""
     if wanted.head == "double" and not config.segments:
         tokenizer = tokenizer.with_tokens(SEGMENT_TOKENS)
         segments = tuple(tokenizer.encode(token)[0] for token in SEGMENT_TOKENS)
@@ -214,7 +219,8 @@ def _for_dialogues(config: Config, tokenizer: Tokenizer, data: Dialogues, wanted
         config = replace(config, segments=segments, vocab_size=max(config.vocab_size, len(tokenizer)))
     if wanted.speakers is not None:
         config = replace(config, speakers=wanted.speakers)
-    return replace(config, single_turn=are_single_exchanges(data), thinking=have_reasoning(data)), tokenizer
+    config = as_taught(config, tokenizer, list(data))
+    return replace(config, instruction=instruction_of(data.reading)), tokenizer
 
 
 def _untrained_tokens(source: ModelSource, prepared: Prepared) -> range:

@@ -2,9 +2,10 @@
 
 import math
 from contextlib import suppress
+from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 
 from torch import nn
 
@@ -13,15 +14,20 @@ from ..display import Card, Shown, size
 from ..errors import STOPPED_SAVING, Error, notice, stoppable
 from ..events import Event, History
 from ..files import Name
+from ..generation.rewards import Scorer
+from ..model.adapters import MergedAdapter
+from ..model.base import CausalModel
+from ..model.folder import read_config
 from ..runs import weights
 from ..runs.checkpoints import Checkpoint
 from ..runs.description import Description
 from ..runs.folder import RunFolder
-from ..runs.held_out import HeldOut
+from ..runs.held_out import HeldOut, Stage
 from ..runtime.worker import own_random_state
 from ..tokenizer import Tokenizer
 from .evaluation.baseline import Load, as_before_training, began_on_the_hub, starting_model, without_adapter
-from .evaluation.evaluate import Exam, Scorer, general_answers, judge
+from .evaluation.evaluate import Judge, general_answers
+from .evaluation.exam import Exam
 from .evaluation.forgetting import Forgetting, forgetting
 from .evaluation.report import Evaluation
 from .language_model import LanguageModel
@@ -38,6 +44,8 @@ class Inputs(NamedTuple):
     held_out: HeldOut
     model: LanguageModel | None
     """The starting model, if that was in memory and the run's folder has no copy."""
+    earlier: tuple[Stage, ...]
+    """The runs that made the starting model."""
 
 
 class Run(Shown):
@@ -128,42 +136,65 @@ class Run(Shown):
         data: object = None,
         *,
         score: Scorer | None = None,
-        base: Name | LanguageModel | None = None,
+        base: Name | LanguageModel | Literal[False] | None = None,
         device: str | None = None,
         **options: Any,
     ) -> Evaluation:
         """Compare `model` with the model that the run began from, on its held-out data or on any other.
 
         `score(answer, expected)` gives a number for one answer. `base` is needed only where the run cannot find the
-        model that it began from. The options are those of `ask`.
+        model that it began from, and `base=False` judges the result alone. The options are those of `ask`.
         """
         result = self.language_model()
         held_out = self._inputs.held_out if self._inputs else HeldOut.read(self.out)
-        if data is None:
-            exam = Exam.of_held_out(held_out)
-        else:
-            exam = Exam.of_data(data, self._description, result.tokenizer, held_out or HeldOut(), self._data)
-        if data is None and self._description.settings["memorize"]:
-            exam.name = "what it was taught"
-            exam.notes.append("It trained on these very examples. Pass reworded ones to see what carries over.")
-        elif exam.is_validation and sum(each.step > 0 for each in self._history.validations) > 1:
-            exam.notes.append("This data also picked the run's best step, so new data may show a little less.")
+        exam = self._exam(data, held_out, result)
+        models = {"after": result}
+        if base is not False:
+            models = {"before": LanguageModel(self._base(base, held_out), result.tokenizer), **models}
+        judge = Judge(models, self._description, score, device, options)
+        found = judge(exam)
+        if held_out and held_out.earlier and (held_out.earlier.dialogues or held_out.earlier.rows):
+            found.earlier = self._on_the_earlier_stage(judge, held_out.earlier)
+        if base is False:
+            return found
 
-        before = without_adapter(result.module, self._best()) if base is None else None
-        if before is None:
-            known = (self._inputs and self._inputs.model) or (held_out.start if held_out else "")
-            start = base or starting_model(self._description, known, self._load)
-            before = as_before_training(start, result.module, self._description.settings["seed"], self._load)
-        models = {"before": LanguageModel(before, result.tokenizer), "after": result}
-        found = judge(models, exam, self._description, score, device, options)
         forgot = self._forgetting if base is None else None  # it is the same for any data
-        forgot = forgot or forgetting(before, result.module, result.tokenizer)
+        forgot = forgot or forgetting(models["before"].module, result.module, result.tokenizer)
         if base is None:
             self._forgetting = forgot
         found.forgotten = forgot.loss
         if self._description.settings["memorize"]:
             found.lost = general_answers(models, forgot.questions, device)
         return found
+
+    def _exam(self, data: object, held_out: HeldOut | None, result: LanguageModel) -> Exam:
+        if data is None:
+            exam = Exam.of_held_out(held_out)
+        else:
+            exam = Exam.of_data(data, self._description, result.tokenizer, held_out or HeldOut())
+        if data is None and self._description.settings["memorize"]:
+            note = "It trained on these very examples. Pass reworded ones to see what carries over."
+            return replace(exam, name="what it was taught", notes=[note])
+        if exam.is_validation and sum(each.step > 0 for each in self._history.validations) > 1:
+            exam.notes.append("This data also picked the run's best step, so new data may show a little less.")
+        return exam.unseen(result.stages, result.tokenizer)
+
+    def _base(self, given: Name | LanguageModel | None, held_out: HeldOut | None) -> CausalModel:
+        """Return the model that the run began from, or the one that is `given` in its place."""
+        if given is True:
+            raise Error("base takes a model, its name or its folder, or False to judge the result alone.")
+        before = without_adapter(self.model) if given is None else None
+        if before is not None:
+            return before
+        known = (self._inputs and self._inputs.model) or (held_out.start if held_out else "")
+        start = given or starting_model(self._description, known, self._load)
+        return as_before_training(start, self.model.module, self._description.settings["seed"], self._load)
+
+    def _on_the_earlier_stage(self, judge: Judge, earlier: HeldOut) -> Evaluation:
+        """Judge on what the stage before held out. Of the call's options, only the length of a reply applies."""
+        options = {name: value for name, value in judge.options.items() if name == "max_new_tokens"}
+        exam = replace(Exam.of_held_out(earlier), name="the earlier stage's data")
+        return replace(judge, score=None, options=options)(exam)
 
     @stoppable(STOPPED_SAVING)
     def save_adapter(self, folder: Name) -> Path:
@@ -242,6 +273,8 @@ class Run(Shown):
                 return weights.read_module(checkpoint, self._module)
         model = model_in(checkpoint, self._description)
         model.trained_on = self._data
+        if self._inputs:
+            model.stages = (*self._inputs.earlier, Stage(self._inputs.held_out, self._data))
         return model
 
     def _card(self) -> Card:
@@ -257,11 +290,21 @@ class Run(Shown):
 def model_in(checkpoint: Checkpoint, description: Description | None = None, quantize: str = "") -> LanguageModel:
     """Load the language model from a checkpoint of `finetune`. Only its run's `description` has the data's name."""
     description = description or checkpoint.description
-    module = weights.read_language_module(checkpoint, quantize)
+    module, trained = weights.read_language_module(checkpoint, quantize)
     tokenizer = Tokenizer.from_folder(weights.model_folder(checkpoint))
     model = LanguageModel(module, tokenizer, description.identity.title)
     model.provenance = _provenance(checkpoint, description)
+    model.stages = stages_of(checkpoint)
+    if trained is not None:
+        base = weights.model_folder(checkpoint)
+        model.adapter = MergedAdapter(base, trained, read_config(base).new_tokens, model.provenance.base)
     return model
+
+
+def stages_of(checkpoint: Checkpoint | None) -> tuple[Stage, ...]:
+    """Return what the folder of a checkpoint's run knows of the data, if it is still in that folder."""
+    held_out = HeldOut.read(checkpoint.run) if checkpoint else None
+    return (Stage(held_out),) if held_out else ()
 
 
 def _provenance(checkpoint: Checkpoint, description: Description) -> Provenance:

@@ -1,68 +1,39 @@
-"""What is saved beside a model or an adapter for others to use: a card, generation defaults and a chat template."""
+"""What is saved beside a model or an adapter for others to use: how to ask it, and a card."""
 
-import hashlib
 import json
 import math
 import os
 import re
 from collections.abc import Mapping
-from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 
 import torch
 from torch import Tensor
 
-from ..batching.templated import TemplateFormat, template_for, turn_format
-from ..batching.turn_format import TurnFormat
+from ..batching.templated import TemplateFormat, template_for
+from ..display import shortened
 from ..errors import Error, notice
 from ..events import History
 from ..files import Content, Name, file_content, json_content
-from ..generation.sampling import Sampling
+from ..generation.asker import Asker
 from ..model.adapters import adapter_files, is_same_base, is_text_alone
 from ..model.base import CausalModel
+from ..model.config import Config
 from ..model.folder import BASE, CARD, CONFIG, WEIGHT_FILES, read_config, save_folder
 from ..model.hub import HubModel, fetch
 from ..model.reading import frozen_base_file
-from ..runs.description import Description
+from ..runs.description import SEEN, Description
 from ..runs.folder import owning_run
 from ..settings import DIALOGUE
 from ..tokenizer import Tokenizer
+from ..tokenizer.chat_template import with_defaults
+from ..tokenizer.files import CONFIG as SETTINGS
 from ..tokenizer.files import GENERATION, TEMPLATE
+from .model_card import as_cell, card, own_card
 
-_SEAL = "\n<!-- gpt2nb wrote this card, and will not replace it once it is edited. {} -->\n"
-_SEAL_DIGITS = 16
 _BASE_MODEL = re.compile(r'(?m)^base_model: (".*")$')
 _TRAINING = re.compile(r"(?s)## Training\n\n(.*?)\n\n## ")
-_PRIVATE_ROWS = re.compile(r"(?m)^\| (data|started from|speakers) \|.*\n")
-"""Rows of earlier releases' cards that name files or people. A model that is saved again must not pass them on."""
-
-# The card's examples
-_IN_GPT2NB = """```python
-import gpt2nb
-
-model = gpt2nb.load(name)
-print(model.{call})
-```"""
-_IN_TRANSFORMERS = """```python
-from transformers import pipeline
-
-print(pipeline("text-generation", name)({prompt}))
-```"""
-_IN_PEFT = """```python
-from peft import AutoPeftModelForCausalLM
-
-model = AutoPeftModelForCausalLM.from_pretrained(name)
-```"""
-_IN_PEFT_WITH_OWN_BASE = f"""The base model is inside this folder, so for peft `name` must be the folder's path.
-
-```python
-from peft import PeftModel
-from transformers import AutoModelForCausalLM
-
-base = AutoModelForCausalLM.from_pretrained(f"{{name}}/{BASE}")
-model = PeftModel.from_pretrained(base, name)
-```"""
 _DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 _FILE_ENDINGS = {
     ".gguf": "Then run python llama.cpp/convert_hf_to_gguf.py {folder} --outfile {folder}.gguf. "
@@ -99,20 +70,26 @@ class Provenance:
             so_far = [each for each in finite if each.step <= step]
             for event in so_far[:1] + so_far[-1:]:
                 rows[f"{what} loss at step {event.step}"] = f"{event.loss:.3f}"
-        table = ["| | |", "|---|---|", *(f"| {name} | {_as_text(value)} |" for name, value in rows.items())]
+        with_metrics = [each for each in history.validations if each.metrics and each.step <= step]
+        for event in with_metrics[:1] + with_metrics[-1:]:
+            for name, value in (event.metrics or {}).items():
+                rows[f"validation {name} at step {event.step}"] = f"{value:.3f}"
+        if SEEN in description.rows:
+            rows["validation replies that it was trained on"] = description.rows[SEEN]
+        table = ["| | |", "|---|---|", *(f"| {name} | {as_cell(value)} |" for name, value in rows.items())]
         base = HubModel(**identity.base) if identity.base else None
         return cls(base, "\n".join(table), identity.chats)
 
     @classmethod
     def of_folder(cls, folder: Path) -> "Provenance":
         """Read our own card in `folder`, so that loading a model and saving it again loses none of the card."""
-        card = _own_card(folder) or ""
-        base = _BASE_MODEL.search(card)
-        training = _TRAINING.search(card)
+        text = own_card(folder) or ""
+        base = _BASE_MODEL.search(text)
+        training = _TRAINING.search(text)
         return cls(
             base=HubModel(json.loads(base[1])) if base else None,
             training=training[1] if training else "",
-            chats="model.chat(" in card,
+            chats="model.chat(" in text,
         )
 
 
@@ -144,17 +121,24 @@ def destination(folder: Name) -> Path:
     return path
 
 
-def companions(folder: Path, turns: TurnFormat, provenance: Provenance, is_adapter: bool = False) -> dict[str, Content]:
-    """Return the files, by name, that go into `folder` beside a model whose dialogues are laid out as `turns`."""
-    has_own_template = isinstance(turns, TemplateFormat)
-    chats = provenance.chats or has_own_template or bool(turns.speakers or turns.segments)
-    files = {GENERATION: json_content(_generation_defaults(turns.tokenizer))}
-    if chats and not has_own_template:
-        files[TEMPLATE] = [template_for(turns).encode()]
-    if (folder / CARD).exists() and _own_card(folder) is None:
+def companions(
+    folder: Path, config: Config, tokenizer: Tokenizer, provenance: Provenance, is_adapter: bool = False
+) -> dict[str, Content]:
+    """Return the files, by name, that go into `folder` beside a model, so that others ask it as it was taught."""
+    asker = Asker.of(config, tokenizer)
+    chats = provenance.chats or asker.turns.tells_speakers_apart or config.longest_reply > 0
+    files = {GENERATION: json_content(_generation_defaults(asker)), SETTINGS: json_content(_tokenizer_config(asker))}
+    if chats:
+        files[TEMPLATE] = [_template(asker).encode()]
+    if config.persona:
+        notice(
+            f"The system prompt that the model was taught with goes into {folder.name}, as its default, so whoever "
+            f"gets that folder can read it: {shortened(config.persona)!r}"
+        )
+    if (folder / CARD).exists() and own_card(folder) is None:
         notice(f"{folder / CARD} is not a card as gpt2nb wrote it, so it is left alone.")
     else:
-        files[CARD] = [_sealed(_card(provenance, chats, bool(turns.segments), is_adapter)).encode()]
+        files[CARD] = [card(config, provenance.base, provenance.training, chats, is_adapter).encode()]
     return files
 
 
@@ -176,7 +160,11 @@ def write_adapter(
         files = adapter_files(trained, config, rank, f"./{folder.resolve().name}/{BASE}", None)
         copied = {f"{BASE}/{name}": content for name, content in _copy_of(base, tokenizer).items()}
         provenance = replace(provenance, base=None)
-    beside = companions(folder, turn_format(tokenizer, config.speakers, config.segments), provenance, is_adapter=True)
+        notice(
+            f"The Hub does not have the model that this adapter was trained on, so {folder.name}/{BASE} holds a whole "
+            "copy of that, with all that it has learned."
+        )
+    beside = companions(folder, config, tokenizer, provenance, is_adapter=True)
     save_folder(folder, copied | tokenizer.files() | beside | files, "LoRA")
 
 
@@ -201,13 +189,14 @@ def _hub_has(model: HubModel, base: Path | None) -> bool:
         return False
 
 
-def _generation_defaults(tokenizer: Tokenizer) -> Mapping[str, object]:
-    ours = Sampling()
+def _generation_defaults(asker: Asker) -> Mapping[str, object]:
+    tokenizer = asker.turns.tokenizer
+    ours = asker.sampling
     ends = tokenizer.end_ids
+    sampling = {"temperature": ours.temperature, "top_k": ours.top_k} if ours.temperature else {}
     return {
-        "do_sample": True,
-        "temperature": ours.temperature,
-        "top_k": ours.top_k,
+        "do_sample": bool(sampling),
+        **sampling,
         "max_new_tokens": ours.max_new_tokens,
         "bos_token_id": tokenizer.start_id,
         "eos_token_id": ends if len(ends) > 1 else ends[0],
@@ -215,45 +204,28 @@ def _generation_defaults(tokenizer: Tokenizer) -> Mapping[str, object]:
     }
 
 
-def _card(provenance: Provenance, chats: bool, has_segments: bool, is_adapter: bool) -> str:
-    """Return the text of a model card."""
-    header = ["---", f"library_name: {'peft' if is_adapter else 'transformers'}", "pipeline_tag: text-generation"]
-    if provenance.base:
-        header.append(f"base_model: {json.dumps(provenance.base.name)}")
-    header += ["tags: [gpt2nb]", "---"]
-
-    what = "chatbot" if chats else "language model"
-    if is_adapter:
-        what = "LoRA adapter"
-    parts = ["\n".join(header), f"# A {what} {'trained' if provenance.training else 'saved'} with gpt2nb"]
-    if provenance.training:
-        parts += ["## Training", _PRIVATE_ROWS.sub("", provenance.training)]
-
-    parts += ["## Use", "`name` is this folder, or its name on the Hugging Face Hub."]
-    parts.append(_IN_GPT2NB.format(call='chat("Hello")' if chats else 'generate("Once")'))
-    if has_segments:
-        parts.append("It was trained with segment embeddings, which transformers' pipeline does not supply.")
-    elif is_adapter:
-        parts.append(_IN_PEFT if provenance.base else _IN_PEFT_WITH_OWN_BASE)
-    else:
-        parts.append(_IN_TRANSFORMERS.format(prompt='[{"role": "user", "content": "Hello"}]' if chats else '"Once"'))
-    return "\n\n".join(parts) + "\n"
+def _template(asker: Asker) -> str:
+    """Return the chat template with which other programs ask the model as `asker` does."""
+    turns = asker.turns
+    source = turns.template.source if isinstance(turns, TemplateFormat) else template_for(turns)
+    lead = turns.tokenizer.continuation(asker.lead)
+    return with_defaults(source, asker.persona, asker.tools, bool(turns.thinking), lead, asker.keeps_history)
 
 
-def _as_text(value: object) -> str:
-    """Return `value` for a cell of a Markdown table, with entities for all that could be markup."""
-    return re.sub(r"[^\w .,'-]|_", lambda found: f"&#{ord(found[0])};", str(value))
-
-
-def _sealed(card: str) -> str:
-    """Return `card` with a hash of itself at the end, by which an edit shows."""
-    return card + _SEAL.format(hashlib.sha256(card.encode()).hexdigest()[:_SEAL_DIGITS])
-
-
-def _own_card(folder: Path) -> str | None:
-    """Return the card in `folder` without its seal, or None unless gpt2nb wrote it and nobody has edited it."""
-    with suppress(OSError, ValueError):
-        text = (folder / CARD).read_text("utf-8")
-        card = text.rpartition(_SEAL.partition("{}")[0])[0]
-        return card if _sealed(card) == text else None
-    return None
+def _tokenizer_config(asker: Asker) -> Mapping[str, object]:
+    """Return the tokenizer's settings. The pipeline drops special tokens, so it is told if those mark reasoning."""
+    tokenizer = asker.turns.tokenizer
+    config = tokenizer.config_for_others()
+    marks = asker.turns.marks
+    if not asker.reasons or not any(token in marks.closing for token in tokenizer.special_tokens):
+        return config
+    opening = re.escape(marks.opening)
+    ends = "|".join(re.escape(tokenizer.decode([each])) for each in tokenizer.end_ids)
+    fields = {
+        "thinking": {"open": marks.opening, "close": marks.closing},
+        "content": {"close_pattern": f"(?:{ends}).*"},
+    }
+    start = rf"(?={opening}\s*\Z)|(?<!{opening}\s*)\Z"  # the prompt's end, or the block that it opens there
+    return {
+        "response_template": {"defaults": {"role": "assistant"}, "start_anchor_pattern": start, "fields": fields}
+    } | config

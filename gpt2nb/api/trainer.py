@@ -17,6 +17,7 @@ from ..runs import disks, lock
 from ..runs.checkpoints import Checkpoint
 from ..runs.description import Description
 from ..runs.folder import RunFolder
+from ..runs.held_out import HeldOut
 from ..runs.saving import Saver
 from ..runs.state import TrainState
 from ..runtime.backends import Backend
@@ -276,6 +277,8 @@ class Trainer:
     def recall_finished(self, step: int) -> None:
         """Read the events of a run that was finished earlier, and show its summary."""
         self.recorder.events = self.on_rank_zero(self.folder.history)
+        if self.inputs and self.on_rank_zero(lambda: HeldOut.read(self.folder.path) is None):
+            self.on_rank_zero(partial(self.inputs.held_out.write, self.folder.path))
         if not self.shown:
             return
         history = self.history()

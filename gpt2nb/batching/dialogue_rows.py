@@ -1,19 +1,17 @@
 """Packing dialogues into rows: as many of a dialogue's replies as fit in the context, so that each is learned once."""
 
 from collections import Counter
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from ..data.turns import Dialogue
 from ..tokenizer.markers import OwnMarkers
-from ..tokenizer.reasoning import reasoning_in, split_reply
 from .distractors import Distractors, Ranked
 from .turn_format import PERSONA, ChatHistory, ChatMessage, Reply, TokenSpan, TurnFormat, length
 
 _REPLYS_SHARE = 0.75
 """Of the context, what a reply may take when it and its prompt do not both fit."""
-_TOO_FEW_TO_LEARN = 0.02  # of the replies
 
 
 @dataclass
@@ -64,6 +62,7 @@ class Packer:
         """How many replies lost each kind of thing: "history", "prompt", "ending", "reasoning" or "tools"."""
         self.needed = 0
         """The context at which no prompt or reply would be cut, and no more turns dropped than are now."""
+        self.longest_reply = 0
 
     def rows(self, dialogue: Dialogue) -> Iterator[DialogueRow]:
         """Yield the rows of one dialogue."""
@@ -103,14 +102,14 @@ class Packer:
             if index == 0:
                 text = self._own_markers.without_start(text)
             is_bots = index % 2 == side
-            block = ""
+            role = "assistant" if is_bots else "user"
+            reply = Reply({"role": role, "content": text})
             if is_bots or is_learned:
-                block, text = split_reply(self._own_markers.without_end(text), bool(self._format.thinking))
-            message = {"role": "assistant" if is_bots else "user", "content": text}
+                reply = self._format.as_reply(self._own_markers.without_end(text), role)
             if is_learned:
-                reply = Reply(message, block, self._placed(dialogue.reasoning.get(index, "")))
+                reply = reply._replace(reasoning=reply.reasoning or self._placed(dialogue.reasoning.get(index, "")))
                 targets.append(_Target(len(messages), reply, index if index in dialogue.replies else None))
-            messages.append(message)  # later replies see the answer alone, as they do in a chat
+            messages.append(reply.message)  # later replies see the answer alone, as they do in a chat
         return messages, targets
 
     def _placed(self, reasoning: str) -> str:
@@ -161,6 +160,8 @@ class Packer:
         """Lay out a reply and the wrong ones beside it. They lose their ends if they would crowd out the prompt."""
         last_turn = history.since(self._format.oldest_kept(history, 0))
         reply = self._format.reply(last_turn, target.reply)
+        if target.reply.message["role"] == "assistant":
+            self.longest_reply = max(self.longest_reply, len(reply.ids))
         longest = max(1, int(self._context * _REPLYS_SHARE))
         if len(reply.ids) > longest:
             asked = length(self._format.prompt(last_turn))
@@ -189,26 +190,3 @@ class Packer:
             return dropped, prompt
         self.lost["prompt"] += 1
         return dropped, self._format.shortened(kept, room)
-
-
-def are_single_exchanges(dialogues: Iterable[Dialogue]) -> bool:
-    """Return True if hardly any reply has more than one turn before it."""
-    replies = [index for dialogue in dialogues for index in dialogue.replies]
-    return sum(index > 1 for index in replies) <= _TOO_FEW_TO_LEARN * len(replies)
-
-
-def have_reasoning(dialogues: Iterable[Dialogue]) -> bool:
-    """Return True if any reply has reasoning in a field or a whole think block, or if half of them close a block.
-
-    A closing tag alone, in the odd reply, is only something that the reply speaks of.
-    """
-    closes_a_block = []
-    for dialogue in dialogues:
-        for index in dialogue.replies:
-            text = dialogue.turns[index]
-            whole_block, _ = split_reply(text, may_be_open=False)
-            if index in dialogue.reasoning or reasoning_in(whole_block):
-                return True
-            block, _ = split_reply(text)
-            closes_a_block.append(bool(reasoning_in(block)))
-    return any(closes_a_block) and sum(closes_a_block) >= len(closes_a_block) / 2

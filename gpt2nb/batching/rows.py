@@ -52,6 +52,8 @@ class Rows:
     """What `Packer` could not keep."""
     ranked: list[list[Ranked]] = field(default_factory=list)
     candidates: int = 0
+    longest_reply: int = 0
+    """In tokens, with its reasoning."""
 
     def __len__(self) -> int:
         return len(self.spans)
@@ -134,7 +136,8 @@ def make_rows(
     wrong_tokens = [sum(len(ids) for reply in replies for ids in reply.wrong) for replies in ranked]
     lengths = places[:, 1] - places[:, 0] + np.array(wrong_tokens, np.int64)
     candidates = 1 + distractors.count if distractors else 0
-    return Rows(stream, places, int(lengths.max(initial=1)), lengths, packer.needed, packer.lost, ranked, candidates)
+    width = int(lengths.max(initial=1))
+    return Rows(stream, places, width, lengths, packer.needed, packer.lost, ranked, candidates, packer.longest_reply)
 
 
 def rows_of_ids(texts: Sequence[list[int]]) -> Rows:

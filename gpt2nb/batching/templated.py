@@ -4,16 +4,17 @@ A template may fold the persona into the first turn, or rewrite earlier replies.
 is learned after exactly the tokens that chat would give the model at that point.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from datetime import date
 from functools import cached_property
 from typing import ClassVar
 
 from ..errors import Error
-from ..tokenizer import Tokenizer, reasoning
+from ..tokenizer import Tokenizer, shared_length
 from ..tokenizer.chat_template import ChatTemplate, template_of
+from ..tokenizer.reasoning import THINK, Marks
 from .turn_format import BOT, USER, ChatHistory, ChatMessage, Reply, TokenSpan, TurnFormat
 
 _REASONING_FIELDS = ("reasoning_content", "reasoning", "thinking")
@@ -30,6 +31,15 @@ _TOOL_STEPS: list[ChatMessage] = [
     {"role": "assistant", "content": "", "tool_calls": [_CALL]},
     {"role": "tool", "content": _PROBE, "tool_call_id": _CALL["id"]},
 ]
+
+
+def _in_fields(message: ChatMessage, thought: str) -> ChatMessage:
+    return message | dict.fromkeys(_REASONING_FIELDS, thought)
+
+
+def _in_parts(message: ChatMessage, thought: str) -> ChatMessage:
+    parts = [{"type": "thinking", "thinking": thought}, {"type": "text", "text": message["content"]}]
+    return message | {"content": parts}
 
 
 def turn_format(
@@ -74,7 +84,37 @@ class TemplateFormat(TurnFormat):
 
     @cached_property
     def takes_reasoning(self) -> bool:
-        return self._uses_think_blocks or _PROBE in self._tried(_ANSWER | dict.fromkeys(_REASONING_FIELDS, _PROBE))
+        return self._uses_think_blocks or self._with_reasoning is not None
+
+    @cached_property
+    def marks(self) -> Marks:
+        """What the template writes around reasoning, as a reply with marked texts shows."""
+        if self._uses_think_blocks or self._with_reasoning is None:
+            return THINK
+        question = ChatHistory.of((), [_PROBE])
+        answer = _ANSWER | {"content": _ANSWER_SLOT}
+        reasoned = self._with_reasoning(answer, _THOUGHT_SLOT)
+
+        def after_the_question(thinking: bool | None, *more: ChatMessage) -> str:
+            return replace(self, thinking=thinking)._tried(*more, after=question).rpartition(_PROBE)[2]
+
+        before, _, after = after_the_question(True, reasoned).partition(_THOUGHT_SLOT)
+        # All replies start alike, with or without reasoning. The opening mark is what follows that.
+        starts = [before, after_the_question(False), after_the_question(True)]
+        starts.append(after_the_question(None, answer, *_QUESTION.messages))
+        encoded = self.tokenizer.encode_batch([each for each in starts if each] or [""])
+        opening = encoded[0][shared_length(encoded) :]
+        marks = Marks(self.tokenizer.continuation(opening).strip(), after.partition(_ANSWER_SLOT)[0].strip())
+        return marks if all(marks) and _ANSWER_SLOT in after else THINK
+
+    @cached_property
+    def lead(self) -> TokenSpan:
+        before = self._tried()
+        if not before:
+            return TokenSpan([], BOT)
+        written = self._written(_QUESTION, before, Reply(_ANSWER | {"content": _PROBE}))
+        text = written.partition(_PROBE)[0].rstrip(" ")  # a space belongs to the word after it
+        return TokenSpan(self._ids_after(before, text) if text.strip() else [], BOT)
 
     def prompt(self, history: ChatHistory) -> list[TokenSpan]:
         (ids,) = self.markers.encode([self._render(ChatHistory(*self.markers.as_text(history)))])
@@ -84,10 +124,14 @@ class TemplateFormat(TurnFormat):
         history = ChatHistory(*self.markers.as_text(history))
         before = self._render(history)
         written = self._written(history, before, Reply(*self.markers.as_text(reply)))
-        prompt, joined, alone = self.markers.encode([before, before + written, written])
-        ids = joined[len(prompt) :] if joined[: len(prompt)] == prompt else alone
+        ids = self._ids_after(before, written)
         ends = [index for index, each in enumerate(ids) if each in self.tokenizer.end_ids]
         return TokenSpan(ids[: ends[-1] + 1] if ends else [*ids, self.tokenizer.eos_id], BOT)
+
+    def _ids_after(self, before: str, written: str) -> list[int]:
+        """Return the ids that a text has when it follows the prompt `before`."""
+        prompt, joined, alone = self.markers.encode([before, before + written, written])
+        return joined[len(prompt) :] if joined[: len(prompt)] == prompt else alone
 
     def _written(self, history: ChatHistory, before: str, reply: Reply) -> str:
         """Return the text of a reply that follows the prompt `before`.
@@ -97,7 +141,7 @@ class TemplateFormat(TurnFormat):
         answer, block, thought = reply.message["content"], reply.block, reply.reasoning
         message = {**reply.message, "content": _ANSWER_SLOT if answer else ""}
         if thought:
-            message |= dict.fromkeys(_REASONING_FIELDS, _THOUGHT_SLOT)
+            message = (self._with_reasoning or _in_fields)(message, _THOUGHT_SLOT)
         prompt, whole = before, self._render(history, message)
         if not whole.startswith(prompt):  # some templates write the persona only into the last message
             history = history._replace(persona="")
@@ -107,29 +151,40 @@ class TemplateFormat(TurnFormat):
             return whole[len(prompt) :].replace(_THOUGHT_SLOT, thought).replace(_ANSWER_SLOT, answer)
 
         if thought and not block:
-            block = f"{reasoning.OPEN}\n{thought}\n{reasoning.CLOSE}\n\n"
+            block = f"{self.marks.opening}\n{thought}\n{self.marks.closing}\n\n"
         if "tool_calls" in message:  # which only the template can spell
-            rest = _after_shared_start(prompt, whole).replace(_THOUGHT_SLOT, "").replace(_ANSWER_SLOT, answer)
+            rest = _after_shared_start(prompt, whole, self.marks)
+            rest = rest.replace(_THOUGHT_SLOT, "").replace(_ANSWER_SLOT, answer)
         else:
             rest = answer + self._render(_QUESTION, _ANSWER).rpartition(_ANSWER["content"])[2]
-        return reasoning.block_after(before, block) + rest
+        return self.marks.block_after(before, block) + rest
 
     @cached_property
     def _shows_tools(self) -> bool:
         text = self._tried(*_TOOL_STEPS)
         return "probe_tool" in text and _PROBE in text
 
+    @cached_property
+    def _with_reasoning(self) -> Callable[[ChatMessage, str], ChatMessage] | None:
+        """Puts reasoning into a message in the form that the template looks for, if it looks for any."""
+        reasoning_on = replace(self, thinking=True)
+        for form in (_in_fields, _in_parts):
+            text = reasoning_on._tried(form(_ANSWER, _PROBE))
+            if _PROBE in text and repr(_PROBE) not in text:  # a template that knows no parts prints their list
+                return form
+        return None
+
     @property
     def _uses_think_blocks(self) -> bool:
-        return reasoning.OPEN in self.template.source or reasoning.CLOSE in self.template.source
+        return any(mark in self.template.source for mark in THINK)
 
     def _own_text(self) -> str:
         return self._tried(_ANSWER, *_QUESTION.messages)
 
-    def _tried(self, *more: ChatMessage) -> str:
+    def _tried(self, *more: ChatMessage, after: ChatHistory = _QUESTION) -> str:
         """Render a question and `more` messages. A template that refuses them gives ""."""
         with suppress(Error):
-            return self._render(_QUESTION, *more)
+            return self._render(after, *more)
         return ""
 
     def _render(self, history: ChatHistory, *more: ChatMessage) -> str:
@@ -137,9 +192,9 @@ class TemplateFormat(TurnFormat):
         return self.template.render([*system, *history.messages, *more], history.tools, self.thinking, self.today)
 
 
-def _after_shared_start(prompt: str, whole: str) -> str:
+def _after_shared_start(prompt: str, whole: str, marks: Marks) -> str:
     """Return `whole` from where it differs from `prompt`, or from where that opens a think block."""
     differs_at = next((index for index, (a, b) in enumerate(zip(prompt, whole)) if a != b), len(prompt))
-    if reasoning.is_open(prompt):
-        differs_at = min(differs_at, prompt.rindex(reasoning.OPEN))
+    if marks.is_open(prompt):
+        differs_at = min(differs_at, prompt.rindex(marks.opening))
     return whole[differs_at:]

@@ -6,8 +6,9 @@ from dataclasses import dataclass
 from functools import cached_property, lru_cache
 from typing import Any, ClassVar, NamedTuple
 
-from ..tokenizer import Tokenizer, reasoning
+from ..tokenizer import Tokenizer
 from ..tokenizer.markers import Markers
+from ..tokenizer.reasoning import THINK, Marks
 
 PERSONA, USER, BOT = range(3)
 SEGMENT_TOKENS = ("<|persona|>", "<|user|>", "<|bot|>")
@@ -32,7 +33,7 @@ class Reply(NamedTuple):
     block: str = ""
     """The think block that its text began with."""
     reasoning: str = ""
-    """Reasoning that the data has in a field of its own."""
+    """Reasoning without marks, such as the data has in a field of its own."""
 
 
 class ChatHistory(NamedTuple):
@@ -87,6 +88,27 @@ class TurnFormat:
     def takes_reasoning(self) -> bool:
         """Whether there is a place for reasoning that the data has in a field of its own."""
         return False
+
+    @property
+    def marks(self) -> Marks:
+        """What the model writes around its reasoning."""
+        return THINK
+
+    @property
+    def lead(self) -> TokenSpan:
+        """What the model writes before an answer that has no reasoning, such as an empty think block."""
+        return TokenSpan([], BOT)
+
+    def as_reply(self, text: str, role: str = "assistant") -> Reply:
+        """Return a text as a reply, with any reasoning at its start set apart. <think> counts in every format."""
+        for marks in (self.marks, THINK):
+            block, answer = marks.split(text, may_be_open=bool(self.thinking))
+            if block:
+                break
+        message = {"role": role, "content": answer}
+        if self.marks == THINK:
+            return Reply(message, block)
+        return Reply(message, reasoning=marks.reasoning_in(block))  # the template puts its own marks around that
 
     def prompt(self, history: ChatHistory) -> list[TokenSpan]:
         """Lay out all of `history`."""
@@ -152,7 +174,7 @@ class TurnFormat:
         ids = {*tokenizer.end_ids, tokenizer.start_id, *self.segments}
         names = {name for name, id_ in tokenizer.added_tokens.items() if id_ in ids or name in own_text}
         names |= tokenizer.special_tokens
-        return Markers(tokenizer, {name for name in names if name.strip()} - {reasoning.OPEN, reasoning.CLOSE})
+        return Markers(tokenizer, {name for name in names if name.strip()} - set(THINK))
 
     def _own_text(self) -> str:
         """Return a text that holds all that the format puts around messages."""

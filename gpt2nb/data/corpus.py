@@ -6,7 +6,7 @@ not. So a corpus does not change when its files do, and a generator can be gone 
 
 import codecs
 import hashlib
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from itertools import chain
 from typing import Any
 
@@ -33,6 +33,9 @@ class Corpus(Shown):
 
     `name` is a short word for it. `records` says whether the documents are separate records, and not one long text.
     """
+
+    reading: Mapping[str, Any] = {}
+    """The options with which `read` reads more data in the same way."""
 
     def __init__(self, name: str, stream: bytes | cache.Entry, facts: dict[str, Any]) -> None:
         self.name = name
@@ -110,6 +113,8 @@ def read(
         raise Error('template takes a text with columns in braces, such as "{title}: {body}", in place of column=.')
     corpus = read_quietly(source, template or column, separator, encoding, sheet)
     announce(corpus._facts["notes"] + unknown_markers(corpus._blocks(), [END_OF_TEXT], corpus.name))
+    options = {"column": column, "separator": separator, "encoding": encoding, "template": template, "sheet": sheet}
+    corpus.reading = {name: value for name, value in options.items() if value is not None}
     return corpus
 
 

@@ -2,19 +2,24 @@
 
 import hashlib
 import os
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 from ..display import counted
-from ..errors import notice
+from ..errors import Error, notice
 from ..tokenizer import Tokenizer
-from .corpus import Corpus, read_quietly
+from .corpus import Corpus, read, read_quietly
 from .dialogues import Dialogues, holds_dialogues, read_dialogues
 from .notes import Notes, announce, unknown_markers
+from .read.columns import placeholders
 from .read.formats import FORMATS, TEXT_FORMATS
 from .read.sources import FolderSplit, find, has_splits
 
 Data = Corpus | Dialogues
+
+_NAMING_COLUMNS = ("prompt", "response", "column", "template")
 
 
 def load_data(data: Any, validation: Any, *, dialogues: bool) -> tuple[Data, Data | float | None]:
@@ -24,8 +29,40 @@ def load_data(data: Any, validation: Any, *, dialogues: bool) -> tuple[Data, Dat
     if not isinstance(data, Data):
         data = read_dialogues(data) if dialogues else _read_as_it_looks(data)
     if not isinstance(validation, float | None):
-        validation = read_dialogues(validation) if isinstance(data, Dialogues) else _read(validation)
+        validation = read_alike(validation, data.reading, isinstance(data, Dialogues))
     return data, validation
+
+
+def read_alike(source: Any, reading: Mapping[str, Any], dialogues: bool) -> Data:
+    """Read more data with the options that a run's data was read with, but for a sheet or columns that it lacks."""
+    if isinstance(source, Dialogues if dialogues else Corpus):
+        return source
+    if not reading:
+        return read_dialogues(source) if dialogues else _read(source)
+    reader: Callable[..., Data] = read_dialogues if dialogues else read
+    if isinstance(source, Iterator):
+        source = list(source)  # for a second try
+    without_sheet = {name: value for name, value in reading.items() if name != "sheet"}
+    if "sheet" in reading:
+        with suppress(Error):
+            return reader(source, **reading)
+    try:
+        return reader(source, **without_sheet)
+    except Error as error:
+        refusal = error
+    without_columns = {name: value for name, value in without_sheet.items() if name not in _NAMING_COLUMNS}
+    try:
+        data = reader(source, **without_columns)
+    except Error:
+        raise refusal from None
+    if template := instruction_of(reading) or reading.get("template"):
+        notice(f"{data.name} lacks the columns of the run's template {template!r}, so it is read without that.")
+    return data
+
+
+def instruction_of(reading: Mapping[str, Any]) -> str:
+    """Return the template from which the prompts of dialogues were made, or "" if they are a column as it is."""
+    return str(reading["prompt"]) if placeholders(reading.get("prompt")) else ""
 
 
 def with_own_validation(data: Any) -> tuple[Any, Any]:

@@ -82,6 +82,7 @@ class Reader:
     where: str = ""  # the record being read
     formats: dict[str, None] = field(default_factory=dict)
     speakers: dict[str, None] = field(default_factory=dict)
+    columns: dict[str, str] = field(default_factory=dict)  # that it took for the prompt and the response
 
     def text(self, value: Any) -> str:
         """Return a value as the clean text of a turn."""

@@ -4,6 +4,7 @@ import math
 import sys
 from collections.abc import Callable, Iterator, Sequence
 from numbers import Integral
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -14,6 +15,7 @@ from ..batching.rows import Rows
 from ..batching.turn_format import BOT, ChatHistory, Reply, TokenSpan, TurnFormat
 from ..errors import Error
 from ..model.base import CausalModel
+from ..model.log_probs import log_probs_and_guesses
 from ..model.loss import chunked_loss
 from ..tokenizer import IGNORED
 
@@ -91,24 +93,48 @@ def perplexity(module: CausalModel, ids: np.ndarray, stride: int | None) -> floa
     return math.exp(loss)
 
 
+class RowScore(NamedTuple):
+    """How a model does on the tokens that a row has it learn."""
+
+    loss: float
+    """Their sum."""
+    targets: list[int]
+    guesses: list[int]
+    """The likeliest token in the place of each."""
+
+
 @torch.no_grad()
-def row_losses(
+def row_scores(
     module: CausalModel, rows: Rows, sync: Callable[[], None] | None = None
-) -> Iterator[tuple[int, tuple[float, int]]]:
-    """Yield the index of each row, with its summed loss and the number of labels in that sum."""
+) -> Iterator[tuple[int, RowScore]]:
+    """Yield the index of each row with its score. Short rows of like length are read together."""
     device = module.device
-    for index in range(len(rows)):
-        batch = rows.batch([index], [index], fixed=sync is not None)
+    for indices in [[index] for index in range(len(rows))] if sync else _of_like_length(rows):
+        batch = rows.batch(indices, indices, fixed=sync is not None)
         segments = None if batch.segments is None else batch.segments.to(device)
-        hidden = module.hidden_states(batch.ids.to(device), segments=segments)[0]
-        targets = batch.targets[0]
+        hidden = module.hidden_states(batch.ids.to(device), segments=segments).flatten(0, 1)
+        targets = batch.targets.flatten()
         if batch.labelled is not None:  # the other positions need no logits
             hidden = hidden[batch.labelled.to(device)]
             targets = targets[batch.labelled]
-        loss = chunked_loss(hidden, module.output_weight, targets.to(device), _CHUNK)
+        log_probs, guesses = log_probs_and_guesses(hidden, module.output_weight, targets.to(device), _CHUNK)
         if sync:
             sync()
-        yield index, (float(loss), int((targets != IGNORED).sum()))
+        counts = (batch.targets != IGNORED).sum(1).tolist()
+        by_row = (each.cpu()[targets != IGNORED].split(counts) for each in (log_probs, targets, guesses))
+        for index, own_log_probs, own_targets, own_guesses in zip(indices, *by_row):
+            yield index, RowScore(-float(own_log_probs.sum()), own_targets.tolist(), own_guesses.tolist())
+
+
+def _of_like_length(rows: Rows) -> Iterator[list[int]]:
+    """Group the rows, longest first, into batches of up to `_CHUNK` tokens."""
+    lengths = np.diff(rows.spans)[:, 0]
+    order = np.argsort(-lengths, kind="stable").tolist()
+    start = 0
+    while start < len(order):
+        count = max(1, _CHUNK // int(lengths[order[start]]))
+        yield order[start : start + count]
+        start += count
 
 
 @torch.no_grad()

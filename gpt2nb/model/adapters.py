@@ -5,7 +5,7 @@ import re
 from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -18,6 +18,7 @@ from .config import Config, own_fields, read_json
 from .folder import ADAPTER_CONFIG, ADAPTER_WEIGHTS, BASE, CONFIG, EXTRAS, first_file, read_config
 from .frozen import Frozen, widened_layer
 from .grow import grow_vocabulary
+from .hub import HubModel
 from .lora import add_correction
 from .meta import meta_model
 from .weight_files import HEAD, Stored, are_equal, our_name, read_weights, stored_weights
@@ -113,6 +114,22 @@ def _both_quantized(codes: Stored, published: Tensor, config: Config) -> tuple[T
 def is_text_alone(folder: Path) -> bool:
     """Return False for a model that also sees images, whose layers have other names in peft than here."""
     return "text_config" not in read_json(folder / CONFIG)
+
+
+class MergedAdapter(NamedTuple):
+    """What a model was made of, so that the adapter can be taken off again, or trained further."""
+
+    base: Path
+    """The folder of the model without it."""
+    trained: Mapping[str, Tensor]
+    """Its tensors, by the names that they have in training."""
+    new_tokens: tuple[int, ...]
+    hub: HubModel | None
+    """The model on the Hub that `base` descends from."""
+
+    @property
+    def ranks(self) -> set[int]:
+        return {each.shape[1] for name, each in self.trained.items() if name.endswith(".lora_a")}
 
 
 class Adapter:

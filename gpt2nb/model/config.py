@@ -19,8 +19,9 @@ LARGEST = {"n_layer": 1024, "n_embd": 2**16, "n_head": 2**16, "n_positions": 2**
 _LARGEST_INNER = 2**20
 _SCALINGS = ("scale_attn_weights", "scale_attn_by_inverse_layer_idx")
 _TRANSFORMERS_FIELDS = (*LARGEST, "n_inner", "layer_norm_epsilon", "activation_function", *_SCALINGS)
-_FLAGS = ("untrained", "single_turn", "thinking")
-_HOW_IT_WAS_TRAINED = (*_FLAGS, "new_tokens", "from_fp16")
+_FLAGS = ("untrained", "single_turn", "thinking", "answers_at_once")
+_TEXTS = ("persona", "tools", "instruction")
+_HOW_IT_WAS_TRAINED = (*_FLAGS, *_TEXTS, "labels", "longest_reply", "new_tokens", "from_fp16")
 
 C = TypeVar("C", bound="Config")
 
@@ -50,9 +51,21 @@ class Config:
     new_tokens: tuple[int, ...] = ()
     """The start and end of the range of ids whose embeddings are untrained, such as added ones. LoRA trains them."""
     single_turn: bool = False
-    """Whether it was tuned on single exchanges, so that `chat` must give it no earlier turns."""
+    """Whether it knows only single exchanges. This field and the next seven say how it is asked."""
     thinking: bool = False
-    """Whether it was tuned on replies with reasoning, so that `chat` turns that on."""
+    """Whether it was tuned on replies with reasoning."""
+    answers_at_once: bool = False
+    """Whether it was tuned on replies without reasoning."""
+    longest_reply: int = 0
+    """The tokens in the longest reply that it learned."""
+    persona: str = ""
+    """The system prompt that all its dialogues shared."""
+    tools: str = ""
+    """The tools that all its dialogues shared, as JSON."""
+    labels: tuple[str, ...] = ()
+    """The replies that it chooses among, if it is a classifier."""
+    instruction: str = ""
+    """The template from which its questions were made, if there was one."""
     from_fp16: bool = False
     """Whether it was published in fp16. Such a model can rely on the three bits that bf16 lacks, as Pythia does."""
     dtype: str = "float32"
@@ -127,6 +140,10 @@ class Config:
             return "the scale_attn options must be true or false"
         if len(self.speakers) not in (0, 2) or not all(isinstance(each, str) for each in self.speakers):
             return "speakers must be two strings"
+        if not all(isinstance(each, str) for each in (*self.labels, *(getattr(self, name) for name in _TEXTS))):
+            return f"each label, and {', '.join(_TEXTS)}, must be strings"
+        if not _is_within(self.longest_reply, 0, 2**31):
+            return "longest_reply must be a number of tokens"
         last_id = self.vocab_size - 1
         if len(self.segments) not in (0, 3) or not all(_is_within(each, 0, last_id) for each in self.segments):
             return "segments must be three token ids"
@@ -175,10 +192,12 @@ def own_fields(stored: dict[str, Any], path: Path) -> dict[str, Any]:
         ours = stored.get("gpt2nb", {})
         if ours.get("format", FORMAT) > FORMAT:
             raise Error(f"{path} was written by a newer gpt2nb. Upgrade gpt2nb to open it.")
-        lists = {name: tuple(ours.get(name, ())) for name in ("speakers", "segments", "new_tokens")}
+        lists = {name: tuple(ours.get(name, ())) for name in ("speakers", "segments", "new_tokens", "labels")}
+        others = {name: ours.get(name, "") for name in _TEXTS} | {"longest_reply": ours.get("longest_reply", 0)}
+        json.loads(others["tools"] or "[]")
     except MALFORMED as error:
         raise damaged(path, error) from error
-    return lists | {name: ours.get(name) is True for name in _FLAGS}
+    return lists | others | {name: ours.get(name) is True for name in _FLAGS}
 
 
 def held_fields(stored: dict[str, Any]) -> dict[str, Any]:

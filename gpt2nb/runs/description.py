@@ -15,6 +15,8 @@ from . import fingerprints, older_formats
 FORMAT = 3
 FULL_RATE = "full_rate"
 """The key in `rows` of the rate that suits the model, which each length of the run lowers in its own way."""
+SEEN = "seen"
+"""The key in `rows` of the number of validation replies that the model was also trained on."""
 
 
 class RunInput(NamedTuple):

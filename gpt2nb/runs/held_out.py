@@ -5,12 +5,13 @@ That is private, so it has a file of its own in the run's folder, and is in no c
 
 import json
 import zlib
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from contextlib import suppress
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
+from ..data.loading import Data
 from ..data.turns import Dialogue
 from ..files import MALFORMED, replace_file
 
@@ -19,6 +20,8 @@ _MOST_BYTES = 8 * 10**6
 MOST_TOKENS = 10**6
 MOST_DIALOGUES = 50_000
 """Of the training dialogues, so many are remembered by their checksums."""
+_MOST_TAUGHT = 64
+_MOST_EARLIER = 100
 _BY_TURN = ("distractors", "reasoning", "tool_steps")
 
 
@@ -28,16 +31,34 @@ class HeldOut:
     rows: list[list[int]] = field(default_factory=list)
     """The ids of each row of plain text."""
     trained: list[int] = field(default_factory=list)
-    """A checksum of each exchange that was trained on."""
+    """A checksum of each exchange that this run or an earlier stage trained on."""
     start: str = ""
     """The path of the folder that the starting model came from, if it came from one."""
     is_too_large: bool = False
     """Whether the data was left out for its size."""
+    is_split_off: bool = False
+    """Whether it is a part of the run's data, and was not given apart."""
+    reading: dict[str, Any] = field(default_factory=dict)
+    """The options with which the data was read."""
+    taught: list[Dialogue] = field(default_factory=list)
+    """A few of the training dialogues, for a later stage to replay."""
+    earlier: "HeldOut | None" = None
+    """The held-out data of the run that made the starting model."""
+
+    def after(self, earlier: "HeldOut | None") -> "HeldOut":
+        """Add what is known of the run that made the starting model."""
+        if earlier is None:
+            return self
+        to_judge = HeldOut((earlier.dialogues or earlier.taught)[:_MOST_EARLIER], earlier.rows[:_MOST_EARLIER])
+        taught = sample_of([*self.taught, *earlier.taught])
+        return replace(self, trained=[*self.trained, *earlier.trained], taught=taught, earlier=to_judge)
 
     def write(self, run: Path) -> None:
         content = json.dumps(asdict(self)).encode()
         if len(content) > _MOST_BYTES:
-            content = json.dumps({"start": self.start, "is_too_large": True}).encode()
+            content = json.dumps(
+                {"start": self.start, "reading": self.reading, "trained": self.trained, "is_too_large": True}
+            ).encode()
         with suppress(OSError):  # training matters more, and a save reports a failing disk
             replace_file(run / FILE, [content], private=True)
 
@@ -45,9 +66,28 @@ class HeldOut:
     def read(cls, run: Path) -> "HeldOut | None":
         """Read it from a run's folder. Return None if the file is missing or damaged."""
         with suppress(OSError, *MALFORMED):
-            stored = json.loads((run / FILE).read_bytes())
-            return cls(**stored | {"dialogues": list(map(_dialogue, stored.get("dialogues", ())))})
+            return _from_json(json.loads((run / FILE).read_bytes()))
         return None
+
+
+class Stage(NamedTuple):
+    """One of the runs that made a model."""
+
+    held_out: HeldOut
+    data: Data | None = None
+    """Its data, with the part that it held out, if that is still in memory."""
+
+
+def sample_of(dialogues: Sequence[Dialogue]) -> list[Dialogue]:
+    """Return a few dialogues from all through the data."""
+    count = min(len(dialogues), _MOST_TAUGHT)
+    return [dialogues[index * len(dialogues) // count] for index in range(count)]
+
+
+def _from_json(stored: dict[str, Any]) -> HeldOut:
+    dialogues = {name: list(map(_dialogue, stored.get(name, ()))) for name in ("dialogues", "taught")}
+    earlier = stored.get("earlier")
+    return HeldOut(**stored | dialogues | {"earlier": earlier and _from_json(earlier)})
 
 
 def _dialogue(stored: dict[str, Any]) -> Dialogue:

@@ -7,7 +7,7 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
-from torch import nn
+from torch import Tensor, nn
 
 from ..errors import Error, loading_in_memory
 from ..files import Content, file_content
@@ -69,13 +69,14 @@ def usable_memory() -> int:
 
 
 @loading_in_memory()
-def read_language_module(checkpoint: Checkpoint, quantize: str = "") -> CausalModel:
-    """Load the checkpoint's language model, with any adapter merged in."""
-    adapter = read_adapter(checkpoint)
+def read_language_module(checkpoint: Checkpoint, quantize: str = "") -> tuple[CausalModel, dict[str, Tensor] | None]:
+    """Load the checkpoint's language model, with any adapter merged in. Also return that adapter."""
+    stored = read_adapter(checkpoint)
+    adapter = None if stored is None else dict(stored)
     module = load_for_use(model_folder(checkpoint), quantize, usable_memory())
     if adapter is not None:
         merge_lora(module, adapter)
-    return module
+    return module, adapter
 
 
 def sound_description(run: RunFolder) -> Path | None:

@@ -13,7 +13,7 @@ from ..errors import Error
 from ..files import Content, damaged, json_content
 from . import files as tokenizer_files
 from .chat_template import OURS, ChatTemplate
-from .files import CONFIG, DEFINITION, END_OF_TEXT, Declared, Files, added_token, vocabulary_of
+from .files import CONFIG, DEFINITION, END_OF_TEXT, GENERATION, Declared, Files, added_token, vocabulary_of
 
 IGNORED = -100
 """The label of a position that adds nothing to the loss."""
@@ -31,6 +31,12 @@ _USUAL_ENDS = (END_OF_TEXT, "</s>")
 def spelled(text: str) -> str:
     """Spell `text` as GPT-2's vocabulary does, with one visible letter for each byte."""
     return "".join(_LETTERS[byte] for byte in text.encode())
+
+
+def shared_length(rows: Sequence[Sequence[int]]) -> int:
+    """Count the ids with which all rows start."""
+    differing = (place for place, ids in enumerate(zip(*rows)) if len(set(ids)) > 1)
+    return next(differing, min(map(len, rows)))
 
 
 class Tokenizer:
@@ -268,6 +274,21 @@ class Tokenizer:
         """Return the files that transformers needs for this tokenizer, by name."""
         files: dict[str, Content] = {DEFINITION: [self._definition.encode()], CONFIG: json_content(self._config())}
         return files | {name: [content] for name, content in tokenizer_files.without_paths(self._files).items()}
+
+    def config_for_others(self) -> dict[str, Any]:
+        """Return a `tokenizer_config.json` with which transformers can batch, and in which no template hides ours."""
+        config: dict[str, Any] = json.loads(b"".join(self.files()[CONFIG]).decode("utf-8-sig"))
+        if self.chat_template:  # llama.cpp's converter would prefer it to the file of its own
+            config.pop("chat_template", None)
+        if self.pad_id is None:
+            config["pad_token"] = self.decode([self.eos_id])
+        return config
+
+    def with_ends_of(self, base: Path) -> "Tokenizer":
+        """Return an adapter's tokenizer with the end tokens of its base model, unless it names its own."""
+        if GENERATION in self._files or not (base / GENERATION).is_file():
+            return self
+        return Tokenizer(self._definition, {**self._files, GENERATION: (base / GENERATION).read_bytes()})
 
     def _config(self) -> dict[str, str]:
         """Return a `tokenizer_config.json` for a folder that came without one.

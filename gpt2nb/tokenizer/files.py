@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from ..errors import Error
+from .chat_template import without_defaults
 
 END_OF_TEXT = "<|endoftext|>"
 DEFINITION = "tokenizer.json"
@@ -68,8 +69,10 @@ class Declared:
 
 
 def read_folder(folder: Path) -> tuple[str, Files]:
-    """Return the text of `tokenizer.json`, which is made if the folder has none, and the other files as they are."""
+    """Return the text of `tokenizer.json`, which is made if the folder has none, and the other files."""
     files = {name: (folder / name).read_bytes() for name in (*SETTINGS, *VOCABULARIES) if (folder / name).is_file()}
+    if TEMPLATE in files:
+        files[TEMPLATE] = without_defaults(files[TEMPLATE].decode()).encode()
     if (folder / DEFINITION).exists():
         return (folder / DEFINITION).read_text("utf-8-sig"), files
     if "vocab.json" in files and "merges.txt" in files:

@@ -25,6 +25,8 @@ _MOST_STEPS = 2000
 _SMALL_DATA_STEPS = 60
 _SMALL_DATA_EPOCHS = 4
 
+_CLASSIFIER_EPOCHS = 4  # a label is a few tokens, so one pass teaches little
+
 # With memorize=True, a run ends as soon as the model gives every reply back.
 _MEMORIZING_EPOCHS = 30
 _MEMORIZING_LEAST_STEPS = 100
@@ -65,6 +67,8 @@ def for_these_rows(wanted: Settings, config: Config, backend: Backend, rows: int
         wanted = for_memorizing(wanted, rows)
     if config.untrained:
         wanted = for_untrained(wanted, config.n_embd, rows)
+    elif config.labels:
+        wanted = for_pretrained(for_classifying(wanted, rows))
     else:
         wanted = for_pretrained(wanted)
     precisions = backend.precisions
@@ -129,6 +133,12 @@ def for_untrained(given: Settings, width: int, examples: int) -> Settings:
 def for_pretrained(given: Settings) -> Settings:
     """Give a model whose own weights learn less momentum, with which it learns more and forgets less."""
     return given if given.optimizer or given.lora else replace(given, optimizer="adamw-0.5")
+
+
+def for_classifying(given: Settings, examples: int) -> Settings:
+    """Give a classifier several epochs."""
+    epoch = steps_an_epoch(examples, _batch_size(given, examples, usual=_BATCH_SIZE), given.replay)
+    return given if given.has_length else replace(given, steps=min(_CLASSIFIER_EPOCHS * epoch, _MOST_STEPS))
 
 
 def for_memorizing(given: Settings, examples: int) -> Settings:

@@ -14,6 +14,7 @@ from torch import Tensor, nn
 from ..batching.batches import Choices, Examples, TextBatch
 from ..errors import Error
 from ..model.base import CausalModel, LayerCache
+from ..model.log_probs import log_probs_and_guesses
 from ..model.lora import NewRows, new_rows, write_new_rows
 from ..model.loss import chunked_loss, lookup
 from ..model.quantize import compute_dtype
@@ -83,7 +84,7 @@ class NextToken(Objective):
     def __init__(self, worker: Worker, module: CausalModel, settings: Resolved) -> None:
         self.module = module
         self._worker = worker
-        self._chunk = settings.loss_chunk
+        self.chunk = settings.loss_chunk
         self._seed = settings.seed
         # The first blocks are recomputed, as the last ones' activations are gone by the time theirs are needed.
         recomputed = [worker.recomputed(block) for block in module.blocks[: settings.recompute]]
@@ -116,23 +117,30 @@ class NextToken(Objective):
 
     def language(self, hidden: Tensor, batch: TextBatch, scale: float) -> Measure:
         """Measure the next-token loss from the hidden states."""
-
-        def scored(values: Tensor) -> Tensor:
-            """Keep the positions that have a target, since the others need no logits."""
-            values = values.flatten(0, 1)
-            return values if batch.labelled is None else values.index_select(0, batch.labelled)
-
-        hidden = scored(hidden)
-        targets = scored(batch.targets)
-        soft = (scored(batch.soft.ids), scored(batch.soft.shares)) if batch.soft else None
+        hidden = scored(hidden, batch)
+        targets = scored(batch.targets, batch)
+        soft = (scored(batch.soft.ids, batch), scored(batch.soft.shares, batch)) if batch.soft else None
         weight = self.module.output_weight
         new = new_rows(self.module.embeddings[-1])
         if self._uses_shortlist and torch.is_grad_enabled():
             loss = shortlist.sampled_loss(hidden, targets, self._draw, partial(_rows, new, weight))
         else:
             # The summed cross-entropy. It computes the output layer's gradient at once, so that no logits are kept.
-            loss = chunked_loss(hidden, weight, targets, self._chunk, scale, in_place=True, new=new, soft=soft)
+            loss = chunked_loss(hidden, weight, targets, self.chunk, scale, in_place=True, new=new, soft=soft)
         return Measure(loss, (targets != IGNORED).sum().float())
+
+
+def scored(values: Tensor, batch: TextBatch) -> Tensor:
+    """Flatten values (B, T, ...), and keep the positions that have a target, since the others need no logits."""
+    values = values.flatten(0, 1)
+    return values if batch.labelled is None else values.index_select(0, batch.labelled)
+
+
+def by_position(values: Tensor, batch: TextBatch) -> Tensor:
+    """Undo `scored` for one number a position. Those without a target get 0."""
+    if batch.labelled is not None:
+        values = values.new_zeros(batch.targets.numel()).index_copy(0, batch.labelled, values)
+    return values.view_as(batch.targets)
 
 
 def _rows(new: NewRows | None, weight: Tensor, ids: Tensor) -> Tensor:
@@ -154,7 +162,7 @@ class NextTokenByHeart(NextToken):
         for hidden, targets in zip(self.hidden(batch), batch.targets):
             if batch.labelled is not None:  # shapes may vary, so the prompt needs no logits
                 hidden, targets = hidden[targets != IGNORED], targets[targets != IGNORED]
-            losses.append(chunked_loss(hidden, weight, targets, self._chunk))
+            losses.append(chunked_loss(hidden, weight, targets, self.chunk))
         loss = torch.stack(losses)
         counts = (batch.targets != IGNORED).sum(1)
         # A reply with a probability above one half is likelier than all others together, so greedy decoding gives it.
@@ -164,6 +172,25 @@ class NextTokenByHeart(NextToken):
 
     def report(self, sums: Mapping[str, float]) -> dict[str, object]:
         return {"metrics": {GIVEN_BACK: sums["given back"] / sums["rows"]}}
+
+
+class NextTokenOfALabel(NextToken):
+    """The same loss. While validating, it also counts the rows whose label the model would write."""
+
+    def __call__(self, batch: TextBatch, scale: float) -> Measure:
+        if torch.is_grad_enabled():
+            return super().__call__(batch, scale)
+        targets = scored(batch.targets, batch)
+        hidden = scored(self.hidden(batch), batch)
+        log_probs, guesses = log_probs_and_guesses(hidden, self.module.output_weight, targets, self.chunk)
+        is_wrong = (guesses != targets) & (targets != IGNORED)
+        mistakes = by_position(is_wrong.float(), batch).sum(1)
+        counts = (batch.targets != IGNORED).sum(1)
+        extras = {"right": ((mistakes == 0) & (counts > 0)).sum(), "rows": (counts > 0).sum()}
+        return Measure(-log_probs.sum(), counts.sum().float(), extras)
+
+    def report(self, sums: Mapping[str, float]) -> dict[str, object]:
+        return {"metrics": {"accuracy": sums["right"] / sums["rows"]}}
 
 
 class NextTokenAndChoice(NextToken):
@@ -197,8 +224,10 @@ def next_token_objective(worker: Worker, module: CausalModel, settings: Resolved
     module.set_dropout(settings.dropout)
     if settings.memorize:
         return NextTokenByHeart(worker, module, settings)
-    kind = NextToken if module.ranking_head is None else NextTokenAndChoice
-    return kind(worker, module, settings)
+    if module.ranking_head is not None:
+        return NextTokenAndChoice(worker, module, settings)
+    writes_only_labels = module.config.labels and not module.config.thinking
+    return (NextTokenOfALabel if writes_only_labels else NextToken)(worker, module, settings)
 
 
 def _branch_mask(choices: Choices, dtype: torch.dtype) -> Tensor:

@@ -12,10 +12,10 @@ from ..batching.replay import WithReplay
 from ..batching.rows import Rows
 from ..errors import Error
 from ..files import Content, Name
+from ..generation.asker import Asker
 from ..generation.chat import Conversation, answer
 from ..generation.decode import Prompt, joined, write
 from ..generation.own_text import EXCHANGE_TOKENS, chat_format
-from ..generation.reply_options import format_for
 from ..generation.sampling import Sampling
 from ..model.base import CausalModel
 from ..model.config import Config
@@ -151,14 +151,14 @@ class TextJob(Job):
         if self.settings.prompt is False:
             return None
         prompt = self.settings.prompt if isinstance(self.settings.prompt, str) else ""
-        sampling = Sampling(_SAMPLE_TOKENS, seed=self.settings.seed)
+        options = {"max_new_tokens": _SAMPLE_TOKENS, "seed": self.settings.seed}
         sync = worker.sync if worker.compiles else None
         write_new_rows(module.eval())
         if self.chats:
-            turns = format_for(module.config, self.tokenizer)
-            reply = answer(module, turns, Conversation(), prompt, sampling, 1, sync)
+            asker = Asker.of(module.config, self.tokenizer, options)
+            reply = answer(module, asker, Conversation(), prompt, sync=sync)
             return Sample(prompt + "\n", "".join(reply))
-        pieces = write(module, self.tokenizer, [Prompt.of(prompt, self.tokenizer)], sampling, sync=sync)
+        pieces = write(module, self.tokenizer, [Prompt.of(prompt, self.tokenizer)], Sampling.of(options), sync=sync)
         return Sample(prompt, joined(pieces, 1)[0])
 
 

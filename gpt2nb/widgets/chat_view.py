@@ -13,6 +13,7 @@ from .message_box import MessageBox
 from .pieces import Panel, Writer, busy, language_model, streamed
 
 _SHOWN_TURNS = 200
+_NOT_FOR_SAMPLING = ("device", "thinking", "tools", "history")
 _BUBBLE = "max-width:80%;margin:3px 0;padding:6px 10px;border-radius:10px;overflow-wrap:anywhere;white-space:pre-wrap"
 _USER_BUBBLE = f"align-self:flex-end;background:#8c6bd644;{_BUBBLE}"
 _MODEL_BUBBLE = f"align-self:flex-start;background:#8882;{_BUBBLE}"
@@ -20,7 +21,8 @@ _MODEL_BUBBLE = f"align-self:flex-start;background:#8882;{_BUBBLE}"
 
 def chat(model: object, *, persona: str | Sequence[str] | None = None, best_of: int = 1, **options: Any) -> Panel:
     """Talk with a model or a run. The options are those of `model.chat`; the conversation is the widget's own."""
-    Sampling.of({name: value for name, value in options.items() if name != "device"})  # to refuse a bad option now
+    for_sampling = {name: value for name, value in options.items() if name not in _NOT_FOR_SAMPLING}
+    Sampling.of(for_sampling)  # to refuse a bad option now
     options = {"best_of": best_of, "precision": "fp16", **options}
     return ChatPanel(language_model(model), Conversation(persona), options)
 

@@ -7,10 +7,10 @@ import pytest
 import tiny
 
 import gpt2nb
-from gpt2nb.batching.dialogue_rows import Packer, have_reasoning
+from gpt2nb.batching.dialogue_rows import Packer
+from gpt2nb.batching.survey import have_reasoning
 from gpt2nb.data.turns import Dialogue
-from gpt2nb.generation.reply_options import format_for
-from gpt2nb.tokenizer.reasoning import split_reply
+from gpt2nb.tokenizer.reasoning import THINK
 
 pytestmark = pytest.mark.filterwarnings("ignore::gpt2nb.errors.Notice")
 
@@ -23,7 +23,7 @@ TEMPLATE = (
 
 def learned(model, dialogue):
     """The text that a model would learn from a dialogue."""
-    packer = Packer(format_for(model.module.config, model.tokenizer), 128, True, None)
+    packer = Packer(model.asker().turns, 128, True, None)
     ids = [id_ for row in packer.rows(dialogue) for id_, is_learned in zip(row.ids, row.learned) if is_learned]
     return model.tokenizer.decode(ids)
 
@@ -67,7 +67,7 @@ def test_one_reply_that_quotes_a_tag_makes_no_reasoning_model(reply):
 
 @pytest.mark.parametrize("reply", QUOTING)
 def test_a_quoted_tag_closes_nothing(reply):
-    assert split_reply(reply) == ("", reply)
+    assert THINK.split(reply) == ("", reply)
 
 
 def test_reasoning_is_known_by_one_whole_block_or_by_most_replies():

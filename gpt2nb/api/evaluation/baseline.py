@@ -14,8 +14,7 @@ from ...model.grow import grow_into
 from ...model.hub import canonical
 from ...model.lora import subtract_lora
 from ...model.weight_files import stored_weights
-from ...runs import fingerprints, weights
-from ...runs.checkpoints import Checkpoint
+from ...runs import fingerprints
 from ...runs.description import Description
 from ..language_model import LanguageModel
 
@@ -28,15 +27,15 @@ def fingerprint_of(model: LanguageModel) -> str:
     return f"{fingerprints.of_weights(model.module.state_dict()):08x}-{model.tokenizer.fingerprint[:8]}"
 
 
-def without_adapter(result: CausalModel, checkpoint: Checkpoint) -> CausalModel | None:
-    """Return the base of a LoRA checkpoint, sharing the weights of its merged `result`. For any other, return None."""
-    adapter = weights.read_adapter(checkpoint)
+def without_adapter(result: LanguageModel) -> CausalModel | None:
+    """Return the model that a LoRA run began from, which shares the weights of its `result`. For any other, None."""
+    adapter = result.adapter
     if adapter is None:
         return None
-    base = _sharing_weights(result)
-    subtract_lora(base, adapter)
-    if any(".lora_tokens" in name for name in adapter):  # rows of the embeddings were trained too
-        stored = stored_weights(weights.model_folder(checkpoint), base)
+    base = _sharing_weights(result.module)
+    subtract_lora(base, adapter.trained)
+    if adapter.new_tokens:  # rows of the embeddings were trained too
+        stored = stored_weights(adapter.base, base)
         for layer, name in zip(base.embeddings, _embedding_names(base)):
             untrained = stored[name].kept() if base.config.is_low_precision else stored[name].read()
             layer.weight = nn.Parameter(untrained, requires_grad=False)
@@ -72,8 +71,8 @@ def starting_model(description: Description, start: LanguageModel | str, load: L
         if fingerprint_of(model) == wanted.fingerprint:
             return model
     raise Error(
-        f"The model that this run began from, {wanted.name}, is gone or has changed, so there is nothing to compare "
-        "the result with. Pass that model, its name or its folder as evaluate(base=...)."
+        f"The model that this run began from, {wanted.name}, is gone or has changed, or the run has lost its record of "
+        "where it is. Pass that model, its name or its folder as evaluate(base=...), or base=False to do without."
     )
 
 

@@ -1,229 +1,231 @@
 """The work of `run.evaluate`: the same rows and questions are put to the base model and to the result."""
 
-import math
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
 from datetime import date
 from functools import partial
-from numbers import Real
 from statistics import fmean
 from typing import Any
 
 import numpy as np
 
-from ...batching.rows import Rows, make_rows, rows_of_ids
-from ...batching.tokens import tokenize
+from ...batching import survey
+from ...batching.rows import Rows, make_rows
 from ...batching.turn_format import ChatHistory
-from ...data.corpus import Corpus
-from ...data.dialogues import read_dialogues
-from ...data.loading import Data, fingerprint, load_data
 from ...data.turns import Dialogue
 from ...display import counted
 from ...errors import Error
 from ...generation import scoring
-from ...generation.reply_options import format_for
-from ...generation.sampling import Sampling
+from ...generation.asker import Asker, sentences
+from ...generation.rewards import Scorer, checked_scorer, score_of
+from ...generation.scoring import RowScore
 from ...runs.description import Description
-from ...runs.held_out import HeldOut, exchanges
-from ...tokenizer import Tokenizer
-from ...tokenizer.reasoning import split_reply
+from ...tokenizer import CUT, Tokenizer, shared_length
+from .. import questions as many
 from ..computing import computed
 from ..language_model import LanguageModel
-from .report import Evaluation, is_exact, margin_of_mean
+from .exam import Exam
+from .report import MOST_SHOWN, Evaluation, is_exact
 
-Scorer = Callable[[str, str], float]
+Models = Mapping[str, LanguageModel]
+"""The run's model as "after" and, unless it is left out, the base model as "before"."""
 
 _SAMPLES = 3
 _SAMPLE_TOKENS = 32  # in a sample's prompt, and again in what follows
-_PASSAGES = 20  # that are looked for in the training text
-_PASSAGE_TOKENS = 128
-_PASSAGE_WORDS = 12
-_TRAINED_ON = "so these figures show what was memorised, and not how the model does on new data."
+_CONFIDENCE_TOLERANCE = 0.1  # of the probability may stay unread. For a tuned model the error is far less
 
 
-@dataclass
-class Exam:
-    """Data to judge on: dialogues, or rows of plain text."""
+@dataclass(frozen=True)
+class Judge:
+    """Puts an exam to the models, under the options of one call of `evaluate`."""
 
-    name: str
-    dialogues: Sequence[Dialogue] = ()
-    text: Rows | None = None
-    is_validation: bool = False
-    notes: list[str] = field(default_factory=list)
+    models: Models
+    description: Description
+    score: Scorer | None
+    device: str | None
+    options: Mapping[str, Any]
 
-    @classmethod
-    def of_held_out(cls, held_out: HeldOut | None) -> "Exam":
-        if held_out is None:
-            raise Error(
-                "This run's folder does not have its held-out data. Pass data to evaluate, or make the same finetune "
-                "call again, which gives a run that has it."
-            )
-        if held_out.is_too_large:
-            raise Error("This run's validation data was too large to keep. Pass it, or a part of it, to evaluate.")
-        if not held_out.dialogues and not held_out.rows:
-            raise Error("This run held out no data. Pass some that it has not seen: run.evaluate('test.csv').")
-        text = rows_of_ids(held_out.rows) if held_out.rows else None
-        return cls("its held-out data", held_out.dialogues, text, is_validation=True)
-
-    @classmethod
-    def of_data(
-        cls, given: object, description: Description, tokenizer: Tokenizer, held_out: HeldOut, trained: Data | None
-    ) -> "Exam":
-        """Read the user's data, and find out whether the run has seen it."""
-        if description.identity.chats and not isinstance(given, Data):
-            given = read_dialogues(given)
-        data, _ = load_data(given, 0.0, dialogues=False)
-        sources = description.identity.sources
-        exam = cls(data.name, is_validation=fingerprint(data) == sources["validation"].fingerprint)
-        if isinstance(data, Corpus):
-            exam.text = make_rows(tokenize(data, tokenizer), description.settings["context"])
+    def __call__(self, exam: Exam) -> Evaluation:
+        if self.score is not None:
+            checked_scorer("score", self.score)
+        if self.score and not exam.dialogues:
+            raise Error("score compares answers with replies, and this is plain text. Pass what read_dialogues gives.")
+        title = f"{self.description.identity.title}, judged on {exam.name}"
+        found = Evaluation(title, {}, {}, [], notes=list(exam.notes), seen=exam.seen)
+        if exam.text is not None:
+            found.examples = self._samples(exam.text)
+            self._add_losses(found, exam.text, exam.name)
         else:
-            exam.dialogues = list(data)
-
-        asked = exchanges(exam.dialogues)
-        known = set(held_out.trained)
-        seen = sum(each in known for each in asked)
-        if seen:
-            exam.notes.append(f"The run trained on {seen:,} of these {len(asked):,} replies, {_TRAINED_ON}")
-        elif fingerprint(data) == sources["data"].fingerprint:
-            exam.notes.append(f"The run trained on this data, {_TRAINED_ON}")
-        elif exam.text and isinstance(trained, Corpus) and _mostly_copied(exam.text, tokenizer, trained):
-            exam.notes.append(f"Much of this text is in the run's own data, {_TRAINED_ON}")
-        return exam
-
-
-def _mostly_copied(rows: Rows, tokenizer: Tokenizer, trained: Corpus) -> bool:
-    """Return True if at least half of some passages from all through the rows are in the training text."""
-    starts = rows.spans[_spread(rows, _PASSAGES), 0]
-    passages = [tokenizer.decode(rows.stream.ids[start : start + _PASSAGE_TOKENS].tolist()) for start in starts]
-    copied = [trained.copied(passage, _PASSAGE_WORDS).share > 0 for passage in passages]
-    return fmean(copied) >= 0.5
-
-
-def _spread(rows: Rows, count: int) -> list[int]:
-    return np.unique(np.linspace(0, len(rows) - 1, count).astype(int)).tolist()
-
-
-def judge(
-    models: Mapping[str, LanguageModel],
-    exam: Exam,
-    description: Description,
-    score: Scorer | None,
-    device: str | None,
-    options: dict[str, Any],
-) -> Evaluation:
-    """Evaluate the models "before" and "after"."""
-    if score is not None and not callable(score):
-        raise Error(f"score must be a function of (answer, expected), not {type(score).__name__}.")
-    if score and not exam.dialogues:
-        raise Error("score compares answers with replies, and this is plain text. Pass what read_dialogues gives.")
-    Sampling.of(options)  # which refuses a wrong option before any work
-    result = models["after"]
-    found = Evaluation(f"{description.identity.title}, judged on {exam.name}", {}, {}, [], notes=list(exam.notes))
-    figures = {"before": found.before, "after": found.after}
-
-    rows = exam.text or _dialogue_rows(exam.dialogues, result, description)
-    if not rows:
-        raise Error(f"There is nothing to predict in {exam.name}. Pass more data.")
-    if rows.lost["prompt"] or rows.lost["ending"]:
-        cut = counted(rows.lost["prompt"] + rows.lost["ending"], "turn")
-        found.notes.append(f"For the loss, {cut} had to be cut to the run's context.")
-    sums = {}
-    for when, model in models.items():
-        losses = computed(model.module, partial(scoring.row_losses, rows=rows), len(rows), device, f"Loss {when}")
-        sums[when] = np.array([total for total, _ in losses])
-        counts = [count for _, count in losses]
-        figures[when]["loss"] = float(sums[when].sum() / sum(counts))
-    found.margins["loss"] = margin_of_mean((sums["after"] - sums["before"]).tolist(), counts)
-
-    if exam.text:
-        found.examples = _samples(models, exam.text, device, options)
+            self._judge_dialogues(found, exam)
         return found
-    found.examples = _answers(models, exam.dialogues, device, options)
-    if not found.examples:
-        return found
-    for when in models:
-        figures[when]["exact_match"] = fmean(is_exact(each[when], each["expected"]) for each in found.examples)
-    if score:
-        _add_scores(found, score)
-    return found
+
+    def _add_losses(self, found: Evaluation, rows: Rows, name: str) -> dict[str, list[RowScore]]:
+        if not rows:
+            raise Error(f"There is nothing to predict in {name}. Pass more data.")
+        if rows.lost["prompt"] or rows.lost["ending"]:
+            cut = counted(rows.lost["prompt"] + rows.lost["ending"], "turn")
+            found.notes.append(f"For the loss, {cut} had to be cut to the run's context.")
+        scores = self._row_scores(rows, "Loss")
+        counts = [len(each.targets) for each in scores["after"]]
+        found.add("loss", {when: [each.loss for each in own] for when, own in scores.items()}, counts)
+        return scores
+
+    def _row_scores(self, rows: Rows, label: str) -> dict[str, list[RowScore]]:
+        work = partial(scoring.row_scores, rows=rows)
+        return {
+            when: computed(model.module, work, len(rows), self.device, f"{label} {when}")
+            for when, model in self.models.items()
+        }
+
+    # Dialogues
+
+    def _judge_dialogues(self, found: Evaluation, exam: Exam) -> None:
+        """Have each model give every reply, after the turns that came before it in the data."""
+        options = {name: value for name, value in self.options.items() if value is not None}
+        persona = options.pop("persona", None)
+        choices = options.pop("choices", None)
+        asker = self._asker(options)
+        choices = None if choices is None else many.checked_choices(choices, asker, options)
+        overrides: dict[str, Any] = {"tools": ()} if "tools" in options else {}
+        if persona is not None:
+            overrides["persona"] = tuple(sentences(persona, "persona"))
+        dialogues = [asker.completed(replace(each, **overrides)) for each in exam.dialogues]
+
+        histories = []
+        for history, dialogue, index in asker.exchanges(dialogues):
+            *earlier, prompt = (message["content"] for message in history.messages)
+            expected = asker.expected(dialogue.turns[index]) if dialogue.turns[index] else None
+            found.examples.append({"prompt": prompt, "expected": expected, "history": earlier})
+            histories.append(history)
+        expected_answers = [each["expected"] for each in found.examples if each["expected"] is not None]
+        if "max_new_tokens" not in options:
+            lengths = map(len, asker.turns.tokenizer.encode_batch(expected_answers))
+            asker = asker.with_room(max(lengths, default=0) + 1)
+
+        scores: dict[str, list[RowScore]] = {}
+        if len(expected_answers) == len(histories):
+            rows = self._rows(dialogues, asker)
+            scores = self._add_losses(found, rows, exam.name)
+            found.labels = list(choices or self.models["after"].labels or survey.labels_of(dialogues, asker.turns))
+            is_plain = not (options or choices or asker.reasons or any(rows.lost.values()))
+            has_a_row_each = all(len(each.turns) == 2 and each.replies == (1,) for each in dialogues)
+            if not (found.labels and is_plain and has_a_row_each and len(rows) == len(histories)):
+                scores = {}
+        if not histories:
+            return
+
+        if found.labels:
+            self._add_confidences(found, asker, histories, is_forced=choices is not None)
+        for when in reversed(list(self.models)):
+            if choices is None:
+                self._add_answers(found, when, asker, histories, scores.get(when))
+            elif when == "before":
+                self._add_choices(found, when, asker, histories, choices)
+        self._add_figures(found)
+
+    def _asker(self, options: Mapping[str, Any]) -> Asker:
+        """Return how the run's model is asked. The base model is asked in just the same way."""
+        rows = self.description.rows
+        day = date.fromisoformat(rows["date"]) if "date" in rows else None
+        model = self.models["after"]
+        return Asker.of(model.module.config, model.tokenizer, options, greedy=True, day=day)
+
+    def _rows(self, dialogues: Sequence[Dialogue], asker: Asker) -> Rows:
+        """Lay dialogues out as the run did."""
+        settings = self.description.settings
+        return make_rows(dialogues, settings["context"], turns=asker.turns, replies_only=settings["replies_only"])
+
+    def _add_confidences(self, found: Evaluation, asker: Asker, histories: list[ChatHistory], is_forced: bool) -> None:
+        """Add the label that the run's model finds likeliest, with its probability. It may be forced to answer so."""
+        module = self.models["after"].module
+        shares = many.probabilities(module, asker, histories, found.labels, self.device, _CONFIDENCE_TOLERANCE)
+        for example, own in zip(found.examples, shares):
+            example["label"] = many.likeliest(own)
+            example["confidence"] = own[example["label"]]
+            if is_forced:
+                example["after"] = example["label"]
+
+    def _add_choices(
+        self, found: Evaluation, when: str, asker: Asker, histories: list[ChatHistory], choices: list[str]
+    ) -> None:
+        shares = many.probabilities(self.models[when].module, asker, histories, choices, self.device, None)
+        for example, own in zip(found.examples, shares):
+            example[when] = many.likeliest(own)
+
+    def _add_answers(
+        self, found: Evaluation, when: str, asker: Asker, histories: list[ChatHistory], scores: list[RowScore] | None
+    ) -> None:
+        """Add a model's answers. Any `scores` of the expected replies show many of them without writing a token."""
+        examples = found.examples
+        if scores:
+            # The base model's answers are wanted whole only where they are scored or shown.
+            may_stop = when == "before" and self.score is None
+            shown = found.misses_first()[:MOST_SHOWN] if may_stop else []
+            for example, history, row in zip(examples, histories, scores):
+                answer = _foreseen(asker, history, row, example["expected"], may_stop and example not in shown)
+                if answer is not None:
+                    example[when] = answer
+        unknown = [index for index, example in enumerate(examples) if when not in example]
+        asked = [histories[index] for index in unknown]
+        answers = many.answers(self.models[when].module, asker, asked, self.device, f"Answers {when}")
+        for index, answer in zip(unknown, answers):
+            examples[index][when] = answer
+
+    def _add_figures(self, found: Evaluation) -> None:
+        examples = found.examples
+        if "loss" in found.after:
+            for when in self.models:
+                getattr(found, when)["exact_match"] = fmean(is_exact(each[when], each["expected"]) for each in examples)
+        if self.score:
+            score = partial(score_of, "score", self.score)
+            values = {when: [score(each[when], each["expected"]) for each in examples] for when in self.models}
+            found.add("score", values, [1] * len(examples))
+            for example, value in zip(examples, values["after"]):
+                example["score"] = value
+
+    # Plain text
+
+    def _samples(self, rows: Rows) -> list[dict[str, Any]]:
+        """Have each model continue the starts of a few rows, with the same seed."""
+        tokenizer = self.models["after"].tokenizer
+        examples = []
+        for index in np.unique(np.linspace(0, len(rows) - 1, _SAMPLES if rows else 0).astype(int)).tolist():
+            pieces = tokenizer.pieces(_first_record(rows.ids_of(index), tokenizer))  # which hold whole characters
+            cut = min(len(pieces) // 2, _SAMPLE_TOKENS)
+            prompt = "".join(pieces[:cut]).lstrip(CUT)  # a row may begin or end inside a character
+            examples.append({"prompt": prompt, "expected": "".join(pieces[cut : cut + _SAMPLE_TOKENS]).strip(CUT)})
+        options = {"max_new_tokens": _SAMPLE_TOKENS, "seed": 0, **self.options}
+        for when, model in self.models.items():
+            texts = model.generate([each["prompt"] for each in examples], device=self.device, **options)
+            for example, text in zip(examples, texts):
+                example[when] = text
+        return examples
 
 
-def _dialogue_rows(dialogues: Sequence[Dialogue], model: LanguageModel, description: Description) -> Rows:
-    """Lay dialogues out as the run did."""
-    day = date.fromisoformat(description.rows["date"]) if "date" in description.rows else None
-    turns = format_for(model.module.config, model.tokenizer, day=day)
-    settings = description.settings
-    return make_rows(dialogues, settings["context"], turns=turns, replies_only=settings["replies_only"])
+def _foreseen(asker: Asker, history: ChatHistory, row: RowScore, expected: str, may_stop: bool) -> str | None:
+    """Return the greedy answer if the guesses for the expected reply show it, and else None.
+
+    Greedy decoding writes the guesses, up to the first that is not the expected token. If it `may_stop` once it cannot
+    match, that much is the answer, with an ellipsis.
+    """
+    given = len(asker.given_start(history))
+    guesses = row.guesses[given:]
+    right = shared_length([guesses, row.targets[given:]])
+    tokenizer = asker.turns.tokenizer
+    if right == len(guesses):
+        return expected if right <= asker.sampling.max_new_tokens else None
+    if not may_stop or guesses[right] in tokenizer.end_ids:
+        return None
+    start = tokenizer.continuation(guesses[: right + 1]).rstrip(CUT).strip()
+    return None if expected.strip().startswith(start) else start + "…"
 
 
-def _answers(
-    models: Mapping[str, LanguageModel], dialogues: Sequence[Dialogue], device: str | None, options: dict[str, Any]
-) -> list[dict[str, Any]]:
-    """Have each model give every reply, after the turns that came before it in the data."""
-    result = models["after"]
-    examples: list[dict[str, Any]] = []
-    histories = []
-    for dialogue in dialogues:
-        for index in dialogue.replies:
-            if index in dialogue.tool_steps:  # the reply needs a tool's result, which no model can know
-                continue
-            earlier = [] if result.module.config.single_turn else list(dialogue.turns[: index - 1])
-            prompt = dialogue.turns[index - 1]
-            _, expected = split_reply(dialogue.turns[index], result.module.config.thinking)
-            examples.append({"prompt": prompt, "expected": expected, "history": earlier})
-            histories.append(ChatHistory.of(dialogue.persona, [*earlier, prompt])._replace(tools=dialogue.tools))
-    longest = max((len(result.tokenizer.encode(each["expected"])) for each in examples), default=0)
-    for when, model in models.items():
-        answers = model.replies_to(histories, options, device=device, label=f"Answers {when}", room=longest + 1)
-        for example, answer in zip(examples, answers):
-            example[when] = answer
-    return examples
-
-
-def general_answers(
-    models: Mapping[str, LanguageModel], questions: list[str], device: str | None
-) -> list[dict[str, str]]:
+def general_answers(models: Models, questions: list[str], device: str | None) -> list[dict[str, str]]:
     """Have each model begin its answers to the first few questions, which are not about the run's data."""
     asked = questions[:_SAMPLES]
     before = models["before"].ask(asked, device=device, max_new_tokens=_SAMPLE_TOKENS)
     after = models["after"].ask(asked, device=device, max_new_tokens=_SAMPLE_TOKENS)
     return [{"prompt": prompt, "before": old, "after": new} for prompt, old, new in zip(asked, before, after)]
-
-
-def _add_scores(found: Evaluation, score: Scorer) -> None:
-    def checked(answer: str, expected: str) -> float:
-        value: Any = score(answer, expected)
-        if not isinstance(value, Real | np.bool_) or not math.isfinite(value):
-            raise Error(f"score(answer, expected) must return a finite number, not {value!r:.60}, for {answer!r:.60}.")
-        return float(value)
-
-    before = [checked(each["before"], each["expected"]) for each in found.examples]
-    after = [checked(each["after"], each["expected"]) for each in found.examples]
-    for example, value in zip(found.examples, after):
-        example["score"] = value
-    found.before["score"] = fmean(before)
-    found.after["score"] = fmean(after)
-    found.margins["score"] = margin_of_mean(np.subtract(after, before).tolist(), [1] * len(after))
-
-
-def _samples(
-    models: Mapping[str, LanguageModel], rows: Rows, device: str | None, options: dict[str, Any]
-) -> list[dict[str, Any]]:
-    """Have each model continue the starts of a few rows, with the same seed."""
-    tokenizer = models["after"].tokenizer
-    examples = []
-    for index in _spread(rows, _SAMPLES):
-        ids = _first_record(rows.ids_of(index), tokenizer)
-        cut = min(len(ids) // 2, _SAMPLE_TOKENS)
-        expected = tokenizer.continuation(ids[cut : cut + _SAMPLE_TOKENS])
-        examples.append({"prompt": tokenizer.decode(ids[:cut]), "expected": expected})
-    options = {"max_new_tokens": _SAMPLE_TOKENS, "seed": 0} | options
-    for when, model in models.items():
-        texts = model.generate([each["prompt"] for each in examples], device=device, **options)
-        for example, text in zip(examples, texts):
-            example[when] = text
-    return examples
 
 
 def _first_record(ids: list[int], tokenizer: Tokenizer) -> list[int]:

@@ -40,6 +40,9 @@ _WRAPPED = re.compile(r'\s*\{\s*"\w+"\s*:\s*\[\s*\{\s*"(personality|utterances|m
 class Dialogues(Shown):
     """Conversations to train on: a sequence of `Dialogue`, with a short `name`."""
 
+    reading: Mapping[str, Any] = {}
+    """The options with which `read_dialogues` reads more data in the same way."""
+
     def __init__(
         self, dialogues: Iterable[Dialogue], name: str, formats: Sequence[str] = (), notes: Sequence[str] = ()
     ) -> None:
@@ -60,7 +63,9 @@ class Dialogues(Shown):
     def __getitem__(self, index: slice) -> "Dialogues": ...
     def __getitem__(self, index: int | slice) -> "Dialogue | Dialogues":
         if isinstance(index, slice):
-            return Dialogues(self._dialogues[index], self.name, self._formats)
+            part = Dialogues(self._dialogues[index], self.name, self._formats)
+            part.reading = self.reading
+            return part
         return self._dialogues[index]
 
     def copied(self, text: str, min_words: int = MIN_WORDS) -> Copying:
@@ -136,7 +141,18 @@ def read_dialogues(
         dialogues = [replace(each, persona=each.persona or (persona,)) for each in dialogues]
     announce(notes.lines())
     name = source.name if isinstance(source, Dialogues) else found.name or "dialogues"
-    return Dialogues(dialogues, name, list(reader.formats), notes.lines())
+    result = Dialogues(dialogues, name, list(reader.formats), notes.lines())
+    options = {
+        "encoding": encoding,
+        "prompt": prompt,
+        "response": response,
+        "bot": bot,
+        "system": system,
+        "sheet": sheet,
+    }
+    given = {name: value for name, value in options.items() if value is not None}
+    result.reading = {**(source.reading if isinstance(source, Dialogues) else reader.columns), **given}
+    return result
 
 
 def _from_parts(
@@ -184,6 +200,7 @@ def _from_labels(all_parts: list[Part], refusal: NotData, reader: Reader) -> lis
     if found is None:
         raise refusal
     text, label = found
+    reader.columns = {"prompt": text, "response": label}
     dialogues: list[Dialogue] = []
     for notes, rows in tables:
         reader.notes = notes

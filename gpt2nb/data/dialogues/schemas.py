@@ -182,10 +182,17 @@ def take_setting(row: Row, reader: Reader) -> Setting:
 
 def _take_tools(row: Row) -> tuple[dict[str, Any], ...]:
     key = row.key(_TOOLS)
-    schemas = key and messages.as_json(unpacked(row[key]))
-    if not isinstance(schemas, list) or not all(isinstance(schema, dict) for schema in schemas):
+    tools = as_tools(messages.as_json(unpacked(row[key]))) if key else None
+    if tools is None:
         return ()
     row.take(key)
+    return tools
+
+
+def as_tools(schemas: object) -> tuple[dict[str, Any], ...] | None:
+    """Return a list of tools' schemas in the form that templates take, or None if it is no such list."""
+    if not isinstance(schemas, list | tuple) or not all(isinstance(schema, dict) for schema in schemas):
+        return None
     declared = [Row(schema).get("functiondeclarations") or [schema] for schema in schemas]  # Gemini groups them
     schemas = list(chain.from_iterable(declared))
     return tuple(each if "function" in each else {"type": "function", "function": each} for each in schemas)
