@@ -9,10 +9,15 @@ from itertools import zip_longest
 from pathlib import Path
 from typing import Any
 
-from .display import counted, duration
+from .display import counted, duration, percent
 from .files import MALFORMED, Content
 
 _STEPS_FOR_SPEED = 200
+
+# The metrics of `finetune`'s objectives
+PREFERRED_WINS = "preferred wins"
+REWARD = "reward"
+ACCURACY = "accuracy"
 
 
 @dataclass(frozen=True, repr=False)
@@ -45,7 +50,7 @@ class Event:
     """What a sample continues."""
     text: str | None = None
     metrics: dict[str, float] | None = None
-    """What the `metrics` function of `train` gave, averaged over the validation data."""
+    """The objective's own figures, or what the `metrics` function of `train` gave, averaged over the data."""
 
     def record(self) -> dict[str, Any]:
         """Return the fields that apply, as a dict."""
@@ -94,11 +99,21 @@ def _with_nan(record: dict[str, object]) -> dict[str, object]:
     return {name: math.nan if value is None else value for name, value in record.items()}
 
 
+def reward_of(event: Event) -> float:
+    return (event.metrics or {}).get(REWARD, math.nan)
+
+
 class History:
     """A run's events, sorted by kind, and the figures that follow from them."""
 
-    def __init__(self, events: Iterable[Event] = (), kind: str = "finetune", could_memorize: bool = False) -> None:
-        self.of_text = kind == "finetune"
+    def __init__(
+        self, events: Iterable[Event] = (), kind: str = "finetune", could_memorize: bool = False, objective: str = ""
+    ) -> None:
+        self.of_text = kind == "finetune" and objective != "dpo"
+        """Whether a loss is a mean over tokens."""
+        self.is_rewarded = objective == "grpo"
+        """Whether the reward tells how it goes. The training loss then only supplies a gradient."""
+        self._is_finetune = kind == "finetune"
         self.could_memorize = could_memorize
         self.steps: list[Event] = []
         self.validations: list[Event] = []
@@ -188,7 +203,11 @@ class History:
         rows = []
         kept_step = self.kept_step
         steps = [each for each in self.steps if each.step <= kept_step]
-        if steps:
+        if steps and self.is_rewarded:
+            first, last = (reward_of(each) for each in (steps[0], steps[-1]))
+            when = f"at step {steps[-1].step:,}" if self.is_over else "now"
+            rows.append(("training reward", f"{first:.3f} at first, {last:.3f} {when}"))
+        elif steps:
             when = f"at step {steps[-1].step:,}" if self.is_over else "now"
             rows.append(("training loss", f"{steps[0].loss:.3f} at first, {steps[-1].loss:.3f} {when}"))
         if self.validations:
@@ -205,6 +224,10 @@ class History:
         last = self.validations[-1]
         best = self.best
         shown = best if self.is_over else last
+        if self.is_rewarded:
+            rows = [("held-out reward", self._course(REWARD, shown))]
+            rows += [("best checkpoint", f"step {best.step:,}")] if best else []
+            return rows + self._remarks() if self.is_over else rows
         text = f"{first.loss:.3f} before"
         if shown and shown is not first:
             text += f", {shown.loss:.3f} {'after' if self.is_over else 'now'}"
@@ -214,20 +237,37 @@ class History:
             rows.append(("best checkpoint", f"step {best.step:,}, {best.loss:.3f}{later}"))
         if shown and shown.hits_at_1 is not None:
             rows.append(("hits@1", f"{shown.hits_at_1:.3f}"))
-        if shown and shown.metrics:
+        if shown and shown.metrics and self._is_finetune:
+            rows += [(name, self._course(name, shown)) for name in shown.metrics]
+        elif shown and shown.metrics:
             rows += [(name, f"{value:.4g}") for name, value in shown.metrics.items()]
         return rows + self._remarks() if self.is_over else rows
 
+    def _course(self, metric: str, shown: Event | None) -> str:
+        """Say what a metric was before training, and what it is in the validation that is shown."""
+        first = self.validations[0]
+        events = {"before": first} | (
+            {"after" if self.is_over else "now": shown} if shown and shown is not first else {}
+        )
+        values = {
+            when: each.metrics[metric] for when, each in events.items() if each.metrics and metric in each.metrics
+        }
+        write = "{:.3f}".format if metric == REWARD else percent
+        return ", ".join(f"{write(value)} {when}" for when, value in values.items())
+
     def _remarks(self) -> list[tuple[str, str]]:
         """Say if no step beat the starting model, and if the validation loss of dialogues turned upward early."""
-        losses = {each.step: each.loss for each in self.validations if each.loss and math.isfinite(each.loss)}
+        losses = {
+            each.step: each.loss for each in self.validations if each.loss is not None and math.isfinite(each.loss)
+        }
         before = losses.pop(0, math.inf)
         if not losses:
             return []
         rows = []
         lowest = min(losses, key=losses.__getitem__)
         if losses[lowest] >= before:
-            rows.append(("no gain", "no step beat the starting model's validation loss. Try a lower lr, or more data"))
+            what = "held-out reward" if self.is_rewarded else "validation loss"
+            rows.append(("no gain", f"no step beat the starting model's {what}. Try a lower lr, or more data"))
         turned_early = lowest <= max(losses) / 2 or losses[lowest] >= before
         if self.could_memorize and turned_early:
             advice = "validation turned upward early. If each reply is to be learned by heart, pass memorize=True"

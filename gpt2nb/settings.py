@@ -33,12 +33,15 @@ _NAMES_IN_TRANSFORMERS = {
     "learning_rate": "lr",
     "load_in_4bit": "quantize",
     "load_in_8bit": "quantize",
+    "max_completion_length": "max_new_tokens",
     "max_grad_norm": "clip",
     "max_length": "context",
     "max_steps": "steps",
+    "num_generations": "samples",
     "num_train_epochs": "epochs",
     "output_dir": "out",
     "per_device_train_batch_size": "batch_size",
+    "reward_funcs": "reward",
     "save_steps": "save_every",
 }
 
@@ -169,6 +172,12 @@ class _Declared(Generic[Open]):
     candidates: int = _setting(partial(whole, least=2), "learning language dialogues", default=4)
     choice_weight: float = _setting(not_negative, "learning language dialogues", default=1.0)
 
+    objective: str | Open = _setting(one_of("dpo", "grpo"), "learning language dialogues", off="")
+    beta: float | None = _setting(not_negative, "learning language dialogues", off=None)
+    sft_weight: float | None = _setting(not_negative, "learning language dialogues", off=None)
+    samples: int | Open = _setting(partial(whole, least=2), "learning language dialogues")
+    max_new_tokens: int | Open = _setting(whole, "learning language dialogues")
+
     validation: object = _setting(_validation, off=None)
     eval_every: int | Open = _setting(whole)
     patience: int | Open = _setting(whole)
@@ -254,7 +263,8 @@ class Resolved(_Declared[NoReturn]):
     def learning(self) -> dict[str, Any]:
         """The settings that decide what is learned, as a user would give them."""
         values = {name: getattr(self, name) for name in LEARNING}
-        return values | {name: values[name] or None for name in ("context", "lora", "freeze", "quantize")}
+        may_be_off = ("context", "lora", "freeze", "quantize", "objective", "samples", "max_new_tokens")
+        return values | {name: values[name] or None for name in may_be_off}
 
     @property
     def replayed_rows(self) -> int:

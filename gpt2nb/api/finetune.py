@@ -2,27 +2,34 @@
 
 import os
 import sys
+from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any
 
+from ..batching.turn_format import ChatHistory
 from ..data.corpus import Corpus
 from ..data.dialogues import Dialogues
-from ..data.loading import Data, fingerprint, load_data
+from ..data.loading import Data, fingerprint, load_data, load_prompts
 from ..errors import STOPPED_BEFORE_TRAINING, Error, notice, stoppable
 from ..files import Name
+from ..generation.asker import Asker
+from ..generation.rewards import Scorer, checked_scorer
 from ..memory.forecast.planner import refuse_what_cannot_fit
 from ..model.config import Config
 from ..model.hub import local_folder
-from ..runs.description import FULL_RATE, Description, RunInput
+from ..runs.description import FULL_RATE, SAME_ADAPTER, Description, RunInput
+from ..runs.fingerprints import digest
 from ..runs.folder import RunFolder
 from ..runs.held_out import Stage
 from ..runtime.hardware.choice import choose_backend
-from ..settings import DIALOGUE, Resolved, Settings
-from ..training.defaults import for_these_rows, for_this_model, steps_an_epoch
+from ..settings import DIALOGUE, Resolved, Settings, as_arguments
+from ..training.defaults import RATE_SHARES, for_these_rows, for_this_model, steps_an_epoch
 from ..training.objectives import GIVEN_BACK
+from ..training.preferences import PreferenceJob
 from ..training.rate import RateRule, full_rate, rate_limits
+from ..training.reinforcement import RewardJob
 from ..training.text_job import TextJob
 from .language_model import LanguageModel
 from .model_source import ModelSource, find_model
@@ -30,7 +37,7 @@ from .prepare import Prepared, is_small, prepare, preview
 from .recorder import OnEvent
 from .replaying import rows_to_replay
 from .run import Inputs, Run
-from .trainer import Trainer, find_run
+from .trainer import Trainer, find_run, find_run_of_a_function
 
 
 @stoppable(STOPPED_BEFORE_TRAINING)
@@ -41,6 +48,8 @@ def finetune(
     *,
     on_event: OnEvent | None = None,
     progress: bool = True,
+    reward: Scorer | None = None,
+    resume: bool = False,
     **settings: Any,
 ) -> Run:
     """Fine-tune a copy of `model` on `data`, in worker processes, and keep the run in the folder `out`.
@@ -48,16 +57,22 @@ def finetune(
     `data` is a path, a list of strings, or what `read` or `read_dialogues` gave. The same call again resumes.
     The usual settings are `steps`, `epochs` or `minutes`, `batch_size`, `context`, `lr`, `lora` and `memory`;
     docs/api.md lists them all.
+
+    `objective="dpo"` learns from chosen and rejected replies. With `reward(answer, expected)`, `data` is prompts, and
+    the model learns from its own replies. Such a call trains anew each time, unless it has `out` and `resume=True`.
     """
-    given = Settings.of(settings)
+    given = _with_reward(Settings.of(settings), reward)
     backend = choose_backend(given.device, given.workers)
     _refuse_swapped_arguments(model)
 
     # Find the run that the call means. No weights are read for that.
     data, validation = _read(data, given)
-    data_sources = {"data": _source_of(data), "validation": _source_of(validation)}
+    data_sources = {"data": _source_of(data, given), "validation": _source_of(validation, given)}
     source = find_model(model, data_sources, out, given)
-    folder, stored = find_run(out, partial(RunFolder.default, source.identity(data_sources), given), backend)
+    if reward is None:
+        folder, stored = find_run(out, partial(RunFolder.default, source.identity(data_sources), given), backend)
+    else:
+        folder, stored = find_run_of_a_function(out, resume, source.identity(data_sources), given, backend)
 
     # A resumed run keeps its stored defaults. Then check the settings against the model.
     wanted = for_this_model(stored.defaults_for(given) if stored else given, source.config)
@@ -66,7 +81,7 @@ def finetune(
         refuse_what_cannot_fit(source.name, source.config, wanted, backend, short_rows=is_small(data))
 
     # Make rows of tokens, and choose the settings that depend on them.
-    source = source.pinned(folder, stored)
+    source = source.pinned(folder, stored).going_on(wanted, stored)
     prepared = prepare(data, validation, source, wanted, folder, stored)
     wanted = replace(wanted, context=prepared.context)
     if wanted.prompt is True:
@@ -77,13 +92,12 @@ def finetune(
     rate = _rate_rule(given, resolved, source, prepared, stored)
     if rate and (stored is None or given.has_length):
         resolved = replace(resolved, lr=rate.peak(resolved.steps))
-    job = TextJob(
+    job = _job_of(resolved, prepared, reward)(
         name=source.name,
         backend=backend,
         given=given,
         settings=resolved,
         rate=rate,
-        best=GIVEN_BACK if wanted.memorize else None,
         training=prepared.training,
         validation=prepared.validation or None,
         config=prepared.config,
@@ -91,16 +105,60 @@ def finetune(
         start=source.weights,
         frozen=source.frozen,
         chats=isinstance(data, Dialogues),
+        start_adapter=source.start_adapter,
+        taught=_taught_earlier(prepared) if wanted.replay else (),
     )
 
     # The identity is taken again, since pinning has settled which version of the model this is.
     identity = replace(source.identity(data_sources), chats=job.chats)
     chosen = prepared.record() | ({FULL_RATE: repr(rate.full)} if rate else {})
+    chosen |= {SAME_ADAPTER: "yes"} if source.start_adapter else {}
     description = Description.of(identity, given, job.settings, chosen).continuing(stored, folder.path)
     first_row = preview(data, job.training, job.tokenizer)
     inputs = _inputs(model, data, prepared, job.settings, source.stages)
     sample_replay = partial(rows_to_replay, job) if job.settings.replay else None
-    return Trainer(job, folder, description, on_event, progress, inputs, first_row, sample_replay).run()
+    if stored and reward:
+        notice(f"The run in {folder.path.name} continues with your reward as it is now.")
+    may_resume = resume or reward is None
+    return Trainer(
+        job,
+        folder,
+        description,
+        on_event,
+        progress,
+        inputs._replace(reward=reward),
+        first_row,
+        sample_replay,
+        may_resume,
+    ).run()
+
+
+def _with_reward(given: Settings, reward: Scorer | None) -> Settings:
+    """Return the settings with the objective that a reward implies."""
+    if reward is None:
+        if given.objective == "grpo":
+            raise Error("objective='grpo' learns from a reward. Pass it, as reward=lambda answer, expected: ...")
+        return given
+    checked_scorer("reward", reward)
+    if given.objective == "dpo":
+        raise Error("objective='dpo' learns from pairs of replies, and reward= from a function. Give just one.")
+    return replace(given, objective="grpo")
+
+
+def _job_of(settings: Resolved, prepared: Prepared, reward: Scorer | None) -> Callable[..., TextJob]:
+    """Return what makes the job of this objective."""
+    if reward is not None:
+        return partial(RewardJob, reward=reward, asker=Asker.of(prepared.config, prepared.tokenizer))
+    if settings.objective == "dpo":
+        return PreferenceJob
+    return partial(TextJob, best=GIVEN_BACK if settings.memorize else None)
+
+
+def _taught_earlier(prepared: Prepared) -> list[ChatHistory]:
+    """Return some of the prompts on which the starting model was trained, if its run has kept them."""
+    earlier = prepared.to_evaluate.earlier
+    asker = Asker.of(prepared.config, prepared.tokenizer)
+    return [history for history, *_ in asker.exchanges(earlier.taught if earlier else ())]
 
 
 def _rate_rule(
@@ -112,9 +170,10 @@ def _rate_rule(
     if stored:
         full = float(stored.rows[FULL_RATE])
     else:
-        full = full_rate(source.fetched(), source.config, settings)
-    limits = rate_limits(source.config, settings)
-    if settings.memorize:  # repeating the data is the very point
+        full = full_rate(source.fetched(), source.config, settings) * RATE_SHARES[settings.objective]
+    least, most = rate_limits(source.config, settings)
+    limits = least * RATE_SHARES[settings.objective], most * RATE_SHARES[settings.objective]
+    if settings.memorize or settings.objective == "grpo":  # the data is to be repeated, or is written anew each time
         return RateRule(full, epoch=sys.maxsize, limits=limits)
     epoch = steps_an_epoch(len(prepared.training), settings.batch_size, settings.replay)
     return RateRule(full, epoch, prepared.prose_tokens, limits)
@@ -140,20 +199,25 @@ def _refuse_swapped_arguments(model: object) -> None:
 
 def _read(raw_data: object, given: Settings) -> tuple[Data, Data | float | None]:
     """Read the data, and the validation data if that is not just a share."""
+    if given.objective == "grpo":
+        return load_prompts(raw_data, given.validation)
+    for_dialogues = {name: value for name, value in given.changed().items() if name in ("head", "objective")}
     try:
-        data, validation = load_data(raw_data, given.validation, dialogues=given.head != "lm")
+        data, validation = load_data(raw_data, given.validation, dialogues=bool(for_dialogues))
     except Error as error:
-        if given.head == "lm":
+        if not for_dialogues:
             raise
-        raise Error(f"head={given.head!r} is for dialogues, so the data was read as such. {error}") from None
+        raise Error(f"{as_arguments(for_dialogues)} is for dialogues, so the data was read as such. {error}") from None
     for name in given.changed():
         if name in DIALOGUE and isinstance(data, Corpus):
             raise Error(f"{name} is for dialogues, and this is plain text. Pass what gpt2nb.read_dialogues gives.")
     return data, validation
 
 
-def _source_of(data: Data | float | None) -> RunInput:
+def _source_of(data: Data | float | None, given: Settings) -> RunInput:
     """Return the name and the fingerprint by which a run knows its data."""
+    if isinstance(data, Dialogues) and given.objective == "dpo":
+        return RunInput(data.name, digest([fingerprint(data), [each.rejected for each in data]]))
     if isinstance(data, Data):
         return RunInput(data.name, fingerprint(data))
     return RunInput(str(data), str(data))

@@ -7,7 +7,7 @@ from torch import nn
 
 from ..errors import Error, loading_in_memory, stoppable
 from ..files import Name
-from ..model.adapters import Adapter
+from ..model.adapters import Adapter, MergedAdapter
 from ..model.folder import ADAPTER_CONFIG, CONFIG, WEIGHT_FILES, first_file
 from ..model.grow import add_new_tokens, missing_tokens
 from ..model.hub import HubModel, fetch, local_folder
@@ -48,6 +48,8 @@ def load(
         folder = fetch(hub)
         model = _read(folder, Path(place).name, bits, is_local=False)
         model.provenance = Provenance(hub.as_in(folder))
+        if not subfolder:
+            vars(model.module)["name_or_path"] = hub.name  # as in transformers, for an adapter from `train` to name
         return model
     if revision:
         raise Error(f"revision is for a model on the Hugging Face Hub, and {place} is a folder. Leave it out.")
@@ -78,6 +80,7 @@ def _read_checkpoint(checkpoint: Checkpoint, quantize: str) -> LanguageModel:
 
 def _read(folder: Path, name: str, quantize: str, is_local: bool) -> LanguageModel:
     """Read the model in `folder`, with its adapter merged in if it has one."""
+    adapter = None
     if not (folder / ADAPTER_CONFIG).exists():
         module = load_for_use(folder, quantize, usable_memory())
         tokenizer = Tokenizer.from_folder(folder)
@@ -85,7 +88,7 @@ def _read(folder: Path, name: str, quantize: str, is_local: bool) -> LanguageMod
         adapter = Adapter(folder)
         # As in transformers, only local weights beside an adapter are its base. On the Hub they often have it merged.
         has_own_base = is_local and first_file(folder, WEIGHT_FILES)
-        base = folder if has_own_base else _base_of(adapter)
+        base, hub = (folder, None) if has_own_base else _base_of(adapter)
         has_tokenizer = first_file(folder, (DEFINITION, *VOCABULARIES))
         module = load_for_use(base, quantize, usable_memory())
         tokenizer = Tokenizer.from_folder(folder if has_tokenizer else base).with_ends_of(base)
@@ -93,14 +96,20 @@ def _read(folder: Path, name: str, quantize: str, is_local: bool) -> LanguageMod
     add_new_tokens(module, missing_tokens(module.config, tokenizer))
     model = LanguageModel(module, tokenizer, name)
     model.provenance = Provenance.of_folder(folder)
+    if adapter and (trained := adapter.as_trained(module)):
+        model.adapter = MergedAdapter.within(module, base, *trained, hub)
     return model
 
 
-def _base_of(adapter: Adapter) -> Path:
-    """Return the folder of the model that an adapter names, downloaded if need be."""
+def _base_of(adapter: Adapter) -> tuple[Path, HubModel | None]:
+    """Return the folder of the model that an adapter names, downloaded if need be, and where the Hub has that."""
     name, revision = adapter.base
     try:
-        return local_folder(name) or fetch(HubModel(str(name), revision))
+        if folder := local_folder(name):
+            return folder, Provenance.of_folder(folder).base
+        hub = HubModel(str(name), revision)
+        folder = fetch(hub)
+        return folder, hub.as_in(folder)
     except Error as error:
         raise Error(f"{adapter.folder / ADAPTER_CONFIG} names its model as base_model_name_or_path. {error}") from error
 

@@ -1,13 +1,16 @@
 """Finding the model that `finetune` starts from: its config, tokenizer and fingerprint, but not yet its weights."""
 
 import os
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
+
+from torch import Tensor
 
 from ..errors import Error, notice
 from ..files import Name
 from ..generation.own_text import chat_format
+from ..model.adapters import MergedAdapter
 from ..model.base import CausalModel
 from ..model.config import PUBLISHED, Config
 from ..model.folder import ADAPTER_CONFIG, read_config
@@ -15,7 +18,7 @@ from ..model.grow import missing_tokens
 from ..model.hub import HubModel, canonical, describe, fetch, folder_of, local_folder
 from ..runs import fingerprints, older_formats
 from ..runs.checkpoints import Checkpoint
-from ..runs.description import Description, Identity, RunInput
+from ..runs.description import SAME_ADAPTER, Description, Identity, RunInput
 from ..runs.folder import RunFolder, is_run_folder
 from ..runs.held_out import Stage
 from ..runs.weights import model_folder, sound_description
@@ -51,6 +54,10 @@ class ModelSource:
     """The model on the Hub that it descends from."""
     stages: tuple[Stage, ...] = ()
     """The runs that made it, as far as they are known."""
+    adapter: MergedAdapter | None = None
+    """The adapter that is merged into it, unless the model has been changed since."""
+    start_adapter: Mapping[str, Tensor] | None = None
+    """That adapter's tensors, if the run trains them further. `weights` is then the model without them."""
 
     def identity(self, data: dict[str, RunInput]) -> Identity:
         """Return the identity of a run of this model on that data."""
@@ -82,6 +89,31 @@ class ModelSource:
                 "with, and it keeps its own. To train with the new ones, pass another `out`."
             )
         return replace(source, config=config, tokenizer=tokenizer)
+
+    def going_on(self, wanted: Settings, stored: Description | None) -> "ModelSource":
+        """Take an earlier stage's adapter off again, if the run can train that further in the place of a new one."""
+        adapter = self.adapter
+        if adapter is None or not wanted.lora or (stored and SAME_ADAPTER not in stored.rows):
+            return self
+        if adapter.ranks != {wanted.lora}:
+            notice(
+                f"{self.name} has an adapter of rank {max(adapter.ranks)}, which is merged into the model before one of "
+                f"rank {wanted.lora} is added. To train the same adapter further, pass lora={max(adapter.ranks)}."
+            )
+            return self
+        config = self.config
+        if stored is None:
+            new_tokens = adapter.new_tokens or config.new_tokens
+            config = replace(config, dtype=read_config(adapter.base).dtype, new_tokens=new_tokens)
+        adapted = {name.replace(".lora_a", ".weight") for name in adapter.trained}
+        return replace(
+            self,
+            config=config,
+            weights=adapter.base,
+            frozen=self.frozen - adapted,
+            base=adapter.hub,
+            start_adapter=adapter.trained,
+        )
 
     def fetched(self) -> Path | CausalModel:
         """Return the model in memory, or its folder, downloaded if need be."""
@@ -160,6 +192,7 @@ def _in_memory(model: LanguageModel) -> ModelSource:
         frozen=frozenset(frozen),
         base=model.provenance.base,
         stages=model.stages,
+        adapter=model.adapter if model.adapter and model.adapter.is_still_in(module) else None,
     )
 
 

@@ -5,10 +5,12 @@ import math
 from collections import Counter
 from dataclasses import dataclass, replace
 from datetime import date
+from typing import Any
 
 import numpy as np
 
 from ..batching.distractors import Distractors
+from ..batching.groups import Groups, preference_groups
 from ..batching.rows import Rows, make_rows, next_power_of_two
 from ..batching.split import Span, choose_held_out, dialogues_in, the_rest
 from ..batching.tokens import Tokens, tokenize
@@ -30,6 +32,7 @@ from ..runs.held_out import MOST_DIALOGUES, MOST_TOKENS, HeldOut, exchanges, sam
 from ..settings import Settings
 from ..tokenizer import Tokenizer
 from ..training.defaults import CONTEXT, SHORTEST_CONTEXT
+from ..training.reinforcement import Tasks
 from ..widgets.progress import tokenizing
 from .model_source import ModelSource
 
@@ -47,6 +50,7 @@ _LOSSES = {
     "ending": "context={context} is too short for {replies}, whose ends are not learned. {remedy}",
     "history": "context={context} is too short for the oldest turns before {replies}, so those are left out there.",
     "tools": "Did not learn {replies} with tool use, as this model's turn format has no place for the call.",
+    "rejected": "Left out {replies} with no different rejected reply to be preferred to.",
     "reasoning": "Left out the reasoning of {replies}, since this model's turn format has no place for it.",
 }
 
@@ -55,8 +59,9 @@ _LOSSES = {
 class Prepared:
     """The data as rows, and what was chosen on the way."""
 
-    training: Rows
-    validation: Rows
+    training: Any
+    validation: Any
+    """Both are `Rows` or, for preferences and for a reward, `Groups` and `Tasks`."""
     context: int
     held_out: list[Span]
     to_evaluate: HeldOut
@@ -100,11 +105,15 @@ def prepare(
     else:
         config, tokenizer = _for_dialogues(config, source.tokenizer, data, settings)
         prepared = _prepare_dialogues(data, validation, config, tokenizer, settings, recorded)
-        if freezes_embeddings and not folder.checkpoints.listed():  # a checkpoint's config has them already
+        # A checkpoint's config has them already, and so may that of an adapter that goes on.
+        is_settled = folder.checkpoints.listed() or (source.start_adapter and config.new_tokens)
+        if freezes_embeddings and not is_settled:
             prepared = replace(prepared, config=prepared.config.with_new_tokens(_untrained_tokens(source, prepared)))
     report_markers(data, prepared.tokenizer)
     to_evaluate = replace(prepared.to_evaluate, reading=dict(data.reading), is_split_off=bool(prepared.held_out))
-    return replace(prepared, to_evaluate=to_evaluate.after(source.stages[-1].held_out if source.stages else None))
+    if source.stages:
+        to_evaluate = to_evaluate.after(source.stages[-1].held_out)
+    return replace(prepared, to_evaluate=to_evaluate)
 
 
 def is_small(data: Data) -> bool:
@@ -164,19 +173,23 @@ def _prepare_dialogues(
 ) -> Prepared:
     window = config.n_positions
     first_date = _first_date(recorded)
-    asker = Asker.of(config, tokenizer, day=first_date)
+    asker = Asker.of(config, tokenizer, {"max_new_tokens": settings.max_new_tokens}, day=first_date)
     dialogues = list(data)
     held_out = [] if settings.memorize else _held_out(dialogues, validation, settings.seed, recorded)
     to_train = list(dialogues_in(dialogues, the_rest(dialogues, held_out)))
     to_validate = list(validation if isinstance(validation, Dialogues) else dialogues_in(dialogues, held_out))
 
-    def rows_of(part: list[Dialogue], wrong_replies_from: list[Dialogue], context: int) -> Rows:
+    def rows_of(part: list[Dialogue], wrong_replies_from: list[Dialogue], context: int) -> Any:
+        if settings.objective == "dpo":
+            return preference_groups(asker.exchanges(part), asker.turns, context, config.takes_masks)
+        if settings.objective == "grpo":
+            return Tasks.of(part, replace(asker, window=context), settings.samples or 0, config.takes_masks)
         ranks = settings.head == "double"
         distractors = Distractors(wrong_replies_from, settings.candidates - 1, settings.seed) if ranks else None
         as_asked = list(map(asker.completed, part))
         return make_rows(as_asked, context, None, asker.turns, settings.replies_only, distractors)
 
-    def both(context: int) -> tuple[Rows, Rows]:
+    def both(context: int) -> tuple[Any, Any]:
         """Return the training and the validation rows. Training never sees a held-out reply, even as a wrong one."""
         return rows_of(to_train, to_train, context), rows_of(to_validate, to_train + to_validate, context)
 
@@ -190,9 +203,20 @@ def _prepare_dialogues(
     if held_out and held and not training:  # all that can be learned was held out, so hold nothing out
         return _prepare_dialogues(data, 0.0, config, tokenizer, settings, None)
     lines = _report(training.lost + held.lost, context, window)
+    if not training and settings.objective == "dpo":
+        raise Error(
+            f"objective='dpo' learns from pairs of replies, and {data.name} has none. Give each record a 'prompt', "
+            "a 'chosen' reply and a different 'rejected' one."
+        )
     if not training:
         raise Error(f"{data.name} has no reply to train on. {' '.join(lines)} Choose another model, or other data.")
     announce(lines)
+    with_rejected = sum(bool(each.rejected) for each in dialogues)
+    if with_rejected and not settings.objective:
+        notice(
+            f"{data.name} has {counted(with_rejected, 'rejected answer')}, and only the chosen ones are learned. "
+            "To learn from both, pass objective='dpo'."
+        )
     if settings.memorize:  # what was taught is what is asked
         held = training
         to_validate = to_train
@@ -201,7 +225,11 @@ def _prepare_dialogues(
         validation=held,
         context=context,
         held_out=held_out,
-        to_evaluate=HeldOut(to_validate, trained=exchanges(to_train[:MOST_DIALOGUES]), taught=sample_of(to_train)),
+        to_evaluate=HeldOut(
+            list(map(asker.completed, to_validate)),
+            trained=exchanges(to_train[:MOST_DIALOGUES]),
+            taught=list(map(asker.completed, sample_of(to_train))),
+        ),
         config=replace(config, longest_reply=max(config.longest_reply, training.longest_reply, held.longest_reply)),
         tokenizer=tokenizer,
         prompt=(to_validate or to_train)[0].turns[0],
@@ -219,8 +247,12 @@ def _for_dialogues(config: Config, tokenizer: Tokenizer, data: Dialogues, wanted
         config = replace(config, segments=segments, vocab_size=max(config.vocab_size, len(tokenizer)))
     if wanted.speakers is not None:
         config = replace(config, speakers=wanted.speakers)
-    config = as_taught(config, tokenizer, list(data))
-    return replace(config, instruction=instruction_of(data.reading)), tokenizer
+    taught = replace(as_taught(config, tokenizer, list(data)), instruction=instruction_of(data.reading))
+    if wanted.objective:  # which ranks replies, and gives no set of them to choose among
+        taught = replace(taught, labels=config.labels)
+    if wanted.objective == "grpo":  # the replies are the model's own, in the form that they had
+        taught = replace(taught, thinking=config.thinking, answers_at_once=config.answers_at_once)
+    return taught, tokenizer
 
 
 def _untrained_tokens(source: ModelSource, prepared: Prepared) -> range:
@@ -228,7 +260,7 @@ def _untrained_tokens(source: ModelSource, prepared: Prepared) -> range:
     if source.weights is None:
         return range(0)
     added = np.array(list(prepared.tokenizer.added_tokens.values()))
-    used = added[np.isin(added, prepared.training.stream.ids)].tolist()
+    used = added[np.isin(added, prepared.training.token_ids)].tolist()
     return untrained_tokens(source.fetched(), prepared.tokenizer, used)
 
 
@@ -238,7 +270,7 @@ def _first_date(recorded: dict[str, str] | None) -> date:
     return date.today()
 
 
-def preview(data: Data, rows: Rows, tokenizer: Tokenizer) -> Preview:
+def preview(data: Data, rows: Rows | Groups | Tasks, tokenizer: Tokenizer) -> Preview:
     """Show the first example as the model will see it, with the part that is learned marked."""
     parts = rows.first_row()
     last_ids, _ = parts[-1]

@@ -8,6 +8,7 @@ import torch
 
 from ..batching.replay import OwnRows, replayed_length
 from ..errors import Error
+from ..generation.asker import Asker
 from ..generation.kv_cache import bytes_a_token
 from ..generation.own_text import EXCHANGE_TOKENS, own_rows
 from ..runs.folder import RunFolder
@@ -67,7 +68,9 @@ def _write(worker: Worker, job: TextJob, memory: MemoryUse) -> OwnRows:
         a_token = _CACHE_COPIES * bytes_a_token(module) + 3 * config.inner * module.dtype.itemsize
         a_row = tokens * a_token + _LOGIT_COPIES * config.vocab_size * torch.float32.itemsize
         at_once = min(max(1, memory.spare // a_row), _MOST_AT_ONCE)
-        written = own_rows(module, job.tokenizer, count, length, width, settings.seed, at_once)
+        turns = Asker.of(config, job.tokenizer).turns
+        taught = [turns.flatten(turns.fitted(history, width * 3 // 4))[0] for history in job.taught]
+        written = own_rows(module, job.tokenizer, count, length, width, settings.seed, at_once, taught)
         rows = (each.row for _, each in written)
         batches = (OwnRows.joined(list(islice(rows, at_once))) for _ in range(0, count, at_once))
         return OwnRows.joined(list(counting(batches, math.ceil(count / at_once), "Writing text to replay")))

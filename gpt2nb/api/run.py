@@ -15,9 +15,9 @@ from ..errors import STOPPED_SAVING, Error, notice, stoppable
 from ..events import Event, History
 from ..files import Name
 from ..generation.rewards import Scorer
-from ..model.adapters import MergedAdapter
+from ..model.adapters import MergedAdapter, adapter_files
 from ..model.base import CausalModel
-from ..model.folder import read_config
+from ..model.folder import read_config, save_folder
 from ..runs import weights
 from ..runs.checkpoints import Checkpoint
 from ..runs.description import Description
@@ -46,6 +46,7 @@ class Inputs(NamedTuple):
     """The starting model, if that was in memory and the run's folder has no copy."""
     earlier: tuple[Stage, ...]
     """The runs that made the starting model."""
+    reward: Scorer | None = None
 
 
 class Run(Shown):
@@ -151,6 +152,13 @@ class Run(Shown):
         models = {"after": result}
         if base is not False:
             models = {"before": LanguageModel(self._base(base, held_out), result.tokenizer), **models}
+        settings = self._description.settings
+        if settings["objective"] == "grpo":  # whose reward has judged replies of that length
+            if "choices" not in options:
+                options.setdefault("max_new_tokens", settings["max_new_tokens"])
+            score = score or (self._inputs.reward if self._inputs else None)
+            if score is None:
+                exam.notes.append("A run's folder does not hold its reward. To see that too, pass it as score=.")
         judge = Judge(models, self._description, score, device, options)
         found = judge(exam)
         if held_out and held_out.earlier and (held_out.earlier.dialogues or held_out.earlier.rows):
@@ -163,7 +171,7 @@ class Run(Shown):
         if base is None:
             self._forgetting = forgot
         found.forgotten = forgot.loss
-        if self._description.settings["memorize"]:
+        if settings["memorize"] or settings["objective"]:
             found.lost = general_answers(models, forgot.questions, device)
         return found
 
@@ -201,14 +209,30 @@ class Run(Shown):
         """Write the best model of a LoRA run as an adapter, which `load` and peft open."""
         path = destination(folder)
         checkpoint = self._best()
+        rank = self._description.settings["lora"]
+        if not rank:
+            raise Error("This run has no adapter, as it was made without lora=. Save run.model whole.")
+        if self._description.identity.kind != "finetune":
+            config = self._module.config if isinstance(self._module, CausalModel) else None
+            files = adapter_files(weights.module_adapter(checkpoint), config, rank, self._hub_name(checkpoint), None)
+            save_folder(path, files, "LoRA")
+            return path
         trained = weights.read_adapter(checkpoint)
-        if trained is None:
-            raise Error("This run has no adapter, as it was made without lora=. Save it whole, with run.model.save.")
+        assert trained is not None
         base = weights.model_folder(checkpoint)
         provenance = _provenance(checkpoint, self._description)
-        rank = self._description.settings["lora"]
         write_adapter(path, trained, rank, base, provenance, began_on_the_hub(self._description))
         return path
+
+    def _hub_name(self, checkpoint: Checkpoint) -> str | None:
+        """Return the name on the Hub that the trained module carries. One of our own must still have those weights."""
+        name = getattr(self._module, "name_or_path", None)
+        if not isinstance(name, str) or not name or Path(name).expanduser().exists():
+            return None
+        if isinstance(self._module, CausalModel):
+            published = self._load(name, quantize=self._module.config.quantize or None).module
+            return None if weights.changed_frozen_weight(checkpoint, published) else name
+        return name
 
     def plot(self) -> "Picture":
         """Draw the training and validation loss, as a matplotlib figure."""
@@ -297,7 +321,7 @@ def model_in(checkpoint: Checkpoint, description: Description | None = None, qua
     model.stages = stages_of(checkpoint)
     if trained is not None:
         base = weights.model_folder(checkpoint)
-        model.adapter = MergedAdapter(base, trained, read_config(base).new_tokens, model.provenance.base)
+        model.adapter = MergedAdapter.within(module, base, trained, read_config(base).new_tokens, model.provenance.base)
     return model
 
 

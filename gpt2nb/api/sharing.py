@@ -65,7 +65,8 @@ class Provenance:
                 rows[name] = value
         if "precision" in description.plan:
             rows["precision"] = description.plan["precision"]
-        for what, events in (("training", history.steps), ("validation", history.validations)):
+        losses = {"training": history.steps, "validation": history.validations}
+        for what, events in losses.items() if description.settings["objective"] != "grpo" else ():
             finite = [each for each in events if each.loss is not None and math.isfinite(each.loss)]
             so_far = [each for each in finite if each.step <= step]
             for event in so_far[:1] + so_far[-1:]:

@@ -1,7 +1,6 @@
 """`train`: any module, dataset and loss. It makes a `Job`, and hands that to the `Trainer` that `finetune` uses."""
 
 from dataclasses import replace
-from functools import partial
 from typing import Any
 
 import torch
@@ -11,17 +10,15 @@ from ..errors import STOPPED_BEFORE_TRAINING, Error, notice, stoppable
 from ..files import Name
 from ..model.state import stored_state
 from ..runs.description import Description
-from ..runs.folder import RunFolder
 from ..runtime.launch import on_rank_zero
 from ..runtime.placement import copy_on_cpu
-from ..settings import checked, flag
 from ..training.defaults import resolve
 from ..training.module_job import Collate, ModuleJob, Schedule, made_optimizer, module_job
 from ..training.objectives import Loss, Metrics
 from ..training.optimizers import TorchOptimizerOf
 from .recorder import OnEvent
 from .run import Run
-from .trainer import Trainer, find_run
+from .trainer import Trainer, find_run_of_a_function
 
 
 @stoppable(STOPPED_BEFORE_TRAINING)
@@ -52,7 +49,8 @@ def train(
     `optimizer(parameters)` makes a torch optimizer, `schedule(progress)` gives a factor of the learning rate, and
     `metrics(module, batch)` gives a dict of means, which are averaged over the validation data. `best` names
     the metric whose highest value picks `run.model` or, as in "-error", whose lowest. With `memory`,
-    a step is traced first, and the micro-batch is the largest that keeps to that budget.
+    a step is traced first, and the micro-batch is the largest that keeps to that budget. With `lora`, only adapters
+    of that rank on the linear layers learn, and only they are stored.
     """
     job = module_job(
         module,
@@ -67,12 +65,8 @@ def train(
     )
     if metrics and not job.validation:
         raise Error("metrics are taken on the validation data, and there is none. Pass validation=.")
-    if checked("resume", resume, flag) and out is None:
-        raise Error("resume=True needs the folder of the run to go on with. Pass it as `out`.")
     identity = job.identity()
-    folder, stored = find_run(out, partial(RunFolder.new, identity, job.given), job.backend)
-    if stored and not resume:
-        raise folder.taken()
+    folder, stored = find_run_of_a_function(out, resume, identity, job.given, job.backend)
     job = _with_defaults(job, stored)
     description = Description.of(identity, job.given, job.settings).continuing(stored, folder.path)
     if stored:

@@ -15,7 +15,7 @@ from ..memory.forecast.planner import planned_jobs, step_seconds
 from ..memory.forecast.timing import Expectation
 from ..runs import disks, lock
 from ..runs.checkpoints import Checkpoint
-from ..runs.description import Description
+from ..runs.description import Description, Identity
 from ..runs.folder import RunFolder
 from ..runs.held_out import HeldOut
 from ..runs.saving import Saver
@@ -25,7 +25,7 @@ from ..runtime.failures import FolderLost
 from ..runtime.launch import on_rank_zero, run_on
 from ..runtime.stopping import stopping_gently
 from ..runtime.worker import own_random_state
-from ..settings import Resolved, as_arguments
+from ..settings import Resolved, Settings, as_arguments, checked, flag
 from ..training.defaults import announce_unread
 from ..training.job import Job, MemoryUse
 from ..training.loop import StartingPoint, run_job
@@ -47,6 +47,18 @@ def find_run(
     """Find the run's folder, without writing to it. Also return the description of any run that has begun there."""
     folder = on_rank_zero(backend, default) if out is None else RunFolder.at(out)
     return folder, _on_folder(backend, folder, folder.started_run)
+
+
+def find_run_of_a_function(
+    out: Name | None, resume: bool, identity: Identity, given: Settings, backend: Backend
+) -> tuple[RunFolder, Description | None]:
+    """Do the same for a call that learns from a function. That cannot be recognised, so it resumes only when told."""
+    if checked("resume", resume, flag) and out is None:
+        raise Error("resume=True needs the folder of the run to go on with. Pass it as `out`.")
+    folder, stored = find_run(out, partial(RunFolder.new, identity, given), backend)
+    if stored and not resume:
+        raise folder.taken()
+    return folder, stored
 
 
 class Trainer:
@@ -219,7 +231,7 @@ class Trainer:
 
     def best_to_score_again(self, checkpoint: Checkpoint | None) -> Checkpoint | None:
         """Return the best checkpoint of a resumed run of the user's own code, which may now score it differently."""
-        if checkpoint is None or self.job.module is None:
+        if checkpoint is None or not self.job.runs_users_code:
             return None
         return self.on_rank_zero(lambda: self.folder.checkpoints.best(until=checkpoint.state.step))
 
@@ -231,7 +243,7 @@ class Trainer:
 
     def lacks_base(self) -> bool:
         """Return True if this is a LoRA run whose folder has no whole copy of the frozen model."""
-        return bool(self.job.settings.lora) and not self.folder.base_is_sound()
+        return self.job.has_base and not self.folder.base_is_sound()
 
     def state_at(self, checkpoint: Checkpoint | None) -> TrainState:
         """Return where the run stands. It keeps the length that it had, unless this call gives one."""
@@ -294,7 +306,7 @@ class Trainer:
             return "Stopped before anything was saved. Run the cell again to start."
         out = repr(str(self.folder.path))
         again = "Run the cell again"
-        if self.job.module is not None:
+        if self.job.runs_users_code:
             again += f" with out={out}, resume=True"
         elif self.was_rescued:  # the same call would not find the folder
             again += f" with out={out}"

@@ -10,7 +10,7 @@ from ..tokenizer.markers import OwnMarkers
 from .distractors import Distractors, Ranked
 from .turn_format import PERSONA, ChatHistory, ChatMessage, Reply, TokenSpan, TurnFormat, length
 
-_REPLYS_SHARE = 0.75
+REPLYS_SHARE = 0.75
 """Of the context, what a reply may take when it and its prompt do not both fit."""
 
 
@@ -162,7 +162,7 @@ class Packer:
         reply = self._format.reply(last_turn, target.reply)
         if target.reply.message["role"] == "assistant":
             self.longest_reply = max(self.longest_reply, len(reply.ids))
-        longest = max(1, int(self._context * _REPLYS_SHARE))
+        longest = max(1, int(self._context * REPLYS_SHARE))
         if len(reply.ids) > longest:
             asked = length(self._format.prompt(last_turn))
             self.needed = max(self.needed, asked + len(reply.ids))

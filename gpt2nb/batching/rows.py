@@ -23,7 +23,7 @@ from .split import Span, dialogues_in
 from .tokens import Tokens
 from .turn_format import TurnFormat
 
-_NARROWEST = 32
+NARROWEST = 32
 """Where shapes must be few, a batch of dialogues is this wide times a power of two."""
 
 
@@ -78,6 +78,10 @@ class Rows:
             choices,
         )
 
+    @property
+    def token_ids(self) -> np.ndarray:
+        return self.stream.ids
+
     def ids_of(self, row: int) -> list[int]:
         """Return the ids of a row of text, with the last one that it predicts."""
         start, end = self.spans[row]
@@ -99,7 +103,7 @@ class Rows:
     def _fixed_width(self, among: Sequence[int]) -> int:
         if self.lengths is None:
             return self.width
-        return min(self.width, max(_NARROWEST, next_power_of_two(self._longest(among))))
+        return min(self.width, max(NARROWEST, next_power_of_two(self._longest(among))))
 
     def _choices(
         self, ids: np.ndarray, segments: np.ndarray, rows: list[int], among: Sequence[int], fixed: bool

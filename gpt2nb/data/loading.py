@@ -12,6 +12,7 @@ from ..errors import Error, notice
 from ..tokenizer import Tokenizer
 from .corpus import Corpus, read, read_quietly
 from .dialogues import Dialogues, holds_dialogues, read_dialogues
+from .dialogues.prompts import read_prompts
 from .notes import Notes, announce, unknown_markers
 from .read.columns import placeholders
 from .read.formats import FORMATS, TEXT_FORMATS
@@ -31,6 +32,22 @@ def load_data(data: Any, validation: Any, *, dialogues: bool) -> tuple[Data, Dat
     if not isinstance(validation, float | None):
         validation = read_alike(validation, data.reading, isinstance(data, Dialogues))
     return data, validation
+
+
+def load_prompts(data: Any, validation: Any) -> tuple[Dialogues, Dialogues | float | None]:
+    """Do what `load_data` does, for prompts that need no replies."""
+    if validation is None:
+        data, validation = with_own_validation(data)
+    prompts = read_prompts(data)
+    return prompts, validation if isinstance(validation, float | None) else prompts_alike(validation, prompts.reading)
+
+
+def prompts_alike(source: Any, reading: Mapping[str, Any]) -> Dialogues:
+    """Read more prompts as a run's were read. Bare ones get its system prompt from the model."""
+    are_strings = isinstance(source, list | tuple) and all(isinstance(each, str) for each in source)
+    if reading and not are_strings:
+        return read_dialogues(read_alike(source, reading, dialogues=True))
+    return read_prompts(source)
 
 
 def read_alike(source: Any, reading: Mapping[str, Any], dialogues: bool) -> Data:

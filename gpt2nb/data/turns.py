@@ -33,6 +33,8 @@ class Dialogue:
     `reasoning` is what the bot thought before a turn, and `tool_steps` the messages in which it called tools and got
     their results before a turn, each by the turn's index. `tools` describes the tools that it may call. A last
     turn that only calls tools has no text.
+
+    `rejected` is a worse reply than the last turn, if the data gives one.
     """
 
     turns: tuple[str, ...]
@@ -42,6 +44,7 @@ class Dialogue:
     reasoning: Mapping[int, str] = field(default_factory=dict, hash=False)
     tool_steps: Mapping[int, tuple[dict[str, Any], ...]] = field(default_factory=dict, hash=False)
     tools: tuple[dict[str, Any], ...] = field(default=(), hash=False)
+    rejected: str = field(default="", compare=False)
 
     def __post_init__(self) -> None:
         if self.replies is None:

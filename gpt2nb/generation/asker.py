@@ -208,9 +208,9 @@ class Asker:
         stream = self.stream(prompt)
         return "".join(stream.answer(self.without_label_space([written]))).rstrip(), stream
 
-    def expected(self, reply: str) -> str:
-        """Return the answer in a reply of the data."""
-        return answer_in(self.turns.as_reply(reply).message["content"])
+    def expected(self, reply: str) -> str | None:
+        """Return the answer in a reply of the data, or None if the data leaves that reply open."""
+        return answer_in(self.turns.as_reply(reply).message["content"]) if reply else None
 
 
 def report_unfinished(count: int) -> None:

@@ -10,6 +10,7 @@ from dataclasses import dataclass
 from itertools import accumulate
 from typing import NamedTuple
 
+from ..batching.groups import Group
 from ..batching.turn_format import BOT, ChatHistory, TokenSpan
 from ..errors import Error
 from ..model.base import CausalModel
@@ -33,7 +34,7 @@ class Trie:
 
     @classmethod
     def of(cls, replies: dict[int, list[int]]) -> "Trie":
-        """Build it from the ids of each choice, by its number. None is the start of another, as each has its end."""
+        """Build it from the ids of each choice, by its number."""
         rows = list(replies.values())
         shared = rows[0][: shared_length(rows)]
         by_next_token: dict[int, dict[int, list[int]]] = {}
@@ -56,6 +57,13 @@ class Question(NamedTuple):
     prompt: Prompt
     """With all that the choices start with."""
     trie: Trie
+
+    @classmethod
+    def of_pair(cls, pair: Group, segment: int | None) -> "Question":
+        """Make the choice between the replies of a group."""
+        trie = Trie.of(dict(enumerate(pair.replies)))
+        segments = [*pair.segments, *[segment] * len(trie.ids)] if pair.segments and segment is not None else None
+        return cls(Prompt([*pair.prompt, *trie.ids], segments), trie)
 
 
 def questions(
@@ -102,8 +110,8 @@ class _Search:
 
     def add(self, score: float, trie: Trie, branch: Branch, first_tokens: Sequence[float]) -> None:
         """Note the score at the end of a part of the trie, and the log-probability of each child's first token."""
-        if not trie.children:
-            self.scores |= dict.fromkeys(trie.choices, score)
+        going_on = {number for child in trie.children for number in child.choices}
+        self.scores |= {number: score for number in trie.choices if number not in going_on}
         for child, first in zip(trie.children, first_tokens):
             if child.to_read:
                 self.leads.append(_Lead(score + first, child, branch))

@@ -4,7 +4,6 @@ A chat model writes whole exchanges: a user's turn, and then its answer. Any oth
 """
 
 from collections.abc import Iterator, Sequence
-from contextlib import closing
 from typing import NamedTuple
 
 import torch
@@ -16,8 +15,8 @@ from ..batching.templated import TemplateFormat, turn_format
 from ..batching.turn_format import ChatHistory
 from ..model.base import CausalModel
 from ..tokenizer import IGNORED, Tokenizer
-from .decode import allowed
-from .kv_cache import Feed, cache_for
+from .decode import Prompt
+from .drawing import draw
 
 EXCHANGE_TOKENS = 128
 """The room for a chat template's own text, a question, and an answer or its start."""
@@ -52,11 +51,18 @@ def chat_format(tokenizer: Tokenizer) -> TemplateFormat | None:
 
 @torch.no_grad()
 def own_rows(
-    module: CausalModel, tokenizer: Tokenizer, count: int, length: int, width: int, seed: int, at_once: int
+    module: CausalModel,
+    tokenizer: Tokenizer,
+    count: int,
+    length: int,
+    width: int,
+    seed: int,
+    at_once: int,
+    taught: Sequence[list[int]] = (),
 ) -> Iterator[tuple[int, Written]]:
     """Yield `count` rows with their indices. Each has up to `length` new tokens, and is at most `width` long.
 
-    New tokens stay ids. As text they would be cut into other tokens, which the model itself finds unlikely.
+    Every other row answers one of the prompts that an earlier stage `taught` it, if there are any.
     """
     turns = chat_format(tokenizer)
     for first in range(0, count, at_once):
@@ -68,8 +74,11 @@ def own_rows(
             questions = _questions(module, turns, width, generators)
             histories = [ChatHistory.of((), [question]) for question in questions]
             prompts = [turns.flatten(turns.fitted(history, width * 3 // 4 + 1))[0] for history in histories]
+        for place, index in enumerate(indices):
+            if taught and index % 2 == 0:
+                prompts[place] = taught[index // 2 % len(taught)]
         rooms = [min(length, width + 1 - len(prompt)) for prompt in prompts]
-        answers = _draw(module, tokenizer, prompts, rooms, generators, ends=tokenizer.end_ids if turns else ())
+        answers = _draw(module, tokenizer, prompts, rooms, generators, tokenizer.end_ids if turns or taught else ())
         for index, prompt, answer, question in zip(indices, prompts, answers, questions):
             yield index, Written(_as_row(prompt, answer), question)
 
@@ -97,22 +106,17 @@ def _draw(
 ) -> list[_Drawn]:
     """Continue each prompt by the model's own probabilities, until it draws one of `ends` or has filled its room."""
     drawn = [_Drawn([], [], []) for _ in prompts]
-    going = list(range(len(prompts)))
-    with closing(cache_for(module, list(map(len, prompts)), max(rooms) - 1, fixed=False)) as cache:
-        logits = cache.start([Feed(tuple(prompt), ()) for prompt in prompts])
-        while True:
-            for row, probabilities in zip(going, (allowed(logits, module, tokenizer) / temperature).softmax(1)):
-                token, ids, shares = _draw_token(probabilities, generators[row])
-                drawn[row].tokens.append(token)
-                drawn[row].ids.append(ids)
-                drawn[row].shares.append(shares)
-            has_room = [len(drawn[row].tokens) < rooms[row] and drawn[row].tokens[-1] not in ends for row in going]
-            places = [place for place, goes_on in enumerate(has_room) if goes_on]
-            if not places:
-                return drawn
-            cache.select(places)
-            going = [going[place] for place in places]
-            logits = cache.feed([Feed((drawn[row].tokens[-1],), ()) for row in going])
+
+    def pick(rows: list[int], logits: Tensor) -> list[int]:
+        for row, probabilities in zip(rows, (logits / temperature).softmax(1)):
+            token, ids, shares = _draw_token(probabilities, generators[row])
+            drawn[row].tokens.append(token)
+            drawn[row].ids.append(ids)
+            drawn[row].shares.append(shares)
+        return [drawn[row].tokens[-1] for row in rows]
+
+    draw(module, tokenizer, list(map(Prompt, prompts)), rooms, ends, pick)
+    return drawn
 
 
 def _draw_token(probabilities: Tensor, generator: torch.Generator) -> tuple[int, Tensor, Tensor]:

@@ -15,8 +15,8 @@ from ..files import MALFORMED, Content, json_content
 from ..tensorfile import tensor_content
 from .base import CausalModel
 from .config import Config, own_fields, read_json
-from .folder import ADAPTER_CONFIG, ADAPTER_WEIGHTS, BASE, CONFIG, EXTRAS, first_file, read_config
-from .frozen import Frozen, widened_layer
+from .folder import ADAPTER_CONFIG, ADAPTER_WEIGHTS, BASE, CONFIG, EXTRAS, WEIGHT_FILES, first_file, read_config
+from .frozen import Frozen, matrices, widened_layer
 from .grow import grow_vocabulary
 from .hub import HubModel
 from .lora import add_correction
@@ -28,6 +28,7 @@ _PREFIX = "base_model.model."
 _TOKEN_ROWS = ".token_adapter.trainable_tokens_delta"
 _MATRICES = {"lora_a": "lora_A.weight", "lora_b": "lora_B.weight"}
 
+_STAMPED_ROWS = 4
 _DEFAULT_ALPHA = 8  # peft's
 _UNTIES = "unties the token embedding from the output layer"
 _VARIANTS = (
@@ -42,9 +43,12 @@ _PLAIN_STARTS = (True, False, "gaussian", "eva", "orthogonal")  # the others cha
 
 
 def adapter_files(
-    trained: Mapping[str, Tensor], config: Config, rank: int, base: str, revision: str | None
+    trained: Mapping[str, Tensor], config: Config | None, rank: int, base: str | None, revision: str | None
 ) -> dict[str, Content]:
-    """Return the files of an adapter that holds the `trained` tensors. peft will look for its model as `base`."""
+    """Return the files of an adapter that holds the `trained` tensors. peft will look for its model as `base`.
+
+    Only a language model of ours has a `config`.
+    """
     tensors = {}
     targets = set()  # the layers that have a low-rank correction
     tokens = {}  # the ids that each embedding trained
@@ -54,7 +58,7 @@ def adapter_files(
         if ending in _MATRICES:
             tensors[f"{owner}.{_MATRICES[ending]}"] = tensor.t()
             targets.add(owner)
-        elif owner.endswith(".lora_tokens"):
+        elif config and owner.endswith(".lora_tokens"):
             embedding = owner.removesuffix(".lora_tokens")
             tensors[embedding + _TOKEN_ROWS] = tensor
             tokens[embedding.rpartition(".")[2]] = list(range(*config.new_tokens))
@@ -63,13 +67,13 @@ def adapter_files(
             whole.add(name.partition(".")[0])
     settings = {
         "peft_type": "LORA",
-        "task_type": None if whole else "CAUSAL_LM",
+        "task_type": "CAUSAL_LM" if config and not whole else None,
         "base_model_name_or_path": base,
         "revision": revision,
         "r": rank,
         "lora_alpha": rank,
         "target_modules": sorted(targets),
-        "fan_in_fan_out": config.kind == "gpt2",
+        "fan_in_fan_out": config is not None and config.kind == "gpt2",
         "modules_to_save": sorted(whole) or None,
         # A plain list is for a tied embedding.
         "trainable_token_indices": tokens if len(tokens) > 1 else next(iter(tokens.values()), None),
@@ -77,7 +81,7 @@ def adapter_files(
     }
     return {
         ADAPTER_WEIGHTS[0]: tensor_content({_PREFIX + name: tensor for name, tensor in tensors.items()}),
-        EXTRAS: json_content({"gpt2nb": replace(config, new_tokens=()).own_json()}),
+        EXTRAS: json_content({"gpt2nb": replace(config, new_tokens=()).own_json()} if config else {}),
         ADAPTER_CONFIG: json_content(settings),
     }
 
@@ -126,10 +130,37 @@ class MergedAdapter(NamedTuple):
     new_tokens: tuple[int, ...]
     hub: HubModel | None
     """The model on the Hub that `base` descends from."""
+    stamp: object
+    """By which a later change of the merged model, or of the base's files, shows."""
+
+    @classmethod
+    def within(
+        cls,
+        module: CausalModel,
+        base: Path,
+        trained: Mapping[str, Tensor],
+        new_tokens: tuple[int, ...],
+        hub: HubModel | None,
+    ) -> "MergedAdapter":
+        return cls(base.resolve(), trained, new_tokens, hub, _stamp(module, base))
+
+    def is_still_in(self, module: CausalModel) -> bool:
+        """Return True if `module` is still the base with this adapter, and nothing else."""
+        return self.stamp == _stamp(module, self.base)
 
     @property
     def ranks(self) -> set[int]:
         return {each.shape[1] for name, each in self.trained.items() if name.endswith(".lora_a")}
+
+
+def _stamp(module: CausalModel, base: Path) -> object:
+    """Return what changes when a weight is written or replaced. torch does not count writes to `.data`, so sample."""
+    weights = [each.detach() for each in module.parameters()]
+    files = [(each.name, each.stat().st_mtime_ns) for name in WEIGHT_FILES for each in base.glob(name)]
+    samples = [
+        each[:: 1 + len(each) // _STAMPED_ROWS].sum(dtype=torch.float32).item() for each in weights if each.dim()
+    ]
+    return [(each._version, each.shape) for each in weights], str(samples), files
 
 
 class Adapter:
@@ -183,8 +214,44 @@ class Adapter:
             ) from error
         module.config = replace(module.config, new_tokens=())
         extras = self.folder / EXTRAS
-        if extras.exists():
+        if extras.exists() and read_json(extras):
             module.config = replace(module.config, **own_fields(read_json(extras), extras)).checked(extras)
+
+    def as_trained(self, module: CausalModel) -> tuple[dict[str, Tensor], tuple[int, ...]] | None:
+        """Return its tensors as `finetune` trains them, and the range of its tokens, or None if it holds other kinds."""
+        tensors = self._tensors()
+        layers = matrices(module)
+        trained = {}
+        new_tokens: tuple[int, ...] = ()
+        for name, stored in tensors.items():
+            owner, _, part = name.partition(".lora_")
+            if part == "A.weight" and our_name(owner) in layers:
+                a = stored.read()
+                b = tensors[f"{owner}.{_MATRICES['lora_b']}"].read() * self._scale(owner, rank=len(a))
+                trained |= {
+                    f"{our_name(owner)}.lora_a": a.t().contiguous(),
+                    f"{our_name(owner)}.lora_b": b.t().contiguous(),
+                }
+            elif name.endswith(_TOKEN_ROWS):
+                owner = name.removesuffix(_TOKEN_ROWS)
+                ids = self._token_ids(owner)
+                if ids != list(range(*(new_tokens or (ids[0], ids[-1] + 1)))):
+                    return None
+                new_tokens = ids[0], ids[-1] + 1
+                trained[our_name(f"{owner}.lora_tokens.rows")] = stored.read()
+            elif name.startswith("multiple_choice_head."):
+                trained[name] = stored.read()
+            elif part != "B.weight":
+                return None
+        return (trained, new_tokens) if any(name.endswith(".lora_a") for name in trained) else None
+
+    def _token_ids(self, owner: str) -> list[int]:
+        """Return the tokens whose rows the embedding or output layer `owner` has trained."""
+        ids: Any = self._settings["trainable_token_indices"]
+        if isinstance(ids, list):
+            return ids
+        by_layer = {name.replace("embed_out", "lm_head").rpartition(".")[2]: each for name, each in ids.items()}
+        return by_layer.get(owner.rpartition(".")[2]) or by_layer[next(iter(by_layer))]
 
     def _tensors(self) -> dict[str, Stored]:
         """Find the adapter's tensors, by their names without peft's wrappers."""
@@ -220,10 +287,7 @@ class Adapter:
         """Load the trained rows of the embedding or output layer `owner`."""
         if _is_tied(module) and owner == "lm_head":
             return
-        ids: Any = self._settings["trainable_token_indices"]
-        if not isinstance(ids, list):
-            by_layer = {name.replace("embed_out", "lm_head").rpartition(".")[2]: each for name, each in ids.items()}
-            ids = by_layer[owner.rpartition(".")[2]]
+        ids = self._token_ids(owner)
         grow_vocabulary(module, max(ids) + 1)
         weight = module.get_parameter(our_name(f"{owner}.weight"))
         weight[ids] = rows.read().to(weight.dtype)

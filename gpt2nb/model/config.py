@@ -96,6 +96,11 @@ class Config:
     def kind(self) -> str:
         return "gpt2"
 
+    @property
+    def takes_masks(self) -> bool:
+        """Whether attention is all that mixes its tokens, so that a mask can keep parts of a row apart."""
+        return True
+
     def with_head(self: C, head: str) -> C:
         """Return the config with that head, if its architecture can have it."""
         if head != "lm" and self.kind != "gpt2":

@@ -75,11 +75,17 @@ def add_lora(module: CausalModel, rank: int, seed: int, left_out: Collection[str
         module.set_submodule(name, frozen)
         if f"{name}.weight" not in left_out:
             outputs, inputs = frozen.matrix.shape
-            bound = inputs**-0.5
-            start = torch.empty(inputs, rank).uniform_(-bound, bound, generator=generator)
-            frozen.lora_a = nn.Parameter(start.to(frozen.weight.device))
-            frozen.lora_b = nn.Parameter(torch.zeros(rank, outputs).to(frozen.weight.device))
+            frozen.lora_a, frozen.lora_b = first_values(inputs, outputs, rank, generator, frozen.weight.device)
     freeze_embeddings(module)
+
+
+def first_values(
+    inputs: int, outputs: int, rank: int, generator: torch.Generator, device: torch.device
+) -> tuple[nn.Parameter, nn.Parameter]:
+    """Return a new adapter's two matrices. The second is 0, so that it changes nothing yet."""
+    bound = inputs**-0.5
+    start = torch.empty(inputs, rank).uniform_(-bound, bound, generator=generator)
+    return nn.Parameter(start.to(device)), nn.Parameter(torch.zeros(rank, outputs).to(device))
 
 
 def freeze_embeddings(module: CausalModel) -> None:
@@ -108,11 +114,11 @@ def _adapted_layers(trained: Mapping[str, Tensor]) -> list[str]:
     return [name.removesuffix(".lora_a") for name in trained if name.endswith(".lora_a")]
 
 
-def subtract_lora(module: CausalModel, trained: Mapping[str, Tensor]) -> None:
-    """Make a model into which an adapter was merged compute as it did before, without changing its weights."""
+def shift_by_lora(module: CausalModel, trained: Mapping[str, Tensor], sign: int) -> None:
+    """Make a model compute as if an adapter were added or, for -1, taken off, without changing its weights."""
     for name in _adapted_layers(trained):
         frozen = Frozen.of(module.get_submodule(name))
-        frozen.merge(trained[f"{name}.lora_a"], -trained[f"{name}.lora_b"])
+        frozen.merge(trained[f"{name}.lora_a"], sign * trained[f"{name}.lora_b"])
         module.set_submodule(name, frozen)
 
 

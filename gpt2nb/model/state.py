@@ -2,7 +2,7 @@
 
 import json
 import logging
-from collections.abc import Mapping
+from collections.abc import Container, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -61,15 +61,15 @@ def stored_state(module: nn.Module) -> dict[str, Tensor]:
     return tensors
 
 
-def load_state(module: nn.Module, stored: TensorFile) -> None:
-    """Load the tensors that `stored_state` gave into a module on the CPU."""
-    weights = weights_of(module)
+def load_state(module: nn.Module, stored: TensorFile, passed_over: Container[str] = ()) -> None:
+    """Load the tensors that `stored_state` gave into a module on the CPU, but for those `passed_over`."""
+    weights = {name: each for name, each in weights_of(module).items() if name not in passed_over}
     missing = [name for name in weights if name not in stored and not name.endswith(_EXTRA)]
     if missing:
         raise _another_kind(missing[0], stored)
     owners = dict(module.named_modules(remove_duplicate=False))
     for name in stored:
-        if f"{_EXTRA}.json." in name:  # a tensor within extra state, which is loaded with that
+        if name in passed_over or f"{_EXTRA}.json." in name:  # a tensor within extra state is loaded with that
             continue
         path, _, attribute = name.removesuffix(".json").rpartition(".")
         owner = owners.get(path)

@@ -16,7 +16,17 @@ from .description import Description, RunInput
 from .folder import RunFolder
 from .weights import model_folder
 
-_PART_OF_THE_LOSS = ("context", "head", "replies_only", "speakers", "candidates", "choice_weight")
+_PART_OF_THE_LOSS = (
+    "context",
+    "head",
+    "replies_only",
+    "speakers",
+    "candidates",
+    "choice_weight",
+    "objective",
+    "beta",
+    "sft_weight",
+)
 
 
 @dataclass(frozen=True)

@@ -15,6 +15,8 @@ from . import fingerprints, older_formats
 FORMAT = 3
 FULL_RATE = "full_rate"
 """The key in `rows` of the rate that suits the model, which each length of the run lowers in its own way."""
+SAME_ADAPTER = "same_adapter"
+"""A key in `rows` if the run trains an earlier stage's adapter further."""
 SEEN = "seen"
 """The key in `rows` of the number of validation replies that the model was also trained on."""
 
@@ -137,8 +139,9 @@ class Description:
 
     def history(self, events: Iterable[Event]) -> History:
         """Sort the run's events."""
-        could_memorize = self.identity.chats and not self.settings["memorize"] and self.settings["head"] == "lm"
-        return History(events, self.identity.kind, could_memorize)
+        objective = self.settings["objective"] or ""
+        is_plain = not self.settings["memorize"] and self.settings["head"] == "lm" and not objective
+        return History(events, self.identity.kind, self.identity.chats and is_plain, objective)
 
     def defaults_for(self, given: Settings) -> Settings:
         """Fill in the settings that neither call gave with this run's values, since a default may have changed."""

@@ -43,15 +43,20 @@ class HeldOut:
     taught: list[Dialogue] = field(default_factory=list)
     """A few of the training dialogues, for a later stage to replay."""
     earlier: "HeldOut | None" = None
-    """The held-out data of the run that made the starting model."""
+    """The held-out data of the run that made the starting model, and a few dialogues that it taught."""
 
     def after(self, earlier: "HeldOut | None") -> "HeldOut":
         """Add what is known of the run that made the starting model."""
         if earlier is None:
             return self
-        to_judge = HeldOut((earlier.dialogues or earlier.taught)[:_MOST_EARLIER], earlier.rows[:_MOST_EARLIER])
-        taught = sample_of([*self.taught, *earlier.taught])
-        return replace(self, trained=[*self.trained, *earlier.trained], taught=taught, earlier=to_judge)
+        taught = list(map(_without_defaults, earlier.taught))
+        dialogues = list(map(_without_defaults, earlier.dialogues[:_MOST_EARLIER])) or taught
+        return replace(
+            self,
+            trained=[*self.trained, *earlier.trained],
+            taught=sample_of([*self.taught, *taught]),
+            earlier=HeldOut(dialogues, earlier.rows[:_MOST_EARLIER], taught=taught),
+        )
 
     def write(self, run: Path) -> None:
         content = json.dumps(asdict(self)).encode()
@@ -76,6 +81,11 @@ class Stage(NamedTuple):
     held_out: HeldOut
     data: Data | None = None
     """Its data, with the part that it held out, if that is still in memory."""
+
+
+def _without_defaults(dialogue: Dialogue) -> Dialogue:
+    """Give a dialogue that has no persona an empty one, so that it is not asked with that of a later stage."""
+    return replace(dialogue, persona=dialogue.persona or ("",))
 
 
 def sample_of(dialogues: Sequence[Dialogue]) -> list[Dialogue]:

@@ -23,6 +23,7 @@ _LATER_SETTINGS = {"shortlist": False, "freeze": None, "quantize": None, "replay
 
 def upgraded(stored: Mapping[str, Any]) -> dict[str, Any]:
     """Return the content of a `run.json` of any format that can be read, as the newest format has it."""
+    stored = {**stored, "settings": {"objective": None, **stored["settings"]}}
     if stored["gpt2nb"]["format"] not in FORMATS:
         return dict(stored)
     run = {**_LATER_FIELDS, **stored, "settings": _LATER_SETTINGS | stored["settings"]}

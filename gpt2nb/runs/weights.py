@@ -2,16 +2,18 @@
 
 import os
 import tempfile
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from collections.abc import Iterator, Mapping
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from pathlib import Path
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
 from ..errors import Error, loading_in_memory
 from ..files import Content, file_content
 from ..model.base import CausalModel
+from ..model.linear_adapters import add_adapters, is_adapters, linear_layers, merge_adapters
 from ..model.lora import merge_lora
 from ..model.reading import load_for_use
 from ..model.state import has_own_format, load_state, loaded_by_its_class, stored_state, trainable
@@ -20,9 +22,13 @@ from ..runtime.hardware.host import inspect_host
 from ..runtime.placement import copy_on_cpu
 from ..tensorfile import TensorFile, tensor_content
 from .checkpoints import HISTORY, Checkpoint
+from .fingerprints import of_weights
 from .folder import RunFolder
 
 _ADAPTER = "adapter.safetensors"
+_START = "start.safetensors"
+_REFERENCE = "reference.safetensors"
+_CHECKSUM = ".crc32"
 _STATE = "state.safetensors"
 _PRETRAINED = "pretrained"
 
@@ -61,6 +67,30 @@ def read_adapter(checkpoint: Checkpoint) -> TensorFile | None:
             "make the same finetune call again, which writes it anew."
         )
     return TensorFile(checkpoint.path / _ADAPTER)
+
+
+def start_files(start: Mapping[str, Tensor]) -> dict[str, Content]:
+    """Return the file, for a run's base, of the first values of the weights that learn."""
+    return {_START: tensor_content(start)} if start else {}
+
+
+def read_start(base: Path, is_needed: bool = False) -> dict[str, Tensor]:
+    """Read what `start_files` stored in a run's base. Most runs have nothing there."""
+    folder = Checkpoint.open(base)
+    if is_needed and (folder is None or folder.damage()):
+        raise Error(
+            f"{base} is damaged or missing, and the run needs its starting weights. Put it back, or start afresh."
+        )
+    return dict(TensorFile(base / _START)) if folder and folder.has(_START) else {}
+
+
+def reference_files(scores: Mapping[str, Tensor]) -> dict[str, Content]:
+    """Return the file of the starting model's scores of some preferences."""
+    return {_REFERENCE: tensor_content(scores)}
+
+
+def read_reference(checkpoint: Checkpoint) -> dict[str, Tensor]:
+    return dict(TensorFile(checkpoint.path / _REFERENCE))
 
 
 def usable_memory() -> int:
@@ -109,8 +139,52 @@ def module_files(module: Any) -> Iterator[dict[str, Content]]:
         yield files
 
 
+def frozen_checksums(module: nn.Module) -> dict[str, Tensor]:
+    """Return a checksum for each weight of a module that is not an adapter's. Checkpoints hold those in their place."""
+    frozen = {name: each for name, each in module.named_parameters() if not is_adapters(name)}
+    return {name + _CHECKSUM: torch.tensor([of_weights({"": each})]) for name, each in frozen.items()}
+
+
+def adapted_module_files(
+    module: nn.Module, checksums: Mapping[str, Tensor]
+) -> AbstractContextManager[dict[str, Content]]:
+    """Return the file that stores a module's adapter and its buffers, and none of its frozen weights."""
+    changing = {name: each for name, each in stored_state(module).items() if name + _CHECKSUM not in checksums}
+    return nullcontext({_STATE: tensor_content({**changing, **checksums})})
+
+
+def module_adapter(checkpoint: Checkpoint) -> dict[str, Tensor]:
+    """Return the adapter in a checkpoint of `train`, which is empty if it has none."""
+    stored = TensorFile(checkpoint.path / _STATE)
+    is_adapted = bool(checkpoint.description.settings["lora"])
+    return {name: stored[name] for name in stored if is_adapted and is_adapters(name)}
+
+
 def restore_module(checkpoint: Checkpoint, module: nn.Module) -> None:
-    load_state(module, TensorFile(checkpoint.path / _STATE))
+    """Load a checkpoint into a module. Under LoRA, that must have the frozen weights, and gets the adapter."""
+    stored = TensorFile(checkpoint.path / _STATE)
+    if not checkpoint.description.settings["lora"]:
+        load_state(module, stored)
+        return
+    if name := changed_frozen_weight(checkpoint, module):
+        raise Error(
+            f"The run stores only its adapter, and {name} is not the weight that this was trained on. Pass the module "
+            "with the weights that it had then. If a layer starts at random, call torch.manual_seed before making it."
+        )
+    adapter = module_adapter(checkpoint)
+    without_one = [
+        f"{name}.weight".lstrip(".") for name in linear_layers(module) if f"{name}.lora_a".lstrip(".") not in adapter
+    ]
+    add_adapters(module, checkpoint.description.settings["lora"], 0, without_one)
+    checksums = [name for name in stored if name.endswith(_CHECKSUM)]
+    load_state(module, stored, passed_over={*checksums, *(name.removesuffix(_CHECKSUM) for name in checksums)})
+
+
+def changed_frozen_weight(checkpoint: Checkpoint, module: nn.Module) -> str:
+    """Return the name of a weight that differs from those on which a checkpoint's adapter was trained, or ""."""
+    stored = TensorFile(checkpoint.path / _STATE)
+    differing = (name for name, own in frozen_checksums(module).items() if name not in stored or stored[name] != own)
+    return next(differing, "").removesuffix(_CHECKSUM)
 
 
 def read_module(checkpoint: Checkpoint, like: nn.Module | type | None) -> nn.Module:
@@ -122,4 +196,9 @@ def read_module(checkpoint: Checkpoint, like: nn.Module | type | None) -> nn.Mod
             raise Error(f"This run holds only the weights of a {name}. Pass one: open_run(out, module={name}(...)).")
         module = copy_on_cpu(like)
         restore_module(checkpoint, module)
+        if checkpoint.description.settings["lora"]:
+            merge_adapters(module)
+            for name, weight in like.named_parameters():
+                with suppress(AttributeError):  # an adapter that it came with has been merged too
+                    module.get_parameter(name).requires_grad_(weight.requires_grad)
     return module.eval()

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Sequence
 from dataclasses import replace
+from typing import Any
 
 from ..errors import Error, notice
 from ..model.config import Config
@@ -19,6 +20,7 @@ _CLIP = 1.0
 _LOSS_CHUNK = 512
 _RATES = {"adamw": 1e-4, "adamw-0.5": 1e-4, "deflated": 2e-4, "adafactor": 3e-4}
 """For the modules of `train`. A pretrained language model's rate comes from rate.py."""
+_LORA_RATE = 1e-3
 
 # A run takes one pass over large data, and a few over small.
 _MOST_STEPS = 2000
@@ -33,6 +35,18 @@ _MEMORIZING_LEAST_STEPS = 100
 _MEMORIZING_EPOCHS_A_LOOK = 2
 _MEMORIZING_REPLAY = 0.25
 
+# For preferences and rewards, as measured in docs/preferences.md.
+_OF_EACH_OBJECTIVE: dict[str, dict[str, Any]] = {
+    "dpo": {"beta": 0.1, "sft_weight": 1.0},
+    "grpo": {"beta": 0.04, "samples": 8, "max_new_tokens": 48},
+}
+_CALLS = {"dpo": "objective='dpo'", "grpo": "reward="}
+_ONLY_FOR_NEXT_TOKENS = ("head", "memorize", "replay", "replies_only", "shortlist")
+_PROMPTS_A_STEP = 4
+_REWARD_STEPS = 30
+RATE_SHARES = {"": 1.0, "dpo": 0.2, "grpo": 0.2}
+"""Of the rate at which the model would learn next tokens."""
+
 # For a model from `new`, as measured in docs/inside.md.
 _UNTRAINED_LR_TIMES_WIDTH = 0.4
 _UNTRAINED_MOST_LR = 5e-3
@@ -43,7 +57,7 @@ _UNTRAINED_LEAST_STEPS = 200
 
 def for_this_model(wanted: Settings, config: Config) -> Settings:
     """Check the settings against the model. An untrained one gets its whole window, as it must learn every position."""
-    wanted = _with_quantize(wanted, config)
+    wanted = _with_objective(_with_quantize(wanted, config), config)
     if wanted.memorize:
         wanted = _with_memorize(wanted, config)
     if wanted.context and wanted.context > config.n_positions:
@@ -65,9 +79,11 @@ def for_these_rows(wanted: Settings, config: Config, backend: Backend, rows: int
     """Fill in every setting that is still open, to suit the model and the amount and kind of data."""
     if wanted.memorize:
         wanted = for_memorizing(wanted, rows)
+    if wanted.objective == "grpo":
+        wanted = for_rewards(wanted, rows)
     if config.untrained:
         wanted = for_untrained(wanted, config.n_embd, rows)
-    elif config.labels:
+    elif config.labels and not wanted.objective:
         wanted = for_pretrained(for_classifying(wanted, rows))
     else:
         wanted = for_pretrained(wanted)
@@ -75,6 +91,41 @@ def for_these_rows(wanted: Settings, config: Config, backend: Backend, rows: int
     if config.from_fp16 and precisions[0] == "bf16":
         precisions = ("fp16" if "fp16" in precisions else "fp32", *precisions)
     return resolve(wanted, rows, backend.workers, precisions)
+
+
+def _with_objective(wanted: Settings, config: Config) -> Settings:
+    """Fill in the settings of preferences or of a reward, and refuse those that the objective has no use for."""
+    usual = dict(_OF_EACH_OBJECTIVE.get(wanted.objective or "", {}))
+    for name in wanted.changed():
+        users = [_CALLS[objective] for objective, own in _OF_EACH_OBJECTIVE.items() if name in own]
+        if users and name not in usual:
+            raise Error(f"{name} is a setting of {' and of '.join(users)}. Pass that too, or leave {name} out.")
+        if wanted.objective and name in _ONLY_FOR_NEXT_TOKENS:
+            remedy = "Leave it out" + (": beta keeps the model near its start." if name == "replay" else ".")
+            raise Error(
+                f"{name} is for learning next tokens, and does not go with {_CALLS[wanted.objective]}. {remedy}"
+            )
+    if wanted.objective == "dpo" and wanted.beta == 0:
+        raise Error("With beta=0, DPO's loss is a constant. Pass a beta above 0, such as 0.1.")
+    if "max_new_tokens" in usual:
+        window = wanted.context or config.n_positions
+        if (wanted.max_new_tokens or 0) > window // 2:
+            raise Error(f"max_new_tokens may be half of the {window:,} tokens that the model reads at most. Lower it.")
+        usual["max_new_tokens"] = min(max(usual["max_new_tokens"], config.longest_reply), window // 2)
+    return replace(wanted, **{name: value for name, value in usual.items() if getattr(wanted, name) is None})
+
+
+def group_width(settings: Settings, context: int) -> int:
+    """Return the most tokens in a row, where a prompt with one of its replies has at most `context`."""
+    if settings.objective == "dpo":
+        return 2 * context
+    return context + ((settings.samples or 1) - 1) * (settings.max_new_tokens or 0)
+
+
+def for_rewards(given: Settings, examples: int) -> Settings:
+    """Give a run that writes its own examples a few prompts a step, and a length that does not follow from the data."""
+    given = replace(given, batch_size=given.batch_size or min(_PROMPTS_A_STEP, examples))
+    return given if given.has_length else replace(given, steps=_REWARD_STEPS)
 
 
 def _with_memorize(wanted: Settings, config: Config) -> Settings:
@@ -108,7 +159,7 @@ def resolve(given: Settings, examples: int, workers: int = 1, precisions: Sequen
     resolved = given.resolved(
         steps=steps,
         batch_size=batch_size,
-        lr=given.lr or _RATES[_optimizer(given)],
+        lr=given.lr or (_LORA_RATE if given.lora else _RATES[_optimizer(given)]),
         optimizer=_optimizer(given),
         clip=usual_clip if given.clip is None else given.clip,
         precision=_precision(given, precisions),

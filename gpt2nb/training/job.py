@@ -6,12 +6,12 @@ never which of them it is. What is adapted and what is minimised are parts that 
 
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Mapping
 from contextlib import AbstractContextManager
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any, ClassVar, NamedTuple, TypeVar
 
-from torch import nn
+from torch import Tensor, nn
 
 from ..batching.batches import DatasetExamples, Examples
 from ..batching.replay import OwnRows
@@ -46,6 +46,7 @@ class Adaptation(NamedTuple):
     settings: Resolved
     frozen: Collection[str] = ()
     """The names of the weights that the user does not want trained. They get no adapter."""
+    add_adapters: Callable[[Any, int, int, Collection[str]], None] = add_lora
 
     def held(self, config: Config) -> Config:
         """Return the config of the model as training holds it: in fp32 or, under LoRA, in as few bits as it may."""
@@ -56,7 +57,7 @@ class Adaptation(NamedTuple):
     def apply(self, module: Any) -> None:
         """Add the adapters to `module`, or freeze a part of it."""
         if self.settings.lora:
-            add_lora(module, self.settings.lora, self.settings.seed, self.frozen)
+            self.add_adapters(module, self.settings.lora, self.settings.seed, self.frozen)
         elif self.settings.freeze:
             freeze_embeddings(module)
 
@@ -83,6 +84,8 @@ class MemoryUse:
     """The forecast of what the device's own gauge leaves out."""
     spare: int = 0
     """What the limit leaves beside the weights and the runtime."""
+    passing: int = 0
+    """The part of the peak that is free between steps."""
 
 
 @dataclass(frozen=True)
@@ -95,6 +98,8 @@ class ModelInTraining:
     base_files: Callable[[], dict[str, Content]] = dict
     """Gives the files that every checkpoint needs and none changes: the frozen model under LoRA."""
     sample: Callable[[], Sample | None] = lambda: None
+    start: Mapping[str, Tensor] = field(default_factory=dict)
+    """The weights that learn as they were before the first step, if the job `keeps_start`."""
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
@@ -155,6 +160,21 @@ class Job(ABC):
     def is_traced(self) -> bool:
         """Whether it is planned by a forecast. Tracing a module runs the user's code, so that takes a budget."""
         return bool(self.architecture or self.given.memory)
+
+    @property
+    def runs_users_code(self) -> bool:
+        """Whether it learns from a function, which cannot be recognised, and may be edited before it is resumed."""
+        return self.module is not None
+
+    @property
+    def has_base(self) -> bool:
+        """Whether its checkpoints need the frozen model in the run's folder."""
+        return False
+
+    @property
+    def keeps_start(self) -> bool:
+        """Whether its loss needs a copy of the weights that learn, as they were before the first step."""
+        return self.settings.objective == "grpo" and bool(self.settings.beta)
 
     @property
     def has_batch_norm(self) -> bool:

@@ -47,6 +47,8 @@ class _PendingStep(NamedTuple):
     lr: float
     began: float
     result: StepResult
+    report: dict[str, Any]
+    """The objective's own figures."""
 
 
 def run_job(worker: Worker, job: Job, saver: Saver, start: StartingPoint) -> RunFolder:
@@ -86,9 +88,10 @@ class Loop:
     def score_again(self, best: Checkpoint, folder: RunFolder) -> None:
         """Validate the best weights with the code as it is now, so that later ones are compared with their like."""
         job = self.job
-        assert job.module is not None and job.validation
+        assert job.validation
         with returning_freed_memory(then_keep=job.memory.keep_freed):
-            objective = replace(job, module=copy_on_cpu(job.module)).build(self.worker, best).objective
+            module = None if job.module is None else copy_on_cpu(job.module)
+            objective = replace(job, module=module).build(self.worker, best).objective
             figures = Stepper(self.worker, objective, self.settings, job.make_optimizer).evaluate(job.validation)
         figures.pop("remark", None)
         score = job.score_of(Event("validation", best.state.step, **figures))
@@ -134,7 +137,7 @@ class Loop:
         self.state = replace(before, step=before.step + 1)
 
         # A device that runs ahead would have to wait if its figures were read at once, so they are read a step late.
-        self.pending.append(_PendingStep(self.state.step, lr, began, result))
+        self.pending.append(_PendingStep(self.state.step, lr, began, result, self.model.objective.step_report()))
         self.read_results(keep_pending=self.worker.lag)
         if self.save_due() or self.skipped_in_a_row or self.is_time_to_validate(before):
             self.read_results(keep_pending=0)
@@ -153,6 +156,7 @@ class Loop:
             ended = self.pending[0].began if self.pending else time.monotonic()
             self.state = replace(self.state, seconds=max(self.state.seconds, agreed.seconds))
             self.stop_requested |= agreed.stop
+            self.remark(step.report.pop("remark", ""))
             self.emit(
                 "step",
                 step.number,
@@ -162,6 +166,7 @@ class Loop:
                 progress=replace(self.state, step=step.number).progress,
                 memory=agreed.memory,
                 **step.result.figures,
+                **step.report,
             )
             if step.result.skipped:
                 self.note_skipped(step.number)
@@ -194,9 +199,7 @@ class Loop:
         """Validate, show a sample, and stop the run if patience has run out. Return the score of the weights."""
         with returning_freed_memory(then_keep=self.job.memory.keep_freed):
             figures = self.stepper.evaluate(self.job.validation) if self.job.validation else {}
-        remark = figures.pop("remark", "")
-        if remark and remark not in (event.text for event in self.history):
-            self.emit("notice", text=remark)
+        self.remark(figures.pop("remark", ""))
         score = self.job.score_of(Event("validation", self.state.step, **figures)) if figures else None
         if figures:
             self.validations.append(self.emit("validation", **figures, best=self.is_best(score)))
@@ -209,6 +212,11 @@ class Loop:
             self.sample()
         self.worker.barrier()
         return score
+
+    def remark(self, text: str) -> None:
+        """Pass on what the objective has to say, once in a run."""
+        if text and text not in (event.text for event in self.history):
+            self.emit("notice", text=text)
 
     def is_best(self, score: Score | None) -> bool:
         """Return True if `score` is the lowest so far. The model before training does not take part."""

@@ -16,6 +16,8 @@ from torch.utils.data import DataLoader, IterableDataset, default_collate
 from ..batching.batches import DatasetExamples, held_out
 from ..batching.split import VALIDATION_SHARE
 from ..errors import CannotSplit, Error
+from ..model.frozen import Frozen
+from ..model.linear_adapters import add_adapters, linear_layers, shape_of
 from ..model.state import has_own_format, stored_state, trainable, weights_of
 from ..runs import weights
 from ..runs.checkpoints import Checkpoint
@@ -29,7 +31,7 @@ from ..runtime.placement import copy_on_cpu
 from ..runtime.worker import Worker, own_random_state
 from ..settings import LANGUAGE, Resolved, Settings
 from .defaults import resolve
-from .job import Job, ModelInTraining, ready_to_train
+from .job import Adaptation, Job, ModelInTraining, ready_to_train
 from .objectives import Loss, Metrics, Objective, UserLoss
 from .optimizers import OPTIMIZERS, TorchOptimizerOf, UsersOptimizer
 
@@ -48,7 +50,7 @@ _TOLERANCE_IN_16_BITS = 1e-2
 @dataclass(frozen=True, kw_only=True, eq=False)
 class ModuleJob(Job):
     call = "train"
-    refused = LANGUAGE
+    refused = tuple(name for name in LANGUAGE if name != "lora")
 
     training: DatasetExamples
     validation: DatasetExamples | None = None
@@ -60,15 +62,22 @@ class ModuleJob(Job):
     def items(self) -> DatasetExamples:
         return self.training
 
+    @property
+    def adaptation(self) -> Adaptation:
+        return Adaptation(self.settings, self.frozen, add_adapters)
+
     def build(self, worker: Worker, checkpoint: Checkpoint | None) -> ModelInTraining:
         module = copy_on_cpu(self.module) if worker.in_caller else self.module
         if checkpoint:
             weights.restore_module(checkpoint, module)
+        files: Callable[[], Any] = partial(weights.module_files, module)
+        if self.settings.lora:
+            files = partial(weights.adapted_module_files, module, weights.frozen_checksums(module))
         objective = ready_to_train(worker, module, self.adaptation, self.objective)
         rows = self.backend.share(min(self.settings.batch_size, len(self.training)))
         if self.settings.micro_batch < rows and not self.given.micro_batch:
             _require_the_same_in_halves(worker, objective, self.training, self.settings)
-        return ModelInTraining(objective, partial(weights.module_files, module))
+        return ModelInTraining(objective, files)
 
     def identity(self) -> Identity:
         """Return what can be known of the job exactly. What its functions compute cannot, nor what its items hold."""
@@ -91,6 +100,13 @@ class ModuleJob(Job):
         return Identity("train", sources)
 
     def checkpoint_sizes(self) -> Sizes:
+        if rank := self.settings.lora:
+            layers = map(shape_of, linear_layers(self.module).values())
+            shapes = [shape for inputs, outputs in layers for shape in ((inputs, rank), (rank, outputs))]
+            adapter_bytes = _FLOAT_BYTES * sum(map(math.prod, shapes))
+            state = sum(map(OPTIMIZERS[self.settings.optimizer].state_size, shapes))
+            held = sum(tensor.nbytes for tensor in stored_state(self.module).values())
+            return Sizes(held + adapter_bytes, adapter_bytes, _FLOAT_BYTES * state)
         copies = 2 if has_own_format(self.module) else 1
         weight_bytes = copies * sum(tensor.nbytes for tensor in stored_state(self.module).values())
         state_bytes = 0
@@ -140,12 +156,27 @@ def module_job(
         training=training,
         validation=validation,
         module=module,
+        frozen=_without_adapter(module) if given.lora else frozenset(),
         best=best,
         objective=partial(UserLoss, loss, metrics),
         optimizer=own_optimizer,
         make_optimizer=partial(UsersOptimizer, own_optimizer) if own_optimizer else None,
         schedule=schedule,
     )
+
+
+def _without_adapter(module: nn.Module) -> frozenset[str]:
+    """Return the weights that the user has frozen, unless that is all of them. Refuse a module with no other layer."""
+    weights = {f"{name}.weight".lstrip("."): layer for name, layer in linear_layers(module).items()}
+    by_choice = [
+        name for name, layer in weights.items() if not (layer.weight.requires_grad or isinstance(layer, Frozen))
+    ]
+    frozen = frozenset(by_choice if trainable(module) else ())
+    if not weights.keys() - frozen:
+        raise Error(
+            f"lora adapts linear layers, and this {type(module).__name__} has none that may learn. Leave it out."
+        )
+    return frozen
 
 
 def _factor(schedule: Schedule, progress: float) -> float:
@@ -157,7 +188,8 @@ def _factor(schedule: Schedule, progress: float) -> float:
 
 def made_optimizer(make: TorchOptimizerOf, module: nn.Module) -> torch.optim.Optimizer:
     """Make the user's optimizer for empty weights like the module's, and check that it can be used."""
-    weights = [nn.Parameter(torch.empty_like(each, device="cpu")) for each in trainable(module).values()]
+    like = trainable(module).values() or [torch.empty(1, 1)]  # under LoRA, none of its own need learn
+    weights = [nn.Parameter(torch.empty_like(each, device="cpu")) for each in like]
     try:
         made = make(list(weights))
     except (TypeError, ValueError) as error:

@@ -11,10 +11,12 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from ..batching.batches import Choices, Examples, TextBatch
+from ..batching.batches import Examples, TextBatch
+from ..batching.groups import GroupBatch
 from ..errors import Error
+from ..events import ACCURACY
 from ..model.base import CausalModel, LayerCache
-from ..model.log_probs import log_probs_and_guesses
+from ..model.log_probs import log_probs_and_guesses, token_log_probs
 from ..model.lora import NewRows, new_rows, write_new_rows
 from ..model.loss import chunked_loss, lookup
 from ..model.quantize import compute_dtype
@@ -59,6 +61,17 @@ class Objective(ABC):
     """Whether each trainable weight gets a gradient in every step."""
     has_batch_norm = False
     """Whether the module has batch norm, and so cannot be trained on one row alone."""
+
+    def examples_for(self, examples: Examples, rows: Sequence[int], step: int | None) -> Examples:
+        """Return what to compute this worker's `rows` on, in that `step` or, for None, in a validation.
+
+        An objective that learns from the model's own replies has the model write them here.
+        """
+        return examples
+
+    def step_report(self) -> dict[str, Any]:
+        """Return further fields for the event of the latest step, and any `remark`."""
+        return {}
 
     def begin_step(self, examples: Examples, number: int) -> None:  # noqa: B027
         """Prepare whatever the micro-batches of step `number` share."""
@@ -129,6 +142,16 @@ class NextToken(Objective):
             loss = chunked_loss(hidden, weight, targets, self.chunk, scale, in_place=True, new=new, soft=soft)
         return Measure(loss, (targets != IGNORED).sum().float())
 
+    def log_probs(self, batch: GroupBatch) -> Tensor:
+        """Return the log-probability (B, T) of each token of the groups' replies, and 0 at other positions."""
+        text = batch.text
+        dtype = compute_dtype(batch.values)
+        mask = None if batch.forks is None else branch_mask(batch.replies, batch.forks, dtype)
+        hidden = scored(self.hidden(text, batch.positions, mask), text)
+        new = new_rows(self.module.embeddings[-1])
+        found = token_log_probs(hidden, self.module.output_weight, scored(text.targets, text), self.chunk, new)
+        return by_position(found, text)
+
 
 def scored(values: Tensor, batch: TextBatch) -> Tensor:
     """Flatten values (B, T, ...), and keep the positions that have a target, since the others need no logits."""
@@ -190,7 +213,7 @@ class NextTokenOfALabel(NextToken):
         return Measure(-log_probs.sum(), counts.sum().float(), extras)
 
     def report(self, sums: Mapping[str, float]) -> dict[str, object]:
-        return {"metrics": {"accuracy": sums["right"] / sums["rows"]}}
+        return {"metrics": {ACCURACY: sums["right"] / sums["rows"]}}
 
 
 class NextTokenAndChoice(NextToken):
@@ -204,7 +227,9 @@ class NextTokenAndChoice(NextToken):
         choices = batch.choices
         head = self.module.ranking_head
         assert choices is not None and head is not None
-        hidden = self.hidden(batch, choices.positions, _branch_mask(choices, compute_dtype(head.weight)))
+        hidden = self.hidden(
+            batch, choices.positions, branch_mask(choices.branches, choices.forks, compute_dtype(head.weight))
+        )
         language = self.language(hidden, batch, scale)
         # The bias cancels among candidates. Left in, Adam would turn its gradient's rounding noise into steps.
         scores = F.linear(hidden, head.weight)[..., 0].float()
@@ -230,11 +255,11 @@ def next_token_objective(worker: Worker, module: CausalModel, settings: Resolved
     return (NextTokenOfALabel if writes_only_labels else NextToken)(worker, module, settings)
 
 
-def _branch_mask(choices: Choices, dtype: torch.dtype) -> Tensor:
-    """Return a mask, (B, 1, T, T), by which a token sees its own candidate and the dialogue before that."""
-    place = torch.arange(choices.branches.shape[1], device=choices.branches.device)
-    own = (choices.branches[:, :, None] == choices.branches[:, None, :]) & (place <= place[:, None])
-    seen = own | (place < choices.forks[:, :, None])
+def branch_mask(branches: Tensor, forks: Tensor, dtype: torch.dtype) -> Tensor:
+    """Return a mask, (B, 1, T, T), by which a token sees its own branch and the tokens before its fork."""
+    place = torch.arange(branches.shape[1], device=branches.device)
+    own = (branches[:, :, None] == branches[:, None, :]) & (place <= place[:, None])
+    seen = own | (place < forks[:, :, None])
     # As numbers, one mask serves all blocks. From booleans, attention would make and keep one in each.
     return torch.zeros_like(seen, dtype=dtype).masked_fill_(~seen, -torch.inf)[:, None]
 

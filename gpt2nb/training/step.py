@@ -98,6 +98,7 @@ class Stepper:
     ) -> StepResult:
         """Learn from `rows`. In fp16, a step whose gradient overflows is taken again at a lower scale."""
         scaler = self.update.scaler
+        examples = self._examples_for(examples, rows, number)
         while True:
             result = self._attempt(examples, rows, lr, number, signals)
             try_again = scaler.enabled and scaler.adjust(result.skipped, result.overflowed)
@@ -137,6 +138,7 @@ class Stepper:
         rows = list(range(len(examples)))
         if examples.lengths is not None:
             rows = np.argsort(examples.lengths, kind="stable").tolist()
+        examples = self._examples_for(examples, rows, None)
         measured = []
         for part in self._micro_batches(rows):
             batch = examples.batch(part, rows, worker.fixed_shapes)
@@ -151,6 +153,10 @@ class Stepper:
         if not sums["count"]:
             return {}
         return {"loss": sums["loss"] / sums["count"], "tokens": round(sums["count"]), **self.objective.report(sums)}
+
+    def _examples_for(self, examples: Examples, rows: Sequence[int], step: int | None) -> Examples:
+        with self.worker.autocast(self.settings.precision):
+            return self.objective.examples_for(examples, rows[self.worker.rank :: self.worker.size], step)
 
     def _training_micro_batches(self, rows: Sequence[int], count: int) -> list[list[int]]:
         """Return this worker's micro-batches of one batch. The data has `count` rows in all."""

@@ -2,14 +2,18 @@
 
 import math
 from collections import Counter
+from collections.abc import Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from pathlib import Path
 
+from torch import Tensor
+
 from ..batching.batches import Examples
 from ..batching.replay import WithReplay
 from ..batching.rows import Rows
+from ..batching.turn_format import ChatHistory
 from ..errors import Error
 from ..files import Content, Name
 from ..generation.asker import Asker
@@ -23,12 +27,14 @@ from ..model.folder import frozen_files, model_files
 from ..model.frozen import Frozen, quantize, widen
 from ..model.grow import grow_into
 from ..model.hub import HubModel, fetch
-from ..model.lora import write_new_rows
+from ..model.lora import merge_lora, write_new_rows
 from ..model.meta import shapes_of
 from ..model.reading import Placement, load_module
+from ..model.state import trainable
 from ..runs import weights
 from ..runs.checkpoints import Checkpoint
 from ..runs.disks import Sizes
+from ..runs.folder import RunFolder
 from ..runtime.placement import copy_on_cpu
 from ..runtime.worker import Worker
 from ..settings import Resolved
@@ -56,6 +62,10 @@ class TextJob(Job):
     objective: MakeObjective = next_token_objective
     chats: bool = False
     """Whether the data is dialogues, so that a sample is a reply."""
+    start_adapter: Mapping[str, Tensor] | None = None
+    """The adapter of an earlier stage, which this run trains further."""
+    taught: Sequence[ChatHistory] = ()
+    """Prompts of an earlier stage, whose answers it replays."""
 
     @property
     def architecture(self) -> Architecture:
@@ -66,7 +76,11 @@ class TextJob(Job):
 
     @cached_property
     def replays_exchanges(self) -> bool:
-        return self.tokenizer is not None and chat_format(self.tokenizer) is not None
+        return bool(self.taught) or (self.tokenizer is not None and chat_format(self.tokenizer) is not None)
+
+    @property
+    def has_base(self) -> bool:
+        return bool(self.settings.lora)
 
     def checkpoint_sizes(self) -> Sizes:
         return text_sizes(self.architecture.held, self.settings)
@@ -104,22 +118,50 @@ class TextJob(Job):
             parameter.requires_grad_(name not in frozen and parameter.is_floating_point())
 
         objective = ready_to_train(worker, module, Adaptation(self.settings, frozen), self.objective)
+        stored_start = self._stored_start(checkpoint)
+        kept = self._kept_start(worker, module, stored_start, is_resumed=checkpoint is not None)
         if self.settings.lora and checkpoint:
             weights.restore_adapter(checkpoint, module)
         return ModelInTraining(
             objective,
             files=partial(self._checkpoint_files, module),
-            base_files=partial(frozen_files, module, self.tokenizer) if self.settings.lora else dict,
+            base_files=partial(self._base_files, module, stored_start if self.settings.lora else kept),
             sample=partial(self._sample, worker, module),
+            start=kept,
         )
+
+    def _stored_start(self, checkpoint: Checkpoint | None) -> Mapping[str, Tensor]:
+        """Return the first values of the weights that learn, where they do not follow from the base and the seed."""
+        if checkpoint is None:
+            return self.start_adapter or {}
+        is_needed = self.keeps_start and not self.settings.lora
+        return weights.read_start(RunFolder(checkpoint.run).base, is_needed) if is_needed or self.settings.lora else {}
+
+    def _kept_start(
+        self, worker: Worker, module: CausalModel, stored: Mapping[str, Tensor], is_resumed: bool
+    ) -> dict[str, Tensor]:
+        """Give the adapter its first values. If the job keeps those of the weights that learn, return a copy."""
+        learning = trainable(module)
+        if not self.settings.lora and is_resumed:
+            return worker.move(dict(stored))
+        for name in stored.keys() & learning.keys():
+            learning[name].detach().copy_(stored[name])
+        return {name: each.detach().clone() for name, each in learning.items()} if self.keeps_start else {}
+
+    def _base_files(self, module: CausalModel, start: Mapping[str, Tensor]) -> dict[str, Content]:
+        frozen = frozen_files(module, self.tokenizer) if self.settings.lora else {}
+        return frozen | weights.start_files(start)
 
     def starting_model(self, worker: Worker) -> CausalModel:
         """Load the model that the run begins from onto the worker's device, as training holds it."""
-        return worker.move(self._load(self.start, copy=worker.in_caller, place=worker.move)).eval()
+        module = self._load(self.start, copy=worker.in_caller, place=worker.move)
+        if self.start_adapter:
+            merge_lora(module, self.start_adapter)
+        return worker.move(module).eval()
 
     def base_files(self) -> dict[str, Content]:
         start = self.for_workers(needs_start=True).start
-        return frozen_files(self._load(start, copy=True), self.tokenizer)
+        return self._base_files(self._load(start, copy=True), self.start_adapter or {})
 
     def _load(self, start: StartingWeights | None, copy: bool, place: Placement | None = None) -> CausalModel:
         """Load the model, with any tokens and head that the job adds. `copy` spares the user's own model.

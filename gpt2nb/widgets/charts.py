@@ -1,15 +1,16 @@
 """What each chart shows, as plain numbers. `figures` draws them."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from itertools import groupby, pairwise
+from operator import attrgetter
 from typing import Any
 
 import numpy as np
 
 from ..display import GiB, KiB, MiB, shortened, size
-from ..events import Event, History
+from ..events import Event, History, reward_of
 from ..memory.measure.profile import Profile
 from ..memory.parts import COLOURS
 
@@ -55,10 +56,14 @@ class Chart:
 
 
 def loss_chart(history: History) -> Chart:
-    """Chart a run's losses. A long run's are averaged or thinned out, so that the chart's size is bounded."""
+    """Chart a run's losses, or its rewards. A long run's are averaged or thinned out, which bounds the chart's size."""
     chart = Chart("step", "loss (nats a token)" if history.of_text else "loss")
+    figure: Callable[[Event], float | None] = attrgetter("loss")
+    if history.is_rewarded:
+        chart.y_label = "reward"
+        figure = reward_of
 
-    points = _finite_losses(history.steps)
+    points = _finite(history.steps, figure)
     if len(points) > _MOST_POINTS:
         edges = np.linspace(0, len(points), _MOST_POINTS + 1).astype(int)
         points = np.add.reduceat(points, edges[:-1]) / np.diff(edges)[:, None]  # the mean of each stretch
@@ -66,7 +71,7 @@ def loss_chart(history: History) -> Chart:
         steps, losses = points.T.tolist()
         chart.lines.append(Series("training", FIRST, steps, losses, dots=len(points) == 1))
 
-    points = _finite_losses(history.validations)
+    points = _finite(history.validations, figure)
     if len(points) > _MOST_POINTS:
         points = points[np.linspace(0, len(points) - 1, _MOST_POINTS).astype(int)]
     if len(points):
@@ -75,9 +80,10 @@ def loss_chart(history: History) -> Chart:
     return chart
 
 
-def _finite_losses(events: list[Event]) -> np.ndarray:
-    """Return rows of a step and its loss."""
-    return np.array([(each.step, each.loss) for each in events if each.loss is not None and math.isfinite(each.loss)])
+def _finite(events: list[Event], figure: Callable[[Event], float | None]) -> np.ndarray:
+    """Return rows of a step and its figure."""
+    points = [(each.step, figure(each)) for each in events]
+    return np.array([(step, value) for step, value in points if value is not None and math.isfinite(value)])
 
 
 def unit_for(count: float) -> tuple[str, int]:

@@ -12,9 +12,9 @@ from ...files import Name
 from ...model.base import CausalModel
 from ...model.grow import grow_into
 from ...model.hub import canonical
-from ...model.lora import subtract_lora
+from ...model.lora import shift_by_lora
 from ...model.weight_files import stored_weights
-from ...runs import fingerprints
+from ...runs import fingerprints, weights
 from ...runs.description import Description
 from ..language_model import LanguageModel
 
@@ -33,11 +33,16 @@ def without_adapter(result: LanguageModel) -> CausalModel | None:
     if adapter is None:
         return None
     base = _sharing_weights(result.module)
-    subtract_lora(base, adapter.trained)
+    start = weights.read_start(adapter.base)  # the adapter as an earlier stage left it
+    shift_by_lora(base, adapter.trained, -1)
+    shift_by_lora(base, start, 1)
     if adapter.new_tokens:  # rows of the embeddings were trained too
         stored = stored_weights(adapter.base, base)
         for layer, name in zip(base.embeddings, _embedding_names(base)):
             untrained = stored[name].kept() if base.config.is_low_precision else stored[name].read()
+            rows = start.get(name.replace(".weight", ".lora_tokens.rows"))
+            if rows is not None:
+                untrained = untrained.slice_scatter(rows.to(untrained.dtype), 0, *adapter.new_tokens)
             layer.weight = nn.Parameter(untrained, requires_grad=False)
     return base
 

@@ -10,12 +10,13 @@ from typing import Any
 import numpy as np
 
 from ...batching import survey
+from ...batching.groups import preference_groups
 from ...batching.rows import Rows, make_rows
 from ...batching.turn_format import ChatHistory
 from ...data.turns import Dialogue
 from ...display import counted
 from ...errors import Error
-from ...generation import scoring
+from ...generation import choosing, scoring
 from ...generation.asker import Asker, sentences
 from ...generation.rewards import Scorer, checked_scorer, score_of
 from ...generation.scoring import RowScore
@@ -94,7 +95,7 @@ class Judge:
         histories = []
         for history, dialogue, index in asker.exchanges(dialogues):
             *earlier, prompt = (message["content"] for message in history.messages)
-            expected = asker.expected(dialogue.turns[index]) if dialogue.turns[index] else None
+            expected = asker.expected(dialogue.turns[index])
             found.examples.append({"prompt": prompt, "expected": expected, "history": earlier})
             histories.append(history)
         expected_answers = [each["expected"] for each in found.examples if each["expected"] is not None]
@@ -106,7 +107,12 @@ class Judge:
         if len(expected_answers) == len(histories):
             rows = self._rows(dialogues, asker)
             scores = self._add_losses(found, rows, exam.name)
-            found.labels = list(choices or self.models["after"].labels or survey.labels_of(dialogues, asker.turns))
+            own_labels = self.models["after"].labels
+            if set(own_labels).isdisjoint(expected_answers):  # then they are those of another task
+                own_labels = (
+                    [] if any(each.rejected for each in dialogues) else survey.labels_of(dialogues, asker.turns)
+                )
+            found.labels = list(choices or own_labels)
             is_plain = not (options or choices or asker.reasons or any(rows.lost.values()))
             has_a_row_each = all(len(each.turns) == 2 and each.replies == (1,) for each in dialogues)
             if not (found.labels and is_plain and has_a_row_each and len(rows) == len(histories)):
@@ -114,6 +120,8 @@ class Judge:
         if not histories:
             return
 
+        if any(each.rejected for each in dialogues):
+            self._add_wins(found, asker, dialogues)
         if found.labels:
             self._add_confidences(found, asker, histories, is_forced=choices is not None)
         for when in reversed(list(self.models)):
@@ -134,6 +142,16 @@ class Judge:
         """Lay dialogues out as the run did."""
         settings = self.description.settings
         return make_rows(dialogues, settings["context"], turns=asker.turns, replies_only=settings["replies_only"])
+
+    def _add_wins(self, found: Evaluation, asker: Asker, dialogues: Sequence[Dialogue]) -> None:
+        """Add how often each model finds the chosen reply likelier than the rejected one."""
+        context = self.description.settings["context"]
+        pairs = preference_groups(asker.exchanges(dialogues), asker.turns, context, shares_prompts=True).groups
+        asked = [choosing.Question.of_pair(pair, asker.segment) for pair in pairs]
+        work = partial(choosing.probabilities, asked=asked, tolerance=0)
+        for when, model in self.models.items() if asked else ():
+            shares = computed(model.module, work, len(asked), self.device, f"Preferences {when}")
+            getattr(found, when)["preferred_wins"] = fmean(chosen > rejected for chosen, rejected in shares)
 
     def _add_confidences(self, found: Evaluation, asker: Asker, histories: list[ChatHistory], is_forced: bool) -> None:
         """Add the label that the run's model finds likeliest, with its probability. It may be forced to answer so."""
@@ -173,7 +191,7 @@ class Judge:
 
     def _add_figures(self, found: Evaluation) -> None:
         examples = found.examples
-        if "loss" in found.after:
+        if "loss" in found.after and "preferred_wins" not in found.after:  # a preferred reply is one of many good ones
             for when in self.models:
                 getattr(found, when)["exact_match"] = fmean(is_exact(each[when], each["expected"]) for each in examples)
         if self.score:

@@ -11,7 +11,7 @@ from ...batching.tokens import tokenize
 from ...data.copying import find_copies
 from ...data.corpus import Corpus
 from ...data.dialogues import holds_dialogues
-from ...data.loading import Data, fingerprint, read_alike
+from ...data.loading import Data, fingerprint, prompts_alike, read_alike
 from ...data.read.decoding import END
 from ...data.turns import Dialogue
 from ...errors import Error
@@ -86,6 +86,8 @@ class Exam:
 
 
 def _read(source: object, description: Description, held_out: HeldOut) -> Data:
+    if description.settings["objective"] == "grpo":
+        return prompts_alike(source, held_out.reading)
     chats = description.identity.chats
     if not chats and not held_out.reading and holds_dialogues(source):
         chats = True

@@ -81,8 +81,11 @@ def from_columns(
         else:
             raise Error(f"Cannot tell which column of {place} holds the prompt. Pass prompt= too.")
         setting = take_setting(Row(None) if asking else rest, reader)
+        key = rest.key_like(columns.REJECTED) if pairs.is_chosen(answering.column) else ""
+        rejected = pairs.said_by("bot", rest.take(key), reader) if key else []
         for conversation in pairs.exchanges(prompts, answers.chosen(answering.column, answer, reader), reader):
-            yield from map(setting.apply, make_dialogue(conversation, reader))
+            for dialogue in make_dialogue(conversation, reader):
+                yield setting.apply(pairs.with_rejected(dialogue, rejected))
         leave_out([rest.rest], reader.notes, remedy if is_scalar(asked) else "")
 
 

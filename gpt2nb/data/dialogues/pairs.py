@@ -1,11 +1,14 @@
 """Records of a prompt and its response, as messages: instructions, questions, preferences and DialoGPT's table."""
 
 import re
+from dataclasses import replace
 from functools import lru_cache
 from itertools import product
 from typing import Any
 
 from ...errors import Error
+from ...tokenizer.reasoning import THINK
+from ..notes import Notes
 from ..read.columns import (
     REJECTED,
     Row,
@@ -18,10 +21,10 @@ from ..read.columns import (
     plain,
     trimmed,
 )
-from ..turns import BOTS, Message, Reader
+from ..turns import BOTS, Dialogue, Message, Reader
 from . import answers
 from .cells import are_messages, unpacked
-from .messages import SPEAKERS, TEXTS, as_list, is_message_list, read_messages, take_turns, text_of
+from .messages import LISTS, SPEAKERS, TEXTS, as_list, is_message_list, read_messages, take_turns, text_of
 from .transcripts import role_messages
 
 # The names of fields, in plain form and best first.
@@ -92,6 +95,30 @@ def read_preference(row: Row, reader: Reader) -> list[list[Message]]:
     if isinstance(chosen, str) and not any(message.text for message in prompts[0]):  # it is the whole transcript
         chosen = role_messages(chosen)
     return exchanges(prompts, chosen, reader)
+
+
+def take_rejected(row: Row, reader: Reader) -> list[Message]:
+    """Take the rejected answer, after any turns that it repeats."""
+    values = [row.take(key) for key in filter(REJECTED.fullmatch, row)]
+    value = next(filter(has_content, values), None)
+    if value is None:
+        return []
+    if isinstance(value, str) and not row.key((*LISTS, *ANY_PROMPTS)):  # it is the whole transcript
+        value = role_messages(value)
+    return said_by("bot", value, replace(reader, notes=Notes()))  # its chosen twin has been reported on
+
+
+def with_rejected(dialogue: Dialogue, rejected: list[Message]) -> Dialogue:
+    """Give a dialogue its rejected answer, unless that answers something else."""
+    if not rejected or (rejected[:-1] and not dialogue.turns[-2].endswith(rejected[-2].text)):
+        return dialogue
+    last = rejected[-1]
+    block = f"{THINK.opening}\n{last.reasoning}\n{THINK.closing}\n\n" if last.reasoning else ""
+    return replace(dialogue, rejected=block + last.text)
+
+
+def is_chosen(column: str) -> bool:
+    return bool(_CHOSEN.fullmatch(plain(column)))
 
 
 def read_table_row(row: Row, reader: Reader) -> list[list[Message]]:

@@ -159,12 +159,14 @@ def _take_verdict(row: Row, kind: str) -> bool:
 def _dialogues(kind: str, row: Row, reader: Reader) -> Iterator[Dialogue]:
     """Make a record's dialogues, with the fields that any record may have: a persona, tools and reasoning."""
     conversations = list(_READERS[kind](row, reader))
+    rejected = pairs.take_rejected(row, reader) if kind == "preferences" else []
     for key in filter(REJECTED.fullmatch, row):
-        reader.notes.add("does not learn {}", "rejected answer", has_content(row.take(key)))
+        reader.notes.add("does not learn {}", "rejected answer", has_content(row.take(key)) and not rejected)
     setting = take_setting(row, reader)
     thought = messages.take_reasoning(row, reader)
     for conversation in conversations:
         for dialogue in make_dialogue(conversation, reader):
+            dialogue = pairs.with_rejected(dialogue, rejected)
             yield setting.apply(_with_reasoning(dialogue, thought) if thought else dialogue)
     if row.rest:
         leave_out([row.rest], reader.notes, pairs.pair_remedy(row) if kind == "pairs" else "")

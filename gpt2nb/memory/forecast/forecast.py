@@ -52,6 +52,8 @@ class Forecaster:
     def parts(self, job: Job) -> dict[str, int]:
         """Return one worker's bytes at the step's worst moment, by part."""
         tensors = self._tensors(job)
+        if job.keeps_start:
+            tensors = tensors | {"weights": tensors["weights"] + _trained_bytes(job)}
         runtime = _runtime(job, tensors)
         if self.module_tracer and job.backend.runtime.kind == "cpu":
             runtime += self.module_tracer.examples.bytes_held

@@ -8,7 +8,7 @@ from ...batching.batches import DatasetExamples
 from ...errors import Error
 from ...runtime.tpu_free import TpuFree
 from ...settings import Resolved
-from ...training.job import Adaptation, Job, ready_to_train
+from ...training.job import Job, ready_to_train
 from ...training.objectives import Measure, Objective
 from ...training.step import Stepper
 from ..measure.profile import Profile
@@ -67,7 +67,9 @@ def _record(job: Job, examples: LargestFirst, settings: Resolved) -> _Traced:
     assert job.module is not None
     with on_fake_tensors(), KnownValues() as values:
         worker = FakeWorker()
-        objective = ready_to_train(worker, fake_copy(job.module), Adaptation(settings, job.frozen), job.objective)
+        objective = ready_to_train(
+            worker, fake_copy(job.module), job.adaptation._replace(settings=settings), job.objective
+        )
         stepper = Stepper(worker, _Strict(objective, values), settings, job.make_optimizer)
         recorder = StepRecorder(stepper)
         recorder.record(examples, settings.micro_batch, warm_up=job.make_optimizer is not None)

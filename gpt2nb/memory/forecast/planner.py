@@ -18,7 +18,7 @@ from ...training.defaults import SHORTEST_CONTEXT, least_batch_size
 from ...training.job import Job, MemoryUse
 from ...training.module_job import module_job
 from ...training.objectives import Loss
-from .forecast import Forecaster
+from .forecast import Forecaster, passing
 from .machines import named_machine
 from .naive import parse_naive
 from .plans import Plan
@@ -121,7 +121,7 @@ def _by_forecast(job: Job, stored_plan: Mapping[str, Any]) -> Iterator[Job]:
     leanest = forecaster.peak(with_settings(job, **candidates(job)[-1]))
     while True:
         spare = limit - plan.parts["weights"] - plan.parts["runtime"]
-        memory = MemoryUse(limit, plan.peak, plan.job.memory.keep_freed, plan.unmeasured, spare)
+        memory = MemoryUse(limit, plan.peak, plan.job.memory.keep_freed, plan.unmeasured, spare, passing(plan.parts))
         yield replace(job, settings=plan.job.settings, memory=memory)
         if plan.peak <= leanest:
             return

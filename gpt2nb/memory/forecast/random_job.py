@@ -16,7 +16,7 @@ from ...runs.checkpoints import Checkpoint
 from ...runtime.backends import Backend
 from ...runtime.worker import Worker
 from ...settings import Settings
-from ...training.defaults import CONTEXT, for_these_rows, for_this_model
+from ...training.defaults import CONTEXT, for_these_rows, for_this_model, group_width
 from ...training.job import Job, ModelInTraining, ready_to_train
 from ...training.text_job import TextJob
 from .naive import with_naive_options
@@ -84,7 +84,7 @@ def random_job(
         backend=backend,
         given=given,
         settings=for_these_rows(replace(wanted, context=context), config, backend, _PLENTY),
-        training=RandomRows(config, width or context, given.candidates),
+        training=RandomRows(config, width or group_width(wanted, context), given.candidates),
         config=config,
         naive_options=naive_options,
     )

@@ -1,0 +1,172 @@
+"""Groups of rival replies to one prompt, from which preferences and rewards are learned.
+
+A group is one row: the prompt, and after it each reply as a branch that sees only the prompt and itself. So the prompt
+is computed once.
+"""
+
+from collections import Counter
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from ..data.turns import Dialogue
+from ..tokenizer import IGNORED
+from .batches import PADDING, TextBatch
+from .dialogue_rows import REPLYS_SHARE
+from .rows import NARROWEST, next_power_of_two
+from .turn_format import BOT, ChatHistory, TurnFormat, length
+
+
+class Group(NamedTuple):
+    prompt: list[int]
+    segments: list[int] | None
+    """One for each id of the prompt, if the model has them."""
+    replies: list[list[int]]
+    values: Sequence[float] = ()
+    """A number for each reply: its reference log-probability, or its reward."""
+
+
+class GroupBatch(NamedTuple):
+    """G groups of R replies, in rows of shape (B, T)."""
+
+    text: TextBatch
+    replies: Tensor
+    """(B, T): which of the G * R replies each position predicts a token of. G * R stands for none."""
+    positions: Tensor | None
+    forks: Tensor | None
+    """(B, T): how many tokens of the prompt each position sees. Both are None where each reply has a row of its own."""
+    values: Tensor
+    """(G, R)"""
+    present: Tensor
+    """(G,): 0 for padding."""
+    groups_per_token: Tensor
+    """(G,): the step's groups over the tokens of their first replies. It lets means over both share one divisor."""
+
+
+@dataclass
+class Groups:
+    """Groups as examples. Without `shares_prompts`, for a model that takes no mask, each reply gets its own row."""
+
+    groups: Sequence[Group]
+    shares_prompts: bool
+    reply_segment: int = 0
+    needed: int = 0
+    lost: Counter[str] = field(default_factory=Counter)
+    """This and `needed` are as in `Rows`."""
+
+    def __len__(self) -> int:
+        return len(self.groups)
+
+    def __post_init__(self) -> None:
+        self.lengths: np.ndarray | None = np.array([self._tokens_in(each) for each in self.groups], np.int64)
+
+    @cached_property
+    def width(self) -> int:
+        """The most tokens that a group has, in all its rows."""
+        return max(map(self._tokens_in, self.groups), default=1)
+
+    @property
+    def longest_reply(self) -> int:
+        return max((len(each.replies[0]) for each in self.groups), default=0)
+
+    @property
+    def token_ids(self) -> np.ndarray:
+        return np.array([token for each in self.groups for token in (*each.prompt, *each.replies[0])])
+
+    def first_row(self) -> list[tuple[list[int], bool]]:
+        """Return the first prompt and its first reply, each with whether it is learned."""
+        first = self.groups[0]
+        return [(first.prompt, False), (first.replies[0], True)]
+
+    def batch(self, rows: Sequence[int], among: Sequence[int], fixed: bool) -> GroupBatch:
+        groups = [self.groups[row] for row in rows if row != PADDING]
+        in_the_step = [self.groups[row] for row in among]
+        count = len(in_the_step[0].replies)
+        rows_a_group = 1 if self.shares_prompts else count
+        width = max(map(self._row_width, in_the_step if fixed else groups))
+        if fixed:
+            width = max(NARROWEST, next_power_of_two(width))
+        shape = len(rows) * rows_a_group, width
+
+        ids, segments, positions, forks = np.zeros((4, *shape), np.int64)
+        targets = np.full(shape, IGNORED, np.int64)
+        replies = np.full(shape, len(rows) * count, np.int64)
+        values = np.zeros((len(rows), count), np.float32)
+        for number, group in enumerate(groups):
+            values[number, : len(group.values)] = group.values
+            fork = len(group.prompt) - 1  # each branch starts with the prompt's last token, which predicts its first
+            own = slice(number * rows_a_group, (number + 1) * rows_a_group)
+            ids[own, :fork] = group.prompt[:fork]
+            positions[own, :fork] = range(fork)
+            segments[own, :fork] = group.segments[:fork] if group.segments else 0
+            start = fork
+            for index, reply in enumerate(group.replies):
+                branch = own.start + index % rows_a_group, slice(start, start + len(reply))
+                ids[branch] = [group.prompt[-1], *reply][: len(reply)]
+                targets[branch] = reply
+                replies[branch] = number * count + index
+                positions[branch] = range(fork, fork + len(reply))
+                forks[branch] = fork
+                if group.segments:
+                    segments[branch] = [group.segments[-1], *[self.reply_segment] * len(reply)][: len(reply)]
+                start += len(reply) if self.shares_prompts else 0
+
+        text = TextBatch(
+            torch.from_numpy(ids),
+            torch.from_numpy(targets),
+            None if fixed else torch.from_numpy(np.flatnonzero(targets != IGNORED)),
+            torch.from_numpy(segments) if in_the_step[0].segments else None,
+        )
+        tokens = sum(len(each.replies[0]) for each in in_the_step)
+        return GroupBatch(
+            text,
+            torch.from_numpy(replies),
+            torch.from_numpy(positions) if self.shares_prompts else None,
+            torch.from_numpy(forks) if self.shares_prompts else None,
+            torch.from_numpy(values),
+            (torch.arange(len(rows)) < len(groups)).float(),
+            torch.full((len(rows),), len(in_the_step) / max(tokens, 1)),
+        )
+
+    def _row_width(self, group: Group) -> int:
+        lengths = list(map(len, group.replies))
+        return len(group.prompt) - 1 + (sum(lengths) if self.shares_prompts else max(lengths))
+
+    def _tokens_in(self, group: Group) -> int:
+        return self._row_width(group) * (1 if self.shares_prompts else len(group.replies))
+
+
+def preference_groups(
+    exchanges: Iterable[tuple[ChatHistory, Dialogue, int]], turns: TurnFormat, context: int, shares_prompts: bool
+) -> Groups:
+    """Make a group of each chosen reply and its rejected one. A prompt with either takes at most `context` tokens."""
+    groups = []
+    lost: Counter[str] = Counter()
+    needed = 0
+    for history, dialogue, index in exchanges:
+        if index != len(dialogue.turns) - 1:
+            continue
+        if dialogue.rejected in ("", dialogue.turns[index]):
+            lost["rejected"] += 1
+            continue
+        chosen = turns.as_reply(dialogue.turns[index])
+        if turns.takes_reasoning and not chosen.reasoning:
+            chosen = chosen._replace(reasoning=dialogue.reasoning.get(index, ""))
+        last_turn = history.since(turns.oldest_kept(history, 0))
+        replies = [turns.reply(last_turn, each).ids for each in (chosen, turns.as_reply(dialogue.rejected))]
+
+        asked = length(turns.prompt(last_turn))
+        longest = max(map(len, replies))
+        needed = max(needed, asked + longest, min(context, length(turns.prompt(history)) + longest))
+        room = min(longest, max(int(context * REPLYS_SHARE), context - asked))
+        lost["ending"] += room < longest
+        lost["prompt"] += asked > context - room
+        lost["history"] += turns.oldest_kept(history, context - room) > 1 - len(history.messages) % 2
+        prompt, segments = turns.flatten(turns.fitted(history, context - room))
+        groups.append(Group(prompt, segments, [each[:room] for each in replies]))
+    return Groups(groups, shares_prompts, turns.segments[BOT] if turns.segments else 0, needed, lost)

@@ -1,0 +1,110 @@
+"""Direct preference optimisation (Rafailov et al., 2023): learning from a chosen and a rejected reply to each prompt."""
+
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+from functools import partial
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from ..batching.batches import PADDING, Examples, micro_batches
+from ..batching.groups import GroupBatch, Groups
+from ..events import PREFERRED_WINS
+from ..files import Content
+from ..runs import weights
+from ..runs.checkpoints import Checkpoint
+from ..runtime.worker import Worker
+from ..settings import Resolved
+from .job import ModelInTraining
+from .objectives import Measure, NextToken, Objective
+from .text_job import TextJob
+
+
+def reply_log_probs(model: NextToken, batch: GroupBatch) -> Tensor:
+    """Return the log-probability of each whole reply, as (groups, replies)."""
+    sums = batch.values.new_zeros(batch.values.numel() + 1)  # the last is for the positions of no reply
+    return sums.index_add(0, batch.replies.flatten(), model.log_probs(batch).flatten())[:-1].view_as(batch.values)
+
+
+class PreferenceLoss(Objective):
+    """DPO's loss, plus `sft_weight` times the mean loss of the chosen replies' tokens.
+
+    DPO alone only widens a gap, which it can do by making both replies unlikely. The second term keeps the chosen ones.
+    """
+
+    def __init__(self, model: NextToken, settings: Resolved, scored: Mapping[str, Groups]) -> None:
+        self.module = model.module
+        self._model = model
+        self._beta = settings.beta or 0.0
+        self._sft_weight = settings.sft_weight or 0.0
+        self._scored = scored
+
+    def examples_for(self, examples: Examples, rows: object, step: int | None) -> Examples:
+        """Return the pairs with the starting model's scores."""
+        return self._scored["validation" if step is None else "training"]
+
+    def __call__(self, batch: GroupBatch, scale: float) -> Measure:
+        now = reply_log_probs(self._model, batch)
+        chosen, rejected = now.unbind(1)
+        chosen_gain, rejected_gain = (now - batch.values).unbind(1)  # since the start
+        margins = self._beta * (chosen_gain - rejected_gain)
+        losses = -F.logsigmoid(margins) - self._sft_weight * chosen * batch.groups_per_token
+        wins = (chosen > rejected) * batch.present
+        return Measure((losses * batch.present).sum(), batch.present.sum(), {"wins": wins.sum()})
+
+    def report(self, sums: Mapping[str, float]) -> dict[str, object]:
+        return {"metrics": {PREFERRED_WINS: sums["wins"] / sums["count"]}}
+
+
+@dataclass(frozen=True, kw_only=True, eq=False)
+class PreferenceJob(TextJob):
+    """Scores every pair once with the starting model, and keeps those scores in each checkpoint."""
+
+    training: Groups  # type: ignore[assignment]
+    validation: Groups | None = None  # type: ignore[assignment]
+
+    def build(self, worker: Worker, checkpoint: Checkpoint | None) -> ModelInTraining:
+        built = super().build(worker, checkpoint)
+        model = built.objective
+        assert isinstance(model, NextToken)
+        parts = {"training": self.training} | ({"validation": self.validation} if self.validation else {})
+        if checkpoint:
+            reference = weights.read_reference(checkpoint)
+        else:
+            reference = {name: _scores(worker, model, groups, self.settings) for name, groups in parts.items()}
+        scored = {name: _with_values(groups, reference[name]) for name, groups in parts.items()}
+        files = partial(_with_files, built, reference)
+        return replace(built, objective=PreferenceLoss(model, self.settings, scored), files=files)
+
+
+@torch.no_grad()
+def _scores(worker: Worker, model: NextToken, groups: Groups, settings: Resolved) -> Tensor:
+    """Return the log-probability of every reply. The workers share the work, in the precision of training."""
+    assert groups.lengths is not None
+    worker.set_precision(settings.precision)
+    model.module.eval()
+    longest_first = np.argsort(-groups.lengths, kind="stable").tolist()
+    own = {}
+    for part in micro_batches(longest_first, worker.rank, worker.size, settings.micro_batch, worker.fixed_shapes):
+        rows = [row for row in part if row != PADDING]
+        if rows:
+            with worker.autocast(settings.precision):
+                found = reply_log_probs(model, worker.move(groups.batch(part, rows, worker.fixed_shapes)))
+            worker.sync()
+            own.update(zip(rows, found.cpu().tolist()))
+    by_row = {row: scores for share in worker.gather(own) for row, scores in share.items()}
+    return torch.tensor([by_row[row] for row in range(len(groups))])
+
+
+def _with_values(groups: Groups, values: Tensor) -> Groups:
+    scored = [group._replace(values=own) for group, own in zip(groups.groups, values.tolist(), strict=True)]
+    return replace(groups, groups=scored)
+
+
+@contextmanager
+def _with_files(built: ModelInTraining, reference: Mapping[str, Tensor]) -> Iterator[dict[str, Content]]:
+    with built.files() as files:
+        yield files | weights.reference_files(reference)
