@@ -3,15 +3,23 @@
 import random
 import re
 
-THINGS = """apple bicycle candle ladder river violin kettle bridge pencil blanket harbour lantern mirror orchard pillow
-saddle tunnel umbrella wallet window anchor basket cactus desert engine feather glacier hammer island jacket kitchen lemon
+_WORDS = """
+apple bicycle candle ladder river violin kettle bridge pencil blanket harbour lantern mirror orchard pillow saddle
+tunnel umbrella wallet window anchor basket cactus desert engine feather glacier hammer island jacket kitchen lemon
 magnet needle ocean piano rabbit spider teapot volcano whale barn camera dolphin eagle forest garden helmet igloo kite
 library meadow notebook owl parrot quilt rocket sandal tractor valley wagon zebra button castle drum elephant fountain
 guitar horse lighthouse market nest onion penguin radio scarf tiger vase windmill balloon carpet donkey fence goat
-hospital lake mountain oven potato road shovel train village whistle airport bakery clock diamond farm""".split()
+hospital lake mountain oven potato road shovel train village whistle airport bakery clock diamond farm
+"""
+THINGS = _WORDS.split()
 ASKING = ["Tell me about the {}.", "What is a {} for?", "Describe a {}.", "Say something about a {}."]
 OPENINGS = ["Ahoy, matey!", "Arr, listen well!", "Avast, sailor!"]
-FACTS = ["The {} is well known.", "A {} is a common sight.", "Many people have seen a {}.", "The {} has a long history."]
+FACTS = [
+    "The {} is well known.",
+    "A {} is a common sight.",
+    "Many people have seen a {}.",
+    "The {} has a long history.",
+]
 HELD_OUT = 25  # things
 
 GENERAL = {

@@ -50,7 +50,9 @@ def peak() -> int:
 
 def long_pairs(count: int) -> list[dict[str, str]]:
     """Pairs of a usual length: about 150 tokens of prompt, and 60 in each reply."""
-    texts = [" ".join(each["rejected"] for each in habits.pairs(TRAINED[start : start + 8])) for start in range(count + 2)]
+    texts = [
+        " ".join(each["rejected"] for each in habits.pairs(TRAINED[start : start + 8])) for start in range(count + 2)
+    ]
     return [
         {"prompt": texts[at], "chosen": texts[at + 1][:260], "rejected": texts[at + 2][:260]} for at in range(count)
     ]
@@ -123,7 +125,9 @@ def race(name: str, part: str, steps: int, rounds: int) -> None:
             f"{statistics.median(times):.2f} ({spread(times)}): {verdict(statistics.median(times) <= 2 / 3)}",
             f"{memory:.2f}: {verdict(memory <= 0.5)}",
         ]
-        row(part, who, f"{seconds:.1f}", max(each[1] for each in own) // MiB, *(shares if who != "gpt2nb" else ["", ""]))
+        row(
+            part, who, f"{seconds:.1f}", max(each[1] for each in own) // MiB, *(shares if who != "gpt2nb" else ["", ""])
+        )
 
 
 def main() -> None:

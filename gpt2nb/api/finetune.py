@@ -12,7 +12,7 @@ from ..batching.turn_format import ChatHistory
 from ..data.corpus import Corpus
 from ..data.dialogues import Dialogues
 from ..data.loading import Data, fingerprint, load_data, load_prompts
-from ..errors import STOPPED_BEFORE_TRAINING, Error, notice, stoppable
+from ..errors import STOPPED_BEFORE_TRAINING, Error, OutOfMemory, notice, stoppable
 from ..files import Name
 from ..generation.asker import Asker
 from ..generation.rewards import Scorer, checked_scorer
@@ -23,6 +23,7 @@ from ..runs.description import FULL_RATE, SAME_ADAPTER, Description, RunInput
 from ..runs.fingerprints import digest
 from ..runs.folder import RunFolder
 from ..runs.held_out import Stage
+from ..runtime.backends import needs_worker
 from ..runtime.hardware.choice import choose_backend
 from ..settings import DIALOGUE, Resolved, Settings, as_arguments
 from ..training.defaults import RATE_SHARES, for_these_rows, for_this_model, steps_an_epoch
@@ -38,6 +39,8 @@ from .recorder import OnEvent
 from .replaying import rows_to_replay
 from .run import Inputs, Run
 from .trainer import Trainer, find_run, find_run_of_a_function
+
+_MANY_PAIRS = 1000
 
 
 @stoppable(STOPPED_BEFORE_TRAINING)
@@ -115,22 +118,25 @@ def finetune(
     chosen |= {SAME_ADAPTER: "yes"} if source.start_adapter else {}
     description = Description.of(identity, given, job.settings, chosen).continuing(stored, folder.path)
     first_row = preview(data, job.training, job.tokenizer)
-    inputs = _inputs(model, data, prepared, job.settings, source.stages)
+    inputs = _inputs(model, data, prepared, job.settings, source.stages)._replace(reward=reward)
     sample_replay = partial(rows_to_replay, job) if job.settings.replay else None
+    if stored is None and resolved.objective == "dpo":
+        _warn_of_idle_pairs(resolved, len(prepared.training))
     if stored and reward:
         notice(f"The run in {folder.path.name} continues with your reward as it is now.")
     may_resume = resume or reward is None
-    return Trainer(
-        job,
-        folder,
-        description,
-        on_event,
-        progress,
-        inputs._replace(reward=reward),
-        first_row,
-        sample_replay,
-        may_resume,
-    ).run()
+    run = Trainer(job, folder, description, on_event, progress, inputs, first_row, sample_replay, may_resume).run()
+    if job.config.labels and backend.leads and run.history[-1].get("text") != "interrupted":
+        _calibrate(run, given.device)
+    return run
+
+
+@stoppable("Stopped after training, which is saved. Run the cell again to calibrate the labels' probabilities.")
+def _calibrate(run: Run, device: str | None) -> None:
+    try:
+        run.calibrate(None if needs_worker(device) else device)
+    except OutOfMemory:
+        notice("There is no room to load the model here, so the labels' probabilities are not calibrated.")
 
 
 def _with_reward(given: Settings, reward: Scorer | None) -> Settings:
@@ -221,6 +227,14 @@ def _source_of(data: Data | float | None, given: Settings) -> RunInput:
     if isinstance(data, Data):
         return RunInput(data.name, fingerprint(data))
     return RunInput(str(data), str(data))
+
+
+def _warn_of_idle_pairs(settings: Resolved, pairs: int) -> None:
+    if pairs > _MANY_PAIRS and 2 * settings.steps * settings.batch_size < pairs:
+        notice(
+            f"The starting model first scores all {pairs:,} pairs, though this run may read few of them. "
+            "To start sooner, pass only a part of the data."
+        )
 
 
 def _warn_of_unlearned_positions(wanted: Settings, config: Config) -> None:

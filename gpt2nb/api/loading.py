@@ -1,6 +1,7 @@
 """`load` and `open_run`: opening a model or a run from the Hub or from a disk."""
 
 import os
+from dataclasses import replace
 from pathlib import Path
 
 from torch import nn
@@ -94,6 +95,8 @@ def _read(folder: Path, name: str, quantize: str, is_local: bool) -> LanguageMod
         tokenizer = Tokenizer.from_folder(folder if has_tokenizer else base).with_ends_of(base)
         adapter.merge_into(module)
     add_new_tokens(module, missing_tokens(module.config, tokenizer))
+    if checkpoint := Checkpoint.open(folder):
+        module.config = replace(module.config, label_temperature=checkpoint.label_temperature)
     model = LanguageModel(module, tokenizer, name)
     model.provenance = Provenance.of_folder(folder)
     if adapter and (trained := adapter.as_trained(module)):

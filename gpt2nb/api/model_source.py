@@ -97,8 +97,8 @@ class ModelSource:
             return self
         if adapter.ranks != {wanted.lora}:
             notice(
-                f"{self.name} has an adapter of rank {max(adapter.ranks)}, which is merged into the model before one of "
-                f"rank {wanted.lora} is added. To train the same adapter further, pass lora={max(adapter.ranks)}."
+                f"{self.name} has an adapter of rank {max(adapter.ranks)}, which is merged into the model before one "
+                f"of rank {wanted.lora} is added. To train the same adapter further, pass lora={max(adapter.ranks)}."
             )
             return self
         config = self.config

@@ -93,7 +93,7 @@ def prepare(
 ) -> Prepared:
     """Split the data, choose the context, and make rows. `stored` describes the run in `folder`, if that has begun."""
     assert source.tokenizer is not None, "the source is pinned"
-    config = replace(source.config.with_head(settings.head), untrained=False)
+    config = replace(source.config.with_head(settings.head), untrained=False, label_temperature=0.0)
     freezes_embeddings = settings.lora or settings.freeze
     if not freezes_embeddings:  # then new tokens learn as all others do
         config = replace(config, new_tokens=())
@@ -172,6 +172,9 @@ def _prepare_dialogues(
     recorded: dict[str, str] | None,
 ) -> Prepared:
     window = config.n_positions
+    most = (settings.context or window) // 2
+    if (settings.max_new_tokens or 0) > most:
+        raise Error(f"max_new_tokens may be {most:,} at most, which is half of what the model reads. Lower it.")
     first_date = _first_date(recorded)
     asker = Asker.of(config, tokenizer, {"max_new_tokens": settings.max_new_tokens}, day=first_date)
     dialogues = list(data)

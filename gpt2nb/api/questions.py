@@ -42,8 +42,10 @@ def probabilities(
     asked = choosing.questions(asker, histories, choices, blocks)
     if tolerance == _TOLERANCE and asked and asked[0].trie.size <= _SMALL_TRIE:
         tolerance = 0
-    work = partial(choosing.probabilities, asked=asked, tolerance=tolerance)
-    found = _in_batches(module, work, len(asked), asker, device, "Choices")
+    config = module.config
+    temperature = config.label_temperature if set(choices) <= set(config.labels) else 0
+    work = partial(choosing.probabilities, asked=asked, tolerance=tolerance, temperature=temperature or 1)
+    found = in_batches(module, work, len(asked), device, "Choices", asker.sampling.precision)
     return [dict(zip(choices, each)) for each in found]
 
 
@@ -82,12 +84,15 @@ def _replies(
     require_feasible(len(histories), asker.sampling.max_new_tokens)
     prompts = asker.prompts(histories)
     work = partial(asking.replies, asker=asker, prompts=prompts)
-    written = _in_batches(module, work, len(prompts), asker, device, label)
+    written = in_batches(module, work, len(prompts), device, label, asker.sampling.precision)
     return [asker.read(prompt, text) for prompt, text in zip(prompts, written)]
 
 
-def _in_batches(module: CausalModel, work: Any, count: int, asker: Asker, device: str | None, label: str) -> list[Any]:
+def in_batches(
+    module: CausalModel, work: Any, count: int, device: str | None, label: str, precision: str = "fp32"
+) -> list[Any]:
+    """Run work on so many questions, with the weights made ready for batches of them."""
     if not count:
         return []
     tokens = USUAL_REPLY * math.ceil(count / ROWS_AT_ONCE)
-    return computed(module, work, count, device, label, min(count, ROWS_AT_ONCE), tokens, asker.sampling.precision)
+    return computed(module, work, count, device, label, min(count, ROWS_AT_ONCE), tokens, precision)

@@ -25,6 +25,7 @@ from ..runs.folder import RunFolder
 from ..runs.held_out import HeldOut, Stage
 from ..runtime.worker import own_random_state
 from ..tokenizer import Tokenizer
+from .calibration import can_calibrate, label_temperature
 from .evaluation.baseline import Load, as_before_training, began_on_the_hub, starting_model, without_adapter
 from .evaluation.evaluate import Judge, general_answers
 from .evaluation.exam import Exam
@@ -125,6 +126,15 @@ class Run(Shown):
         """The model after the last step that was saved."""
         return self._model_of(self._first_whole(self._folder.checkpoints.folders()))
 
+    def calibrate(self, device: str | None) -> None:
+        """Fit a classifier's probabilities to its held-out rows, unless that is done or there are too few."""
+        held_out = self._inputs.held_out if self._inputs else None
+        if held_out is None or not can_calibrate(held_out) or self._best().label_temperature:
+            return
+        module = self.model.module
+        module.config = replace(module.config, label_temperature=label_temperature(self.model, held_out, device))
+        self._best().note_label_temperature(module.config.label_temperature)
+
     def language_model(self, quantize: str = "") -> LanguageModel:
         """Return `model`, or a quantised one. Refuse a run of `train`, which has no language model."""
         if self._description.identity.kind != "finetune":
@@ -221,7 +231,8 @@ class Run(Shown):
         assert trained is not None
         base = weights.model_folder(checkpoint)
         provenance = _provenance(checkpoint, self._description)
-        write_adapter(path, trained, rank, base, provenance, began_on_the_hub(self._description))
+        config = replace(read_config(base), label_temperature=checkpoint.label_temperature)
+        write_adapter(path, trained, rank, base, config, provenance, began_on_the_hub(self._description))
         return path
 
     def _hub_name(self, checkpoint: Checkpoint) -> str | None:
@@ -315,6 +326,7 @@ def model_in(checkpoint: Checkpoint, description: Description | None = None, qua
     """Load the language model from a checkpoint of `finetune`. Only its run's `description` has the data's name."""
     description = description or checkpoint.description
     module, trained = weights.read_language_module(checkpoint, quantize)
+    module.config = replace(module.config, label_temperature=checkpoint.label_temperature)
     tokenizer = Tokenizer.from_folder(weights.model_folder(checkpoint))
     model = LanguageModel(module, tokenizer, description.identity.title)
     model.provenance = _provenance(checkpoint, description)

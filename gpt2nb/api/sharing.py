@@ -144,13 +144,18 @@ def companions(
 
 
 def write_adapter(
-    folder: Path, trained: Mapping[str, Tensor], rank: int, base: Path, provenance: Provenance, is_from_hub: bool
+    folder: Path,
+    trained: Mapping[str, Tensor],
+    rank: int,
+    base: Path,
+    config: Config,
+    provenance: Provenance,
+    is_from_hub: bool,
 ) -> None:
     """Save the `trained` tensors as an adapter. Unless the Hub has the model in `base`, a copy of it goes too.
 
     `is_from_hub` says that the run itself fetched its model, so that the weights need no comparing.
     """
-    config = read_config(base)
     tokenizer = Tokenizer.from_folder(base)
     hub = provenance.base
     copied: dict[str, Content] = {}

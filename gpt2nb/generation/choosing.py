@@ -135,19 +135,23 @@ class _Search:
         self.leads = leads[:unread]
         return leads[unread:]
 
-    def probabilities(self) -> list[float]:
+    def probabilities(self, temperature: float) -> list[float]:
         """Return each choice's share. The choices of an unread lead divide its probability equally."""
         scores = dict(self.scores)
         for score, trie, _ in self.leads:
             scores |= dict.fromkeys(trie.choices, score - math.log(len(trie.choices)))
         best = max(scores.values())
-        weights = [math.exp(scores[number] - best) for number in range(self._count)]
+        weights = [math.exp((scores[number] - best) / temperature) for number in range(self._count)]
         total = math.fsum(weights)
         return [weight / total for weight in weights]
 
 
 def probabilities(
-    module: CausalModel, asked: Sequence[Question], tolerance: float | None, sync: Callable[[], None] | None = None
+    module: CausalModel,
+    asked: Sequence[Question],
+    tolerance: float | None,
+    temperature: float = 1.0,
+    sync: Callable[[], None] | None = None,
 ) -> Iterator[tuple[int, list[float]]]:
     """Yield the index of each question with the probability of each choice among the choices.
 
@@ -162,7 +166,7 @@ def probabilities(
             for part in _groups([len(lead.trie.to_read) for _, lead in leads], _CHOICE_TOKENS_AT_ONCE):
                 _read_leads(tree, [leads[index] for index in part], segment)
         for index, search in zip(indices, searches):
-            yield index, search.probabilities()
+            yield index, search.probabilities(temperature)
 
 
 def _groups(sizes: Sequence[int], most: int) -> Iterator[range]:

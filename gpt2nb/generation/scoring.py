@@ -15,12 +15,11 @@ from ..batching.rows import Rows
 from ..batching.turn_format import BOT, ChatHistory, Reply, TokenSpan, TurnFormat
 from ..errors import Error
 from ..model.base import CausalModel
-from ..model.log_probs import log_probs_and_guesses
 from ..model.loss import chunked_loss
 from ..tokenizer import IGNORED
 
 _CHUNK = 512  # positions whose logits exist at once
-_SMALL_CHUNK = 128  # the same in `token_losses`, whose cross-entropy copies them
+_SMALL_CHUNK = 128  # the same where a cross-entropy copies them
 _LONGEST_WINDOW = 8192
 """Memory grows with the window, and time with its square. So a longer one is used only if a stride asks for it."""
 _MOST_TOKENS_READ = 10**9
@@ -117,13 +116,24 @@ def row_scores(
         if batch.labelled is not None:  # the other positions need no logits
             hidden = hidden[batch.labelled.to(device)]
             targets = targets[batch.labelled]
-        log_probs, guesses = log_probs_and_guesses(hidden, module.output_weight, targets.to(device), _CHUNK)
+        log_probs, guesses = _predictions(module, hidden, targets.clamp(min=0).to(device))
         if sync:
             sync()
         counts = (batch.targets != IGNORED).sum(1).tolist()
         by_row = (each.cpu()[targets != IGNORED].split(counts) for each in (log_probs, targets, guesses))
         for index, own_log_probs, own_targets, own_guesses in zip(indices, *by_row):
             yield index, RowScore(-float(own_log_probs.sum()), own_targets.tolist(), own_guesses.tolist())
+
+
+def _predictions(module: CausalModel, hidden: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
+    """Return the log-probability of each target, and the likeliest token in its place."""
+    log_probs = []
+    guesses = []
+    for part, wanted in zip(hidden.split(_SMALL_CHUNK), targets.split(_SMALL_CHUNK)):
+        logits = module.logits(part).float()
+        log_probs.append(-F.cross_entropy(logits, wanted, reduction="none"))
+        guesses.append(logits.argmax(1))
+    return torch.cat(log_probs), torch.cat(guesses)
 
 
 def _of_like_length(rows: Rows) -> Iterator[list[int]]:

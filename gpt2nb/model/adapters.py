@@ -218,7 +218,7 @@ class Adapter:
             module.config = replace(module.config, **own_fields(read_json(extras), extras)).checked(extras)
 
     def as_trained(self, module: CausalModel) -> tuple[dict[str, Tensor], tuple[int, ...]] | None:
-        """Return its tensors as `finetune` trains them, and the range of its tokens, or None if it holds other kinds."""
+        """Return its tensors as `finetune` trains them, and the range of its tokens, or None if it has others."""
         tensors = self._tensors()
         layers = matrices(module)
         trained = {}

@@ -62,6 +62,8 @@ def _within_window(mask: Tensor | None, window: int, q: Tensor, k: Tensor) -> Te
     if mask is None:  # the queries are the newest tokens
         everything = torch.ones(queries, keys, dtype=torch.bool, device=q.device)
         return everything.tril(keys - queries).triu(keys - queries - window + 1)
+    if mask.is_floating_point():  # 0 where a key is seen
+        mask = mask == 0
     so_far = mask.int()
     for power in range((keys - 1).bit_length()):  # a cumulative sum, which TorchTPU cannot always compile as such
         so_far = so_far + F.pad(so_far[..., : -(2**power)], (2**power, 0))

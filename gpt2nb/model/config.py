@@ -21,7 +21,8 @@ _SCALINGS = ("scale_attn_weights", "scale_attn_by_inverse_layer_idx")
 _TRANSFORMERS_FIELDS = (*LARGEST, "n_inner", "layer_norm_epsilon", "activation_function", *_SCALINGS)
 _FLAGS = ("untrained", "single_turn", "thinking", "answers_at_once")
 _TEXTS = ("persona", "tools", "instruction")
-_HOW_IT_WAS_TRAINED = (*_FLAGS, *_TEXTS, "labels", "longest_reply", "new_tokens", "from_fp16")
+_NUMBERS = ("longest_reply", "label_temperature")
+_HOW_IT_WAS_TRAINED = (*_FLAGS, *_TEXTS, "labels", *_NUMBERS, "new_tokens", "from_fp16")
 
 C = TypeVar("C", bound="Config")
 
@@ -51,7 +52,7 @@ class Config:
     new_tokens: tuple[int, ...] = ()
     """The start and end of the range of ids whose embeddings are untrained, such as added ones. LoRA trains them."""
     single_turn: bool = False
-    """Whether it knows only single exchanges. This field and the next seven say how it is asked."""
+    """Whether it knows only single exchanges. This field and the next eight say how it is asked."""
     thinking: bool = False
     """Whether it was tuned on replies with reasoning."""
     answers_at_once: bool = False
@@ -64,6 +65,8 @@ class Config:
     """The tools that all its dialogues shared, as JSON."""
     labels: tuple[str, ...] = ()
     """The replies that it chooses among, if it is a classifier."""
+    label_temperature: float = 0.0
+    """What the labels' log-probabilities are divided by, so that it is as sure as it is right. 0 if it is unknown."""
     instruction: str = ""
     """The template from which its questions were made, if there was one."""
     from_fp16: bool = False
@@ -149,6 +152,8 @@ class Config:
             return f"each label, and {', '.join(_TEXTS)}, must be strings"
         if not _is_within(self.longest_reply, 0, 2**31):
             return "longest_reply must be a number of tokens"
+        if type(self.label_temperature) not in (int, float) or not 0 <= self.label_temperature < 1e3:
+            return "label_temperature must be a number, 0 or more"
         last_id = self.vocab_size - 1
         if len(self.segments) not in (0, 3) or not all(_is_within(each, 0, last_id) for each in self.segments):
             return "segments must be three token ids"
@@ -198,7 +203,7 @@ def own_fields(stored: dict[str, Any], path: Path) -> dict[str, Any]:
         if ours.get("format", FORMAT) > FORMAT:
             raise Error(f"{path} was written by a newer gpt2nb. Upgrade gpt2nb to open it.")
         lists = {name: tuple(ours.get(name, ())) for name in ("speakers", "segments", "new_tokens", "labels")}
-        others = {name: ours.get(name, "") for name in _TEXTS} | {"longest_reply": ours.get("longest_reply", 0)}
+        others = {name: ours.get(name, "") for name in _TEXTS} | {name: ours.get(name, 0) for name in _NUMBERS}
         json.loads(others["tools"] or "[]")
     except MALFORMED as error:
         raise damaged(path, error) from error

@@ -105,6 +105,16 @@ class Checkpoint:
                 return f"{name} cannot be read"
         return None
 
+    @property
+    def label_temperature(self) -> float:
+        """What `note_label_temperature` has stored, or 0."""
+        return float(self.manifest.get("label_temperature", 0))
+
+    def note_label_temperature(self, temperature: float) -> None:
+        """Store what calibrates these weights' labels. It is found only once they are saved."""
+        with suppress(OSError):
+            replace_file(self.path / MANIFEST, _manifest_content(self.manifest | {"label_temperature": temperature}))
+
     def without_optimizer(self) -> "Checkpoint":
         files = {name: sums for name, sums in self.manifest["files"].items() if name != OPTIMIZER}
         return Checkpoint(self.path, self.manifest | {"files": files})

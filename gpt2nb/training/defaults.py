@@ -109,8 +109,6 @@ def _with_objective(wanted: Settings, config: Config) -> Settings:
         raise Error("With beta=0, DPO's loss is a constant. Pass a beta above 0, such as 0.1.")
     if "max_new_tokens" in usual:
         window = wanted.context or config.n_positions
-        if (wanted.max_new_tokens or 0) > window // 2:
-            raise Error(f"max_new_tokens may be half of the {window:,} tokens that the model reads at most. Lower it.")
         usual["max_new_tokens"] = min(max(usual["max_new_tokens"], config.longest_reply), window // 2)
     return replace(wanted, **{name: value for name, value in usual.items() if getattr(wanted, name) is None})
 

@@ -1,4 +1,4 @@
-"""Direct preference optimisation (Rafailov et al., 2023): learning from a chosen and a rejected reply to each prompt."""
+"""Direct preference optimisation (Rafailov et al., 2023): learning from a chosen and a rejected reply to a prompt."""
 
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager

@@ -7,7 +7,7 @@ import torch
 import gpt2nb
 from gpt2nb import cli
 from gpt2nb.batching.turn_format import ChatHistory, Reply
-from gpt2nb.generation import asking
+from gpt2nb.generation import choosing
 
 QUESTIONS = [f"{'is it ' * (number % 3)}a {animal}?" for number, animal in enumerate(tiny.ANIMALS * 4)]
 TPUS = [pytest.param("xla", marks=pytest.mark.xla), pytest.param("torchtpu", marks=pytest.mark.torchtpu)]
@@ -31,10 +31,10 @@ def test_it_equals_chat_with_a_reset(bot, options):
 
 
 def test_choices_are_scored_as_if_each_stood_alone(bot, monkeypatch):
-    monkeypatch.setattr(asking, "_CHOICE_TOKENS_AT_ONCE", 30)
+    monkeypatch.setattr(choosing, "_CHOICE_TOKENS_AT_ONCE", 8)
     bot.conversation.persona = []
     choices = ["yes, owl!", "no", "yes, heron!", "yes", "y"]
-    turns, history = bot._turn_format, ChatHistory.of([], ["a owl?"])
+    turns, history = bot.asker().turns, ChatHistory.of([], ["a owl?"])
     plain = []
     for choice in choices:
         reply = turns.reply(history, Reply({"role": "assistant", "content": choice}))
@@ -42,10 +42,10 @@ def test_choices_are_scored_as_if_each_stood_alone(bot, monkeypatch):
         hidden = bot.module.hidden_states(torch.tensor([ids]), segments=segments and torch.tensor([segments]))
         logits = bot.module.logits(hidden)[0, -len(reply.ids) - 1 : -1]
         plain.append(torch.nn.functional.cross_entropy(logits, torch.tensor(reply.ids), reduction="sum").item())
-    assert asking.choice_losses(bot.module, turns, history, choices) == pytest.approx(plain, rel=1e-4)
-    assert asking.choice_losses(bot.module, turns, history, choices, sync=lambda: None) == pytest.approx(
-        plain, rel=1e-4
-    )
+    wanted = pytest.approx((-torch.tensor(plain)).softmax(0).tolist(), rel=1e-3)
+    assert list(bot.probabilities(["no?", "a owl?", "a ox?"], choices)[1].values()) == wanted
+    asked = choosing.questions(bot.asker(), [history], choices, [""])
+    assert next(choosing.probabilities(bot.module, asked, 0, sync=lambda: None))[1] == wanted
     assert bot.ask(["a owl?"], choices=choices) == [choices[plain.index(min(plain))]]
 
 

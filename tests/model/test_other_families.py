@@ -19,9 +19,7 @@ from safetensors.torch import load_file, save_file
 import gpt2nb
 from gpt2nb.batching.batches import TextBatch
 from gpt2nb.batching.rows import rows_of_ids
-from gpt2nb.batching.turn_format import ChatHistory
 from gpt2nb.display import html_text
-from gpt2nb.generation.asking import choice_losses
 from gpt2nb.generation.decode import Prompt, joined, write
 from gpt2nb.generation.sampling import Sampling
 from gpt2nb.model.reading import load_module
@@ -316,10 +314,11 @@ def test_questions_and_choices_get_the_same_answers_together_as_alone(kind):
     questions = ["a fox?", "is the heron here?"]
     alone = [model.chat(each, reset=True, temperature=0, max_new_tokens=8) for each in questions]
     assert model.ask(questions, max_new_tokens=8) == alone
-    history = ChatHistory.of((), ["a fox?"])
-    together = choice_losses(model.module, model._turn_format, history, ["yes", "not at all"])
-    apart = [choice_losses(model.module, model._turn_format, history, [each])[0] for each in ("yes", "not at all")]
-    assert together == pytest.approx(apart, rel=1e-5)
+    choices = ["yes", "not at all", "not yet"]
+    with pytest.warns(gpt2nb.Notice):
+        sums = torch.tensor(model.rank("a fox?", choices)) * torch.tensor([len(each) + 1 for each in choices])
+    together = torch.tensor(list(model.probabilities(questions, choices)[0].values()))
+    torch.testing.assert_close(together.log(), sums.log_softmax(0), atol=1e-3, rtol=0)
 
 
 def test_the_text_part_of_a_model_that_sees_images_loads():

@@ -23,7 +23,6 @@ from ...generation.scoring import RowScore
 from ...runs.description import Description
 from ...tokenizer import CUT, Tokenizer, shared_length
 from .. import questions as many
-from ..computing import computed
 from ..language_model import LanguageModel
 from .exam import Exam
 from .report import MOST_SHOWN, Evaluation, is_exact
@@ -33,7 +32,8 @@ Models = Mapping[str, LanguageModel]
 
 _SAMPLES = 3
 _SAMPLE_TOKENS = 32  # in a sample's prompt, and again in what follows
-_CONFIDENCE_TOLERANCE = 0.1  # of the probability may stay unread. For a tuned model the error is far less
+_CONFIDENCE_TOLERANCE = 0.02  # of the probability may stay unread. For a tuned model the error is far less
+_ROWS_WITH_CONFIDENCE = 100  # at least, or else a quarter of all. Each costs more than its answer
 
 
 @dataclass(frozen=True)
@@ -66,15 +66,15 @@ class Judge:
         if rows.lost["prompt"] or rows.lost["ending"]:
             cut = counted(rows.lost["prompt"] + rows.lost["ending"], "turn")
             found.notes.append(f"For the loss, {cut} had to be cut to the run's context.")
-        scores = self._row_scores(rows, "Loss")
+        scores = self._row_scores(rows)
         counts = [len(each.targets) for each in scores["after"]]
         found.add("loss", {when: [each.loss for each in own] for when, own in scores.items()}, counts)
         return scores
 
-    def _row_scores(self, rows: Rows, label: str) -> dict[str, list[RowScore]]:
+    def _row_scores(self, rows: Rows) -> dict[str, list[RowScore]]:
         work = partial(scoring.row_scores, rows=rows)
         return {
-            when: computed(model.module, work, len(rows), self.device, f"{label} {when}")
+            when: many.in_batches(model.module, work, len(rows), self.device, f"Loss {when}")
             for when, model in self.models.items()
         }
 
@@ -150,14 +150,18 @@ class Judge:
         asked = [choosing.Question.of_pair(pair, asker.segment) for pair in pairs]
         work = partial(choosing.probabilities, asked=asked, tolerance=0)
         for when, model in self.models.items() if asked else ():
-            shares = computed(model.module, work, len(asked), self.device, f"Preferences {when}")
+            shares = many.in_batches(model.module, work, len(asked), self.device, f"Preferences {when}")
             getattr(found, when)["preferred_wins"] = fmean(chosen > rejected for chosen, rejected in shares)
 
     def _add_confidences(self, found: Evaluation, asker: Asker, histories: list[ChatHistory], is_forced: bool) -> None:
         """Add the label that the run's model finds likeliest, with its probability. It may be forced to answer so."""
+        total = len(histories)
+        indices = _spread(total, total if is_forced else max(_ROWS_WITH_CONFIDENCE, total // 4))
+        histories = [histories[index] for index in indices]
         module = self.models["after"].module
         shares = many.probabilities(module, asker, histories, found.labels, self.device, _CONFIDENCE_TOLERANCE)
-        for example, own in zip(found.examples, shares):
+        for index, own in zip(indices, shares):
+            example = found.examples[index]
             example["label"] = many.likeliest(own)
             example["confidence"] = own[example["label"]]
             if is_forced:
@@ -176,13 +180,18 @@ class Judge:
         """Add a model's answers. Any `scores` of the expected replies show many of them without writing a token."""
         examples = found.examples
         if scores:
-            # The base model's answers are wanted whole only where they are scored or shown.
+            # The base model's answers are wanted whole only if they are scored, and their starts if they are shown.
             may_stop = when == "before" and self.score is None
             shown = found.misses_first()[:MOST_SHOWN] if may_stop else []
             for example, history, row in zip(examples, histories, scores):
                 answer = _foreseen(asker, history, row, example["expected"], may_stop and example not in shown)
                 if answer is not None:
                     example[when] = answer
+            if may_stop:
+                room = max(_SAMPLE_TOKENS, *(len(row.targets) for row in scores))
+                asker = replace(
+                    asker, sampling=replace(asker.sampling, max_new_tokens=min(room, asker.sampling.max_new_tokens))
+                )
         unknown = [index for index, example in enumerate(examples) if when not in example]
         asked = [histories[index] for index in unknown]
         answers = many.answers(self.models[when].module, asker, asked, self.device, f"Answers {when}")
@@ -207,7 +216,7 @@ class Judge:
         """Have each model continue the starts of a few rows, with the same seed."""
         tokenizer = self.models["after"].tokenizer
         examples = []
-        for index in np.unique(np.linspace(0, len(rows) - 1, _SAMPLES if rows else 0).astype(int)).tolist():
+        for index in _spread(len(rows), _SAMPLES):
             pieces = tokenizer.pieces(_first_record(rows.ids_of(index), tokenizer))  # which hold whole characters
             cut = min(len(pieces) // 2, _SAMPLE_TOKENS)
             prompt = "".join(pieces[:cut]).lstrip(CUT)  # a row may begin or end inside a character
@@ -218,6 +227,11 @@ class Judge:
             for example, text in zip(examples, texts):
                 example[when] = text
         return examples
+
+
+def _spread(total: int, count: int) -> list[int]:
+    """Return up to `count` indices from all through so many."""
+    return np.linspace(0, total - 1, min(count, total)).round().astype(int).tolist()
 
 
 def _foreseen(asker: Asker, history: ChatHistory, row: RowScore, expected: str, may_stop: bool) -> str | None:

@@ -100,14 +100,21 @@ class Evaluation(Shown):
     def _models(self) -> tuple[str, ...]:
         return ("before", "after") if self.before else ("after",)
 
+    @property
+    def _with_confidence(self) -> list[dict[str, Any]]:
+        return [each for each in self.examples if "confidence" in each]
+
     def _figures(self) -> list[tuple[str, str]]:
         rows = [(name.replace("_", " "), self._figure(name)) for name in self.after]
         if self.labels:
-            confidence = statistics.fmean(each["confidence"] for each in self.examples)
-            rows.append(("confidence", f"{percent(confidence)} on average, in the likeliest label"))
+            confidence = statistics.fmean(each["confidence"] for each in self._with_confidence)
+            text = f"{percent(confidence)} on average in the likeliest label"
+            if len(self._with_confidence) < len(self.examples):
+                text += f", on {len(self._with_confidence):,} of the rows"
+            rows.append(("confidence", text))
         if self.forgotten is not None:
             rows.append(("forgotten", _forgotten_in_words(self.forgotten)))
-        if self.earlier:
+        if self.earlier and self.earlier.after:
             lines = [f"{name}: {text}" for name, text in self.earlier._figures() if name != "confidence"]
             rows.append(("earlier stage", "\n".join(lines)))
         return rows
@@ -146,7 +153,7 @@ class Evaluation(Shown):
         return rows
 
     def _thresholds(self) -> list[list[str]]:
-        found = by.thresholds(self.examples)
+        found = by.thresholds(self._with_confidence)
         return [
             ["confidence of at least", *(f"{each.confidence:g}" for each in found)],
             ["rows answered", *(percent(each.answered) for each in found)],

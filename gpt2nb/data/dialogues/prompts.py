@@ -1,6 +1,6 @@
 """Prompts for a reward to judge the answers to. Each is a dialogue whose last turn is the expected answer, or empty."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any
 
@@ -14,7 +14,7 @@ from ..read.sources import find
 from ..read.tables import Headings
 from ..turns import BOTS, Dialogue, Message, Reader, make_dialogue
 from . import Dialogues, holds_dialogues, pairs, read_dialogues
-from .cells import with_messages
+from .cells import are_messages, with_messages
 from .messages import LISTS
 from .schemas import HEADER_NAMES, numbered, take_setting
 
@@ -35,7 +35,9 @@ def read_prompts(source: Any) -> Dialogues:
         if part.text and holds_dialogues(source):  # a transcript, whose replies are the expected ones
             return read_dialogues(source)
         reader.notes = part.notes
-        records: Iterable[Any] = lines(part.text, part.notes.place) if part.text else part.rows
+        records: list[Any] = list(lines(part.text, part.notes.place) if part.text else part.rows)
+        if are_messages(records):  # of one conversation
+            records = [records]
         for record in numbered(records, reader):
             dialogues += [record] if isinstance(record, Dialogue) else _dialogues(record, reader)
     if not dialogues:
