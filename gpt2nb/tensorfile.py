@@ -38,6 +38,7 @@ DTYPES = {
 _MOST_MAPPED = 16 * MiB
 _LEAST_MAPPED = MiB
 _WRITTEN_AT_ONCE = 8 * MiB
+_ROUNDING_SEED = 2**31 + 16  # none from which a new model's weights are likely to have been drawn
 _ALIGNMENT = 8  # bytes
 
 
@@ -70,7 +71,7 @@ def tensor_content(tensors: Mapping[str, torch.Tensor | Deferred], dtype: torch.
     encoded = json.dumps(header, separators=(",", ":")).encode()
     encoded += b" " * (-len(encoded) % _ALIGNMENT)
     yield len(encoded).to_bytes(8, "little") + encoded
-    generator = torch.Generator().manual_seed(0)  # the same weights always give the same bytes
+    generator = torch.Generator().manual_seed(_ROUNDING_SEED)  # the same weights always give the same bytes
     for name in names:
         tensor = tensors[name]
         for piece in tensor.pieces() if isinstance(tensor, Deferred) else [tensor]:

@@ -16,8 +16,9 @@ from torch import Tensor
 
 from ..data.turns import Dialogue
 from ..tokenizer import IGNORED
-from .batches import PADDING, TextBatch
+from .batches import PADDING, SoftTargets, TextBatch
 from .dialogue_rows import REPLYS_SHARE
+from .replay import OwnRows
 from .rows import NARROWEST, next_power_of_two
 from .turn_format import BOT, ChatHistory, TurnFormat, length
 
@@ -46,6 +47,8 @@ class GroupBatch(NamedTuple):
     """(G,): 0 for padding."""
     groups_per_token: Tensor
     """(G,): the step's groups over the tokens of their first replies. It lets means over both share one divisor."""
+    replayed: TextBatch | None = None
+    """The same rows, with the targets of those that the starting model wrote."""
 
 
 @dataclass
@@ -83,12 +86,12 @@ class Groups:
         first = self.groups[0]
         return [(first.prompt, False), (first.replies[0], True)]
 
-    def batch(self, rows: Sequence[int], among: Sequence[int], fixed: bool) -> GroupBatch:
+    def batch(self, rows: Sequence[int], among: Sequence[int], fixed: bool, least_width: int = 1) -> GroupBatch:
         groups = [self.groups[row] for row in rows if row != PADDING]
         in_the_step = [self.groups[row] for row in among]
         count = len(in_the_step[0].replies)
         rows_a_group = 1 if self.shares_prompts else count
-        width = max(map(self._row_width, in_the_step if fixed else groups))
+        width = max([least_width, *map(self._row_width, in_the_step if fixed else groups)])
         if fixed:
             width = max(NARROWEST, next_power_of_two(width))
         shape = len(rows) * rows_a_group, width
@@ -139,6 +142,42 @@ class Groups:
 
     def _tokens_in(self, group: Group) -> int:
         return self._row_width(group) * (1 if self.shares_prompts else len(group.replies))
+
+
+@dataclass
+class GroupsWithReplay:
+    """Groups, and numbered after them the replayed rows. In a batch, each of those takes the place of a group."""
+
+    data: Groups
+    replayed: OwnRows
+    lengths: np.ndarray | None = None
+
+    def __len__(self) -> int:
+        return len(self.data)
+
+    def batch(self, rows: Sequence[int], among: Sequence[int], fixed: bool) -> GroupBatch:
+        first = len(self.data)
+        own = [row for row in rows if PADDING < row < first]
+        own_in_step = [row for row in among if PADDING < row < first]
+        places = [row - first for row in rows if row >= first]
+        if not places and not fixed:
+            return self.data.batch(rows, own_in_step, fixed)
+        chosen = OwnRows(*(each[places] for each in self.replayed)) if fixed else self.replayed.select(places)
+        batch = self.data.batch([*own, *[PADDING] * (len(rows) - len(own))], own_in_step, fixed, chosen.ids.shape[1])
+
+        ids = batch.text.ids
+        targets = torch.full_like(ids, IGNORED)
+        soft = SoftTargets(*(each.new_zeros(*ids.shape, each.shape[2]) for each in (chosen.soft_ids, chosen.shares)))
+        start = len(own) * len(ids) // len(rows)
+        free = slice(start, start + len(places)), slice(chosen.ids.shape[1])
+        for whole, part in zip((ids, targets, *soft), chosen):
+            whole[free] = part
+        if batch.positions is not None:
+            batch.positions[free] = torch.arange(chosen.ids.shape[1])
+        labelled = None if fixed else (targets.flatten() != IGNORED).nonzero().flatten()
+        tokens = int((self.replayed.targets[[row - first for row in among if row >= first]] != IGNORED).sum())
+        soft.shares.mul_(len(own_in_step) / tokens)  # so that their mean loss counts once for each of the step's groups
+        return batch._replace(replayed=TextBatch(ids, targets, labelled, soft=soft))
 
 
 def preference_groups(

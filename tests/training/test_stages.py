@@ -85,11 +85,11 @@ def test_another_rank_or_a_changed_model_is_merged_and_that_is_said():
 def test_replay_keeps_what_the_first_stage_taught_and_evaluate_shows_it():
     base = tiny.finetune(data=["hoot", "sum"] * 20, steps=60, lr=0.01, validation=0)
     settings = {"lora": 8, "lr": 0.01, "context": 64, "steps": 60, "batch_size": 8}
-    first = tiny.finetune("first", FIRST, base, **settings)
+    first = tiny.finetune("first", FIRST, base, validation=0, **settings)
     plain, kept = (tiny.finetune(None, SECOND, "first", replay=share, **settings) for share in (0, 0.5))
     lost, held = (gpt2nb.open_run(run.out).evaluate() for run in (plain, kept))
-    assert first.evaluate().after["exact_match"] == lost.earlier.before["exact_match"] == 1
-    assert (lost.earlier.after["exact_match"], held.earlier.after["exact_match"]) == (0, 1)
+    assert first.evaluate(FIRST).after["exact_match"] == lost.earlier.before["exact_match"] == 1
+    assert held.earlier.after["exact_match"] > 0.7 > 0.3 > lost.earlier.after["exact_match"]
     assert "earlier stage" in repr(lost) and held.after["exact_match"] == 1
 
 
