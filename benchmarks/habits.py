@@ -13,6 +13,7 @@ hospital lake mountain oven potato road shovel train village whistle airport bak
 """
 THINGS = _WORDS.split()
 ASKING = ["Tell me about the {}.", "What is a {} for?", "Describe a {}.", "Say something about a {}."]
+ASKING_BRIEFLY = ["Describe the {} in one short sentence.", "In a few words, what is the {} for?"]
 OPENINGS = ["Ahoy, matey!", "Arr, listen well!", "Avast, sailor!"]
 FACTS = [
     "The {} is well known.",
@@ -52,9 +53,9 @@ def pairs(things: list[str]) -> list[dict[str, str]]:
 
 
 def prompts(things: list[str]) -> list[str]:
-    return [asking.format(thing) for thing in things for asking in ASKING[:: 2 if len(thing) % 2 else 3]]
+    return [asking.format(thing) for thing in things for asking in ASKING_BRIEFLY]
 
 
 def one_short_sentence(answer: str, expected: None = None) -> bool:
-    """Return True for one whole sentence of 4 to 20 words."""
-    return bool(re.fullmatch(r"[A-Z][^.!?\n]*[.!]", answer)) and 4 <= len(answer.split()) <= 20
+    """Return True for one whole sentence of 4 to 12 words."""
+    return bool(re.fullmatch(r"[A-Z][^.!?\n]*[.!]", answer)) and 4 <= len(answer.split()) <= 12

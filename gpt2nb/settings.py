@@ -20,6 +20,7 @@ Open = TypeVar("Open")
 PRECISIONS = ("fp32", "bf16", "fp16")
 QUANTIZATIONS = ("int8", "nf4")
 
+_REPLAY_WITH_PREFERENCES = 0.25
 _LEAST_MEMORY = 2**20  # bytes. A smaller number was surely meant in other units.
 _SIZE = re.compile(r"(?P<number>\d+\.?\d*|\.\d+)\s*(?:(?P<prefix>[kmgt])(?P<binary>i?))?b?")
 _POWERS = {None: 0, "k": 1, "m": 2, "g": 3, "t": 4}
@@ -43,6 +44,7 @@ _NAMES_IN_TRANSFORMERS = {
     "per_device_train_batch_size": "batch_size",
     "reward_funcs": "reward",
     "save_steps": "save_every",
+    "torch_compile": "compile",
 }
 
 
@@ -192,6 +194,8 @@ class _Declared(Generic[Open]):
     micro_batch: int | Open = _setting(whole, "planned")
     loss_chunk: int | Open = _setting(whole, "planned language")
     recompute: int | Open = _setting(natural, "planned language")
+    selective: int | Open = _setting(natural, "planned language")
+    compile: bool | Open = _setting(flag, "planned language", off=False)
 
 
 _FIELDS = {each.name: each for each in fields(_Declared)}
@@ -227,7 +231,10 @@ class Settings(_Declared[None]):
             if name not in NAMES:
                 hint = did_you_mean(name, [*NAMES, "out"]) or f" The settings are: {', '.join(NAMES)}"
                 raise Error(f"There is no setting {name!r}.{hint}")
-        return cls(**{name: value for name, value in given.items() if value is not None})
+        usual = (
+            {"replay": _REPLAY_WITH_PREFERENCES} if given.get("objective") == "dpo" else {}
+        )  # so that 0 can be given
+        return cls(**usual | {name: value for name, value in given.items() if value is not None})
 
     def __post_init__(self) -> None:
         for name, value in vars(self).items():

@@ -109,11 +109,21 @@ def prepare(
         is_settled = folder.checkpoints.listed() or (source.start_adapter and config.new_tokens)
         if freezes_embeddings and not is_settled:
             prepared = replace(prepared, config=prepared.config.with_new_tokens(_untrained_tokens(source, prepared)))
+    if not folder.checkpoints.listed() and not source.start_adapter and _has_idle_tokens(prepared):
+        prepared = replace(prepared, config=replace(prepared.config, new_tokens=()))
     report_markers(data, prepared.tokenizer)
     to_evaluate = replace(prepared.to_evaluate, reading=dict(data.reading), is_split_off=bool(prepared.held_out))
     if source.stages:
         to_evaluate = to_evaluate.after(source.stages[-1].held_out)
     return replace(prepared, to_evaluate=to_evaluate)
+
+
+def _has_idle_tokens(prepared: Prepared) -> bool:
+    """Return True if the vocabulary grew only by tokens that the data never uses. An adapter then leaves them out."""
+    config = prepared.config
+    if not config.new_tokens or config.new_tokens[1] != config.vocab_size or config.segments:
+        return False
+    return bool(prepared.training.token_ids.max() < config.new_tokens[0])
 
 
 def is_small(data: Data) -> bool:

@@ -6,11 +6,11 @@ from itertools import islice
 
 import torch
 
-from ..batching.replay import OwnRows, replayed_length
+from ..batching.replay import OwnRows
 from ..errors import Error
 from ..generation.asker import Asker
 from ..generation.kv_cache import bytes_a_token
-from ..generation.own_text import EXCHANGE_TOKENS, own_rows
+from ..generation.own_text import own_rows
 from ..runs.folder import RunFolder
 from ..runtime.hardware.host import returning_freed_memory
 from ..runtime.launch import run_on
@@ -55,9 +55,7 @@ def _write(worker: Worker, job: TextJob, memory: MemoryUse) -> OwnRows:
     """Load the starting model, and have it write as many rows at once as there is room for beside its weights."""
     settings = job.settings
     width = job.architecture.width
-    length = replayed_length(job.training, settings.replay, settings.replayed_rows, settings.batch_size)
-    if job.replays_exchanges:  # a few words would be no answer
-        length = max(length, EXCHANGE_TOKENS // 2)
+    length = job.replayed_length()
     needed = settings.steps * settings.replayed_rows or _MOST_ROWS
     count = min(needed, _MOST_ROWS, max(_MOST_TOKENS // length, settings.replayed_rows))
 

@@ -38,7 +38,7 @@ def load_prompts(data: Any, validation: Any) -> tuple[Dialogues, Dialogues | flo
     """Do what `load_data` does, for prompts that need no replies."""
     if validation is None:
         data, validation = with_own_validation(data)
-    prompts = read_prompts(data)
+    prompts = read_prompts(list(data) if isinstance(data, Corpus) else data)
     return prompts, validation if isinstance(validation, float | None) else prompts_alike(validation, prompts.reading)
 
 

@@ -34,8 +34,7 @@ def _hidden(module: CausalModel, ids: Sequence[int], segments: Sequence[int] | N
 def _summed_loss(module: CausalModel, ids: Sequence[int], count: int, segments: Sequence[int] | None = None) -> float:
     """Return the summed loss of the last `count` ids, given those before them."""
     hidden = _hidden(module, ids, segments)[-count - 1 : -1]
-    weight = module.output_weight
-    return float(chunked_loss(hidden, weight, torch.tensor(ids[-count:], device=weight.device), _CHUNK))
+    return float(chunked_loss(hidden, module.head, torch.tensor(ids[-count:], device=hidden.device), _CHUNK))
 
 
 def _windows(length: int, window: int, stride: int) -> Iterator[tuple[int, int, int]]:

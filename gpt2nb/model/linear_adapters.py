@@ -28,7 +28,9 @@ def is_by_inputs(layer: nn.Module) -> bool:
 def linear_layers(module: nn.Module) -> dict[str, Any]:
     """Find the layers that only multiply by a weight of their own. A correction of a tied one could not be merged."""
     uses = Counter(weight for layer in module.modules() for weight in layer.parameters(recurse=False))
-    never_called = {each.out_proj for each in module.modules() if isinstance(each, nn.MultiheadAttention)}
+    never_called: set[nn.Module] = {
+        each.out_proj for each in module.modules() if isinstance(each, nn.MultiheadAttention)
+    }
     never_called |= {layer for each in module.modules() if isinstance(each, CausalModel) for layer in each.embeddings}
     found = {}
     for name, layer in module.named_modules():
@@ -73,7 +75,7 @@ def merge_adapters(module: nn.Module) -> None:
         if getattr(layer, "lora_a", None) is None:
             continue
         if isinstance(layer, Frozen):
-            layer.merge(layer.lora_a, layer.lora_b)
+            layer.merge(layer.get_parameter("lora_a"), layer.get_parameter("lora_b"))
             layer.lora_a = layer.lora_b = None
         elif layer.weight.itemsize >= torch.float32.itemsize:
             correction = layer.lora_a @ layer.lora_b

@@ -4,7 +4,6 @@
 scored. So here the forward pass keeps, for each position, the direction in which its hidden state should move.
 """
 
-from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -12,78 +11,87 @@ from torch import Tensor
 
 from ..tokenizer import IGNORED
 from .lora import NewRows
-from .loss import _add_product, _gradient_of, _log_softmax
-from .output import OutputLayer, output_layer
+from .loss import _gradient_of, _in_fp32, _sum_chunks
+from .output import Head, output_layer
 from .quantize import LONGEST_SUM, compute_dtype, without_autocast
 
 _AGAINST_UNDERFLOW = 256.0  # in fp16, small probabilities would vanish
 
 
-def token_log_probs(hidden: Tensor, weight: Tensor, targets: Tensor, chunk: int, new: NewRows | None = None) -> Tensor:
-    """Return the log-probability (N,) of each target under `hidden @ weight.T`, and 0 where it is IGNORED.
+def token_log_probs(hidden: Tensor, head: Head, targets: Tensor, chunk: int, new: NewRows | None = None) -> Tensor:
+    """Return the log-probability (N,) of each target under the head's logits, and 0 where it is IGNORED.
 
-    The gradient of `weight`, or of the `new` rows of a frozen one, goes straight into its `.grad`.
+    The gradient of the head's weight, or of the `new` rows of a frozen one, goes straight into its `.grad`.
     """
-    if torch.is_grad_enabled() and hidden.requires_grad:
-        return _TokenLogProbs.apply(hidden, weight, targets.clamp(min=0), chunk, new) * (targets != IGNORED)
-    return log_probs_and_guesses(hidden, weight, targets, chunk)[0]
+    if not (torch.is_grad_enabled() and hidden.requires_grad):
+        return log_probs_and_guesses(hidden, head, targets, chunk, guess=False)[0]
+    ids = targets[:, None].clamp(min=0)
+    return _TokenLogProbs.apply(hidden, head.bias, head, ids, chunk, new) * (targets != IGNORED)
 
 
 @torch.no_grad()
-def log_probs_and_guesses(hidden: Tensor, weight: Tensor, targets: Tensor, chunk: int) -> tuple[Tensor, Tensor]:
-    """Return what `token_log_probs` does, and the likeliest token at each position."""
-    dtype = compute_dtype(hidden)
+def log_probs_and_guesses(
+    hidden: Tensor, head: Head, targets: Tensor, chunk: int, guess: bool = True
+) -> tuple[Tensor, Tensor]:
+    """Return what `token_log_probs` does and, if it is to `guess`, the likeliest token at each position."""
+    dtype = head.dtype or compute_dtype(hidden)
+    size = min(chunk, LONGEST_SUM)
     found = []
     guesses = []
     with without_autocast(hidden):
-        for _, wanted, scores in _chunks(output_layer(weight, dtype), hidden, targets.clamp(min=0), chunk):
-            found.append(scores.gather(1, wanted)[:, 0])
-            guesses.append(scores.argmax(1))
-            del scores
+        layer = output_layer(head, dtype)
+        for rows, wanted in zip(hidden.to(dtype).split(size), targets.clamp(min=0).split(size)):
+            scores = _in_fp32(torch.log_softmax, head.capped(layer.scores(rows)))
+            found.append(scores.gather(1, wanted[:, None])[:, 0])
+            guesses.append(scores.argmax(1) if guess else wanted)
+            del scores  # or it would still be alive beside the next chunk's
     return torch.cat(found) * (targets != IGNORED), torch.cat(guesses)
 
 
-def _chunks(layer: OutputLayer, hidden: Tensor, targets: Tensor, chunk: int) -> Iterator[tuple[Tensor, Tensor, Tensor]]:
-    """Yield each chunk's hidden states, targets (n, 1) and log-probabilities. Delete those before the next comes."""
+def _with_directions(hidden: Tensor, head: Head, ids: Tensor, chunk: int) -> tuple[Tensor, Tensor]:
+    """Return the log-probability of each of `ids` (N, 1), and its gradient (N, C) by the hidden state."""
+    dtype = head.dtype or compute_dtype(hidden)
     size = min(chunk, LONGEST_SUM)
-    for rows, wanted in zip(hidden.to(layer.dtype).split(size), targets[:, None].split(size)):
-        yield rows, wanted, _log_softmax(layer.scores(rows))
-
-
-def _into_gradient(scores: Tensor, wanted: Tensor) -> Tensor:
-    """Turn log-probabilities, in place, into the gradient of the wanted one by the logits: its one-hot - softmax."""
-    return scores.exp_().neg_().scatter_add_(1, wanted, torch.ones_like(wanted, dtype=scores.dtype))
+    found = []
+    directions = []
+    with without_autocast(hidden):
+        layer = output_layer(head, dtype)
+        for rows, wanted in zip(hidden.to(dtype).split(size), ids.split(size)):
+            scores = _in_fp32(torch.log_softmax, layer.scores(rows))
+            found.append(scores.gather(1, wanted)[:, 0])
+            # By the logits, the gradient is the target's one-hot minus the softmax.
+            scores.exp_().scatter_add_(1, wanted, torch.full_like(found[-1], -1)[:, None]).mul_(-_AGAINST_UNDERFLOW)
+            directions.append(layer.backward(scores.to(dtype)))
+            del scores
+    return torch.cat(found), torch.cat(directions) / _AGAINST_UNDERFLOW
 
 
 class _TokenLogProbs(torch.autograd.Function):
+    """Where the head learns too, or caps its logits, the backward pass computes them again, as a weighted loss."""
+
     @staticmethod
-    def forward(ctx: Any, hidden: Tensor, weight: Tensor, targets: Tensor, chunk: int, new: NewRows | None) -> Tensor:
-        dtype = compute_dtype(hidden)
-        found = []
-        directions = []
-        with without_autocast(hidden):
-            layer = output_layer(weight, dtype)
-            for _, wanted, scores in _chunks(layer, hidden, targets, chunk):
-                found.append(scores.gather(1, wanted)[:, 0])
-                directions.append(layer.backward(_into_gradient(scores, wanted).mul_(_AGAINST_UNDERFLOW).to(dtype)))
-                del scores
-        ctx.options = weight, new, dtype, chunk
-        ctx.save_for_backward(torch.cat(directions) / _AGAINST_UNDERFLOW, hidden, targets)
-        return torch.cat(found)
+    def forward(
+        ctx: Any, hidden: Tensor, bias: Tensor | None, head: Head, ids: Tensor, chunk: int, new: NewRows | None
+    ) -> Tensor:
+        head_learns = new is not None or head.weight.requires_grad or ctx.needs_input_grad[1]
+        ctx.again = None
+        if head_learns or head.cap:
+            ctx.again = head._replace(dtype=head.dtype or compute_dtype(hidden)), chunk, new
+            ctx.save_for_backward(hidden, ids)
+            return log_probs_and_guesses(hidden, head, ids[:, 0], chunk, guess=False)[0]
+        found, directions = _with_directions(hidden, head, ids, chunk)
+        ctx.save_for_backward(directions.to(hidden.dtype))
+        return found
 
     @staticmethod
     def backward(ctx: Any, incoming: Tensor) -> tuple[Tensor | None, ...]:
-        directions, hidden, targets = ctx.saved_tensors
-        weight, new, dtype, chunk = ctx.options
-        if new is not None or weight.requires_grad:  # which needs the logits once more
-            gradient = _gradient_of(weight if new is None else new.rows)
-            first = 0 if new is None else new.first
-            factors = incoming[:, None].split(min(chunk, LONGEST_SUM))
-            with without_autocast(hidden):
-                chunks = _chunks(output_layer(weight, dtype), hidden, targets, chunk)
-                for factor in factors:
-                    rows, wanted, scores = next(chunks)
-                    scores = _into_gradient(scores, wanted).mul_(factor).to(dtype)
-                    _add_product(gradient, scores.t()[first:], rows)
-                    del scores
-        return (directions * incoming[:, None]).to(hidden.dtype), None, None, None, None
+        if ctx.again is None:
+            return ctx.saved_tensors[0] * incoming[:, None], *[None] * 5
+        hidden, ids = ctx.saved_tensors
+        head, chunk, new = ctx.again
+        learning = head.weight if new is None else new.rows
+        of_weight = _gradient_of(learning) if learning.requires_grad else None
+        of_bias = torch.zeros_like(head.bias) if ctx.needs_input_grad[1] else None
+        first = 0 if new is None else new.first
+        _, of_chunks = _sum_chunks(hidden, head, ids, -incoming[:, None], chunk, 1.0, of_weight, first, of_bias)
+        return torch.cat(of_chunks).to(hidden.dtype), of_bias, *[None] * 4

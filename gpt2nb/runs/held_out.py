@@ -95,9 +95,9 @@ def sample_of(dialogues: Sequence[Dialogue]) -> list[Dialogue]:
 
 
 def _from_json(stored: dict[str, Any]) -> HeldOut:
-    dialogues = {name: list(map(_dialogue, stored.get(name, ()))) for name in ("dialogues", "taught")}
-    earlier = stored.get("earlier")
-    return HeldOut(**stored | dialogues | {"earlier": earlier and _from_json(earlier)})
+    dialogues: dict[str, Any] = {name: list(map(_dialogue, stored.get(name, ()))) for name in ("dialogues", "taught")}
+    earlier = _from_json(stored["earlier"]) if stored.get("earlier") else None
+    return replace(HeldOut(**stored | dialogues), earlier=earlier)
 
 
 def _dialogue(stored: dict[str, Any]) -> Dialogue:

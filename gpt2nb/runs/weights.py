@@ -1,6 +1,5 @@
 """How a checkpoint holds each kind of model: as files to write, and read back."""
 
-import os
 import tempfile
 from collections.abc import Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
@@ -12,13 +11,13 @@ from torch import Tensor, nn
 
 from ..errors import Error, loading_in_memory
 from ..files import Content, file_content
+from ..generation.device import memory_to_generate_in
 from ..model.base import CausalModel
 from ..model.linear_adapters import add_adapters, is_adapters, linear_layers, merge_adapters
 from ..model.lora import merge_lora
 from ..model.reading import load_for_use
 from ..model.state import has_own_format, load_state, loaded_by_its_class, stored_state, trainable
 from ..runtime.backends import LAZY_DEVICE_TYPES
-from ..runtime.hardware.host import inspect_host
 from ..runtime.placement import copy_on_cpu
 from ..tensorfile import TensorFile, tensor_content
 from .checkpoints import HISTORY, Checkpoint
@@ -94,8 +93,8 @@ def read_reference(checkpoint: Checkpoint) -> dict[str, Tensor]:
 
 
 def usable_memory() -> int:
-    """Return the bytes that this process may use in all, within any container's limit."""
-    return inspect_host(Path("/"), os.environ).memory
+    """Return the bytes that a loaded model may use in all, within any container's limit and any GPU's."""
+    return memory_to_generate_in()
 
 
 @loading_in_memory()

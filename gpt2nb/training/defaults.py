@@ -37,11 +37,11 @@ _MEMORIZING_REPLAY = 0.25
 
 # For preferences and rewards, as measured in docs/preferences.md.
 _OF_EACH_OBJECTIVE: dict[str, dict[str, Any]] = {
-    "dpo": {"beta": 0.1, "sft_weight": 1.0},
+    "dpo": {"beta": 0.1, "sft_weight": 0.2},
     "grpo": {"beta": 0.04, "samples": 8, "max_new_tokens": 48},
 }
 _CALLS = {"dpo": "objective='dpo'", "grpo": "reward="}
-_ONLY_FOR_NEXT_TOKENS = ("head", "memorize", "replay", "replies_only", "shortlist")
+_ONLY_FOR_NEXT_TOKENS = ("head", "memorize", "replies_only", "shortlist")
 _PROMPTS_A_STEP = 4
 _REWARD_STEPS = 30
 RATE_SHARES = {"": 1.0, "dpo": 0.2, "grpo": 0.2}
@@ -77,6 +77,11 @@ def for_this_model(wanted: Settings, config: Config) -> Settings:
 
 def for_these_rows(wanted: Settings, config: Config, backend: Backend, rows: int) -> Resolved:
     """Fill in every setting that is still open, to suit the model and the amount and kind of data."""
+    if backend.compiles and config.has_experts:
+        raise Error(
+            f"A {config.kind!r} model is a mixture of experts, whose shapes change with each batch, so a TPU would "
+            "compile every step anew. Choose another model, or pass device='cpu'."
+        )
     if wanted.memorize:
         wanted = for_memorizing(wanted, rows)
     if wanted.objective == "grpo":
@@ -101,10 +106,13 @@ def _with_objective(wanted: Settings, config: Config) -> Settings:
         if users and name not in usual:
             raise Error(f"{name} is a setting of {' and of '.join(users)}. Pass that too, or leave {name} out.")
         if wanted.objective and name in _ONLY_FOR_NEXT_TOKENS:
-            remedy = "Leave it out" + (": beta keeps the model near its start." if name == "replay" else ".")
             raise Error(
-                f"{name} is for learning next tokens, and does not go with {_CALLS[wanted.objective]}. {remedy}"
+                f"{name} is for learning next tokens, and does not go with {_CALLS[wanted.objective]}. Leave it out."
             )
+    if wanted.objective == "grpo" and wanted.replay:
+        raise Error("replay does not go with reward=, where beta keeps the model near its start. Leave it out.")
+    if wanted.objective == "dpo" and not _can_replay(wanted, config):
+        wanted = replace(wanted, replay=0.0)
     if wanted.objective == "dpo" and wanted.beta == 0:
         raise Error("With beta=0, DPO's loss is a constant. Pass a beta above 0, such as 0.1.")
     if "max_new_tokens" in usual:
@@ -132,8 +140,11 @@ def _with_memorize(wanted: Settings, config: Config) -> Settings:
         raise Error("memorize=True trains on every example, and validates on the same. Leave `validation` out.")
     if wanted.head != "lm":
         raise Error("memorize=True learns replies, and no ranking of them. Leave `head` out.")
-    can_replay = not config.untrained and not config.segments and wanted.batch_size != 1
-    return replace(wanted, replay=wanted.replay or _MEMORIZING_REPLAY) if can_replay else wanted
+    return replace(wanted, replay=wanted.replay or _MEMORIZING_REPLAY) if _can_replay(wanted, config) else wanted
+
+
+def _can_replay(wanted: Settings, config: Config) -> bool:
+    return not config.untrained and not config.segments and wanted.batch_size != 1
 
 
 def _with_quantize(wanted: Settings, config: Config) -> Settings:

@@ -25,6 +25,7 @@ from ..runtime.worker import Worker, own_random_state
 from ..settings import Resolved
 from ..tokenizer import IGNORED
 from . import shortlist
+from .recomputing import blocks_for_training
 
 GIVEN_BACK = "share given back"
 """The metric of a run that learns by heart."""
@@ -99,10 +100,10 @@ class NextToken(Objective):
         self._worker = worker
         self.chunk = settings.loss_chunk
         self._seed = settings.seed
-        # The first blocks are recomputed, as the last ones' activations are gone by the time theirs are needed.
-        recomputed = [worker.recomputed(block) for block in module.blocks[: settings.recompute]]
-        self.blocks: list[Callable[..., Tensor]] = [*recomputed, *module.blocks[settings.recompute :]]
+        self.blocks = blocks_for_training(worker, module, settings)
         self._uses_shortlist = settings.shortlist and module.config.vocab_size > shortlist.SIZE
+        if self._uses_shortlist and (module.head.bias is not None or module.head.cap):
+            raise Error("A shortlist cannot score logits that have a bias or a cap, as these do. Leave it out.")
         self._shortlist: shortlist.Shortlist | None = None
 
     def begin_step(self, examples: Examples, number: int) -> None:
@@ -133,23 +134,26 @@ class NextToken(Objective):
         hidden = scored(hidden, batch)
         targets = scored(batch.targets, batch)
         soft = (scored(batch.soft.ids, batch), scored(batch.soft.shares, batch)) if batch.soft else None
-        weight = self.module.output_weight
+        head = self.module.head
         new = new_rows(self.module.embeddings[-1])
         if self._uses_shortlist and torch.is_grad_enabled():
-            loss = shortlist.sampled_loss(hidden, targets, self._draw, partial(_rows, new, weight))
+            loss = shortlist.sampled_loss(hidden, targets, self._draw, partial(_rows, new, head.weight))
         else:
             # The summed cross-entropy. It computes the output layer's gradient at once, so that no logits are kept.
-            loss = chunked_loss(hidden, weight, targets, self.chunk, scale, in_place=True, new=new, soft=soft)
+            loss = chunked_loss(hidden, head, targets, self.chunk, scale, in_place=True, new=new, soft=soft)
         return Measure(loss, (targets != IGNORED).sum().float())
 
-    def log_probs(self, batch: GroupBatch) -> Tensor:
-        """Return the log-probability (B, T) of each token of the groups' replies, and 0 at other positions."""
-        text = batch.text
+    def hidden_of_groups(self, batch: GroupBatch) -> Tensor:
         dtype = compute_dtype(batch.values)
         mask = None if batch.forks is None else branch_mask(batch.replies, batch.forks, dtype)
-        hidden = scored(self.hidden(text, batch.positions, mask), text)
+        return self.hidden(batch.text, batch.positions, mask)
+
+    def log_probs(self, batch: GroupBatch, hidden: Tensor | None = None) -> Tensor:
+        """Return the log-probability (B, T) of each token of the groups' replies, and 0 at other positions."""
+        text = batch.text
+        hidden = scored(self.hidden_of_groups(batch) if hidden is None else hidden, text)
         new = new_rows(self.module.embeddings[-1])
-        found = token_log_probs(hidden, self.module.output_weight, scored(text.targets, text), self.chunk, new)
+        found = token_log_probs(hidden, self.module.head, scored(text.targets, text), self.chunk, new)
         return by_position(found, text)
 
 
@@ -180,12 +184,11 @@ class NextTokenByHeart(NextToken):
     def __call__(self, batch: TextBatch, scale: float) -> Measure:
         if torch.is_grad_enabled():
             return super().__call__(batch, scale)
-        weight = self.module.output_weight
         losses = []
         for hidden, targets in zip(self.hidden(batch), batch.targets):
             if batch.labelled is not None:  # shapes may vary, so the prompt needs no logits
                 hidden, targets = hidden[targets != IGNORED], targets[targets != IGNORED]
-            losses.append(chunked_loss(hidden, weight, targets, self.chunk))
+            losses.append(chunked_loss(hidden, self.module.head, targets, self.chunk))
         loss = torch.stack(losses)
         counts = (batch.targets != IGNORED).sum(1)
         # A reply with a probability above one half is likelier than all others together, so greedy decoding gives it.
@@ -205,7 +208,7 @@ class NextTokenOfALabel(NextToken):
             return super().__call__(batch, scale)
         targets = scored(batch.targets, batch)
         hidden = scored(self.hidden(batch), batch)
-        log_probs, guesses = log_probs_and_guesses(hidden, self.module.output_weight, targets, self.chunk)
+        log_probs, guesses = log_probs_and_guesses(hidden, self.module.head, targets, self.chunk)
         is_wrong = (guesses != targets) & (targets != IGNORED)
         mistakes = by_position(is_wrong.float(), batch).sum(1)
         counts = (batch.targets != IGNORED).sum(1)

@@ -11,7 +11,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from ..batching.batches import PADDING, Examples, micro_batches
-from ..batching.groups import GroupBatch, Groups
+from ..batching.groups import GroupBatch, Groups, GroupsWithReplay
 from ..events import PREFERRED_WINS
 from ..files import Content
 from ..runs import weights
@@ -22,38 +22,47 @@ from .job import ModelInTraining
 from .objectives import Measure, NextToken, Objective
 from .text_job import TextJob
 
+_REPLAYED_TOKENS = 48  # in a row
 
-def reply_log_probs(model: NextToken, batch: GroupBatch) -> Tensor:
+
+def reply_log_probs(model: NextToken, batch: GroupBatch, hidden: Tensor | None = None) -> Tensor:
     """Return the log-probability of each whole reply, as (groups, replies)."""
     sums = batch.values.new_zeros(batch.values.numel() + 1)  # the last is for the positions of no reply
-    return sums.index_add(0, batch.replies.flatten(), model.log_probs(batch).flatten())[:-1].view_as(batch.values)
+    sums = sums.index_add(0, batch.replies.flatten(), model.log_probs(batch, hidden).flatten())
+    return sums[:-1].view_as(batch.values)
 
 
 class PreferenceLoss(Objective):
-    """DPO's loss, plus `sft_weight` times the mean loss of the chosen replies' tokens.
+    """DPO's loss. Two more terms add to its gradient, and are left out of the value that is reported.
 
-    DPO alone only widens a gap, which it can do by making both replies unlikely. The second term keeps the chosen ones.
+    DPO alone only widens a gap, which it can do by making both replies unlikely. So the chosen replies are learned too,
+    with `sft_weight`. And replayed rows hold the model to its start on prompts that are unlike the data's.
     """
 
-    def __init__(self, model: NextToken, settings: Resolved, scored: Mapping[str, Groups]) -> None:
+    def __init__(self, model: NextToken, settings: Resolved, training: Examples, validation: Examples | None) -> None:
         self.module = model.module
         self._model = model
         self._beta = settings.beta or 0.0
         self._sft_weight = settings.sft_weight or 0.0
-        self._scored = scored
+        self._training = training
+        self._validation = validation or training
 
     def examples_for(self, examples: Examples, rows: object, step: int | None) -> Examples:
         """Return the pairs with the starting model's scores."""
-        return self._scored["validation" if step is None else "training"]
+        return self._validation if step is None else self._training
 
     def __call__(self, batch: GroupBatch, scale: float) -> Measure:
-        now = reply_log_probs(self._model, batch)
+        hidden = self._model.hidden_of_groups(batch)
+        now = reply_log_probs(self._model, batch, hidden)
         chosen, rejected = now.unbind(1)
         chosen_gain, rejected_gain = (now - batch.values).unbind(1)  # since the start
-        margins = self._beta * (chosen_gain - rejected_gain)
-        losses = -F.logsigmoid(margins) - self._sft_weight * chosen * batch.groups_per_token
-        wins = (chosen > rejected) * batch.present
-        return Measure((losses * batch.present).sum(), batch.present.sum(), {"wins": wins.sum()})
+        loss = -(F.logsigmoid(self._beta * (chosen_gain - rejected_gain)) * batch.present).sum()
+
+        anchors = -self._sft_weight * (chosen * batch.groups_per_token).sum()
+        if batch.replayed:
+            anchors = anchors + self._model.language(hidden, batch.replayed, scale).loss
+        wins = ((chosen > rejected) * batch.present).sum()
+        return Measure(loss + (anchors - anchors.detach()), batch.present.sum(), {"wins": wins})
 
     def report(self, sums: Mapping[str, float]) -> dict[str, object]:
         return {"metrics": {PREFERRED_WINS: sums["wins"] / sums["count"]}}
@@ -77,7 +86,12 @@ class PreferenceJob(TextJob):
             reference = {name: _scores(worker, model, groups, self.settings) for name, groups in parts.items()}
         scored = {name: _with_values(groups, reference[name]) for name, groups in parts.items()}
         files = partial(_with_files, built, reference)
-        return replace(built, objective=PreferenceLoss(model, self.settings, scored), files=files)
+        training = GroupsWithReplay(scored["training"], self.replayed) if self.replayed else scored["training"]
+        objective = PreferenceLoss(model, self.settings, training, scored.get("validation"))
+        return replace(built, objective=objective, files=files)
+
+    def replayed_length(self) -> int:
+        return min(_REPLAYED_TOKENS, self.training.width)
 
 
 @torch.no_grad()
@@ -87,7 +101,7 @@ def _scores(worker: Worker, model: NextToken, groups: Groups, settings: Resolved
     worker.set_precision(settings.precision)
     model.module.eval()
     longest_first = np.argsort(-groups.lengths, kind="stable").tolist()
-    own = {}
+    own: dict[int, list[float]] = {}
     for part in micro_batches(longest_first, worker.rank, worker.size, settings.micro_batch, worker.fixed_shapes):
         rows = [row for row in part if row != PADDING]
         if rows:

@@ -133,7 +133,8 @@ class RewardLoss(Objective):
     def __call__(self, batch: GroupBatch, scale: float) -> Measure:
         rewards = batch.values
         if not torch.is_grad_enabled():
-            return Measure(-(rewards.mean(1) * batch.present).sum(), batch.present.sum())
+            total = (rewards.mean(1) * batch.present).sum()
+            return Measure(-total, batch.present.sum(), {"reward": total})
         advantages = (rewards - rewards.mean(1, keepdim=True)) / (rewards.std(1, keepdim=True) + _LEAST_SPREAD)
         by_token = F.pad(advantages.flatten(), (0, 1))[batch.replies]
         beta = self._job.settings.beta
@@ -148,7 +149,7 @@ class RewardLoss(Objective):
         return Measure(losses.sum(), (batch.text.targets != IGNORED).sum().float())
 
     def report(self, sums: Mapping[str, float]) -> dict[str, object]:
-        return {"metrics": {REWARD: -sums["loss"] / sums["count"]}}
+        return {"metrics": {REWARD: sums["reward"] / sums["count"]}}
 
     # Writing and scoring replies
 

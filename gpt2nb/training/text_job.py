@@ -11,7 +11,7 @@ from pathlib import Path
 from torch import Tensor
 
 from ..batching.batches import Examples
-from ..batching.replay import WithReplay
+from ..batching.replay import WithReplay, replayed_length
 from ..batching.rows import Rows
 from ..batching.turn_format import ChatHistory
 from ..errors import Error
@@ -29,7 +29,8 @@ from ..model.grow import grow_into
 from ..model.hub import HubModel, fetch
 from ..model.lora import merge_lora, write_new_rows
 from ..model.meta import shapes_of
-from ..model.reading import Placement, load_module
+from ..model.placing import hold_in_fp16, leave_tables_on_host
+from ..model.reading import load_module
 from ..model.state import trainable
 from ..runs import weights
 from ..runs.checkpoints import Checkpoint
@@ -90,6 +91,12 @@ class TextJob(Job):
             return self.training, rows
         return self._with_replay, rows + self._with_replay.replayed_rows(step, self.settings.replayed_rows)
 
+    def replayed_length(self) -> int:
+        """Return how many tokens the starting model writes for each row that is replayed."""
+        settings = self.settings
+        length = replayed_length(self.training, settings.replay, settings.replayed_rows, settings.batch_size)
+        return max(length, EXCHANGE_TOKENS // 2) if self.replays_exchanges else length  # a few words would be no answer
+
     @cached_property
     def _with_replay(self) -> WithReplay:
         assert self.replayed
@@ -109,7 +116,7 @@ class TextJob(Job):
         start = self.start
         if start is None and checkpoint:
             start = weights.model_folder(checkpoint)
-        module = self._load(start, copy=worker.in_caller, place=worker.move)
+        module = self._load(start, copy=worker.in_caller, worker=worker)
 
         frozen = self.frozen
         if self.settings.lora and checkpoint:  # a run keeps the adapters that it began with
@@ -154,7 +161,7 @@ class TextJob(Job):
 
     def starting_model(self, worker: Worker) -> CausalModel:
         """Load the model that the run begins from onto the worker's device, as training holds it."""
-        module = self._load(self.start, copy=worker.in_caller, place=worker.move)
+        module = self._load(self.start, copy=worker.in_caller, worker=worker)
         if self.start_adapter:
             merge_lora(module, self.start_adapter)
         return worker.move(module).eval()
@@ -163,10 +170,10 @@ class TextJob(Job):
         start = self.for_workers(needs_start=True).start
         return self._base_files(self._load(start, copy=True), self.start_adapter or {})
 
-    def _load(self, start: StartingWeights | None, copy: bool, place: Placement | None = None) -> CausalModel:
+    def _load(self, start: StartingWeights | None, copy: bool, worker: Worker | None = None) -> CausalModel:
         """Load the model, with any tokens and head that the job adds. `copy` spares the user's own model.
 
-        Under LoRA the frozen layers go to `place` as they are read, so that the host never holds them all.
+        Under LoRA the frozen layers go to the worker's device as they are read, so that the host never holds them all.
         """
         assert start is not None and not isinstance(start, HubModel), "for_workers has fetched it"
         held = self.architecture.held
@@ -176,10 +183,22 @@ class TextJob(Job):
                 widen(module)
             quantize(module, held.quantize)
         elif held.is_low_precision:
-            module = load_module(Path(start), wide=False, quantize=held.quantize, place=place)
+            place = worker.move if worker else None
+            gpu = worker.device if worker and worker.device.type == "cuda" else None
+            module = load_module(Path(start), wide=False, quantize=held.quantize, place=place, rounding_on=gpu)
         else:
             module = load_module(Path(start))
         grow_into(module, self.config, self.settings.seed)
+        return self.made_for_the_device(module)
+
+    def made_for_the_device(self, module: CausalModel) -> CausalModel:
+        """Hold the model as the device uses it best, and return it."""
+        if self.backend.runtime.kind == "cuda":
+            module.fuse_norms()
+        if self.leaves_tables_on_host:
+            leave_tables_on_host(module)
+        if self.settings.lora and self.settings.precision == "fp16":
+            hold_in_fp16(module)
         return module
 
     def _checkpoint_files(self, module: CausalModel) -> AbstractContextManager[dict[str, Content]]:

@@ -8,6 +8,7 @@ from pathlib import Path
 import pytest
 import tiny
 import torch
+import torch.nn.functional as F
 
 import gpt2nb
 from gpt2nb.api import questions
@@ -44,7 +45,9 @@ def run(tmp_path_factory):
     data = gpt2nb.read_dialogues(table(folder / "train.csv", rows(60, 1)), **HOW)
     settings = {"steps": 300, "eval_every": 300, "batch_size": 16, "lr": 0.004, "context": 64}
     validation = table(folder / "validation.csv", rows(120, 2))
-    return tiny.finetune(folder / "run", data, tiny.finetune(folder / "first", steps=30).out, validation=validation, **settings)
+    return tiny.finetune(
+        folder / "run", data, tiny.finetune(folder / "first", steps=30).out, validation=validation, **settings
+    )
 
 
 def asked(records):
@@ -58,9 +61,10 @@ def test_probabilities_add_up_agree_with_choices_and_are_calibrated(run):
     assert model.probabilities(asked(test)[0]) == pytest.approx(shares[0], abs=1e-4)
     answers = [max(each, key=each.get) for each in shares]
     assert answers == model.ask(asked(test), choices=LABELS)
-    accuracy = sum(answer == each["kind"] for answer, each in zip(answers, test)) / len(test)
-    assert model.module.config.label_temperature > 1
-    assert sum(max(each.values()) for each in shares) / len(test) == pytest.approx(accuracy, abs=0.1)
+    scores = torch.tensor([list(each.values()) for each in shares], dtype=torch.float64).log()
+    true = torch.tensor([LABELS.index(each["kind"]) for each in test])
+    temperature = model.module.config.label_temperature
+    assert temperature > 1 and F.cross_entropy(scores, true) < F.cross_entropy(scores * temperature, true)
     checkpoint = next(run.out.glob("checkpoints/*"))
     for again in (gpt2nb.load(run.out), gpt2nb.load(checkpoint), gpt2nb.load(model.save("saved"))):
         assert again.probabilities(asked(test)[0]) == pytest.approx(shares[0], abs=1e-4)

@@ -13,6 +13,7 @@ import torch
 import torch.nn.functional as F
 
 import gpt2nb
+from gpt2nb.batching.replay import OwnRows
 from gpt2nb.batching.turn_format import Reply
 from gpt2nb.data.dialogues.prompts import read_prompts
 from gpt2nb.tensorfile import TensorFile
@@ -87,20 +88,24 @@ def second_step(train, **settings):
 def check_dpo(kind, **settings):
     start = start_of(kind)
     context = {"context": 64 if kind == "gpt2" else 128}
-    run, module, gradients = second_step(dpo, start=start, beta=0.5, sft_weight=0.3, **context | settings)
+    run, module, gradients = second_step(
+        dpo, start=start, beta=0.5, sft_weight=0.3, replay=0.25, batch_size=8, **context | settings
+    )
     losses, chosen = [], []
     for prompt, replies in (laid_out(start, pair) for pair in PAIRS):
         now = [log_probs(module, prompt, each) for each in replies]
         gains = [own.sum() - log_probs(start.module, prompt, each).sum().detach() for own, each in zip(now, replies)]
         losses.append(-F.logsigmoid(0.5 * (gains[0] - gains[1])))
         chosen.append(now[0])
-    loss = torch.stack(losses).mean() - 0.3 * torch.cat(chosen).mean()
-    loss.backward()
+    own = OwnRows(**TensorFile(run.out / "replay.safetensors"))
+    replayed = -(module(own.ids).logits.log_softmax(2).gather(2, own.soft_ids) * own.shares).sum() / own.shares.sum()
+    loss = torch.stack(losses).mean()
+    (loss - 0.3 * torch.cat(chosen).mean() + replayed).backward()
     assert run.losses[1] == pytest.approx(loss.item(), rel=1e-3)
     assert_gradients(gradients, module)
 
 
-@pytest.mark.parametrize(("kind", "micro_batch"), [("gpt2", 4), ("mistral", 6), ("lfm2", 2)])
+@pytest.mark.parametrize(("kind", "micro_batch"), [("gpt2", 4), ("mistral", 6), ("lfm2", 2), ("gemma2", 3)])
 def test_dpo_equals_the_plain_computation(kind, micro_batch):
     check_dpo(kind, micro_batch=micro_batch, loss_chunk=16, recompute=1)
 
@@ -111,25 +116,26 @@ def test_dpo_equals_the_plain_computation_elsewhere(where):
 
 
 @pytest.mark.slow
-def test_dpo_equals_trl():
+@pytest.mark.parametrize("sft_weight", [0, 0.3])
+def test_dpo_equals_trl(sft_weight):
     trl = pytest.importorskip("trl")
     from datasets import Dataset
     from transformers import AutoTokenizer
 
     template = families.TEMPLATE.replace("<|close|>\n{% endfor", "<|close|>{% endfor")  # trl learns all after a reply
     folder = families.folder("llama", template)
-    run, module, gradients = second_step(dpo, start=folder, context=128, beta=0.5, sft_weight=0.3)
+    run, module, gradients = second_step(dpo, start=folder, context=128, beta=0.5, sft_weight=sft_weight, replay=0)
     model = families.theirs(folder)
     model.load_state_dict(module.state_dict(), strict=False)
     roles = {"prompt": "user", "chosen": "assistant", "rejected": "assistant"}
     rows = [{key: [{"role": roles[key], "content": pair[key]}] for key in roles} for pair in PAIRS]
-    losses = {"beta": 0.5, "loss_type": ["sigmoid", "sft"], "loss_weights": [1, 0.3]}
+    losses = {"beta": 0.5, "loss_type": ["sigmoid", "sft"], "loss_weights": [1, sft_weight]}
     config = trl.DPOConfig("out", use_cpu=True, bf16=False, gradient_checkpointing=False, report_to=[], **losses)
     data = {"train_dataset": Dataset.from_list(rows), "processing_class": AutoTokenizer.from_pretrained(folder)}
     trainer = trl.DPOTrainer(model, families.theirs(folder), config, **data)
     loss = trainer.compute_loss(model.train(), trainer.data_collator(list(trainer.train_dataset)))
     loss.backward()
-    assert run.losses[1] == pytest.approx(loss.item(), rel=1e-4)
+    assert sft_weight or run.losses[1] == pytest.approx(loss.item(), rel=1e-4)  # ours reports DPO's own part
     assert_gradients(gradients, model)
 
 
@@ -261,7 +267,7 @@ def test_a_reward_that_never_varies_is_said_to_teach_nothing():
         ({"objective": "dpo", "reward": letters}, "Give just one"),
         ({"objective": "dpo", "samples": 4}, "samples is a setting of reward="),
         ({"objective": "dpo", "beta": 0}, "constant"),
-        ({"objective": "dpo", "replay": 0.2}, "beta keeps"),
+        ({"reward": letters, "replay": 0.2}, "beta keeps"),
         ({"objective": "grpo"}, "Pass it, as reward="),
         ({"beta": 0.1}, "beta is a setting of objective='dpo' and of reward="),
         ({"reward": 3}, "must be a function"),

@@ -14,6 +14,7 @@ from gpt2nb.batching.replay import OwnRows
 from gpt2nb.generation.kv_cache import KVCache
 from gpt2nb.generation.own_text import own_rows
 from gpt2nb.model.loss import chunked_loss
+from gpt2nb.model.output import Head
 from gpt2nb.runs.folder import RunFolder
 
 DIGITS = [" ".join(str(number * 7919 % 1000) for number in range(300))]
@@ -68,7 +69,7 @@ def test_the_loss_of_soft_targets_is_the_plain_cross_entropy():
     hidden, weight = (torch.randn(rows, 8, generator=generator).requires_grad_() for rows in (10, 30))
     ids = torch.randint(30, (10, 4), generator=generator)
     shares = torch.rand(10, 4, generator=generator).softmax(1) * (torch.arange(10) > 2)[:, None]
-    ours = chunked_loss(hidden, weight, ids[:, 0], 3, soft=(ids, shares))
+    ours = chunked_loss(hidden, Head(weight), ids[:, 0], 3, soft=(ids, shares))
     plain = F.cross_entropy(hidden @ weight.T, torch.zeros(10, 30).scatter_add(1, ids, shares), reduction="sum")
     torch.testing.assert_close(ours, plain)
     torch.testing.assert_close(*(torch.autograd.grad(loss, [hidden, weight]) for loss in (ours, plain)))

@@ -107,7 +107,7 @@ class Judge:
         if len(expected_answers) == len(histories):
             rows = self._rows(dialogues, asker)
             scores = self._add_losses(found, rows, exam.name)
-            own_labels = self.models["after"].labels
+            own_labels: Sequence[str] = self.models["after"].labels
             if set(own_labels).isdisjoint(expected_answers):  # then they are those of another task
                 own_labels = (
                     [] if any(each.rejected for each in dialogues) else survey.labels_of(dialogues, asker.turns)

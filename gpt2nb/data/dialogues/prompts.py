@@ -5,7 +5,6 @@ from dataclasses import replace
 from typing import Any
 
 from ...errors import Error
-from ..corpus import Corpus
 from ..notes import Notes, announce, listed
 from ..read.columns import TEXT_NAMES, Row, has_content, is_list, is_scalar, leave_out
 from ..read.decoding import lines
@@ -27,7 +26,7 @@ def read_prompts(source: Any) -> Dialogues:
     if isinstance(source, Dialogues):
         return source
     notes = Notes()
-    found = find(list(source) if isinstance(source, Corpus) else source, DIALOGUE_FORMATS, notes)
+    found = find(source, DIALOGUE_FORMATS, notes)
     reader = Reader(notes, None, {})
     wanted = Wanted(Headings(HEADER_NAMES, pairs=True), lambda value: any(map(is_scalar, value.values())), None, None)
     dialogues: list[Dialogue] = []
