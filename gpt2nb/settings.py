@@ -231,9 +231,8 @@ class Settings(_Declared[None]):
             if name not in NAMES:
                 hint = did_you_mean(name, [*NAMES, "out"]) or f" The settings are: {', '.join(NAMES)}"
                 raise Error(f"There is no setting {name!r}.{hint}")
-        usual = (
-            {"replay": _REPLAY_WITH_PREFERENCES} if given.get("objective") == "dpo" else {}
-        )  # so that 0 can be given
+        # This default is set here, where a replay of 0 can still be told from none.
+        usual: dict[str, Any] = {"replay": _REPLAY_WITH_PREFERENCES} if given.get("objective") == "dpo" else {}
         return cls(**usual | {name: value for name, value in given.items() if value is not None})
 
     def __post_init__(self) -> None:

@@ -20,6 +20,8 @@ def finetune(*arguments, **settings):
     if settings.get("lr"):
         settings["lr"] = max(settings["lr"], _LEAST_LR)
     if not settings.get("patience"):  # a run with patience ends by itself
+        if "reward" in settings:  # each step and each validation writes replies
+            settings |= {"eval_every": None, "samples": 2, "max_new_tokens": 8}
         two_validations = 2 * (settings.get("eval_every") or 0)
         settings |= {"steps": max(_STEPS, two_validations), "minutes": None, "epochs": None}
     settings.setdefault("validation", _VALIDATION)

@@ -115,7 +115,8 @@ def finetune(
     # The identity is taken again, since pinning has settled which version of the model this is.
     identity = replace(source.identity(data_sources), chats=job.chats)
     chosen = prepared.record() | ({FULL_RATE: repr(rate.full)} if rate else {})
-    chosen |= {SAME_ADAPTER: "yes"} if source.start_adapter else {}
+    if source.start_adapter or (stored and SAME_ADAPTER in stored.rows):
+        chosen[SAME_ADAPTER] = "yes"
     description = Description.of(identity, given, job.settings, chosen).continuing(stored, folder.path)
     first_row = preview(data, job.training, job.tokenizer)
     inputs = _inputs(model, data, prepared, job.settings, source.stages)._replace(reward=reward)

@@ -115,6 +115,8 @@ def prepare(
     to_evaluate = replace(prepared.to_evaluate, reading=dict(data.reading), is_split_off=bool(prepared.held_out))
     if source.stages:
         to_evaluate = to_evaluate.after(source.stages[-1].held_out)
+    elif stored and (kept := HeldOut.read(folder.path)) and kept.earlier:  # the earlier stage's folder is gone
+        to_evaluate = replace(to_evaluate, trained=kept.trained, taught=kept.taught, earlier=kept.earlier)
     return replace(prepared, to_evaluate=to_evaluate)
 
 

@@ -278,7 +278,8 @@ class Trainer:
         if self.shown and self.preview:
             show(self.preview)
         state = self.state_at(checkpoint)
-        if self.shown and state.steps:  # a run of so many minutes needs no estimate
+        # A run of so many minutes needs no estimate, and nobody knows how long the user's own code takes.
+        if self.shown and state.steps and not job.runs_users_code:
             seconds = step_seconds(job)
             if seconds:
                 show(Expectation(state.steps - state.step, seconds))

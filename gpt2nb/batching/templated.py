@@ -110,7 +110,7 @@ class TemplateFormat(TurnFormat):
     @cached_property
     def lead(self) -> TokenSpan:
         before = self._tried()
-        if not before:
+        if not before or not self._tried(_ANSWER):
             return TokenSpan([], BOT)
         written = self._written(_QUESTION, before, Reply(_ANSWER | {"content": _PROBE}))
         text = written.partition(_PROBE)[0].rstrip(" ")  # a space belongs to the word after it

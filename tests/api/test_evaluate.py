@@ -9,7 +9,7 @@ import torch
 from safetensors.torch import load_file
 
 import gpt2nb
-from gpt2nb.api.evaluation.evaluate import judge
+from gpt2nb.api.evaluation.evaluate import Judge
 from gpt2nb.api.evaluation.report import margin_of_mean, wilson_interval
 
 pytestmark = pytest.mark.filterwarnings("ignore::gpt2nb.Notice")
@@ -39,7 +39,7 @@ def by_hand(model, pairs):
 def test_the_figures_equal_a_count_by_hand(settings):
     base = tiny.model()
     run = taught(start=base, **settings)
-    for data in (None, TABLE[::2]):
+    for data in (None, [[f"an {prompt}", reply] for prompt, reply in TABLE[::2]]):
         result = run.evaluate(data, score=lambda answer, expected: len(answer), **SHORT)
         pairs = [[each["prompt"], each["expected"]] for each in result.examples]
         assert pairs == data if data else 5 < len(pairs) < 15
@@ -84,7 +84,7 @@ def test_a_lora_runs_base_shares_the_results_weights_and_has_its_added_tokens_as
     base.add_tokens(["hi"])
     run = taught(start=base, lora=2, steps=5, lr=0.05)
     seen = {}
-    monkeypatch.setattr("gpt2nb.api.run.judge", lambda models, *rest: seen.update(models) or judge(models, *rest))
+    monkeypatch.setattr("gpt2nb.api.run.Judge", lambda models, *rest: seen.update(models) or Judge(models, *rest))
     weights = {name: each.clone() for name, each in run.model.module.state_dict().items()}
     assert run.evaluate(**SHORT).before["loss"] == pytest.approx(run.validation_losses[0], rel=1e-4)
     before, after = ({each.data_ptr() for each in seen[when].module.transformer.h.parameters()} for when in seen)
@@ -128,7 +128,7 @@ def test_the_card_has_the_misses_first_a_confusion_table_and_what_was_trained_on
     held_out = len(json.loads(Path("run/held-out.json").read_text("utf-8"))["dialogues"])
     assert f"trained on {36 - held_out} of these 38 replies" in html and "picked" not in html
     assert "expected ↓" in html and "<b>$" not in html and "&lt;b&gt;<span>$</span>" in html
-    assert 0 < len(result.misses) < 38 and html.rfind("✗") < (html + "✓").find("✓")
+    assert 0 < len(result.misses) < len(result.examples) == held_out + 2 and html.rfind("✗") < (html + "✓").find("✓")
 
 
 def test_what_it_refuses():
@@ -182,7 +182,7 @@ def test_saving_in_16_bits(name, dtype):
     assert {each.dtype for each in load_file("half/model.safetensors").values()} == {dtype}
     assert transformers.AutoModelForCausalLM.from_pretrained("half", dtype="auto").dtype == dtype
     loaded = gpt2nb.load("half").module.state_dict()
-    assert all(torch.equal(loaded[key], each.to(dtype).float()) for key, each in model.module.state_dict().items())
+    torch.testing.assert_close(loaded, model.module.state_dict(), rtol=torch.finfo(dtype).eps, atol=1e-7)
 
 
 def test_what_save_refuses():

@@ -186,7 +186,7 @@ def test_only_the_chosen_answer_is_learned(save, told, record):
     for path in save("a.jsonl", jsonl(record, record)), save("one.json", jsonl(record)):
         found, notice = told(read_dialogues, path)
         assert set(found) == {Dialogue(("Tea?", "Gladly."))} and holds_dialogues(path)
-        assert "rejected answer" in notice and "left out" not in notice
+        assert all(each.rejected.startswith("Go away") for each in found) and "left out" not in notice
 
 
 TREE = "id,reply_to,speaker,text,score\n4,2,Ida,Thanks.,\n1,,Ida,Which glue?,\n2,1,Omar,Wood glue.,9\n3,1,Pia,Tape.,2\n"

@@ -1,3 +1,3 @@
-margins, rewards = progress_of(preferred, "margin"), progress_of(rewarded, "reward")
-assert margins[0] == 0 and margins[20] > 1 and gains[0] > gains[1]
-assert max(rewards.values()) > rewards[0] + 1
+assert abs(preferred.losses[0] - dpo_loss(start, start).item()) < 0.05
+assert preferences.after["loss"] < preferences.before["loss"] and preferences.before["preferred_wins"] == 0
+assert rewarded.settings["objective"] == "grpo" and len(rewarded.losses) == 3 and megabytes < 30

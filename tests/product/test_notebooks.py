@@ -82,7 +82,7 @@ def run_under_nbval(path, sources, device=None):
     [pytest.param(each, id=each.stem, marks=[pytest.mark.on_tpu] * each.name.startswith(ON_TPU)) for each in NOTEBOOKS],
 )
 def test_it_runs_with_its_solutions(path, request):
-    fetch("HuggingFaceTB/SmolLM2-135M-Instruct" if path.name.startswith("08") else "distilgpt2")
+    fetch("HuggingFaceTB/SmolLM2-135M-Instruct" if path.name.startswith(("08", "09")) else "distilgpt2")
     tpu = next((each for each in TPU_RUNTIMES if find_spec(each)), None) if path.name.startswith(ON_TPU) else None
     if path.name.startswith("01"):
         request.getfixturevalue("optimised_xla")

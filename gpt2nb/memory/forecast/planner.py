@@ -70,6 +70,8 @@ def job_for(
             f"A dataset and a loss go with a torch.nn.Module, not a {kind}. "
             "For GPT-2, leave them out and pass batch_size= and context=."
         )
+    if options.pop("reward", None):
+        options["objective"] = "grpo"
     given = Settings.of(options)
     name, config = describe(model)
     backend = choose_backend(given.device, given.workers, named_machine(machine))
