@@ -176,7 +176,7 @@ class _Declared(Generic[Open]):
 
     objective: str | Open = _setting(one_of("dpo", "grpo"), "learning language dialogues", off="")
     beta: float | None = _setting(not_negative, "learning language dialogues", off=None)
-    sft_weight: float | None = _setting(not_negative, "learning language dialogues", off=None)
+    anchor: float | None = _setting(not_negative, "learning language dialogues", off=None)
     samples: int | Open = _setting(partial(whole, least=2), "learning language dialogues")
     max_new_tokens: int | Open = _setting(whole, "learning language dialogues")
 

@@ -45,8 +45,6 @@ class GroupBatch(NamedTuple):
     """(G, R)"""
     present: Tensor
     """(G,): 0 for padding."""
-    groups_per_token: Tensor
-    """(G,): the step's groups over the tokens of their first replies. It lets means over both share one divisor."""
     replayed: TextBatch | None = None
     """The same rows, with the targets of those that the starting model wrote."""
 
@@ -125,7 +123,6 @@ class Groups:
             None if fixed else torch.from_numpy(np.flatnonzero(targets != IGNORED)),
             torch.from_numpy(segments) if in_the_step[0].segments else None,
         )
-        tokens = sum(len(each.replies[0]) for each in in_the_step)
         return GroupBatch(
             text,
             torch.from_numpy(replies),
@@ -133,7 +130,6 @@ class Groups:
             torch.from_numpy(forks) if self.shares_prompts else None,
             torch.from_numpy(values),
             (torch.arange(len(rows)) < len(groups)).float(),
-            torch.full((len(rows),), len(in_the_step) / max(tokens, 1)),
         )
 
     def _row_width(self, group: Group) -> int:

@@ -25,7 +25,7 @@ _PART_OF_THE_LOSS = (
     "choice_weight",
     "objective",
     "beta",
-    "sft_weight",
+    "anchor",
 )
 
 

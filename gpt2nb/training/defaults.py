@@ -37,14 +37,14 @@ _MEMORIZING_REPLAY = 0.25
 
 # For preferences and rewards, as measured in docs/preferences.md.
 _OF_EACH_OBJECTIVE: dict[str, dict[str, Any]] = {
-    "dpo": {"beta": 0.1, "sft_weight": 0.2},
+    "dpo": {"beta": 0.1, "anchor": 1.0},
     "grpo": {"beta": 0.04, "samples": 8, "max_new_tokens": 48},
 }
 _CALLS = {"dpo": "objective='dpo'", "grpo": "reward="}
 _ONLY_FOR_NEXT_TOKENS = ("head", "memorize", "replies_only", "shortlist")
 _PROMPTS_A_STEP = 4
 _REWARD_STEPS = 30
-RATE_SHARES = {"": 1.0, "dpo": 0.2, "grpo": 0.2}
+RATE_SHARES = {"": 1.0, "dpo": 0.1, "grpo": 0.2}
 """Of the rate at which the model would learn next tokens."""
 
 # For a model from `new`, as measured in docs/inside.md.

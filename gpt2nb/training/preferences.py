@@ -35,15 +35,15 @@ def reply_log_probs(model: NextToken, batch: GroupBatch, hidden: Tensor | None =
 class PreferenceLoss(Objective):
     """DPO's loss. Two more terms add to its gradient, and are left out of the value that is reported.
 
-    DPO alone only widens a gap, which it can do by making both replies unlikely. So the chosen replies are learned too,
-    with `sft_weight`. And replayed rows hold the model to its start on prompts that are unlike the data's.
+    DPO alone only widens a gap, which it can do by making both replies unlikely. So the chosen reply's own gain has a
+    loss of the same form, times `anchor`. And replayed rows hold the model to its start on other prompts.
     """
 
     def __init__(self, model: NextToken, settings: Resolved, training: Examples, validation: Examples | None) -> None:
         self.module = model.module
         self._model = model
         self._beta = settings.beta or 0.0
-        self._sft_weight = settings.sft_weight or 0.0
+        self._anchor = settings.anchor or 0.0
         self._training = training
         self._validation = validation or training
 
@@ -58,7 +58,7 @@ class PreferenceLoss(Objective):
         chosen_gain, rejected_gain = (now - batch.values).unbind(1)  # since the start
         loss = -(F.logsigmoid(self._beta * (chosen_gain - rejected_gain)) * batch.present).sum()
 
-        anchors = -self._sft_weight * (chosen * batch.groups_per_token).sum()
+        anchors = -self._anchor * (F.logsigmoid(self._beta * chosen_gain) * batch.present).sum()
         if batch.replayed:
             anchors = anchors + self._model.language(hidden, batch.replayed, scale).loss
         wins = ((chosen > rejected) * batch.present).sum()

@@ -89,18 +89,18 @@ def check_dpo(kind, **settings):
     start = start_of(kind)
     context = {"context": 64 if kind == "gpt2" else 128}
     run, module, gradients = second_step(
-        dpo, start=start, beta=0.5, sft_weight=0.3, replay=0.25, batch_size=8, **context | settings
+        dpo, start=start, beta=0.5, anchor=0.3, replay=0.25, batch_size=8, **context | settings
     )
     losses, chosen = [], []
     for prompt, replies in (laid_out(start, pair) for pair in PAIRS):
         now = [log_probs(module, prompt, each) for each in replies]
         gains = [own.sum() - log_probs(start.module, prompt, each).sum().detach() for own, each in zip(now, replies)]
         losses.append(-F.logsigmoid(0.5 * (gains[0] - gains[1])))
-        chosen.append(now[0])
+        chosen.append(-F.logsigmoid(0.5 * gains[0]))
     own = OwnRows(**TensorFile(run.out / "replay.safetensors"))
     replayed = -(module(own.ids).logits.log_softmax(2).gather(2, own.soft_ids) * own.shares).sum() / own.shares.sum()
     loss = torch.stack(losses).mean()
-    (loss - 0.3 * torch.cat(chosen).mean() + replayed).backward()
+    (loss + 0.3 * torch.stack(chosen).mean() + replayed).backward()
     assert run.losses[1] == pytest.approx(loss.item(), rel=1e-3)
     assert_gradients(gradients, module)
 
@@ -116,26 +116,24 @@ def test_dpo_equals_the_plain_computation_elsewhere(where):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("sft_weight", [0, 0.3])
-def test_dpo_equals_trl(sft_weight):
+def test_dpo_equals_trl():
     trl = pytest.importorskip("trl")
     from datasets import Dataset
     from transformers import AutoTokenizer
 
     template = families.TEMPLATE.replace("<|close|>\n{% endfor", "<|close|>{% endfor")  # trl learns all after a reply
     folder = families.folder("llama", template)
-    run, module, gradients = second_step(dpo, start=folder, context=128, beta=0.5, sft_weight=sft_weight, replay=0)
+    run, module, gradients = second_step(dpo, start=folder, context=128, beta=0.5, anchor=0, replay=0)
     model = families.theirs(folder)
     model.load_state_dict(module.state_dict(), strict=False)
     roles = {"prompt": "user", "chosen": "assistant", "rejected": "assistant"}
     rows = [{key: [{"role": roles[key], "content": pair[key]}] for key in roles} for pair in PAIRS]
-    losses = {"beta": 0.5, "loss_type": ["sigmoid", "sft"], "loss_weights": [1, sft_weight]}
-    config = trl.DPOConfig("out", use_cpu=True, bf16=False, gradient_checkpointing=False, report_to=[], **losses)
+    config = trl.DPOConfig("out", use_cpu=True, bf16=False, gradient_checkpointing=False, report_to=[], beta=0.5)
     data = {"train_dataset": Dataset.from_list(rows), "processing_class": AutoTokenizer.from_pretrained(folder)}
     trainer = trl.DPOTrainer(model, families.theirs(folder), config, **data)
     loss = trainer.compute_loss(model.train(), trainer.data_collator(list(trainer.train_dataset)))
     loss.backward()
-    assert sft_weight or run.losses[1] == pytest.approx(loss.item(), rel=1e-4)  # ours reports DPO's own part
+    assert run.losses[1] == pytest.approx(loss.item(), rel=1e-4)
     assert_gradients(gradients, model)
 
 
