@@ -15,7 +15,7 @@ from ..batching.batches import Examples, TextBatch
 from ..batching.groups import GroupBatch
 from ..errors import Error
 from ..events import ACCURACY
-from ..model.base import CausalModel, LayerCache
+from ..model.base import CausalModel, LayerCache, as_scores
 from ..model.log_probs import log_probs_and_guesses, token_log_probs
 from ..model.lora import NewRows, new_rows, write_new_rows
 from ..model.loss import chunked_loss, lookup
@@ -264,7 +264,7 @@ def branch_mask(branches: Tensor, forks: Tensor, dtype: torch.dtype) -> Tensor:
     own = (branches[:, :, None] == branches[:, None, :]) & (place <= place[:, None])
     seen = own | (place < forks[:, :, None])
     # As numbers, one mask serves all blocks. From booleans, attention would make and keep one in each.
-    return torch.zeros_like(seen, dtype=dtype).masked_fill_(~seen, -torch.inf)[:, None]
+    return as_scores(seen, dtype)[:, None]
 
 
 class UserLoss(Objective):
