@@ -20,6 +20,7 @@ Open = TypeVar("Open")
 PRECISIONS = ("fp32", "bf16", "fp16")
 QUANTIZATIONS = ("int8", "nf4")
 
+_REPLAY_WITH_PREFERENCES = 0.25
 _LEAST_MEMORY = 2**20  # bytes. A smaller number was surely meant in other units.
 _SIZE = re.compile(r"(?P<number>\d+\.?\d*|\.\d+)\s*(?:(?P<prefix>[kmgt])(?P<binary>i?))?b?")
 _POWERS = {None: 0, "k": 1, "m": 2, "g": 3, "t": 4}
@@ -33,12 +34,15 @@ _NAMES_IN_TRANSFORMERS = {
     "learning_rate": "lr",
     "load_in_4bit": "quantize",
     "load_in_8bit": "quantize",
+    "max_completion_length": "max_new_tokens",
     "max_grad_norm": "clip",
     "max_length": "context",
     "max_steps": "steps",
+    "num_generations": "samples",
     "num_train_epochs": "epochs",
     "output_dir": "out",
     "per_device_train_batch_size": "batch_size",
+    "reward_funcs": "reward",
     "save_steps": "save_every",
     "torch_compile": "compile",
 }
@@ -170,6 +174,12 @@ class _Declared(Generic[Open]):
     candidates: int = _setting(partial(whole, least=2), "learning language dialogues", default=4)
     choice_weight: float = _setting(not_negative, "learning language dialogues", default=1.0)
 
+    objective: str | Open = _setting(one_of("dpo", "grpo"), "learning language dialogues", off="")
+    beta: float | None = _setting(not_negative, "learning language dialogues", off=None)
+    anchor: float | None = _setting(not_negative, "learning language dialogues", off=None)
+    samples: int | Open = _setting(partial(whole, least=2), "learning language dialogues")
+    max_new_tokens: int | Open = _setting(whole, "learning language dialogues")
+
     validation: object = _setting(_validation, off=None)
     eval_every: int | Open = _setting(whole)
     patience: int | Open = _setting(whole)
@@ -221,7 +231,9 @@ class Settings(_Declared[None]):
             if name not in NAMES:
                 hint = did_you_mean(name, [*NAMES, "out"]) or f" The settings are: {', '.join(NAMES)}"
                 raise Error(f"There is no setting {name!r}.{hint}")
-        return cls(**{name: value for name, value in given.items() if value is not None})
+        # This default is set here, where a replay of 0 can still be told from none.
+        usual: dict[str, Any] = {"replay": _REPLAY_WITH_PREFERENCES} if given.get("objective") == "dpo" else {}
+        return cls(**usual | {name: value for name, value in given.items() if value is not None})
 
     def __post_init__(self) -> None:
         for name, value in vars(self).items():
@@ -257,7 +269,8 @@ class Resolved(_Declared[NoReturn]):
     def learning(self) -> dict[str, Any]:
         """The settings that decide what is learned, as a user would give them."""
         values = {name: getattr(self, name) for name in LEARNING}
-        return values | {name: values[name] or None for name in ("context", "lora", "freeze", "quantize")}
+        may_be_off = ("context", "lora", "freeze", "quantize", "objective", "samples", "max_new_tokens")
+        return values | {name: values[name] or None for name in may_be_off}
 
     @property
     def replayed_rows(self) -> int:

@@ -23,7 +23,7 @@ from .split import Span, dialogues_in
 from .tokens import Tokens
 from .turn_format import TurnFormat
 
-_NARROWEST = 32
+NARROWEST = 32
 """Where shapes must be few, a batch of dialogues is this wide times a power of two."""
 
 
@@ -52,6 +52,8 @@ class Rows:
     """What `Packer` could not keep."""
     ranked: list[list[Ranked]] = field(default_factory=list)
     candidates: int = 0
+    longest_reply: int = 0
+    """In tokens, with its reasoning."""
 
     def __len__(self) -> int:
         return len(self.spans)
@@ -76,6 +78,10 @@ class Rows:
             choices,
         )
 
+    @property
+    def token_ids(self) -> np.ndarray:
+        return self.stream.ids
+
     def ids_of(self, row: int) -> list[int]:
         """Return the ids of a row of text, with the last one that it predicts."""
         start, end = self.spans[row]
@@ -97,7 +103,7 @@ class Rows:
     def _fixed_width(self, among: Sequence[int]) -> int:
         if self.lengths is None:
             return self.width
-        return min(self.width, max(_NARROWEST, next_power_of_two(self._longest(among))))
+        return min(self.width, max(NARROWEST, next_power_of_two(self._longest(among))))
 
     def _choices(
         self, ids: np.ndarray, segments: np.ndarray, rows: list[int], among: Sequence[int], fixed: bool
@@ -134,7 +140,8 @@ def make_rows(
     wrong_tokens = [sum(len(ids) for reply in replies for ids in reply.wrong) for replies in ranked]
     lengths = places[:, 1] - places[:, 0] + np.array(wrong_tokens, np.int64)
     candidates = 1 + distractors.count if distractors else 0
-    return Rows(stream, places, int(lengths.max(initial=1)), lengths, packer.needed, packer.lost, ranked, candidates)
+    width = int(lengths.max(initial=1))
+    return Rows(stream, places, width, lengths, packer.needed, packer.lost, ranked, candidates, packer.longest_reply)
 
 
 def rows_of_ids(texts: Sequence[list[int]]) -> Rows:

@@ -2,19 +2,25 @@
 
 import hashlib
 import os
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 from ..display import counted
-from ..errors import notice
+from ..errors import Error, notice
 from ..tokenizer import Tokenizer
-from .corpus import Corpus, read_quietly
+from .corpus import Corpus, read, read_quietly
 from .dialogues import Dialogues, holds_dialogues, read_dialogues
+from .dialogues.prompts import read_prompts
 from .notes import Notes, announce, unknown_markers
+from .read.columns import placeholders
 from .read.formats import FORMATS, TEXT_FORMATS
 from .read.sources import FolderSplit, find, has_splits
 
 Data = Corpus | Dialogues
+
+_NAMING_COLUMNS = ("prompt", "response", "column", "template")
 
 
 def load_data(data: Any, validation: Any, *, dialogues: bool) -> tuple[Data, Data | float | None]:
@@ -24,8 +30,56 @@ def load_data(data: Any, validation: Any, *, dialogues: bool) -> tuple[Data, Dat
     if not isinstance(data, Data):
         data = read_dialogues(data) if dialogues else _read_as_it_looks(data)
     if not isinstance(validation, float | None):
-        validation = read_dialogues(validation) if isinstance(data, Dialogues) else _read(validation)
+        validation = read_alike(validation, data.reading, isinstance(data, Dialogues))
     return data, validation
+
+
+def load_prompts(data: Any, validation: Any) -> tuple[Dialogues, Dialogues | float | None]:
+    """Do what `load_data` does, for prompts that need no replies."""
+    if validation is None:
+        data, validation = with_own_validation(data)
+    prompts = read_prompts(list(data) if isinstance(data, Corpus) else data)
+    return prompts, validation if isinstance(validation, float | None) else prompts_alike(validation, prompts.reading)
+
+
+def prompts_alike(source: Any, reading: Mapping[str, Any]) -> Dialogues:
+    """Read more prompts as a run's were read. Bare ones get its system prompt from the model."""
+    are_strings = isinstance(source, list | tuple) and all(isinstance(each, str) for each in source)
+    if reading and not are_strings:
+        return read_dialogues(read_alike(source, reading, dialogues=True))
+    return read_prompts(source)
+
+
+def read_alike(source: Any, reading: Mapping[str, Any], dialogues: bool) -> Data:
+    """Read more data with the options that a run's data was read with, but for a sheet or columns that it lacks."""
+    if isinstance(source, Dialogues if dialogues else Corpus):
+        return source
+    if not reading:
+        return read_dialogues(source) if dialogues else _read(source)
+    reader: Callable[..., Data] = read_dialogues if dialogues else read
+    if isinstance(source, Iterator):
+        source = list(source)  # for a second try
+    without_sheet = {name: value for name, value in reading.items() if name != "sheet"}
+    if "sheet" in reading:
+        with suppress(Error):
+            return reader(source, **reading)
+    try:
+        return reader(source, **without_sheet)
+    except Error as error:
+        refusal = error
+    without_columns = {name: value for name, value in without_sheet.items() if name not in _NAMING_COLUMNS}
+    try:
+        data = reader(source, **without_columns)
+    except Error:
+        raise refusal from None
+    if template := instruction_of(reading) or reading.get("template"):
+        notice(f"{data.name} lacks the columns of the run's template {template!r}, so it is read without that.")
+    return data
+
+
+def instruction_of(reading: Mapping[str, Any]) -> str:
+    """Return the template from which the prompts of dialogues were made, or "" if they are a column as it is."""
+    return str(reading["prompt"]) if placeholders(reading.get("prompt")) else ""
 
 
 def with_own_validation(data: Any) -> tuple[Any, Any]:

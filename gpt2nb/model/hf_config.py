@@ -84,6 +84,10 @@ class AdaptedConfig(Config):
         return self.survey.has_experts
 
     @property
+    def takes_masks(self) -> bool:
+        return self.survey.takes_masks
+
+    @property
     def scans(self) -> bool:
         return bool(self.survey.scanning_blocks)
 

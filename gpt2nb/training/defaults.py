@@ -3,6 +3,7 @@
 import math
 from collections.abc import Sequence
 from dataclasses import replace
+from typing import Any
 
 from ..errors import Error, notice
 from ..model.config import Config
@@ -19,17 +20,32 @@ _CLIP = 1.0
 _LOSS_CHUNK = 512
 _RATES = {"adamw": 1e-4, "adamw-0.5": 1e-4, "deflated": 2e-4, "adafactor": 3e-4}
 """For the modules of `train`. A pretrained language model's rate comes from rate.py."""
+_LORA_RATE = 1e-3
 
 # A run takes one pass over large data, and a few over small.
 _MOST_STEPS = 2000
 _SMALL_DATA_STEPS = 60
 _SMALL_DATA_EPOCHS = 4
 
+_CLASSIFIER_EPOCHS = 4  # a label is a few tokens, so one pass teaches little
+
 # With memorize=True, a run ends as soon as the model gives every reply back.
 _MEMORIZING_EPOCHS = 30
 _MEMORIZING_LEAST_STEPS = 100
 _MEMORIZING_EPOCHS_A_LOOK = 2
 _MEMORIZING_REPLAY = 0.25
+
+# For preferences and rewards, as measured in docs/preferences.md.
+_OF_EACH_OBJECTIVE: dict[str, dict[str, Any]] = {
+    "dpo": {"beta": 0.1, "anchor": 1.0},
+    "grpo": {"beta": 0.04, "samples": 8, "max_new_tokens": 48},
+}
+_CALLS = {"dpo": "objective='dpo'", "grpo": "reward="}
+_ONLY_FOR_NEXT_TOKENS = ("head", "memorize", "replies_only", "shortlist")
+_PROMPTS_A_STEP = 4
+_REWARD_STEPS = 30
+RATE_SHARES = {"": 1.0, "dpo": 0.1, "grpo": 0.2}
+"""Of the rate at which the model would learn next tokens."""
 
 # For a model from `new`, as measured in docs/inside.md.
 _UNTRAINED_LR_TIMES_WIDTH = 0.4
@@ -41,7 +57,7 @@ _UNTRAINED_LEAST_STEPS = 200
 
 def for_this_model(wanted: Settings, config: Config) -> Settings:
     """Check the settings against the model. An untrained one gets its whole window, as it must learn every position."""
-    wanted = _with_quantize(wanted, config)
+    wanted = _with_objective(_with_quantize(wanted, config), config)
     if wanted.memorize:
         wanted = _with_memorize(wanted, config)
     if wanted.context and wanted.context > config.n_positions:
@@ -68,8 +84,12 @@ def for_these_rows(wanted: Settings, config: Config, backend: Backend, rows: int
         )
     if wanted.memorize:
         wanted = for_memorizing(wanted, rows)
+    if wanted.objective == "grpo":
+        wanted = for_rewards(wanted, rows)
     if config.untrained:
         wanted = for_untrained(wanted, config.n_embd, rows)
+    elif config.labels and not wanted.objective:
+        wanted = for_pretrained(for_classifying(wanted, rows))
     else:
         wanted = for_pretrained(wanted)
     precisions = backend.precisions
@@ -78,14 +98,53 @@ def for_these_rows(wanted: Settings, config: Config, backend: Backend, rows: int
     return resolve(wanted, rows, backend.workers, precisions)
 
 
+def _with_objective(wanted: Settings, config: Config) -> Settings:
+    """Fill in the settings of preferences or of a reward, and refuse those that the objective has no use for."""
+    usual = dict(_OF_EACH_OBJECTIVE.get(wanted.objective or "", {}))
+    for name in wanted.changed():
+        users = [_CALLS[objective] for objective, own in _OF_EACH_OBJECTIVE.items() if name in own]
+        if users and name not in usual:
+            raise Error(f"{name} is a setting of {' and of '.join(users)}. Pass that too, or leave {name} out.")
+        if wanted.objective and name in _ONLY_FOR_NEXT_TOKENS:
+            raise Error(
+                f"{name} is for learning next tokens, and does not go with {_CALLS[wanted.objective]}. Leave it out."
+            )
+    if wanted.objective == "grpo" and wanted.replay:
+        raise Error("replay does not go with reward=, where beta keeps the model near its start. Leave it out.")
+    if wanted.objective == "dpo" and not _can_replay(wanted, config):
+        wanted = replace(wanted, replay=0.0)
+    if wanted.objective == "dpo" and wanted.beta == 0:
+        raise Error("With beta=0, DPO's loss is a constant. Pass a beta above 0, such as 0.1.")
+    if "max_new_tokens" in usual:
+        window = wanted.context or config.n_positions
+        usual["max_new_tokens"] = min(max(usual["max_new_tokens"], config.longest_reply), window // 2)
+    return replace(wanted, **{name: value for name, value in usual.items() if getattr(wanted, name) is None})
+
+
+def group_width(settings: Settings, context: int) -> int:
+    """Return the most tokens in a row, where a prompt with one of its replies has at most `context`."""
+    if settings.objective == "dpo":
+        return 2 * context
+    return context + ((settings.samples or 1) - 1) * (settings.max_new_tokens or 0)
+
+
+def for_rewards(given: Settings, examples: int) -> Settings:
+    """Give a run that writes its own examples a few prompts a step, and a length that does not follow from the data."""
+    given = replace(given, batch_size=given.batch_size or min(_PROMPTS_A_STEP, examples))
+    return given if given.has_length else replace(given, steps=_REWARD_STEPS)
+
+
 def _with_memorize(wanted: Settings, config: Config) -> Settings:
     """Turn replay on where the model can replay, and refuse what does not go with learning by heart."""
     if wanted.validation not in (None, 0.0):
         raise Error("memorize=True trains on every example, and validates on the same. Leave `validation` out.")
     if wanted.head != "lm":
         raise Error("memorize=True learns replies, and no ranking of them. Leave `head` out.")
-    can_replay = not config.untrained and not config.segments and wanted.batch_size != 1
-    return replace(wanted, replay=wanted.replay or _MEMORIZING_REPLAY) if can_replay else wanted
+    return replace(wanted, replay=wanted.replay or _MEMORIZING_REPLAY) if _can_replay(wanted, config) else wanted
+
+
+def _can_replay(wanted: Settings, config: Config) -> bool:
+    return not config.untrained and not config.segments and wanted.batch_size != 1
 
 
 def _with_quantize(wanted: Settings, config: Config) -> Settings:
@@ -109,7 +168,7 @@ def resolve(given: Settings, examples: int, workers: int = 1, precisions: Sequen
     resolved = given.resolved(
         steps=steps,
         batch_size=batch_size,
-        lr=given.lr or _RATES[_optimizer(given)],
+        lr=given.lr or (_LORA_RATE if given.lora else _RATES[_optimizer(given)]),
         optimizer=_optimizer(given),
         clip=usual_clip if given.clip is None else given.clip,
         precision=_precision(given, precisions),
@@ -134,6 +193,12 @@ def for_untrained(given: Settings, width: int, examples: int) -> Settings:
 def for_pretrained(given: Settings) -> Settings:
     """Give a model whose own weights learn less momentum, with which it learns more and forgets less."""
     return given if given.optimizer or given.lora else replace(given, optimizer="adamw-0.5")
+
+
+def for_classifying(given: Settings, examples: int) -> Settings:
+    """Give a classifier several epochs."""
+    epoch = steps_an_epoch(examples, _batch_size(given, examples, usual=_BATCH_SIZE), given.replay)
+    return given if given.has_length else replace(given, steps=min(_CLASSIFIER_EPOCHS * epoch, _MOST_STEPS))
 
 
 def for_memorizing(given: Settings, examples: int) -> Settings:

@@ -11,9 +11,12 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from ..batching.batches import Choices, Examples, TextBatch
+from ..batching.batches import Examples, TextBatch
+from ..batching.groups import GroupBatch
 from ..errors import Error
+from ..events import ACCURACY
 from ..model.base import CausalModel, LayerCache, as_scores
+from ..model.log_probs import log_probs_and_guesses, token_log_probs
 from ..model.lora import NewRows, new_rows, write_new_rows
 from ..model.loss import chunked_loss, lookup
 from ..model.quantize import compute_dtype
@@ -60,6 +63,17 @@ class Objective(ABC):
     has_batch_norm = False
     """Whether the module has batch norm, and so cannot be trained on one row alone."""
 
+    def examples_for(self, examples: Examples, rows: Sequence[int], step: int | None) -> Examples:
+        """Return what to compute this worker's `rows` on, in that `step` or, for None, in a validation.
+
+        An objective that learns from the model's own replies has the model write them here.
+        """
+        return examples
+
+    def step_report(self) -> dict[str, Any]:
+        """Return further fields for the event of the latest step, and any `remark`."""
+        return {}
+
     def begin_step(self, examples: Examples, number: int) -> None:  # noqa: B027
         """Prepare whatever the micro-batches of step `number` share."""
 
@@ -84,7 +98,7 @@ class NextToken(Objective):
     def __init__(self, worker: Worker, module: CausalModel, settings: Resolved) -> None:
         self.module = module
         self._worker = worker
-        self._chunk = settings.loss_chunk
+        self.chunk = settings.loss_chunk
         self._seed = settings.seed
         self.blocks = blocks_for_training(worker, module, settings)
         self._uses_shortlist = settings.shortlist and module.config.vocab_size > shortlist.SIZE
@@ -117,23 +131,43 @@ class NextToken(Objective):
 
     def language(self, hidden: Tensor, batch: TextBatch, scale: float) -> Measure:
         """Measure the next-token loss from the hidden states."""
-
-        def scored(values: Tensor) -> Tensor:
-            """Keep the positions that have a target, since the others need no logits."""
-            values = values.flatten(0, 1)
-            return values if batch.labelled is None else values.index_select(0, batch.labelled)
-
-        hidden = scored(hidden)
-        targets = scored(batch.targets)
-        soft = (scored(batch.soft.ids), scored(batch.soft.shares)) if batch.soft else None
+        hidden = scored(hidden, batch)
+        targets = scored(batch.targets, batch)
+        soft = (scored(batch.soft.ids, batch), scored(batch.soft.shares, batch)) if batch.soft else None
         head = self.module.head
         new = new_rows(self.module.embeddings[-1])
         if self._uses_shortlist and torch.is_grad_enabled():
             loss = shortlist.sampled_loss(hidden, targets, self._draw, partial(_rows, new, head.weight))
         else:
             # The summed cross-entropy. It computes the output layer's gradient at once, so that no logits are kept.
-            loss = chunked_loss(hidden, head, targets, self._chunk, scale, in_place=True, new=new, soft=soft)
+            loss = chunked_loss(hidden, head, targets, self.chunk, scale, in_place=True, new=new, soft=soft)
         return Measure(loss, (targets != IGNORED).sum().float())
+
+    def hidden_of_groups(self, batch: GroupBatch) -> Tensor:
+        dtype = compute_dtype(batch.values)
+        mask = None if batch.forks is None else branch_mask(batch.replies, batch.forks, dtype)
+        return self.hidden(batch.text, batch.positions, mask)
+
+    def log_probs(self, batch: GroupBatch, hidden: Tensor | None = None) -> Tensor:
+        """Return the log-probability (B, T) of each token of the groups' replies, and 0 at other positions."""
+        text = batch.text
+        hidden = scored(self.hidden_of_groups(batch) if hidden is None else hidden, text)
+        new = new_rows(self.module.embeddings[-1])
+        found = token_log_probs(hidden, self.module.head, scored(text.targets, text), self.chunk, new)
+        return by_position(found, text)
+
+
+def scored(values: Tensor, batch: TextBatch) -> Tensor:
+    """Flatten values (B, T, ...), and keep the positions that have a target, since the others need no logits."""
+    values = values.flatten(0, 1)
+    return values if batch.labelled is None else values.index_select(0, batch.labelled)
+
+
+def by_position(values: Tensor, batch: TextBatch) -> Tensor:
+    """Undo `scored` for one number a position. Those without a target get 0."""
+    if batch.labelled is not None:
+        values = values.new_zeros(batch.targets.numel()).index_copy(0, batch.labelled, values)
+    return values.view_as(batch.targets)
 
 
 def _rows(new: NewRows | None, weight: Tensor, ids: Tensor) -> Tensor:
@@ -154,7 +188,7 @@ class NextTokenByHeart(NextToken):
         for hidden, targets in zip(self.hidden(batch), batch.targets):
             if batch.labelled is not None:  # shapes may vary, so the prompt needs no logits
                 hidden, targets = hidden[targets != IGNORED], targets[targets != IGNORED]
-            losses.append(chunked_loss(hidden, self.module.head, targets, self._chunk))
+            losses.append(chunked_loss(hidden, self.module.head, targets, self.chunk))
         loss = torch.stack(losses)
         counts = (batch.targets != IGNORED).sum(1)
         # A reply with a probability above one half is likelier than all others together, so greedy decoding gives it.
@@ -164,6 +198,25 @@ class NextTokenByHeart(NextToken):
 
     def report(self, sums: Mapping[str, float]) -> dict[str, object]:
         return {"metrics": {GIVEN_BACK: sums["given back"] / sums["rows"]}}
+
+
+class NextTokenOfALabel(NextToken):
+    """The same loss. While validating, it also counts the rows whose label the model would write."""
+
+    def __call__(self, batch: TextBatch, scale: float) -> Measure:
+        if torch.is_grad_enabled():
+            return super().__call__(batch, scale)
+        targets = scored(batch.targets, batch)
+        hidden = scored(self.hidden(batch), batch)
+        log_probs, guesses = log_probs_and_guesses(hidden, self.module.head, targets, self.chunk)
+        is_wrong = (guesses != targets) & (targets != IGNORED)
+        mistakes = by_position(is_wrong.float(), batch).sum(1)
+        counts = (batch.targets != IGNORED).sum(1)
+        extras = {"right": ((mistakes == 0) & (counts > 0)).sum(), "rows": (counts > 0).sum()}
+        return Measure(-log_probs.sum(), counts.sum().float(), extras)
+
+    def report(self, sums: Mapping[str, float]) -> dict[str, object]:
+        return {"metrics": {ACCURACY: sums["right"] / sums["rows"]}}
 
 
 class NextTokenAndChoice(NextToken):
@@ -177,7 +230,9 @@ class NextTokenAndChoice(NextToken):
         choices = batch.choices
         head = self.module.ranking_head
         assert choices is not None and head is not None
-        hidden = self.hidden(batch, choices.positions, _branch_mask(choices, compute_dtype(head.weight)))
+        hidden = self.hidden(
+            batch, choices.positions, branch_mask(choices.branches, choices.forks, compute_dtype(head.weight))
+        )
         language = self.language(hidden, batch, scale)
         # The bias cancels among candidates. Left in, Adam would turn its gradient's rounding noise into steps.
         scores = F.linear(hidden, head.weight)[..., 0].float()
@@ -197,15 +252,17 @@ def next_token_objective(worker: Worker, module: CausalModel, settings: Resolved
     module.set_dropout(settings.dropout)
     if settings.memorize:
         return NextTokenByHeart(worker, module, settings)
-    kind = NextToken if module.ranking_head is None else NextTokenAndChoice
-    return kind(worker, module, settings)
+    if module.ranking_head is not None:
+        return NextTokenAndChoice(worker, module, settings)
+    writes_only_labels = module.config.labels and not module.config.thinking
+    return (NextTokenOfALabel if writes_only_labels else NextToken)(worker, module, settings)
 
 
-def _branch_mask(choices: Choices, dtype: torch.dtype) -> Tensor:
-    """Return a mask, (B, 1, T, T), by which a token sees its own candidate and the dialogue before that."""
-    place = torch.arange(choices.branches.shape[1], device=choices.branches.device)
-    own = (choices.branches[:, :, None] == choices.branches[:, None, :]) & (place <= place[:, None])
-    seen = own | (place < choices.forks[:, :, None])
+def branch_mask(branches: Tensor, forks: Tensor, dtype: torch.dtype) -> Tensor:
+    """Return a mask, (B, 1, T, T), by which a token sees its own branch and the tokens before its fork."""
+    place = torch.arange(branches.shape[1], device=branches.device)
+    own = (branches[:, :, None] == branches[:, None, :]) & (place <= place[:, None])
+    seen = own | (place < forks[:, :, None])
     # As numbers, one mask serves all blocks. From booleans, attention would make and keep one in each.
     return as_scores(seen, dtype)[:, None]
 

@@ -159,12 +159,14 @@ def _take_verdict(row: Row, kind: str) -> bool:
 def _dialogues(kind: str, row: Row, reader: Reader) -> Iterator[Dialogue]:
     """Make a record's dialogues, with the fields that any record may have: a persona, tools and reasoning."""
     conversations = list(_READERS[kind](row, reader))
+    rejected = pairs.take_rejected(row, reader) if kind == "preferences" else []
     for key in filter(REJECTED.fullmatch, row):
-        reader.notes.add("does not learn {}", "rejected answer", has_content(row.take(key)))
+        reader.notes.add("does not learn {}", "rejected answer", has_content(row.take(key)) and not rejected)
     setting = take_setting(row, reader)
     thought = messages.take_reasoning(row, reader)
     for conversation in conversations:
         for dialogue in make_dialogue(conversation, reader):
+            dialogue = pairs.with_rejected(dialogue, rejected)
             yield setting.apply(_with_reasoning(dialogue, thought) if thought else dialogue)
     if row.rest:
         leave_out([row.rest], reader.notes, pairs.pair_remedy(row) if kind == "pairs" else "")
@@ -182,10 +184,17 @@ def take_setting(row: Row, reader: Reader) -> Setting:
 
 def _take_tools(row: Row) -> tuple[dict[str, Any], ...]:
     key = row.key(_TOOLS)
-    schemas = key and messages.as_json(unpacked(row[key]))
-    if not isinstance(schemas, list) or not all(isinstance(schema, dict) for schema in schemas):
+    tools = as_tools(messages.as_json(unpacked(row[key]))) if key else None
+    if tools is None:
         return ()
     row.take(key)
+    return tools
+
+
+def as_tools(schemas: object) -> tuple[dict[str, Any], ...] | None:
+    """Return a list of tools' schemas in the form that templates take, or None if it is no such list."""
+    if not isinstance(schemas, list | tuple) or not all(isinstance(schema, dict) for schema in schemas):
+        return None
     declared = [Row(schema).get("functiondeclarations") or [schema] for schema in schemas]  # Gemini groups them
     schemas = list(chain.from_iterable(declared))
     return tuple(each if "function" in each else {"type": "function", "function": each} for each in schemas)

@@ -18,7 +18,7 @@ from ...training.defaults import SHORTEST_CONTEXT, least_batch_size
 from ...training.job import Job, MemoryUse
 from ...training.module_job import module_job
 from ...training.objectives import Loss
-from .forecast import Forecaster
+from .forecast import Forecaster, passing
 from .machines import named_machine
 from .naive import parse_naive
 from .plans import COARSE, Plan
@@ -70,6 +70,8 @@ def job_for(
             f"A dataset and a loss go with a torch.nn.Module, not a {kind}. "
             "For GPT-2, leave them out and pass batch_size= and context=."
         )
+    if options.pop("reward", None):
+        options["objective"] = "grpo"
     given = Settings.of(options)
     name, config = describe(model)
     backend = choose_backend(given.device, given.workers, named_machine(machine))
@@ -122,7 +124,7 @@ def _by_forecast(job: Job, stored_plan: Mapping[str, Any]) -> Iterator[Job]:
     leanest = forecaster.peak(with_settings(job, **candidates(job)[-1]))
     while True:
         spare = limit - plan.parts["weights"] - plan.parts["runtime"]
-        memory = MemoryUse(limit, plan.peak, plan.job.memory.keep_freed, plan.unmeasured, spare)
+        memory = MemoryUse(limit, plan.peak, plan.job.memory.keep_freed, plan.unmeasured, spare, passing(plan.parts))
         yield replace(job, settings=plan.job.settings, memory=memory)
         if plan.peak <= leanest:
             return

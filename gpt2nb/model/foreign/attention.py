@@ -49,7 +49,7 @@ def attend(
             k, v = context.cache.extend(k, v)
         mask = context.mask
         if sliding_window and k.shape[2] > sliding_window:
-            mask = _within_window(mask, sliding_window, q, k)
+            mask = _within_window(_as_booleans(mask), sliding_window, q, k)
     q = q.to(v.dtype)
     shared = q.shape[1] // k.shape[1]  # query heads for each key head
     is_fused = softcap is None and s_aux is None
@@ -62,12 +62,18 @@ def attend(
     if is_fused and not see_weights:
         return causal_attention(q, k, v, mask, dropout, scale).transpose(1, 2), None
 
+    mask = _as_booleans(mask)
     if mask is None:
         mask = _within_window(None, k.shape[2], q, k)
     weights_of = partial(_weights, scale=scale, cap=softcap, sinks=s_aux)
     if see_weights:
         see_weights(weights_of(q, k, mask))
     return _written_out(weights_of, q, k, v, mask, dropout).transpose(1, 2), None
+
+
+def _as_booleans(mask: Tensor | None) -> Tensor | None:
+    """Return a mask in which True means seen. One of numbers, which is added to the scores, has 0 there."""
+    return mask == 0 if mask is not None and mask.is_floating_point() else mask
 
 
 def _one_query(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, dropout: float, scale: float) -> Tensor:
