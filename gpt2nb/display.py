@@ -2,7 +2,9 @@
 
 import os
 import sys
-from collections.abc import Iterable, Sequence
+import threading
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from html import escape
 from typing import NamedTuple, TextIO
@@ -12,6 +14,8 @@ MiB = 2**20
 GiB = 2**30
 
 _MOST_DIGITS = 6
+QUIET_SECONDS = 1.5
+"""The longest wait that goes without a sign of progress."""
 
 # Styles of a table's cells
 PROSE = "white-space:pre-wrap;overflow-wrap:anywhere"
@@ -90,6 +94,34 @@ def html_table(rows: Iterable[Iterable[Cell]], style: str = "", label: str = "")
         body += f'<tr style="background:none">{"".join(cells)}</tr>'
     style = f"margin:0;border:0;border-collapse:collapse;font-size:inherit;color:inherit;table-layout:auto;{style}"
     return f'<div style="overflow-x:auto"><table aria-label="{label}" style="{style}">{body}</table></div>'
+
+
+def in_notebook() -> bool:
+    ipython = sys.modules.get("IPython")
+    return bool(ipython and getattr(ipython.get_ipython(), "kernel", None))
+
+
+@contextmanager
+def waiting(label: str, shown: bool = True) -> Iterator[None]:
+    """Show `label` with a running clock, if this block takes a while."""
+    from tqdm import tqdm
+
+    layout = "{desc}: {elapsed}"
+    stream = stream_for_bars()
+    done = threading.Event()
+    with tqdm(desc=label, bar_format=layout, delay=QUIET_SECONDS, leave=False, file=stream) as clock:
+
+        def tick() -> None:
+            while shown and not done.wait(1):
+                clock.update(0)
+
+        ticker = threading.Thread(target=tick, daemon=True)
+        ticker.start()
+        try:
+            yield
+        finally:
+            done.set()
+            ticker.join()
 
 
 def stream_for_bars() -> TextIO:

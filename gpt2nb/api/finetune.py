@@ -2,6 +2,7 @@
 
 import os
 import sys
+import time
 from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
@@ -12,6 +13,7 @@ from ..batching.turn_format import ChatHistory
 from ..data.corpus import Corpus
 from ..data.dialogues import Dialogues
 from ..data.loading import Data, fingerprint, load_data, load_prompts
+from ..display import waiting
 from ..errors import STOPPED_BEFORE_TRAINING, Error, OutOfMemory, notice, stoppable
 from ..files import Name
 from ..generation.asker import Asker
@@ -23,10 +25,13 @@ from ..runs.description import FULL_RATE, SAME_ADAPTER, Description, RunInput
 from ..runs.fingerprints import digest
 from ..runs.folder import RunFolder
 from ..runs.held_out import Stage
-from ..runtime.backends import needs_worker
+from ..runtime.backends import Backend, needs_worker
 from ..runtime.hardware.choice import choose_backend
+from ..runtime.launch import starting_early
+from ..runtime.spares import load_ahead
 from ..settings import DIALOGUE, Resolved, Settings, as_arguments
 from ..training.defaults import RATE_SHARES, for_these_rows, for_this_model, steps_an_epoch
+from ..training.loop import run_job
 from ..training.objectives import GIVEN_BACK
 from ..training.preferences import PreferenceJob
 from ..training.rate import RateRule, full_rate, rate_limits
@@ -64,14 +69,38 @@ def finetune(
     `objective="dpo"` learns from chosen and rejected replies. With `reward(answer, expected)`, `data` is prompts, and
     the model learns from its own replies. Such a call trains anew each time, unless it has `out` and `resume=True`.
     """
+    began = time.monotonic()
     given = _with_reward(Settings.of(settings), reward)
     backend = choose_backend(given.device, given.workers)
     _refuse_swapped_arguments(model)
+    with starting_early(backend, TextJob.__module__, run_job.__module__):
+        with waiting("Preparing", progress and backend.leads):
+            trainer = _trainer(model, data, out, given, backend, reward, resume, on_event, progress)
+        trainer.began = began
+        run = trainer.run()
+    sizes = trainer.job.architecture
+    if sizes and sizes.config.labels and backend.leads and run.history[-1].get("text") != "interrupted":
+        _calibrate(run, given.device)
+    return run
 
+
+def _trainer(
+    model: Name | LanguageModel | Run,
+    data: object,
+    out: Name | None,
+    given: Settings,
+    backend: Backend,
+    reward: Scorer | None,
+    resume: bool,
+    on_event: OnEvent | None,
+    progress: bool,
+) -> Trainer:
+    """Make the job that a call of `finetune` means, and its trainer."""
     # Find the run that the call means. No weights are read for that.
     data, validation = _read(data, given)
     data_sources = {"data": _source_of(data, given), "validation": _source_of(validation, given)}
     source = find_model(model, data_sources, out, given)
+    load_ahead(source.config.modules)
     if reward is None:
         folder, stored = find_run(out, partial(RunFolder.default, source.identity(data_sources), given), backend)
     else:
@@ -106,6 +135,7 @@ def finetune(
         config=prepared.config,
         tokenizer=prepared.tokenizer,
         start=source.weights,
+        published=source.published,
         frozen=source.frozen,
         chats=isinstance(data, Dialogues),
         start_adapter=source.start_adapter,
@@ -126,10 +156,7 @@ def finetune(
     if stored and reward:
         notice(f"The run in {folder.path.name} continues with your reward as it is now.")
     may_resume = resume or reward is None
-    run = Trainer(job, folder, description, on_event, progress, inputs, first_row, sample_replay, may_resume).run()
-    if job.config.labels and backend.leads and run.history[-1].get("text") != "interrupted":
-        _calibrate(run, given.device)
-    return run
+    return Trainer(job, folder, description, on_event, progress, inputs, first_row, sample_replay, may_resume)
 
 
 @stoppable("Stopped after training, which is saved. Run the cell again to calibrate the labels' probabilities.")

@@ -15,7 +15,7 @@ from ..model.base import CausalModel
 from ..model.config import PUBLISHED, Config
 from ..model.folder import ADAPTER_CONFIG, read_config
 from ..model.grow import missing_tokens
-from ..model.hub import HubModel, canonical, describe, fetch, folder_of, local_folder
+from ..model.hub import HubModel, canonical, describe, fetch, folder_of, local_folder, published_as
 from ..runs import fingerprints, older_formats
 from ..runs.checkpoints import Checkpoint
 from ..runs.description import SAME_ADAPTER, Description, Identity, RunInput
@@ -114,6 +114,16 @@ class ModelSource:
             base=adapter.hub,
             start_adapter=adapter.trained,
         )
+
+    @property
+    def published(self) -> HubModel | None:
+        """The commit on the Hub that its weights are read from, if they are."""
+        if isinstance(self.weights, HubModel):
+            return self.weights
+        if not isinstance(self.weights, Path):
+            return None
+        is_in_the_cache = self.base and self.weights.name == self.base.revision
+        return self.base if is_in_the_cache else published_as(self.weights)
 
     def fetched(self) -> Path | CausalModel:
         """Return the model in memory, or its folder, downloaded if need be."""

@@ -1,6 +1,7 @@
 """A `Run`: what `finetune` and `train` give, and `open_run` finds again."""
 
 import math
+from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import replace
 from functools import cached_property
@@ -89,6 +90,11 @@ class Run(Shown):
     def history(self) -> list[dict[str, Any]]:
         """Every event as a dict, as in `history.jsonl`."""
         return [event.record() for event in self._events]
+
+    def send_events(self, on_event: Callable[[Event], object]) -> None:
+        """Call `on_event` with each event of the run so far, as `finetune` and `train` do while it trains."""
+        for event in self._events:
+            on_event(event)
 
     @property
     def losses(self) -> list[float]:

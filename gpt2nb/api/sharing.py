@@ -15,7 +15,7 @@ from ..batching.templated import TemplateFormat, template_for
 from ..display import shortened
 from ..errors import Error, notice
 from ..events import History
-from ..files import Content, Name, file_content, json_content
+from ..files import Content, Name, json_content
 from ..generation.asker import Asker
 from ..model.adapters import Published, adapter_files, is_same_base
 from ..model.base import CausalModel
@@ -177,11 +177,9 @@ def write_adapter(
 def _copy_of(base: Path, tokenizer: Tokenizer) -> dict[str, Content]:
     """Return the files of a run's frozen model, in a form that transformers opens."""
     config = read_config(base)
-    files = {name: file_content(base / name) for name in (WEIGHT_FILES[0], CONFIG)} | tokenizer.files()
-    if config.is_low_precision or config.kind != "gpt2":
-        weights, dtype = frozen_base_file(base)
-        files |= {WEIGHT_FILES[0]: weights, CONFIG: json_content(config.to_json(tokenizer) | {"dtype": dtype})}
-    return files
+    weights, dtype = frozen_base_file(base)
+    stored = config.to_json(tokenizer) | {"dtype": dtype}
+    return {WEIGHT_FILES[0]: weights, CONFIG: json_content(stored), **tokenizer.files()}
 
 
 def _on_the_hub(model: HubModel, base: Path | None) -> Path | None:

@@ -6,13 +6,15 @@ from typing import Any
 import torch
 from torch import nn
 
+from ..display import waiting
 from ..errors import STOPPED_BEFORE_TRAINING, Error, notice, stoppable
 from ..files import Name
 from ..model.state import stored_state
 from ..runs.description import Description
-from ..runtime.launch import on_rank_zero
+from ..runtime.launch import on_rank_zero, starting_early
 from ..runtime.placement import copy_on_cpu
 from ..training.defaults import resolve
+from ..training.loop import run_job
 from ..training.module_job import Collate, ModuleJob, Schedule, made_optimizer, module_job
 from ..training.objectives import Loss, Metrics
 from ..training.optimizers import TorchOptimizerOf
@@ -65,15 +67,17 @@ def train(
     )
     if metrics and not job.validation:
         raise Error("metrics are taken on the validation data, and there is none. Pass validation=.")
-    identity = job.identity()
-    folder, stored = find_run_of_a_function(out, resume, identity, job.given, job.backend)
-    job = _with_defaults(job, stored)
-    description = Description.of(identity, job.given, job.settings).continuing(stored, folder.path)
-    if stored:
-        notice(f"The run in {folder.path.name} continues with your code and data as they are now.")
-    if job.backend.joined:
-        job = replace(job, module=_as_on_rank_zero(job))
-    return Trainer(job, folder, description, on_event, progress, may_resume=resume).run()
+    with starting_early(job.backend, ModuleJob.__module__, run_job.__module__):
+        with waiting("Preparing", progress and job.backend.leads):
+            identity = job.identity()
+        folder, stored = find_run_of_a_function(out, resume, identity, job.given, job.backend)
+        job = _with_defaults(job, stored)
+        description = Description.of(identity, job.given, job.settings).continuing(stored, folder.path)
+        if stored:
+            notice(f"The run in {folder.path.name} continues with your code and data as they are now.")
+        if job.backend.joined:
+            job = replace(job, module=_as_on_rank_zero(job))
+        return Trainer(job, folder, description, on_event, progress, may_resume=resume).run()
 
 
 def _as_on_rank_zero(job: ModuleJob) -> nn.Module:

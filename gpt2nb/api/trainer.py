@@ -1,5 +1,6 @@
 """The caller's side of `finetune` and `train`: open the run's folder, plan, start the workers, and return the run."""
 
+import time
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack
 from dataclasses import replace
@@ -7,12 +8,12 @@ from functools import partial
 from typing import TypeVar
 
 from ..batching.replay import OwnRows
-from ..display import Shown
+from ..display import Shown, waiting
 from ..errors import CannotSplit, Error, Interrupted, OutOfMemory, notice
-from ..events import History
+from ..events import Event, History
 from ..files import Name
-from ..memory.forecast.planner import planned_jobs, step_seconds
-from ..memory.forecast.timing import Expectation
+from ..memory.forecast.planner import planned_jobs
+from ..memory.forecast.whole_call import expected
 from ..runs import disks, lock
 from ..runs.checkpoints import Checkpoint
 from ..runs.description import Description, Identity
@@ -31,6 +32,7 @@ from ..training.job import Job, MemoryUse
 from ..training.loop import StartingPoint, run_job
 from ..widgets.progress import show, show_finished, watching
 from ..widgets.view import Subject
+from . import openings
 from .loading import load
 from .recorder import EventRecorder, OnEvent
 from .run import Inputs, Run
@@ -88,6 +90,7 @@ class Trainer:
         self.preview = preview
         self.sample_replay = sample_replay
         self.may_resume = may_resume
+        self.began = time.monotonic()
         self.was_rescued = False  # whether the last checkpoint had to go to another folder
 
     def run(self) -> Run:
@@ -112,7 +115,8 @@ class Trainer:
     def train(self, checkpoint: Checkpoint | None) -> None:
         """Run the workers. If memory runs out or their folder is lost, run them again from the last checkpoint."""
         plans = planned_jobs(self.job, self.description.plan)  # the fastest that should fit, then ever leaner ones
-        job = self.take_first_plan(plans)
+        with waiting("Planning", self.shown):
+            job = self.take_first_plan(plans)
         retention = self.on_rank_zero(
             lambda: disks.choose_retention(self.folder.path, job.checkpoint_sizes(), bool(job.validation))
         )
@@ -165,9 +169,8 @@ class Trainer:
         job = job.for_workers(needs_start=checkpoint is None)
         self.begin_in_folder(job, checkpoint)
         saver = Saver(self.folder, self.description, retention)
-        start = StartingPoint(
-            self.state_at(checkpoint), checkpoint, recorder.events, self.best_to_score_again(checkpoint)
-        )
+        best = self.best_to_score_again(checkpoint)
+        start = StartingPoint(self.state_at(checkpoint), checkpoint, recorder.events, best, self.known_opening(job))
 
         recorder.started.clear()
         with (
@@ -189,6 +192,10 @@ class Trainer:
             self.on_rank_zero(lambda: self.folder.write_history(recorder.events))
         # Under torchrun, this gives the events to the other ranks.
         recorder.events = self.on_rank_zero(lambda: recorder.events)
+        openings.remember(job, self.description, recorder.events)
+
+    def known_opening(self, job: Job) -> list[Event]:
+        return openings.recall(job, self.description)
 
     # The run's folder
 
@@ -280,9 +287,10 @@ class Trainer:
         state = self.state_at(checkpoint)
         # A run of so many minutes needs no estimate, and nobody knows how long the user's own code takes.
         if self.shown and state.steps and not job.runs_users_code:
-            seconds = step_seconds(job)
-            if seconds:
-                show(Expectation(state.steps - state.step, seconds))
+            with waiting("Measuring this machine"):
+                expectation = expected(job, state, self.began, has_opening=bool(self.known_opening(job)))
+            if expectation:
+                show(expectation)
         advice = self.backend.batch_advice(job.settings.batch_size)
         if advice and job.given.batch_size is None:
             notice(advice)

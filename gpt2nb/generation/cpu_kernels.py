@@ -16,6 +16,7 @@ from torch import Tensor, nn
 from ..model.base import CausalModel
 from ..model.gpt2 import MLP, Attention, Projection
 from ..runtime import weight_cache
+from .few_bits import in_few_bits
 
 Product = Callable[[Tensor], Tensor]
 Packer = Callable[[Tensor, Tensor | None], Product]
@@ -38,8 +39,14 @@ def decoding(module: CausalModel, rows: int, tokens: int, spare: int, precision:
     the weights, which is kept for the next call.
     """
     embedding = module.output_weight
-    plain_cpu = embedding.is_cpu and embedding.dtype == torch.float32 and not module.config.is_low_precision
-    if not plain_cpu or embedding.shape[1] ** 2 < _SMALL_MATRIX or torch.is_autocast_enabled("cpu"):
+    if not embedding.is_cpu or embedding.shape[1] ** 2 < _SMALL_MATRIX or torch.is_autocast_enabled("cpu"):
+        yield module
+        return
+    if module.config.is_low_precision:
+        with in_few_bits(module, tokens, spare) as twin:
+            yield twin
+        return
+    if embedding.dtype != torch.float32:
         yield module
         return
     pack = _choose_packer(module, rows, tokens, spare, precision)

@@ -5,9 +5,10 @@ from collections.abc import Callable, Collection
 from dataclasses import replace
 from typing import Any
 
+from ..display import waiting
 from ..errors import Error, stoppable
 from ..runtime.hardware.host import returning_freed_memory
-from ..runtime.launch import run_on
+from ..runtime.launch import run_on, starting_early
 from ..runtime.tpu_free import TpuFree
 from ..runtime.worker import Worker, own_random_state
 from ..training.job import Job
@@ -40,9 +41,10 @@ def profile(
     if "machine" in settings:
         raise Error("profile measures this machine. For another one, forecast with gpt2nb.plan(model, machine=...).")
     job = job_for(model, dataset, loss, None, naive, settings)
-    if not job.is_traced:  # as in `train`, so a module need not be traceable
-        return _profile_module(job)
-    return measure(Plan.of(job))
+    with starting_early(job.backend, __name__), waiting("Profiling"):
+        if not job.is_traced:  # as in `train`, so a module need not be traceable
+            return _profile_module(job)
+        return measure(Plan.of(job))
 
 
 def measure(plan: Plan) -> Profile:

@@ -13,7 +13,7 @@ from torch import Tensor
 from ..errors import Error
 from ..files import MALFORMED, Content, json_content
 from ..settings import QUANTIZATIONS
-from ..tensorfile import tensor_content
+from ..tensorfile import TensorFile, tensor_content
 from .base import CausalModel
 from .config import Config, own_fields, read_json
 from .folder import ADAPTER_CONFIG, ADAPTER_WEIGHTS, BASE, CONFIG, EXTRAS, WEIGHT_FILES, first_file, read_config
@@ -24,7 +24,7 @@ from .hub import HubModel
 from .lora import add_correction
 from .meta import plain_meta_model
 from .quantize import PLAIN_NF4, Matrix
-from .weight_files import HEAD, Stored, are_equal, our_name, read_weights, stored_tensors, stored_weights
+from .weight_files import HEAD, Stored, are_equal, our_name, own_tensors, read_weights, stored_weights
 
 # peft's names for its tensors
 _PREFIX = "base_model.model."
@@ -58,7 +58,8 @@ class Published(NamedTuple):
         """Compare the published model in one folder with a run's frozen model in another."""
         stored = read_json(theirs / CONFIG)
         rounding = "" if stored.get("quantization_config") else read_config(ours).quantize
-        if rounding == "nf4" and not any(name.endswith(".columns") for name in stored_tensors(ours)):
+        parts = {name.rpartition(".")[2] for name in own_tensors(ours)}
+        if rounding == "nf4" and "levels" in parts and "columns" not in parts:
             rounding = PLAIN_NF4
         return cls(text_body(stored), rounding)
 
@@ -129,6 +130,8 @@ def is_same_base(ours: Path, theirs: Path) -> bool:
             continue
         if name not in other:
             return False
+        if isinstance(stored.file, TensorFile) and stored.file.path == getattr(other[name].file, "path", None):
+            continue
         mine = stored.copied()
         published = other[name].copied()
         if mine.is_floating_point() or not published.is_floating_point():

@@ -107,6 +107,11 @@ class Config:
         return True
 
     @property
+    def modules(self) -> list[str]:
+        """The modules of other libraries that its model needs."""
+        return []
+
+    @property
     def block_kinds(self) -> tuple[int, ...]:
         """For each block, the number of the first one that is built like it."""
         return (0,) * self.n_layer

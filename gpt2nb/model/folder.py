@@ -31,6 +31,8 @@ WEIGHT_FILES = (
 ADAPTER_WEIGHTS = ("adapter_model.safetensors", "adapter_model.bin")
 BASE = "base"
 """The subfolder in which an adapter keeps a copy of its base model, if the Hub does not have that model."""
+PUBLISHED_AS = "published.json"
+"""The file by which a run's frozen model names the commit on the Hub that has its weights."""
 EXTRAS = "gpt2nb.json"
 """The file that holds an adapter's turn format. peft would warn of unknown keys in its own config."""
 _OTHER_WEIGHTS = ("model-*-of-*.safetensors", "pytorch_model-*-of-*.bin", *WEIGHT_FILES[1:], *ADAPTER_WEIGHTS[1:])

@@ -76,6 +76,10 @@ class AdaptedConfig(Config):
         return survey(self.definition)
 
     @property
+    def modules(self) -> list[str]:
+        return [type(self.survey.model).__module__]
+
+    @property
     def block_kinds(self) -> tuple[int, ...]:
         return self.survey.block_kinds[: self.n_layer]
 

@@ -12,7 +12,18 @@ from ..errors import Error, did_you_mean, stoppable
 from ..files import Name
 from ..tokenizer.files import DEFINITION, SETTINGS, VOCABULARIES
 from .config import PUBLISHED, Config, read_json
-from .folder import ADAPTER_CONFIG, ADAPTER_WEIGHTS, BASE, CARD, CONFIG, EXTRAS, WEIGHT_FILES, read_config, shard_names
+from .folder import (
+    ADAPTER_CONFIG,
+    ADAPTER_WEIGHTS,
+    BASE,
+    CARD,
+    CONFIG,
+    EXTRAS,
+    PUBLISHED_AS,
+    WEIGHT_FILES,
+    read_config,
+    shard_names,
+)
 from .foreign.prequantized import is_unreadable
 from .replacing import undo_broken_saves
 
@@ -93,6 +104,11 @@ def fetch(name: Name | HubModel, weights: bool = True) -> Path:
     if has_model and weights:  # last, so that a download that broke off never passes for a whole model
         _fetch_weights(model, folder, WEIGHT_FILES)
     return folder
+
+
+def published_as(folder: Path) -> HubModel | None:
+    """Return the model on the Hub whose weights a run's frozen model in `folder` names, if it has no copy."""
+    return HubModel(**read_json(folder / PUBLISHED_AS)) if (folder / PUBLISHED_AS).exists() else None
 
 
 def local_folder(name: Name) -> Path | None:

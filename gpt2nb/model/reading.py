@@ -28,7 +28,7 @@ from .meta import plain_meta_model, shapes_of
 from .parity import blocks_to_prove, prove
 from .quantize import PLAIN_NF4
 from .replacing import unchanged
-from .weight_files import HEAD, Stored, are_equal, by_our_names, stored_tensors, stored_weights
+from .weight_files import HEAD, Stored, are_equal, own_tensors, stored_weights
 
 _WIDE_SHARE = 0.5  # of the memory that the process may use, up to which a model is used in fp32
 _SECONDS_BEFORE_A_BAR = 10
@@ -79,15 +79,12 @@ def load_module(
 def _load_module(
     folder: Path, wide: bool, rounding: str, place: Placement | None, mapped: bool, rounding_on: torch.device | None
 ) -> CausalModel:
-    config = read_config(folder)
+    config = _config_with_head(folder)
     quantize = "nf4" if rounding == PLAIN_NF4 else rounding
     if quantize and config.quantize not in ("", quantize):
         raise Error(f"{folder} is already quantised to {config.quantize}. Leave `quantize` out.")
-    files = stored_tensors(folder)
-    if "multiple_choice_head.summary.weight" in files:
-        config = replace(config, head="double")
     module = plain_meta_model(config)
-    stored = by_our_names(files, module)
+    stored = stored_weights(folder, module)
     _require_as_many_blocks(folder, stored, module)
     _require_complete(folder, stored, module)
     module.config = config.wide() if wide else replace(config, quantize=quantize or config.quantize)
@@ -103,11 +100,12 @@ def _load_module(
             others[name] = reader.tensor(name, blank, is_large=any(blank is each for each in embeddings))
     module.load_state_dict(others, assign=True, strict=False)
 
+    rounding = (rounding or config.quantize) if config.left_exact is None else ""
     blocks = module.blocks
     proven = {each for number in blocks_to_prove(config) for each in blocks[number].modules()}
     bar = _Bar(layers.items(), "Loading", delay=_SECONDS_BEFORE_A_BAR, leave=False, file=stream_for_bars())
     for name, blank in bar:
-        frozen = reader.layer(name, blank, "" if config.quantize else rounding, rounding_on)
+        frozen = reader.layer(name, blank, rounding, rounding_on)
         layer = frozen if module.config.is_low_precision else frozen.plain()
         module.set_submodule(name, place(layer) if place and blank not in proven else layer)
     if module.config.is_low_precision:
@@ -117,21 +115,27 @@ def _load_module(
     return module.eval()
 
 
+def _config_with_head(folder: Path) -> Config:
+    config = read_config(folder)
+    return replace(config, head="double") if "multiple_choice_head.summary.weight" in own_tensors(folder) else config
+
+
 def frozen_base_file(folder: Path) -> tuple[Content, str]:
     """Return the frozen model in a run's `folder` as a file that transformers opens, and the type of its weights.
 
     They are read, widened and written a tensor at a time, in the model's 16 bits unless an adapter is merged into it.
     """
-    config = read_config(folder)
+    config = _config_with_head(folder)
     meta = plain_meta_model(config)
     stored = stored_weights(folder, meta)
     reader = _Reader(folder, stored, config.dtype, mapped=False)
     layers = matrices(meta)
+    rounding = config.quantize if config.left_exact is None else ""
 
     def pieces(key: str) -> Iterable[Tensor]:
         owner = key.removesuffix(".weight")
         if owner in layers:
-            return [reader.layer(owner, layers[owner], "").plain_weight()]
+            return [reader.layer(owner, layers[owner], rounding).plain_weight()]
         file, key = stored[key]
         return file.pieces(key) if isinstance(file, TensorFile) else [file[key]]
 

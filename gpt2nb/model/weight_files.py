@@ -19,6 +19,7 @@ from .foreign.renaming import Converted, in_the_model, is_ignored
 from .foreign.text_part import IN_A_NAME
 from .frozen import PARTS, Frozen, adaptable
 from .hf import Adapted
+from .hub import fetch, published_as
 from .meta import plain_meta_model
 from .quantize import Matrix
 
@@ -79,7 +80,23 @@ def are_equal(first: Tensor, second: Tensor) -> bool:
 
 def stored_weights(folder: Path, module: CausalModel) -> dict[str, Stored]:
     """Find the weights in `folder`, by the names that `module` has for them, without reading them."""
-    return by_our_names(stored_tensors(folder), module)
+    published = published_as(folder)
+    if published is None:
+        return _by_our_names(stored_tensors(folder), module)
+    try:
+        theirs = stored_weights(fetch(published), module)
+    except Error as error:
+        raise Error(f"The run in {folder.parent} takes its frozen weights from {published.name!r}. {error}") from error
+    own = own_tensors(folder)
+    if module.embedding_name in own and len(module.embeddings) == 1:  # so that a tied copy is not the older one
+        theirs.pop(HEAD, None)
+    return theirs | own
+
+
+def own_tensors(folder: Path) -> dict[str, Stored]:
+    """Find the tensors in `folder` itself. One that names a model on the Hub may have none."""
+    has_none = published_as(folder) and not first_file(folder, WEIGHT_FILES)
+    return {} if has_none else stored_tensors(folder)
 
 
 def sampled_matrices(model: Path | CausalModel) -> Iterator[Tensor]:
@@ -120,7 +137,7 @@ def stored_tensors(folder: Path) -> dict[str, Stored]:
     return {our_name(key): each for key, each in stored.items()}
 
 
-def by_our_names(stored: Mapping[str, Stored], module: CausalModel) -> dict[str, Stored]:
+def _by_our_names(stored: Mapping[str, Stored], module: CausalModel) -> dict[str, Stored]:
     """Find the tensors of a file by the names that `module` has for them."""
     if isinstance(module, Adapted):
         return _as_transformers_reads(stored, module)

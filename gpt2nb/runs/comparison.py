@@ -69,6 +69,14 @@ class ComparedRun:
             found["vocabulary"] = self.config.vocab_size
         return found | {"steps": len(self.history.steps), **self.description.settings, **self.description.plan}
 
+    def record(self) -> dict[str, object]:
+        """Return its results and settings as plain values, for a table of the user's own."""
+        best = self.history.best
+        results: dict[str, object] = {"run": self.name, "state": self.state, "seconds": self.history.seconds}
+        results |= {"best_loss": best and best.loss, "best_step": best and best.step}
+        results["peak_memory"] = max(self.history.memory, default=None)
+        return results | {key: each.name if isinstance(each, RunInput) else each for key, each in self.settings.items()}
+
 
 def entries(given: Any) -> list[ComparedRun]:
     """Return an entry for each run in `given`: a run, a run's folder, a folder of runs, or a list of any of those."""

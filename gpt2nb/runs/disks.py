@@ -25,6 +25,12 @@ class Sizes:
     weights: int
     trained: int
     optimizer: int
+    is_named: bool = False
+    """Whether those others are only named, since the Hub has them."""
+
+    @property
+    def base(self) -> int:
+        return 0 if self.is_named else self.weights - self.trained
 
 
 @dataclass(frozen=True)
@@ -41,8 +47,7 @@ class Retention:
         checkpoint = sizes.trained + (sizes.optimizer if self.optimizer else 0)
         best = sizes.trained if validates else 0
         uploaded = checkpoint + best if self.upload_seconds else 0
-        base = sizes.weights - sizes.trained
-        return base + (self.recent + 1) * checkpoint + best + uploaded
+        return sizes.base + (self.recent + 1) * checkpoint + best + uploaded
 
 
 _CHOICES = {

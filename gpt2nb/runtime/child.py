@@ -1,12 +1,14 @@
 """The inside of a worker process: load the function and its arguments, call it, and report to the caller."""
 
 import atexit
+import importlib
 import os
 import pickle
 import signal
+import sys
 import threading
 import warnings
-from contextlib import nullcontext
+from contextlib import nullcontext, suppress
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -18,6 +20,9 @@ from .backends import Backend
 from .failures import Failure
 from .mailbox import FOLDER_LOST, Outbox
 from .worker import Link, Worker
+
+SECONDS_TO_WAIT = 900
+"""How long a process that was started ahead of its work waits for that."""
 
 
 @dataclass(frozen=True)
@@ -41,15 +46,30 @@ class LaunchConfig:
 
 def main(folder: str, index: str) -> None:
     """Run the workers of process number `index`. This is that process's main function."""
+    # Tiny probabilities make denormal gradients, which x86 multiplies slowly. Threads inherit this, so it comes first.
+    torch.set_flush_denormal(True)
+    _wait_for_work()
     config: LaunchConfig = pickle.loads(Path(folder, "config").read_bytes())
     finished = threading.Event()
     atexit.register(_exit_quickly_if, finished)
     if config.stoppable:
         signal.signal(signal.SIGTERM, lambda *_: config.stop_file.touch())
-    # Tiny probabilities make denormal gradients, which x86 multiplies slowly. Threads inherit this, so it comes first.
-    torch.set_flush_denormal(True)
     config.backend.run(int(index), config.folder, partial(_work, config))
     finished.set()
+
+
+def _wait_for_work() -> None:
+    """Import each module that the caller names on a line, until an empty line says that the work is there."""
+    unwanted = threading.Timer(SECONDS_TO_WAIT, os._exit, [0])
+    unwanted.daemon = True
+    unwanted.start()
+    for line in sys.stdin:
+        if not line.strip():
+            unwanted.cancel()
+            return
+        with suppress(Exception):  # the work itself will report what it cannot import
+            importlib.import_module(line.strip())
+    os._exit(0)
 
 
 def _exit_quickly_if(finished: threading.Event) -> None:

@@ -3,19 +3,17 @@
 import gc
 import inspect
 import os
-import tempfile
 import threading
 import traceback
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, closing, contextmanager, nullcontext
 from contextvars import ContextVar
-from pathlib import Path
 from typing import Any, TypeVar, cast
 
 import torch
 
 from ..errors import Error, OutOfMemory, stoppable
-from . import pickling
+from . import pickling, spares
 from .backends import Backend
 from .child import LaunchConfig
 from .hardware.choice import choose_backend
@@ -64,13 +62,13 @@ def run_on(
     backend.check_device_is_free()
     with ExitStack() as stack:
         try:
-            temporary = tempfile.TemporaryDirectory(prefix="gpt2nb-", ignore_cleanup_errors=True)
-            folder = Path(stack.enter_context(temporary))
+            processes = stack.enter_context(closing(spares.take(backend)))
+            folder = processes.folder
             classes = pickling.dump(_named_for_errors(fn, args), folder / "work")
         except OSError as error:
             raise Error(f"Could not write the workers' arguments: {error}. Free some disk, or set TMPDIR.") from error
         config = LaunchConfig(backend, folder, seed, stoppable, reports_peak=bool(_peak_lists.get()))
-        pool = WorkerPool(config, on_message)
+        pool = WorkerPool(processes, config, on_message)
         pool.run(stop, on_idle)
         _note_peaks(pool.peaks)
         results = []
@@ -78,6 +76,11 @@ def run_on(
             (result,), _ = pickling.load(folder / f"result-{rank}", classes)
             results.append(result)
         return results
+
+
+def starting_early(backend: Backend, *modules: str) -> AbstractContextManager[None]:
+    """Return a context that starts the workers of its first launch at once. They import `modules` while they wait."""
+    return nullcontext() if _refusal.get() else spares.workers_ahead(backend, modules)
 
 
 @contextmanager

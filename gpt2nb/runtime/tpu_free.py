@@ -24,7 +24,7 @@ import torch
 from ..errors import Error
 from . import pickling
 from .backends import TorchTpuBackend
-from .pool import start_python
+from .processes import start_python
 
 T = TypeVar("T")
 

@@ -3,6 +3,7 @@
 import math
 import time
 from collections import deque
+from collections.abc import Sequence
 from contextlib import closing
 from dataclasses import replace
 from typing import Any, NamedTuple
@@ -38,6 +39,8 @@ class StartingPoint(NamedTuple):
     """The events up to the checkpoint."""
     best: Checkpoint | None = None
     """The best weights so far, if the code that scored them may have been edited since."""
+    opening: Sequence[Event] = ()
+    """The starting model's validation and sample, if an earlier run has made them."""
 
 
 class _PendingStep(NamedTuple):
@@ -67,6 +70,7 @@ class Loop:
         self.settings = job.settings
         self.state = start.state
         self.history = list(start.history)
+        self.opening = start.opening
 
         if start.best and job.validation and not start.best.damage():
             self.score_again(start.best, saver.folder)
@@ -105,7 +109,7 @@ class Loop:
         """Repeat until the end: take a step, validate if that is due, and save if that is."""
         self.emit("start", text=self.worker.device.type, seconds=self.state.seconds, progress=self.state.progress)
         if self.state.step == 0:
-            self.validate()
+            self.open()
         self.clock = TrainingClock(self.state.seconds, self.worker.compilations)
         while not self.ending:
             before = self.state
@@ -195,6 +199,15 @@ class Loop:
         epoch = len(self.job.training) / self.settings.data_rows if self.job.validation else math.inf
         return validation_due(before, self.state, last, self.settings.eval_every, epoch)
 
+    def open(self) -> None:
+        """Validate the starting model, or report what an earlier run has found of it."""
+        if not self.opening:
+            self.validate()
+            return
+        for event in self.opening:
+            self.send(event)
+        self.validations += [each for each in self.opening if each.kind == "validation"] or [Event("validation", 0)]
+
     def validate(self) -> Score | None:
         """Validate, show a sample, and stop the run if patience has run out. Return the score of the weights."""
         with returning_freed_memory(then_keep=self.job.memory.keep_freed):
@@ -276,8 +289,11 @@ class Loop:
         return self.worker.peak_memory() + self.job.memory.unmeasured
 
     def emit(self, kind: str, step: int | None = None, **fields: Any) -> Event:
-        """Make an event. Rank 0 also sends it to the caller."""
+        """Make an event, and add it to the history. Rank 0 also sends it to the caller."""
         event = Event(kind, self.state.step if step is None else step, **fields)
+        return self.send(event)
+
+    def send(self, event: Event) -> Event:
         self.history.append(event)
         if self.worker.rank == 0:
             self.worker.link.send(event)

@@ -36,6 +36,7 @@ from ..runs import weights
 from ..runs.checkpoints import Checkpoint
 from ..runs.disks import Sizes
 from ..runs.folder import RunFolder
+from ..runs.named_base import named_base_files
 from ..runtime.placement import copy_on_cpu
 from ..runtime.worker import Worker
 from ..settings import Resolved
@@ -46,7 +47,7 @@ from .optimizers import OPTIMIZERS
 
 StartingWeights = Name | HubModel | CausalModel
 
-_SAMPLE_TOKENS = 40
+SAMPLE_TOKENS = 40
 _FLOAT_BYTES = 4
 
 
@@ -60,6 +61,8 @@ class TextJob(Job):
     tokenizer: Tokenizer
     start: StartingWeights | None
     """The pretrained model. None means that the weights come from the run's folder."""
+    published: HubModel | None = None
+    """The commit on the Hub that `start` is read from. A LoRA run names that, and keeps no copy of it."""
     objective: MakeObjective = next_token_objective
     chats: bool = False
     """Whether the data is dialogues, so that a sample is a reply."""
@@ -84,7 +87,8 @@ class TextJob(Job):
         return bool(self.settings.lora)
 
     def checkpoint_sizes(self) -> Sizes:
-        return text_sizes(self.architecture.held, self.settings)
+        sizes = text_sizes(self.architecture.held, self.settings)
+        return replace(sizes, is_named=bool(self.settings.lora and self.published))
 
     def batch_of(self, rows: list[int], step: int) -> tuple[Examples, list[int]]:
         if not self.replayed:
@@ -156,8 +160,10 @@ class TextJob(Job):
         return {name: each.detach().clone() for name, each in learning.items()} if self.keeps_start else {}
 
     def _base_files(self, module: CausalModel, start: Mapping[str, Tensor]) -> dict[str, Content]:
-        frozen = frozen_files(module, self.tokenizer) if self.settings.lora else {}
-        return frozen | weights.start_files(start)
+        files = weights.start_files(start)
+        if self.settings.lora and self.published:
+            return files | named_base_files(module, self.tokenizer, self.published)
+        return files | frozen_files(module, self.tokenizer) if self.settings.lora else files
 
     def starting_model(self, worker: Worker) -> CausalModel:
         """Load the model that the run begins from onto the worker's device, as training holds it."""
@@ -212,7 +218,7 @@ class TextJob(Job):
         if self.settings.prompt is False:
             return None
         prompt = self.settings.prompt if isinstance(self.settings.prompt, str) else ""
-        options = {"max_new_tokens": _SAMPLE_TOKENS, "seed": self.settings.seed}
+        options = {"max_new_tokens": SAMPLE_TOKENS, "seed": self.settings.seed}
         sync = worker.sync if worker.compiles else None
         write_new_rows(module.eval())
         if self.chats:

@@ -7,7 +7,7 @@ from typing import TypeVar
 
 from tqdm import tqdm
 
-from ..display import Card, stream_for_bars
+from ..display import Card, in_notebook, stream_for_bars
 from ..events import Event, History
 from .view import Subject, View
 
@@ -24,19 +24,27 @@ class TerminalBar(View):
         layout = "{percentage:3.0f}%|{bar:14}| {desc}"
         gap = _SECONDS_BETWEEN_BARS if sys.stderr.isatty() else _SECONDS_BETWEEN_BARS_IN_A_LOG
         self._bar = tqdm(desc="starting", total=1.0, bar_format=layout, mininterval=gap, miniters=0)
+        self._drawn = "starting"
 
     def add(self, event: Event) -> None:
         super().add(event)
-        history = self.history
         if event.kind == "start" and self.status():
             self._bar.set_description_str(self.status())
-        if event.kind in ("step", "end") and history.steps:
-            words = [f"step {event.step:,}", f"loss {history.steps[-1].loss:.2f}"]
-            if history.validations:
-                words.append(f"validation {history.validations[-1].loss:.2f}")
-            self._bar.set_description_str(", ".join(filter(None, [*words, self.status()])), refresh=False)
+        if event.kind in ("step", "end"):
+            self.tick()
+
+    def tick(self) -> None:
+        history = self.history
+        words = []
+        if history.steps:
+            words = [f"step {history.steps[-1].step:,}", f"loss {history.steps[-1].loss:.2f}"]
+            words += [f"validation {each.loss:.2f}" for each in history.validations[-1:]]
+        text = ", ".join(filter(None, [*words, self.status()])) or "starting"
+        if text != self._drawn:
+            self._bar.set_description_str(text, refresh=False)
             self._bar.n = history.progress
-            self._bar.update(0)
+            if self._bar.update(0):
+                self._drawn = text
 
     def say_stopping(self) -> None:
         super().say_stopping()
@@ -51,7 +59,7 @@ def watching(shown: bool, subject: Subject, history: History) -> Iterator[View]:
     """Open the view that suits the place, and close it at the end."""
     if not shown:
         view = View(subject, history)
-    elif _in_notebook():
+    elif in_notebook():
         from .dashboard import Dashboard
 
         view = Dashboard(subject, history)
@@ -65,7 +73,7 @@ def watching(shown: bool, subject: Subject, history: History) -> Iterator[View]:
 
 def show(card: object) -> None:
     """Display a card in a notebook, or print it to a terminal's standard error."""
-    if _in_notebook():
+    if in_notebook():
         from IPython.display import display
 
         display(card)
@@ -77,7 +85,7 @@ def show_finished(title: str, history: History) -> None:
     """Show what the dashboard left, for a call that finds its run complete."""
     note = "This run was already finished, so nothing was trained. Change a setting or `out` for another."
     card = Card(title, [("training", history.overview()), *history.summary()], [note])
-    if not _in_notebook():
+    if not in_notebook():
         show(card.text())
         return
     from IPython.display import display
@@ -104,8 +112,3 @@ def counting(items: Iterator[T], total: int, label: str) -> Iterator[T]:
     """Yield the items under a bar, which appears only if they take a while."""
     with tqdm(items, desc=label, total=total, delay=2, leave=False, file=stream_for_bars()) as bar:
         yield from bar
-
-
-def _in_notebook() -> bool:
-    ipython = sys.modules.get("IPython")
-    return bool(ipython and getattr(ipython.get_ipython(), "kernel", None))

@@ -4,7 +4,7 @@ import time
 from dataclasses import dataclass
 
 from ..data.loading import Data
-from ..display import duration
+from ..display import QUIET_SECONDS, duration
 from ..events import Event, History
 
 
@@ -28,6 +28,7 @@ class View:
         self.history = history
         self.stopping = False
         self._started = False
+        self._last_heard = time.monotonic()
         self._start_timing()
 
     @property
@@ -39,6 +40,7 @@ class View:
     def add(self, event: Event) -> None:
         self.history.add(event)
         self._started = True
+        self._last_heard = time.monotonic()
         is_first_step = event.kind == "step" and event.step == self.history.resumed_from + 1
         if event.kind == "start" or is_first_step:  # the first step may compile, so its time must not count
             self._start_timing()
@@ -53,7 +55,12 @@ class View:
         """End the view, and leave what should stay on the screen."""
 
     def status(self) -> str:
-        """Say how the run ended, what it waits for, or how long it has left. It is empty if none is known yet."""
+        """Say how the run ended, what it waits for, or how long it has left. During a long silence, also its length."""
+        silence = time.monotonic() - self._last_heard
+        is_silent = silence >= QUIET_SECONDS and not self.history.ending
+        return ", ".join(filter(None, [self._outlook(), f"working for {duration(silence)}" if is_silent else ""]))
+
+    def _outlook(self) -> str:
         history = self.history
         if history.ending:
             return history.ending

@@ -161,7 +161,7 @@ def test_the_dashboard_stays_small_over_10000_steps_and_leaves_matplotlib_alone(
 
 
 def test_the_summary_shows_the_sample_of_the_model_that_is_returned(outputs, monkeypatch):
-    monkeypatch.setattr("gpt2nb.widgets.progress._in_notebook", lambda: True)
+    monkeypatch.setattr("gpt2nb.widgets.progress.in_notebook", lambda: True)
     run = tiny.finetune(progress=True, prompt="the", validation=["ZQXJ" * 40], eval_every=1, lr=0.03)
     trained = {step: loss for step, loss in run.validation_losses.items() if step}
     best = min(trained, key=trained.get)
@@ -171,7 +171,7 @@ def test_the_summary_shows_the_sample_of_the_model_that_is_returned(outputs, mon
 def test_only_core_widgets_and_only_from_the_calling_thread(outputs, monkeypatch):
     threads = set()
     monkeypatch.setattr(ipywidgets.Widget, "notify_change", lambda *_: threads.add(threading.current_thread()))
-    monkeypatch.setattr("gpt2nb.widgets.progress._in_notebook", lambda: True)
+    monkeypatch.setattr("gpt2nb.widgets.progress.in_notebook", lambda: True)
     tiny.finetune(workers=1, progress=True)
     monkeypatch.undo()
     assert threads == {threading.main_thread()}

@@ -8,9 +8,10 @@ from typing import Any
 import numpy as np
 from torch import nn
 
+from ...display import waiting
 from ...errors import Error, OutOfMemory, notice, stoppable
 from ...model.config import Config
-from ...model.hub import describe
+from ...model.hub import HubModel, describe, local_folder
 from ...runtime.backends import Backend
 from ...runtime.hardware.choice import choose_backend
 from ...settings import Settings
@@ -44,7 +45,8 @@ def plan(
     For `finetune`, `model` is a name, a folder or a `LanguageModel`, and no weights are read. For `train`, pass what
     that takes. A step is traced on tensors that have no memory, so the module may be on the "meta" device.
     """
-    return Plan.of(job_for(model, dataset, loss, machine, naive, settings))
+    with waiting("Planning"):
+        return Plan.of(job_for(model, dataset, loss, machine, naive, settings))
 
 
 def job_for(
@@ -75,7 +77,9 @@ def job_for(
     given = Settings.of(options)
     name, config = describe(model)
     backend = choose_backend(given.device, given.workers, named_machine(machine))
-    return random_job(name, config, given, backend, naive_options=parse_naive(naive))
+    job = random_job(name, config, given, backend, naive_options=parse_naive(naive))
+    is_on_the_hub = isinstance(model, str) and not local_folder(model)
+    return replace(job, published=HubModel(str(model))) if is_on_the_hub else job
 
 
 def refuse_what_cannot_fit(name: str, config: Config, wanted: Settings, backend: Backend, short_rows: bool) -> None:

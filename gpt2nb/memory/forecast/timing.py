@@ -10,8 +10,7 @@ import sys
 import time
 from collections.abc import Callable
 from contextlib import suppress
-from dataclasses import dataclass, replace
-from functools import cache
+from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple
 
@@ -19,11 +18,11 @@ import torch
 import torch.nn.functional as F
 from torch.utils._python_dispatch import _disable_current_modes
 
-from ...display import MiB, counted, duration
+from ...display import MiB, duration
 from ...errors import Error
 from ...files import MALFORMED, cache_folder, json_content, replace_file
 from ...runtime.backends import Backend
-from ...runtime.hardware.host import keep_freed_memory
+from ...runtime.hardware.host import has_bf16, keep_freed_memory
 from ...runtime.launch import run_on
 from ...runtime.worker import HALF_TYPES, Worker, own_random_state
 from ...training.job import Job
@@ -127,12 +126,6 @@ def bf16_pays(job: Job) -> bool:
     """Return True if the job may take bf16, and this CPU's products are much faster in it."""
     rates = rates_of(job.backend) if may_take_bf16(job) else None
     return rates is not None and rates.product["fp32"] >= _BF16_LEAST_GAIN * rates.product["bf16"]
-
-
-@cache
-def has_bf16() -> bool:
-    """Return True if the CPU has instructions for bf16. Others emulate it, up to a hundred times more slowly."""
-    return bool(torch.cpu._is_avx512_bf16_supported() or torch.cpu._is_amx_tile_supported())
 
 
 def _stored(path: Path) -> Rates | None:
@@ -255,15 +248,3 @@ def about(seconds: float) -> str:
     if rounded >= 120:
         return duration(round(rounded / 60) * 60).removesuffix(" 0 s")
     return f"{rounded:g} s" if rounded >= 0.1 else f"{1000 * rounded:g} ms"
-
-
-@dataclass(frozen=True, repr=False)
-class Expectation:
-    """What a run says before its first step."""
-
-    steps: int
-    step_seconds: float
-
-    def __repr__(self) -> str:
-        whole = about(self.steps * self.step_seconds)
-        return f"Expect about {whole} for {counted(self.steps, 'step')}, plus the time to load, validate and save."

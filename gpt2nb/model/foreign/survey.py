@@ -95,8 +95,11 @@ def _build_of(block: nn.Module) -> tuple[object, ...]:
 
 def handed_to_kernels(block: nn.Module) -> set[nn.Module]:
     """Find the layers whose weights their owner's code takes for itself, so that a kernel could pass an adapter by."""
-    owners = [(owner, _weights_taken_by(type(owner))) for owner in block.modules()]
-    return {layer for owner, taken in owners for name, layer in owner.named_children() if name in taken}
+    found = set()
+    for owner in block.modules():
+        kind: Any = type(owner)
+        found |= {layer for name, layer in owner.named_children() if name in _weights_taken_by(kind)}
+    return found
 
 
 @cache

@@ -8,6 +8,7 @@ import sys
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
+from functools import cache
 from pathlib import Path
 
 import psutil
@@ -133,3 +134,11 @@ def keep_freed_memory(keep: bool | None) -> None:
             libc.mallopt(_M_MMAP_THRESHOLD, 1024 * MiB if keep else MiB // 4)
             libc.mallopt(_M_TRIM_THRESHOLD, 2047 * MiB if keep else MiB)
             libc.malloc_trim(0)
+
+
+@cache
+def has_bf16() -> bool:
+    """Return True if the CPU has instructions for bf16. Others emulate it, up to a hundred times more slowly."""
+    import torch
+
+    return bool(torch.cpu._is_avx512_bf16_supported() or torch.cpu._is_amx_tile_supported())

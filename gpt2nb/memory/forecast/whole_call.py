@@ -1,0 +1,81 @@
+"""How long a whole call of `finetune` takes: starting, loading, training, validating, sampling and saving."""
+
+import time
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from ...display import MiB, counted
+from ...runs.state import TrainState
+from ...runtime.spares import seconds_ahead
+from ...training.job import Job
+from ...training.schedule import validation_due
+from ...training.text_job import SAMPLE_TOKENS
+from .costs import Cost
+from .planner import step_seconds
+from .timing import about, rates_of
+
+# As measured by benchmarks/calls.py.
+_SECONDS_TO_IMPORT = 2.0
+_SECONDS_TO_IMPORT_TRANSFORMERS = 2.5
+_LOADED_A_SECOND = 1000 * MiB
+_SAVED_A_SECOND = 700 * MiB
+_OPERATORS_A_BLOCK = 60  # while a sample is written
+
+_PASSES_A_STEP = 3  # times the forward pass's work. Frozen weights need no gradient, which saves one
+_MOST_STEPS_FOLLOWED = 5000
+
+
+@dataclass(frozen=True, repr=False)
+class Expectation:
+    """What a run says before its first step."""
+
+    steps: int
+    seconds: float
+
+    def __repr__(self) -> str:
+        steps = counted(self.steps, "step")
+        return f"Expect about {about(self.seconds)} for {steps}, with loading, validating and saving."
+
+
+def expected(job: Job, state: TrainState, began: float, has_opening: bool) -> Expectation | None:
+    """Forecast a call that `began` at that time and goes on from `state`, or return None if the device is unknown."""
+    step = step_seconds(job)
+    rates = rates_of(job.backend)
+    if not step or not rates or not job.architecture or not state.steps:
+        return None
+    config = job.architecture.config
+    sizes = job.checkpoint_sizes()
+
+    importing = _SECONDS_TO_IMPORT + _SECONDS_TO_IMPORT_TRANSFORMERS * bool(config.modules)
+    starting = 0 if job.backend.inline else max(0, importing - seconds_ahead())
+    loading = (sizes.weights + sizes.optimizer) / _LOADED_A_SECOND
+    saving = (sizes.base + sizes.trained + sizes.optimizer) / _SAVED_A_SECOND
+
+    rows = len(job.validation or ()) * _mean_length(job.validation) / _mean_length(job.training)
+    validating = step * rows / job.settings.batch_size / (_PASSES_A_STEP - bool(job.settings.lora))
+    a_token = Cost(moved=sizes.weights, operators=_OPERATORS_A_BLOCK * config.n_layer)
+    sampling = 0 if job.settings.prompt is False else SAMPLE_TOKENS * rates.seconds(a_token, "fp32")
+    looks = _validations(job, state) + (state.step == 0 and not has_opening)
+
+    steps = state.steps - state.step
+    ahead = starting + loading + steps * step + looks * (validating + sampling) + saving
+    return Expectation(steps, time.monotonic() - began + ahead)
+
+
+def _mean_length(examples: object) -> float:
+    lengths = getattr(examples, "lengths", None)
+    return 1.0 if lengths is None or not len(lengths) else float(np.mean(lengths))
+
+
+def _validations(job: Job, state: TrainState) -> float:
+    """Count the validations that are still to come."""
+    assert state.steps
+    epoch = len(job.training) / job.settings.data_rows if job.validation else np.inf
+    followed = range(state.step, state.steps)[:_MOST_STEPS_FOLLOWED]
+    validated = [state.step]
+    for step in followed:
+        before = replace(state, step=step)
+        if validation_due(before, replace(state, step=step + 1), validated[-1], job.settings.eval_every, epoch):
+            validated.append(step + 1)
+    return (len(validated) - 1) * (state.steps - state.step) / len(followed)
