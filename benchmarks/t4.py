@@ -163,7 +163,7 @@ def training(cases: list[Row], widths: str, fuser: CountingFuser | None) -> None
                     continue
                 counts, plan = found
                 ratios = ("" if peer is None else f"{seconds(counts) / seconds(peer):.2f}" for peer in peers.values())
-                how = "/".join(str(plan.settings[name]) for name in ("micro_batch", "recompute", "selective"))
+                how = "/".join(str(plan.job.planned[name]) for name in ("micro_batch", "recompute", "selective"))
                 row(title, f"{side} ({how})", *described(counts), *ratios, f"{plan.step_seconds:.3f}")
 
 

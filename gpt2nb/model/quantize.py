@@ -156,13 +156,14 @@ def dequantized(
     if levels is None:
         values = _converted(codes, dtype, into)
         sizes = sizes / _INT8_MOST
-    else:
-        shape = len(codes), 2, codes.shape[1]  # each byte is looked up twice, for the two halves of its row
+    elif into is not None:  # a CPU is fastest with the small table
+        halves = torch.cat([codes >> 4, codes & 15], 1).int().flatten()
+        values = torch.index_select(levels.to(dtype), 0, halves, out=into[: len(halves)])
+    else:  # a GPU moves half the bytes if it looks each whole byte up twice, once for each half of the row
         levels = levels.to(dtype)
         tables = torch.stack([levels[:, None].expand(16, 16), levels.expand(16, 16)]).flatten(1)
         index = codes.long() if codes.device.type == "mps" else codes.int()
-        place = None if into is None else into[: 2 * codes.numel()].view(shape)
-        values = torch.gather(tables.expand(len(codes), 2, -1), 2, index[:, None].expand(shape), out=place)
+        values = tables.expand(len(codes), 2, -1).gather(2, index[:, None].expand(-1, 2, -1))
     return values.view(*sizes.shape, -1).mul_(sizes[..., None].to(dtype)).flatten(1)
 
 
