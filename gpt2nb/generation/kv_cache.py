@@ -49,8 +49,7 @@ class _Layer:
     def extend(self, keys: Tensor, values: Tensor) -> tuple[Tensor, Tensor]:
         cache = self._cache
         if not self.stores:
-            shape = *keys.shape[:2], cache.room, keys.shape[3]
-            self.stores = [keys.new_zeros(shape), keys.new_zeros(shape)]
+            self.stores = [each.new_zeros(*each.shape[:2], cache.room, each.shape[3]) for each in (keys, values)]
         for store, new in zip(self.stores, (keys, values)):
             store.index_copy_(2, cache.slots, new.to(store.dtype))  # a block may have been guarded since
         return self.stores[0][:, :, : cache.visible], self.stores[1][:, :, : cache.visible]

@@ -29,6 +29,7 @@ from .quantize import compute_dtype
 
 Lookup = Callable[[Tensor, Tensor], Tensor]
 
+_TOKENS_READ = "tokens read"
 _THINNEST = 8  # inputs or outputs of a matrix. A thinner layer is a gate or a coefficient
 
 
@@ -63,7 +64,8 @@ class Adapted(CausalModel):
         self.config = config
         theirs = build_for_us(config)
         self._names = _names_in(theirs, config)
-        self.add_module(theirs.base_model_prefix, theirs.base_model)
+        prefix = self._names.body.partition(".")[0]
+        self.add_module(prefix, theirs.get_submodule(prefix))
         head = theirs.get_output_embeddings()
         if head.weight is theirs.get_input_embeddings().weight:
             head = None if head.bias is None else nn.ParameterDict({"bias": head.bias})
@@ -97,6 +99,11 @@ class Adapted(CausalModel):
     @property
     def _body(self) -> Any:
         return self.get_submodule(self._names.body)
+
+    @property
+    def their_head(self) -> str:
+        """What the family calls its output layer, which is `lm_head` here."""
+        return self._names.head
 
     @property
     def layers(self) -> nn.ModuleList:
@@ -175,10 +182,14 @@ class Adapted(CausalModel):
 
     def continued(self, ids: Tensor, state: dict[str, object], keep: Tensor | None = None) -> Tensor:
         inputs: dict[str, Any] = dict(state)
+        earlier = inputs.pop(_TOKENS_READ, 0)
+        state[_TOKENS_READ] = earlier + ids.shape[1]
+        positions = torch.arange(earlier, earlier + ids.shape[1], device=ids.device).expand_as(ids)
         if keep is not None:
             inputs["attention_mask"] = keep
-            if "position_ids" in inspect.signature(self._body.forward).parameters:
-                inputs["position_ids"] = (keep.cumsum(1) - 1).clamp(min=0)[:, -ids.shape[1] :]
+            positions = (keep.cumsum(1) - 1).clamp(min=0)[:, earlier:]
+        if "position_ids" in inspect.signature(self._body.forward).parameters:
+            inputs["position_ids"] = positions
         # The model's own cache cannot take a token back, so no block may overflow and then try again.
         guarded = set(range(len(self.layers)))
         blocks = [WrappedLayer(layer, number, guarded) for number, layer in enumerate(self.layers)]
@@ -257,7 +268,7 @@ class Adapted(CausalModel):
 
     def as_published(self, weights: dict[str, Tensor | Deferred]) -> dict[str, Tensor | Deferred]:
         stacked = restacked(self, weights)
-        theirs = {name.replace("lm_head.", f"{self._names.head}.", 1): each for name, each in stacked.items()}
+        theirs = {name.replace("lm_head.", f"{self.their_head}.", 1): each for name, each in stacked.items()}
         keys = in_a_file(self.config.survey.model, theirs)
         return {keys[name]: each for name, each in theirs.items()}
 

@@ -163,6 +163,9 @@ def _as_transformers_reads(stored: Mapping[str, Stored], module: Adapted) -> dic
         elif not is_ignored(theirs, name) or name.rpartition(".")[0] in layers:
             found[our_name(name)] = stored[key]
     found |= {our_name(name): Stored(group, name) for group in converted for name in group}
+    for part in ("weight", "bias"):
+        if head := found.pop(f"{module.their_head}.{part}", None):
+            found[f"lm_head.{part}"] = head
     for path, owner, _ in stacks_in(module):
         if stack := found.pop(path, None):
             read = partial(stack.file.__getitem__, stack.key) if isinstance(stack.file, Converted) else stack.mapped

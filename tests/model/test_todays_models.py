@@ -17,6 +17,9 @@ from gpt2nb.model.hf import Adapted
 IDS = torch.arange(90, 132).view(2, 21) % 30 + 90
 TODAYS = ["qwen3_5_text", "gemma2", "gemma3n_text", "gemma4_text", "granitemoehybrid", "qwen3_moe", "gpt_oss"]
 UNNAMED = {"mixtral": families.GROUPED | families.EXPERTS, "mamba2": {"num_heads": 4, "head_dim": 16, "n_groups": 1}}
+LATENT = {"kv_lora_rank": 16, "q_lora_rank": 16, "qk_rope_head_dim": 8, "qk_nope_head_dim": 8, "v_head_dim": 8}
+UNNAMED |= {"deepseek_v3": LATENT | {"num_key_value_heads": 4, "n_routed_experts": 4}}  # keys wider than its values
+UNNAMED |= {"bamba": families.GROUPED | families.MAMBA | {"attn_layer_indices": [1]}}  # which must be told positions
 EYES = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2, "depth": 1}
 EYES |= {"num_heads": 2, "image_size": 8, "patch_size": 4}
 pytestmark = pytest.mark.filterwarnings("ignore:This model's step cannot be traced")

@@ -55,9 +55,10 @@ def survey(definition: str) -> Survey:
     if not path:
         raise Unsupported("no single list of layers")
     head = model.get_output_embeddings()
-    known = {*model.base_model.parameters(), *(head.parameters() if isinstance(head, nn.Linear) else ())}
+    body = model.get_submodule(path.partition(".")[0])
+    known = {*body.parameters(), *(head.parameters() if isinstance(head, nn.Linear) else ())}
     others = [name for name, each in model.named_parameters() if each not in known]
-    if others or model.base_model is model:
+    if others or "." not in path:
         raise Unsupported(f"an output layer that is more than one linear layer ({''.join(others[:1])})")
 
     blocks = list(model.get_submodule(path))

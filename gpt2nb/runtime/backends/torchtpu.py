@@ -24,6 +24,7 @@ from .base import Environment, Work, release_of
 from .tpu import TpuBackend, TpuWorker
 
 _FIRST_TORCH = (2, 11)
+_LAST_TORCH = (2, 15)  # torch_tpu 0.3 ships one library for each torch, and fails to load with 2.16
 _PLUGIN = "xla-cpu-pjrt"  # XLA's CPU plugin, which takes libtpu's place where there is no TPU
 _PLUGIN_FILE = "xla_plugins/xla_cpu_pjrt/xla_cpu_pjrt.so"
 _ASK_FOR_LAUNCH_VARIABLES = (
@@ -40,7 +41,7 @@ class TorchTpuBackend(TpuBackend):
 
     @classmethod
     def suits_torch(cls) -> bool:
-        return (release_of("torch") or ()) >= _FIRST_TORCH
+        return _FIRST_TORCH <= (release_of("torch") or ()) <= _LAST_TORCH
 
     @classmethod
     def trouble(cls, kind: str) -> Trouble | None:
