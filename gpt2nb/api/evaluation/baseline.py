@@ -10,6 +10,7 @@ from torch import nn
 from ...errors import Error
 from ...files import Name
 from ...model.base import CausalModel
+from ...model.folder import read_config
 from ...model.grow import grow_into
 from ...model.hub import canonical
 from ...model.lora import shift_by_lora
@@ -70,7 +71,7 @@ def starting_model(description: Description, start: LanguageModel | str, load: L
             yield load(hub["name"], hub["revision"], hub["subfolder"])
 
     with suppress(Error, OSError):
-        if isinstance(start, str) and start and fingerprints.of_weight_files(Path(start)) == wanted.fingerprint:
+        if isinstance(start, str) and start and _is_unchanged(Path(start), description):
             return load(start)
     for model in candidates():
         if fingerprint_of(model) == wanted.fingerprint:
@@ -79,6 +80,14 @@ def starting_model(description: Description, start: LanguageModel | str, load: L
         f"The model that this run began from, {wanted.name}, is gone or has changed, or the run has lost its record of "
         "where it is. Pass that model, its name or its folder as evaluate(base=...), or base=False to do without."
     )
+
+
+def _is_unchanged(folder: Path, description: Description) -> bool:
+    """Return True if a folder still has the weights, the config and the tokenizer that a run began from."""
+    identity = description.identity
+    details = fingerprints.digest([read_config(folder).computation, fingerprints.of_tokenizer_files(folder)])
+    has_the_weights = fingerprints.of_weight_files(folder) == identity.sources["model"].fingerprint
+    return has_the_weights and identity.details.get("model", details) == details
 
 
 def as_before_training(start: LanguageModel | Name, result: CausalModel, seed: int, load: Load) -> CausalModel:
