@@ -57,8 +57,13 @@ def _bytes_of(tensor: torch.Tensor) -> memoryview:
     return plain.as_strided([plain.numel()], [1]).view(torch.uint8).numpy().data
 
 
-def tensor_content(tensors: Mapping[str, torch.Tensor | Deferred], dtype: torch.dtype | None = None) -> Content:
-    """Yield the bytes of a safetensors file that holds `tensors`. Given a `dtype`, each is converted in its turn."""
+def tensor_content(
+    tensors: Mapping[str, torch.Tensor | Deferred], dtype: torch.dtype | None = None, by_chance: bool = False
+) -> Content:
+    """Yield the bytes of a safetensors file that holds `tensors`. Given a `dtype`, each is converted in its turn.
+
+    It is rounded to the nearest number or, for weights that have been tuned, `by_chance`.
+    """
     dtypes = {name: dtype or tensor.dtype for name, tensor in tensors.items()}
     names = sorted(tensors, key=lambda name: -dtypes[name].itemsize)  # widest first keeps each one aligned
     header: dict[str, object] = {"__metadata__": {"format": "pt"}}
@@ -77,7 +82,7 @@ def tensor_content(tensors: Mapping[str, torch.Tensor | Deferred], dtype: torch.
         for piece in tensor.pieces() if isinstance(tensor, Deferred) else [tensor]:
             numbers = piece.detach().cpu().reshape(-1)
             for part in numbers.split(_WRITTEN_AT_ONCE // dtypes[name].itemsize):
-                yield _bytes_of(_rounded(part, dtypes[name], generator))
+                yield _bytes_of(_rounded(part, dtypes[name], generator) if by_chance else part.to(dtypes[name]))
 
 
 def _rounded(numbers: torch.Tensor, dtype: torch.dtype, generator: torch.Generator) -> torch.Tensor:

@@ -3,6 +3,7 @@
 import os
 import sys
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -11,7 +12,7 @@ from typing import Any
 from ..batching.turn_format import ChatHistory
 from ..data.corpus import Corpus
 from ..data.dialogues import Dialogues
-from ..data.loading import Data, fingerprint, load_data, load_prompts
+from ..data.loading import Data, fingerprint, load_data, load_prompts, read_alike
 from ..errors import STOPPED_BEFORE_TRAINING, Error, OutOfMemory, notice, stoppable
 from ..files import Name
 from ..generation.asker import Asker
@@ -19,7 +20,7 @@ from ..generation.rewards import Scorer, checked_scorer
 from ..memory.forecast.planner import refuse_what_cannot_fit
 from ..model.config import Config
 from ..model.hub import local_folder
-from ..runs.description import FULL_RATE, SAME_ADAPTER, Description, RunInput
+from ..runs.description import FULL_RATE, READS_ALIKE, SAME_ADAPTER, Description, RunInput
 from ..runs.fingerprints import digest
 from ..runs.folder import RunFolder
 from ..runs.held_out import Stage
@@ -33,7 +34,7 @@ from ..training.rate import RateRule, full_rate, rate_limits
 from ..training.reinforcement import RewardJob
 from ..training.text_job import TextJob
 from .language_model import LanguageModel
-from .model_source import ModelSource, find_model
+from .model_source import ModelSource, begun_runs, find_model
 from .prepare import Prepared, is_small, prepare, preview
 from .recorder import OnEvent
 from .replaying import rows_to_replay
@@ -70,6 +71,8 @@ def finetune(
 
     # Find the run that the call means. No weights are read for that.
     data, validation = _read(data, given)
+    if data.reading and isinstance(validation, Data):
+        validation = _as_an_older_run_read_it(given.validation, data, out) or validation
     data_sources = {"data": _source_of(data, given), "validation": _source_of(validation, given)}
     source = find_model(model, data_sources, out, given)
     if reward is None:
@@ -115,6 +118,8 @@ def finetune(
     # The identity is taken again, since pinning has settled which version of the model this is.
     identity = replace(source.identity(data_sources), chats=job.chats)
     chosen = prepared.record() | ({FULL_RATE: repr(rate.full)} if rate else {})
+    if stored is None or READS_ALIKE in stored.rows:
+        chosen[READS_ALIKE] = "yes"
     if source.start_adapter or (stored and SAME_ADAPTER in stored.rows):
         chosen[SAME_ADAPTER] = "yes"
     description = Description.of(identity, given, job.settings, chosen).continuing(stored, folder.path)
@@ -219,6 +224,19 @@ def _read(raw_data: object, given: Settings) -> tuple[Data, Data | float | None]
         if name in DIALOGUE and isinstance(data, Corpus):
             raise Error(f"{name} is for dialogues, and this is plain text. Pass what gpt2nb.read_dialogues gives.")
     return data, validation
+
+
+def _as_an_older_run_read_it(source: object, data: Data, out: Name | None) -> Data | None:
+    """Return the validation data without the options of the data, if a run of an earlier release began so."""
+    identities = [stored.identity for _, _, stored in begun_runs(out) if READS_ALIKE not in stored.rows]
+    on_this_data = [each for each in identities if each.sources["data"].fingerprint == fingerprint(data)]
+    if source is None or not on_this_data:
+        return None
+    with suppress(Error):
+        plain = read_alike(source, {}, isinstance(data, Dialogues))
+        if any(each.sources["validation"].fingerprint == fingerprint(plain) for each in on_this_data):
+            return plain
+    return None
 
 
 def _source_of(data: Data | float | None, given: Settings) -> RunInput:

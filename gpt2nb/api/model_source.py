@@ -205,7 +205,7 @@ def _as_an_earlier_run_had_it(
     """
     if model.expanduser().exists() or canonical(str(model)) in PUBLISHED:
         return None
-    for folder, newest, stored in _begun_runs(out):
+    for folder, newest, stored in begun_runs(out):
         if not _began_from(stored.identity, model):
             continue
         identity = replace(stored.identity, sources=stored.identity.sources | data)
@@ -229,14 +229,14 @@ def _as_with_its_optimizer(source: ModelSource, out: Name | None) -> ModelSource
     """Give a checkpoint whose optimizer was dropped the fingerprint by which a run knows it, which covers that file."""
     if not isinstance(source.weights, str | os.PathLike) or not Checkpoint.open(Path(source.weights).expanduser()):
         return source
-    for _, _, stored in _begun_runs(out):
+    for _, _, stored in begun_runs(out):
         known = stored.identity.sources["model"].fingerprint
         if known.startswith(f"{source.fingerprint}-"):
             return replace(source, fingerprint=known)
     return source
 
 
-def _begun_runs(out: Name | None) -> Iterator[tuple[RunFolder, Checkpoint, Description]]:
+def begun_runs(out: Name | None) -> Iterator[tuple[RunFolder, Checkpoint, Description]]:
     """Yield the runs that a call with this `out` could mean, each with its newest checkpoint."""
     for folder in RunFolder.defaults() if out is None else [RunFolder.at(out)]:
         checkpoints = folder.checkpoints.listed()

@@ -169,6 +169,11 @@ class Run(Shown):
             score = score or (self._inputs.reward if self._inputs else None)
             if score is None:
                 exam.notes.append("A run's folder does not hold its reward. To see that too, pass it as score=.")
+        if base is None and settings["quantize"]:
+            exam.notes.append(
+                f"The base model is judged in {settings['quantize']}, as it was trained on. To compare the result with "
+                "the exact one, pass that as base=."
+            )
         judge = Judge(models, self._description, score, device, options)
         found = judge(exam)
         if held_out and held_out.earlier and (held_out.earlier.dialogues or held_out.earlier.rows):

@@ -128,9 +128,9 @@ def companions(
     """Return the files, by name, that go into `folder` beside a model, so that others ask it as it was taught."""
     asker = Asker.of(config, tokenizer)
     chats = provenance.chats or asker.turns.tells_speakers_apart or config.longest_reply > 0
-    files = {GENERATION: json_content(_generation_defaults(asker)), SETTINGS: json_content(_tokenizer_config(asker))}
+    files = {GENERATION: json_content(_generation_defaults(asker))}
     if chats:
-        files[TEMPLATE] = [_template(asker).encode()]
+        files |= {TEMPLATE: [_template(asker).encode()], SETTINGS: json_content(_tokenizer_config(asker))}
     if config.persona:
         notice(
             f"The system prompt that the model was taught with goes into {folder.name}, as its default, so whoever "

@@ -66,7 +66,7 @@ def model_files(module: CausalModel, tokenizer: Tokenizer, dtype: torch.dtype = 
     config = module.current_config().to_json(tokenizer)
     if dtype != torch.float32:
         config["dtype"] = str(dtype).removeprefix("torch.")
-    weights = tensor_content(plain_weights(module), dtype)
+    weights = tensor_content(plain_weights(module), dtype, by_chance=True)
     return {WEIGHT_FILES[0]: weights, **tokenizer.files(), CONFIG: json_content(config)}
 
 

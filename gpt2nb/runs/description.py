@@ -15,6 +15,8 @@ from . import fingerprints, older_formats
 FORMAT = 3
 FULL_RATE = "full_rate"
 """The key in `rows` of the rate that suits the model, which each length of the run lowers in its own way."""
+READS_ALIKE = "reads_alike"
+"""A key in `rows` if the run reads its validation data with the options of its data, as earlier releases did not."""
 SAME_ADAPTER = "same_adapter"
 """A key in `rows` if the run trains an earlier stage's adapter further."""
 SEEN = "seen"

@@ -95,7 +95,7 @@ def test_a_lora_runs_base_shares_the_results_weights_and_has_its_added_tokens_as
 @pytest.mark.parametrize("settings", [{"head": "double"}, {"speakers": ("A: ", "B: "), "replies_only": False}], ids=str)
 def test_dialogues_of_several_turns_are_judged_in_the_runs_format(settings):
     base = tiny.model()
-    run = tiny.finetune("run", gpt2nb.read_dialogues(tiny.DIALOGUES), base, context=64, validation=0.3, **settings)
+    run = tiny.finetune("run", tiny.DIALOGUES[:12], base, context=64, validation=tiny.DIALOGUES[12:], **settings)
     result = run.evaluate(**SHORT)
     first = next(each for each in run.history if each["kind"] == "validation")
     assert result.before["loss"] == pytest.approx(first.get("reply_loss", first["loss"]), rel=1e-4)

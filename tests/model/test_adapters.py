@@ -163,5 +163,5 @@ def test_only_new_tokens_learn_their_embeddings_under_lora_also_after_saving_and
     tiny.assert_same_run(run, tiny.finetune("calm", start=start, lora=2), start)
     moved = (run.last.module.output_weight != start.module.output_weight).any(1)
     assert moved.nonzero().flatten().tolist() == [257, 258]
-    again = tiny.finetune("again", start=run.last, lora=2)
+    again = tiny.finetune("again", start=run.last, lora=4)  # a new adapter, to which they are no longer new
     assert torch.equal(again.last.module.output_weight, run.last.module.output_weight)

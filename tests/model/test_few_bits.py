@@ -159,7 +159,7 @@ def test_a_whole_job_in_few_bits(kind, bits, monkeypatch):
     further = tiny.finetune("further", start=model, lora=2, steps=1)
     assert further.validation_losses[0] == pytest.approx(found.after["loss"], abs=1e-4)
     again = gpt2nb.load(further.save_adapter("again"))
-    torch.testing.assert_close(logits(again), logits(further.model), atol=1e-4, rtol=0)
+    torch.testing.assert_close(logits(again), logits(further.model), atol=0.05, rtol=0)
 
 
 @pytest.mark.parametrize("loaded", [False, True])

@@ -102,7 +102,7 @@ def test_a_model_and_its_base_share_one_upload_and_frozen_weights_are_not_read(m
 
     run = tiny.finetune(start=families.folder(dtype=torch.bfloat16), lora=2, quantize="int8", steps=1)
     after = run.model.module
-    before = without_adapter(after, run._best())
+    before = without_adapter(run.model)
     read = []
     crc32 = weight_cache.zlib.crc32
     monkeypatch.setattr(weight_cache.zlib, "crc32", lambda data: (read.append(data.nbytes), crc32(data))[1])

@@ -121,7 +121,7 @@ def test_t5_small_on_two_workers_ignores_padding():
         ({"dataset": [object()]}, "collate="),
         ({"loss": lambda net, batch: net(batch[0])}, "one number"),
         ({"loss": lambda net, batch: error(net, batch).detach()}, "does not depend"),
-        ({"lora": 4}, "setting of finetune"),
+        ({"replay": 0.2}, "setting of finetune"),
     ],
 )
 def test_bad_input(change, message):

@@ -73,7 +73,23 @@ def remedied(message, data, settings):
 
 
 def test_every_setting_is_tried():
-    assert {*VALUES, "workers", "device"} == set(NAMES)
+    assert {*VALUES, "workers", "device", "objective", "beta", "anchor", "samples", "max_new_tokens"} == set(NAMES)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "objective", [{"objective": "dpo"}, {"reward": lambda answer, _: len(answer)}], ids=["dpo", "reward"]
+)
+def test_each_objective_takes_each_setting_or_names_it(objective):
+    pairs = [{"prompt": each[:12], "chosen": "yes", "rejected": "no"} for each in tiny.RECORDS[:12]]
+    for name, value in VALUES.items():
+        settings = {"context": 64, "batch_size": 2, "steps": None if name in LENGTHS else 2, name: value}
+        if name in ("head", "memorize", "replies_only", "shortlist") or (name == "replay" and "reward" in objective):
+            with pytest.raises(gpt2nb.Error, match=f"{name} .*not go with"):
+                tiny.finetune(name, pairs, **objective, **settings)
+        else:
+            run = tiny.finetune(name, pairs, **objective, **settings, **{"lora": 2} if name == "quantize" else {})
+            assert run.losses and all(map(math.isfinite, run.losses)), name
 
 
 @pytest.fixture(scope="module")

@@ -19,6 +19,7 @@ from ...errors import Error
 from ...generation import choosing, scoring
 from ...generation.asker import Asker, sentences
 from ...generation.rewards import Scorer, checked_scorer, score_of
+from ...generation.sampling import Sampling
 from ...generation.scoring import RowScore
 from ...runs.description import Description
 from ...tokenizer import CUT, Tokenizer, shared_length
@@ -54,8 +55,9 @@ class Judge:
         title = f"{self.description.identity.title}, judged on {exam.name}"
         found = Evaluation(title, {}, {}, [], notes=list(exam.notes), seen=exam.seen)
         if exam.text is not None:
-            found.examples = self._samples(exam.text)
+            Sampling.of(self.options)  # which refuses a wrong option before any work
             self._add_losses(found, exam.text, exam.name)
+            found.examples = self._samples(exam.text)
         else:
             self._judge_dialogues(found, exam)
         return found

@@ -103,7 +103,7 @@ def _without(dialogue: Dialogue, trained: set[int]) -> list[Dialogue]:
 
 def _seen_rows(rows: Rows, stages: Sequence[Stage], tokenizer: Tokenizer) -> list[bool]:
     """Return for each row whether at least half of it is in the text of a stage, outside what that held out."""
-    texts = [_text_of(rows.ids_of(index), tokenizer) for index in range(len(rows))]
+    texts = [_text_of(rows.ids_of(index)[:-1], tokenizer) for index in range(len(rows))]
     whole = "".join(texts)
     is_trained = np.zeros(len(whole), bool)
     for held_out, data in stages:
@@ -122,13 +122,13 @@ def _spans_held_out(text: str, held_out: HeldOut, tokenizer: Tokenizer) -> Seque
     """Find what of a text is in the part that a run split off from its data."""
     if not held_out.is_split_off:
         return ()
-    stream = "".join(_text_of(ids, tokenizer) for ids in held_out.rows).encode("utf-8", "replace")
+    stream = "".join(_text_of(ids[:-1], tokenizer) for ids in held_out.rows).encode("utf-8", "replace")
     return find_copies(text, lambda: [stream.replace(b"\n\n", END) + END], _COPIED_WORDS).spans
 
 
 def _text_of(ids: list[int], tokenizer: Tokenizer) -> str:
-    """Return a row's text, with a blank line after it and after each of its records."""
+    """Return a row's text, with blank lines between its records."""
     text = tokenizer.decode(ids)
     for marker in (tokenizer.start_id, tokenizer.eos_id):
         text = text.replace(tokenizer.decode([marker]), "\n\n")
-    return text + "\n\n"
+    return text

@@ -140,7 +140,7 @@ def test_what_cannot_be_traced_says_why_and_can_be_profiled():
         (lambda net, data, loss: [net], {}, "Pass a dataset and a loss"),
         (lambda net, data, loss: ["gpt2", data], {}, "go with a torch.nn.Module"),
         (lambda net, data, loss: [net, [], loss], {}, "empty"),
-        (lambda *given: given, {"lora": 8}, "setting of finetune"),
+        (lambda *given: given, {"replay": 0.2}, "setting of finetune"),
         (lambda *given: given, {"naive": True}, "recipe for GPT-2"),
         (lambda net, data, loss: [net, labelled(torch.ones(20, 3)), loss], {}, "cannot be traced.*RuntimeError"),
     ],
