@@ -66,7 +66,7 @@ def ours(name: str, part: str, steps: int) -> tuple[float, int]:
     """Return the seconds of a whole call, after the imports, and the peak of memory."""
     import transformers.models.llama.modeling_llama  # noqa: F401
 
-    settings: dict[str, Any] = {"objective": "dpo", "anchor": 0, "batch_size": PAIRS_A_STEP}
+    settings: dict[str, Any] = {"objective": "dpo", "anchor": 0, "replay": 0, "batch_size": PAIRS_A_STEP}
     data: list[Any] = long_pairs(steps * PAIRS_A_STEP)
     if part == "reward":
         settings = {"reward": length, "batch_size": PROMPTS_A_STEP, "samples": SAMPLES, "max_new_tokens": NEW_TOKENS}
@@ -131,7 +131,7 @@ def race(name: str, part: str, steps: int, rounds: int) -> None:
 
 
 def main() -> None:
-    options = arguments(__doc__, model="HuggingFaceTB/SmolLM2-135M-Instruct", part="", steps=4, rounds=2)
+    options = arguments(__doc__, model="HuggingFaceTB/SmolLM2-135M-Instruct", part="", steps=3, rounds=2)
     introduce("transformers", "trl", "peft")
     if options.part != "race":
         header("Objective", "Steps", "Seconds", "Held out", "General answers", "Forgotten")
