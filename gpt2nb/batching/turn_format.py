@@ -2,7 +2,7 @@
 
 from bisect import bisect_left
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
 from functools import cached_property, lru_cache
 from typing import Any, ClassVar, NamedTuple
 
@@ -75,6 +75,10 @@ class TurnFormat:
 
     turns_stand_alone: ClassVar[bool] = True
     """Whether a turn has the same tokens wherever it stands, so that a prompt or a reply can start with any."""
+
+    def __getstate__(self) -> dict[str, Any]:
+        """Pickle it without its caches."""
+        return {each.name: getattr(self, each.name) for each in fields(self)}
 
     @property
     def tells_speakers_apart(self) -> bool:

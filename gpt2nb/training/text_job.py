@@ -153,7 +153,10 @@ class TextJob(Job):
             return worker.move(dict(stored))
         for name in stored.keys() & learning.keys():
             learning[name].detach().copy_(stored[name])
-        return {name: each.detach().clone() for name, each in learning.items()} if self.keeps_start else {}
+        if not self.keeps_start:
+            return {}
+        # By way of the host, since TorchTPU's clone shares a buffer that the first update takes away.
+        return {name: worker.move(each.detach().to("cpu", copy=True)) for name, each in learning.items()}
 
     def _base_files(self, module: CausalModel, start: Mapping[str, Tensor]) -> dict[str, Content]:
         frozen = frozen_files(module, self.tokenizer) if self.settings.lora else {}
