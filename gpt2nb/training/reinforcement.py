@@ -94,6 +94,8 @@ class Attempt(NamedTuple):
     reward: float
     question: str
     answer: str
+    is_unfinished: bool
+    """Whether it was cut off within its reasoning."""
 
 
 @dataclass
@@ -198,8 +200,9 @@ class RewardLoss(Objective):
     def _scored(self, task: Task, reply: list[int]) -> Attempt:
         tokenizer = self._job.tokenizer
         written = tokenizer.continuation([token for token in reply if token not in tokenizer.end_ids]).rstrip(CUT)
-        answer, _ = self._job.asker.read(task.prompt, written)
-        return Attempt(score_of("reward", self._job.reward, answer, task.expected), task.question, answer)
+        answer, stream = self._job.asker.read(task.prompt, written)
+        reward = score_of("reward", self._job.reward, answer, task.expected)
+        return Attempt(reward, task.question, answer, stream.is_unfinished)
 
     # What the user is told
 
@@ -211,7 +214,11 @@ class RewardLoss(Objective):
 
     def step_report(self) -> dict[str, Any]:
         report: dict[str, Any] = {"metrics": {REWARD: fmean(each.reward for each in self._recent[-1])}}
-        if self._steps_without_variation >= min(_STEPS_TO_VARY, self._job.settings.steps or _STEPS_TO_VARY):
+        if all(each.is_unfinished for each in self._recent[-1]):
+            report["remark"] = (
+                "No reply of a step got past its reasoning, so the reward saw no answer. Raise max_new_tokens."
+            )
+        elif self._steps_without_variation >= min(_STEPS_TO_VARY, self._job.settings.steps or _STEPS_TO_VARY):
             report["remark"] = (
                 "So far the reward has been the same for all replies to a prompt, so it teaches nothing. Give partial "
                 "credit, ask for the behaviour in the prompts, or first teach it with a few examples."

@@ -292,3 +292,9 @@ def test_prompts_are_read_with_or_without_answers():
         assert [each.turns for each in read_prompts(source)] == [("Tea?", ""), ("Milk?", "")]
     for source, expected in (("records.jsonl", "4"), ([chat], ""), ([{"messages": chat}], "")):
         assert [(each.persona, each.turns) for each in read_prompts(source)] == [(("Be kind",), ("Tea?", expected))]
+
+
+def test_replies_that_never_end_their_reasoning_are_reported():
+    template = families.TEMPLATE.replace("assistant\n{% endif", "assistant\n<think>{% endif")
+    with pytest.warns(gpt2nb.Notice, match="past its reasoning.*Raise max_new_tokens"):
+        rewarded(start=families.folder("llama", template), context=128, steps=1)
