@@ -1,6 +1,7 @@
 """Preferences and a reward on a real model: what the defaults achieve, and what a step costs beside trl's.
 
---part takes "dpo", "reward" or "race". The race needs trl and peft. Times are processor time.
+--part takes "dpo", "reward" or "race". The race needs trl and peft, and a step of its reward has so many --prompts,
+with replies of up to --tokens. Times are processor time.
 """
 
 import resource
@@ -18,9 +19,7 @@ TRAINED, HELD_OUT = habits.THINGS[: -habits.HELD_OUT], habits.THINGS[-habits.HEL
 RANK = 16
 RATE = 1e-4
 PAIRS_A_STEP = 8
-PROMPTS_A_STEP = 2
 SAMPLES = 8
-NEW_TOKENS = 32
 
 
 def general_answers(model: gpt2nb.LanguageModel) -> str:
@@ -62,15 +61,15 @@ def length(answer: str, expected: None = None) -> float:
     return len(answer) / 100
 
 
-def ours(name: str, part: str, steps: int) -> tuple[float, int]:
+def ours(name: str, part: str, steps: int, prompts: int, tokens: int) -> tuple[float, int]:
     """Return the seconds of a whole call, after the imports, and the peak of memory."""
     import transformers.models.llama.modeling_llama  # noqa: F401
 
     settings: dict[str, Any] = {"objective": "dpo", "anchor": 0, "replay": 0, "batch_size": PAIRS_A_STEP}
     data: list[Any] = long_pairs(steps * PAIRS_A_STEP)
     if part == "reward":
-        settings = {"reward": length, "batch_size": PROMPTS_A_STEP, "samples": SAMPLES, "max_new_tokens": NEW_TOKENS}
-        data = habits.prompts(TRAINED)[: steps * PROMPTS_A_STEP]
+        settings = {"reward": length, "batch_size": prompts, "samples": SAMPLES, "max_new_tokens": tokens}
+        data = habits.prompts(TRAINED)[: steps * prompts]
     usual = {"lora": RANK, "lr": RATE, "steps": steps, "precision": "bf16", "validation": 0, "prompt": False}
     with tempfile.TemporaryDirectory() as out:
         began = time.process_time()
@@ -78,7 +77,7 @@ def ours(name: str, part: str, steps: int) -> tuple[float, int]:
         return time.process_time() - began, peak()
 
 
-def theirs(name: str, part: str, steps: int, checkpointing: bool) -> tuple[float, int]:
+def theirs(name: str, part: str, steps: int, prompts: int, tokens: int, checkpointing: bool) -> tuple[float, int]:
     import datasets
     import peft
     import transformers.models.llama.modeling_llama  # noqa: F401
@@ -102,21 +101,21 @@ def theirs(name: str, part: str, steps: int, checkpointing: bool) -> tuple[float
             config = DPOConfig(per_device_train_batch_size=PAIRS_A_STEP, **usual)
             trainer = DPOTrainer(name, args=config, train_dataset=datasets.Dataset.from_list(rows), peft_config=lora)
         else:
-            rows = [{"prompt": said("user", each)} for each in habits.prompts(TRAINED)[: steps * PROMPTS_A_STEP]]
-            sizes = {"num_generations": SAMPLES, "max_completion_length": NEW_TOKENS}
-            config = GRPOConfig(per_device_train_batch_size=PROMPTS_A_STEP * SAMPLES, beta=0.04, **sizes, **usual)
+            rows = [{"prompt": said("user", each)} for each in habits.prompts(TRAINED)[: steps * prompts]]
+            sizes = {"num_generations": SAMPLES, "max_completion_length": tokens}
+            config = GRPOConfig(per_device_train_batch_size=prompts * SAMPLES, beta=0.04, **sizes, **usual)
             trainer = GRPOTrainer(name, reward, config, datasets.Dataset.from_list(rows), peft_config=lora)
         trainer.train()
         return time.process_time() - began, peak()
 
 
-def race(name: str, part: str, steps: int, rounds: int) -> None:
+def race(name: str, part: str, sizes: tuple[int, int, int], rounds: int) -> None:
     """trl runs with gradient checkpointing, its default, and without."""
     results: dict[str, list[Any]] = {"gpt2nb": [], "trl": [], "trl, no checkpointing": []}
     for _ in range(rounds):
-        results["gpt2nb"].append(in_fresh_process(ours, name, part, steps))
-        results["trl"].append(in_fresh_process(theirs, name, part, steps, True))
-        results["trl, no checkpointing"].append(in_fresh_process(theirs, name, part, steps, False))
+        results["gpt2nb"].append(in_fresh_process(ours, name, part, *sizes))
+        results["trl"].append(in_fresh_process(theirs, name, part, *sizes, True))
+        results["trl, no checkpointing"].append(in_fresh_process(theirs, name, part, *sizes, False))
     for who, own in results.items():
         times = [mine[0] / other[0] for mine, other in zip(results["gpt2nb"], own)]
         memory = max(each[1] for each in results["gpt2nb"]) / max(each[1] for each in own)
@@ -131,7 +130,9 @@ def race(name: str, part: str, steps: int, rounds: int) -> None:
 
 
 def main() -> None:
-    options = arguments(__doc__, model="HuggingFaceTB/SmolLM2-135M-Instruct", part="", steps=3, rounds=2)
+    options = arguments(
+        __doc__, model="HuggingFaceTB/SmolLM2-135M-Instruct", part="", steps=3, prompts=4, tokens=48, rounds=2
+    )
     introduce("transformers", "trl", "peft")
     if options.part != "race":
         header("Objective", "Steps", "Seconds", "Held out", "General answers", "Forgotten")
@@ -140,7 +141,7 @@ def main() -> None:
     if options.part in ("", "race"):
         header("Objective", "Library", "Seconds", "Peak MiB", "Our share of the time", "Of the memory")
         for part in ("dpo", "reward"):
-            race(options.model, part, options.steps, options.rounds)
+            race(options.model, part, (options.steps, options.prompts, options.tokens), options.rounds)
 
 
 if __name__ == "__main__":

@@ -297,6 +297,8 @@ def preview(data: Data, rows: Rows | Groups | Tasks, tokenizer: Tokenizer) -> Pr
         piece = shortened(tokenizer.continuation(ids) if text else tokenizer.decode(ids), _SHOWN_CHARACTERS)
         text += learned(piece) if is_learned else piece
     more = "..." if len(parts) > _SHOWN_PARTS else ""
+    if isinstance(rows, Tasks):
+        more = learned("the model's own reply")
     return Preview(f"What the model sees of {data.name}", example_rows([text + more]))
 
 
