@@ -26,7 +26,8 @@ def test_the_examples_run(page, monkeypatch):
     def brief(model, *args, minutes=None, **settings):
         if minutes:
             return finetune(model, *args, steps=1, batch_size=1, prompt=False, **settings)
-        return finetune(tiny.model(), *args, workers=0, **settings)
+        start = model if isinstance(model, gpt2nb.Run) else tiny.model()
+        return finetune(start, *args, workers=0, **settings)
 
     monkeypatch.setattr(gpt2nb, "finetune", brief)
     Path("poems.txt").write_text("\n".join(tiny.RECORDS), "utf-8")
