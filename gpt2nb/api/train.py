@@ -9,8 +9,8 @@ from torch import nn
 from ..display import waiting
 from ..errors import STOPPED_BEFORE_TRAINING, Error, notice, stoppable
 from ..files import Name
-from ..model.state import stored_state
 from ..runs.description import Description
+from ..runs.module_state import stored_state
 from ..runtime.launch import on_rank_zero, starting_early
 from ..runtime.placement import copy_on_cpu
 from ..training.defaults import resolve

@@ -16,13 +16,13 @@ from ..model.base import CausalModel
 from ..model.linear_adapters import add_adapters, is_adapters, linear_layers, merge_adapters
 from ..model.lora import merge_lora
 from ..model.reading import load_for_use
-from ..model.state import has_own_format, load_state, loaded_by_its_class, stored_state, trainable
 from ..runtime.backends import LAZY_DEVICE_TYPES
 from ..runtime.placement import copy_on_cpu
 from ..tensorfile import TensorFile, tensor_content
 from .checkpoints import HISTORY, Checkpoint
 from .fingerprints import of_weights
 from .folder import RunFolder
+from .module_state import has_own_format, load_state, loaded_by_its_class, stored_state, trainable
 
 _ADAPTER = "adapter.safetensors"
 _START = "start.safetensors"

@@ -20,9 +20,9 @@ from ..events import Event
 from ..files import Content
 from ..model.config import Config
 from ..model.lora import add_lora, freeze_embeddings
-from ..model.state import has_batch_norm
 from ..runs.checkpoints import Checkpoint, Score
 from ..runs.disks import Sizes
+from ..runs.module_state import has_batch_norm
 from ..runs.state import TrainState
 from ..runtime.backends import Backend
 from ..runtime.worker import Worker

@@ -18,12 +18,12 @@ from ..batching.split import VALIDATION_SHARE
 from ..errors import CannotSplit, Error
 from ..model.frozen import Frozen
 from ..model.linear_adapters import add_adapters, linear_layers, shape_of
-from ..model.state import has_own_format, stored_state, trainable, weights_of
 from ..runs import weights
 from ..runs.checkpoints import Checkpoint
 from ..runs.description import Identity, RunInput
 from ..runs.disks import Sizes
 from ..runs.fingerprints import UNKNOWN, digest
+from ..runs.module_state import has_own_format, stored_state, trainable, weights_of
 from ..runs.state import TrainState
 from ..runtime.hardware.choice import choose_backend
 from ..runtime.hardware.machine import Runtime

@@ -20,7 +20,7 @@ from ..model.log_probs import log_probs_and_guesses, token_log_probs
 from ..model.lora import NewRows, new_rows, write_new_rows
 from ..model.loss import chunked_loss, lookup
 from ..model.quantize import compute_dtype
-from ..model.state import has_batch_norm
+from ..runs.module_state import has_batch_norm
 from ..runtime.worker import Worker, own_random_state
 from ..settings import Resolved
 from ..tokenizer import IGNORED

@@ -31,11 +31,11 @@ from ..model.lora import merge_lora, write_new_rows
 from ..model.meta import shapes_of
 from ..model.placing import hold_in_fp16, leave_tables_on_host
 from ..model.reading import load_module
-from ..model.state import trainable
 from ..runs import weights
 from ..runs.checkpoints import Checkpoint
 from ..runs.disks import Sizes
 from ..runs.folder import RunFolder
+from ..runs.module_state import trainable
 from ..runs.named_base import named_base_files
 from ..runtime.placement import copy_on_cpu
 from ..runtime.worker import Worker

@@ -14,8 +14,8 @@ from torch import Tensor
 from torch.linalg import vector_norm
 
 from ..errors import Error
-from ..model.state import is_writable, trainable
 from ..runs.checkpoints import Checkpoint
+from ..runs.module_state import is_writable, trainable
 from ..runtime.worker import Worker
 from ..settings import Resolved
 from ..tensorfile import TensorFile

@@ -24,7 +24,7 @@ from ...model.config import Config
 from ...model.foreign.blocks import keep_only
 from ...model.hf import Adapted
 from ...model.meta import meta_model
-from ...model.state import trainable
+from ...runs.module_state import trainable
 from ...runtime.tpu_free import TpuFree
 from ...runtime.worker import Worker
 from ...settings import Settings
