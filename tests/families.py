@@ -55,6 +55,7 @@ OPTIONS = {
     "exaone": GROUPED,
 }
 WITH_OWN_CACHE = ("lfm2", "falcon", "bloom", "qwen3_5_text", "falcon_h1")
+WITH_SHARED_KEYS = ("gemma3n_text", "gemma4_text")
 WITH_EXPERTS = ("granitemoehybrid", "qwen3_moe", "gpt_oss")
 TEMPLATE = (
     "{% if messages[0].role != 'system' %}<|open|>system\nBe brief<|close|>\n{% endif %}"

@@ -46,8 +46,8 @@ def kinds_for(device, request):
     if device != "cpu" and not request.config.getoption("all_families"):
         return ON_A_TPU
     # BLOOM calls cumsum, which TorchTPU lowers to a form that is newer than XLA's CPU plugin.
-    refused = () if device == "cpu" else families.WITH_EXPERTS
-    return [kind for kind in KINDS if (kind, device) != ("bloom", "torchtpu") and kind not in refused]
+    refused = {"cpu": (), "torchtpu": families.WITH_EXPERTS, "xla": families.WITH_EXPERTS + families.WITH_SHARED_KEYS}
+    return [kind for kind in KINDS if (kind, device) != ("bloom", "torchtpu") and kind not in refused[device]]
 
 
 def whole(tensor):
@@ -135,6 +135,16 @@ def test_a_lora_run_with_new_tokens_on_a_tpu_matches_the_cpu(device):
     plain = tiny.finetune("plain", **options)
     for name in ("loss", "grad_norm"):
         torch.testing.assert_close(tiny.field(run, name), tiny.field(plain, name), rtol=1e-4, atol=0)
+
+
+@xla
+def test_torch_xla_trains_a_model_that_shares_keys_but_refuses_to_recompute_it():
+    options = {"start": families.folder("gemma4_text"), "steps": 2, "validation": 0}
+    with pytest.raises(gpt2nb.Error, match="Pass recompute=0"):
+        tiny.finetune("refused", device="xla", workers=1, recompute=1, **options)
+    run = tiny.finetune(device="xla", workers=1, **options)
+    plain = tiny.finetune("plain", **options)
+    torch.testing.assert_close(tiny.field(run, "grad_norm"), tiny.field(plain, "grad_norm"), rtol=1e-3, atol=0)
 
 
 @pytest.mark.parametrize("kind", NAMED)
