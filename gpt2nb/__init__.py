@@ -22,7 +22,7 @@ if TYPE_CHECKING:
     from .api.run import Run
     from .api.selftest import selftest
     from .api.train import train
-    from .data.corpus import read
+    from .data.corpus import python_manual, read
     from .data.dialogues import read_dialogues
     from .memory.forecast.planner import plan
     from .memory.measure.holders import clear_traceback, held
@@ -50,6 +50,7 @@ __all__ = [
     "open_run",
     "plan",
     "profile",
+    "python_manual",
     "read",
     "read_dialogues",
     "selftest",
@@ -62,6 +63,7 @@ _HOMES = {
     "detect": "runtime.hardware.detect",
     "launch": "runtime.launch",
     "read": "data.corpus",
+    "python_manual": "data.corpus",
     "read_dialogues": "data.dialogues",
     "track": "memory.measure.tracking",
     "held": "memory.measure.holders",
@@ -93,10 +95,12 @@ def __dir__() -> list[str]:
 
 
 def load_ipython_extension(shell: Any) -> None:
-    """Add the `%%memory` magic, and show notices as notes. Importing gpt2nb in a notebook does the same."""
+    """Add `%%memory`, show notices as notes, and explain what Stop left undone. A notebook's import does the same."""
+    from .api.stopped_cells import explain_unset_names
     from .widgets.shell import memory, show_notices_as_notes
 
     shell.register_magic_function(memory, "cell")
+    explain_unset_names(shell)
     if getattr(shell, "kernel", None):
         show_notices_as_notes()
 

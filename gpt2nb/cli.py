@@ -35,7 +35,7 @@ _SWITCHES = (*SWITCHES, "thinking")
 _WORDS = ("prompt", "persona", "optimizer", "head", "device", "precision", "freeze", "quantize", "out", "encoding",
           "machine")  # fmt: skip
 _FOR_FILES = ("encoding", "sheet")
-_FOR_TEXT = ("column", "separator", "template")
+_FOR_TEXT = ("column", "separator", "template", "speaker")
 _FOR_DIALOGUES = ("response", "bot", "system")
 _MODEL = "distilgpt2"
 _QUICKER: dict[str, object] = {"shortlist": True, "freeze": "embeddings"}
@@ -79,7 +79,7 @@ def demo(**settings: Any) -> None:
     if quicker:
         settings |= quicker
         print(f"On a CPU the demo passes {as_arguments(quicker)}, to take more steps in its time.", flush=True)
-    run = gpt2nb.finetune(_MODEL, _python_manual(), batch_size=4, context=128, prompt="When a", **settings)
+    run = gpt2nb.finetune(_MODEL, gpt2nb.python_manual(), batch_size=4, context=128, prompt="When a", **settings)
     history = run._history
     losses = run.validation_losses
     for when, sample in (("Before", history.samples[0]), ("After", history.sample)):
@@ -87,17 +87,6 @@ def demo(**settings: Any) -> None:
         score = f", validation loss {losses[sample.step]:.3f}" if sample.step in losses else ""
         print(f"\n{when}{score}:\n{sample.prompt or ''}{sample.text}")
     _say_where(run)
-
-
-def _python_manual() -> object:
-    """Read the paragraphs of prose in the manual that comes with Python, each once."""
-    from pydoc_data.topics import topics
-
-    paragraphs = [" ".join(each.split()) for topic in topics.values() for each in topic.split("\n\n")]
-    prose = [each for each in dict.fromkeys(paragraphs) if each[:1].isupper() and each.endswith(".")]
-    manual = gpt2nb.read(["\n".join(prose)])
-    manual.name = "python-manual"
-    return manual
 
 
 def _quicker(device: str | None, out: str | None) -> dict[str, object]:
@@ -290,6 +279,7 @@ def _parser() -> argparse.ArgumentParser:
     sub.add_argument("--separator", type=_unescaped, help=r'the text between records, such as "\n" or "\n---\n"')
     sub.add_argument("--sheet", help="the sheet of a workbook to read")
     sub.add_argument("--template", help=r'builds each record from columns, such as "{title}\n\n{lyrics}"')
+    sub.add_argument("--speaker", help="the person in a chat export whose messages are learned, as plain text")
     sub.add_argument("--response", help="the column or template of the replies; --prompt then is that of the prompts")
     sub.add_argument("--bot", help="the speaker whose turns are learned")
     sub.add_argument("--system", help="the system prompt of each dialogue that has none")

@@ -2,6 +2,7 @@
 
 import json
 import math
+import re
 from collections import Counter
 from dataclasses import dataclass, replace
 from datetime import date
@@ -163,7 +164,7 @@ def _prepare_text(
         config=config,
         tokenizer=tokenizer,
         # Samples start from nothing where the model sees many beginnings, and else from a passage of the text.
-        prompt=True if data.records else _first_words(held or training, tokenizer),
+        prompt=True if data.records else _first_words([held, training], tokenizer),
         prose_tokens=len(tokens.ids) if is_prose else 0,
         first_date=_first_date(recorded),
     )
@@ -346,11 +347,24 @@ def _text_context(tokens: Tokens) -> int:
     return next_power_of_two(max(usual, for_several_steps, SHORTEST_CONTEXT))
 
 
-def _first_words(rows: Rows, tokenizer: Tokenizer) -> str:
-    """Return the first words of a line in the first row, as a prompt for samples."""
-    text = tokenizer.decode(rows.first_row()[-1][0]).replace(tokenizer.decode([tokenizer.eos_id]), "")
-    lines = [line for line in text.splitlines() if line.strip()]
-    words = "".join(lines[1:2] or lines).strip("\ufffd").split()  # a row may begin or end inside a character
-    if len(lines) == 1 and rows.ids_of(0)[0] != tokenizer.start_id:  # and inside a word
-        words = words[1:] or words
-    return " ".join(words[:_PROMPT_WORDS])[:_PROMPT_CHARACTERS]
+def _first_words(parts: list[Rows], tokenizer: Tokenizer) -> str:
+    """Return a prompt for samples: the first words of a line in a part's first row. A rule such as === has none."""
+    lines = [line for rows in parts if rows for line in _lines_of_first_row(rows, tokenizer)]
+    starts = [line.split()[:_PROMPT_WORDS] for line in lines if any(map(str.isalpha, line))]
+    words = max(starts, key=len, default=" ".join(lines).split()[:_PROMPT_WORDS])
+    while len(words) > 1 and len(" ".join(words)) > _PROMPT_CHARACTERS:
+        words.pop()
+    return " ".join(words)[:_PROMPT_CHARACTERS]  # which cuts only a text without spaces
+
+
+def _lines_of_first_row(rows: Rows, tokenizer: Tokenizer) -> list[str]:
+    """Return the row's lines, without a word that its start or end may cut. One that began earlier comes last."""
+    ids = rows.ids_of(0)
+    text = tokenizer.decode([each for each in ids if each not in (tokenizer.start_id, tokenizer.eos_id)])
+    text = text.strip("\ufffd")  # half a character
+    if ids[-1] != tokenizer.eos_id:
+        text = re.sub(r"\s\S*\Z", "", text)
+    if ids[0] == tokenizer.start_id:
+        return text.split("\n")
+    first, *others = text.split("\n")
+    return [*others, first.partition(" ")[2] or first]

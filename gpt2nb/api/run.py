@@ -107,6 +107,18 @@ class Run(Shown):
         return {each.step: each.loss for each in self._history.validations if each.loss is not None}
 
     @property
+    def best_step(self) -> int:
+        """The step from which `model` comes."""
+        return self._history.kept_step
+
+    @property
+    def prompt(self) -> str:
+        """The prompt of the run's samples. It is "" if they start from nothing, or were turned off."""
+        samples = self._history.samples
+        prompt = (samples[-1].prompt or "") if samples else ""
+        return prompt.removesuffix("\n") if self._description.identity.chats else prompt  # which precedes a reply
+
+    @property
     def settings(self) -> dict[str, Any]:
         """The settings that decide what is learned, with defaults filled in, and the precision and plan last used."""
         return {**self._description.settings, **self._description.plan}

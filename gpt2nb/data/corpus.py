@@ -15,11 +15,13 @@ from ..errors import Error, stoppable
 from ..tokenizer.files import END_OF_TEXT
 from . import cache
 from .copying import MIN_WORDS, Copying, find_copies
+from .dialogues import read_messages
+from .dialogues.transcripts import FIRST_LINES, people_in_export
 from .notes import Notes, Preview, announce, example_rows, learned, listed, unknown_markers
 from .read import columns, decoding
 from .read.decoding import END
 from .read.documents import DocumentReader
-from .read.formats import TEXT_FORMATS
+from .read.formats import DIALOGUE_FORMATS, TEXT_FORMATS
 from .read.sources import Source, find
 
 BLOCK = MiB
@@ -95,15 +97,16 @@ def read(
     template: str | None = None,
     *,
     sheet: str | None = None,
+    speaker: str | None = None,
 ) -> Corpus:
     """Read a file, folder, glob, DataFrame, dataset or iterable of strings. A string is always a path or a glob.
 
     `column` names the text in a table or in JSON records, if that is not obvious, and `template` builds it from
     several: "{title}: {lyrics}". `separator` splits text into records: "\\n" for one a line, "\\n---\\n" for several
-    lines each. `encoding` overrides what is detected, and `sheet` names one of a workbook's sheets. Guesses and skips
-    come as one `Notice` warning.
+    lines each. `encoding` overrides what is detected, and `sheet` names one of a workbook's sheets. `speaker` takes one
+    person's messages from a chat export or a transcript. Guesses and skips come as one `Notice` warning.
     """
-    if isinstance(source, Corpus) and column is separator is encoding is template is sheet is None:
+    if isinstance(source, Corpus) and column is separator is encoding is template is sheet is speaker is None:
         return source
     if separator is not None and not (isinstance(separator, str) and separator):
         raise Error(f'The separator must be the text between records, such as "\\n" or "\\n---\\n", not {separator!r}.')
@@ -111,11 +114,60 @@ def read(
         raise Error(f"column takes the name or number of one column, not {column!r}. Join several with template=.")
     if template is not None and not (isinstance(template, str) and columns.placeholders(template) and column is None):
         raise Error('template takes a text with columns in braces, such as "{title}: {body}", in place of column=.')
-    corpus = read_quietly(source, template or column, separator, encoding, sheet)
-    announce(corpus._facts["notes"] + unknown_markers(corpus._blocks(), [END_OF_TEXT], corpus.name))
-    options = {"column": column, "separator": separator, "encoding": encoding, "template": template, "sheet": sheet}
+    if speaker is not None and not (column is separator is template is None):
+        raise Error(
+            "speaker= makes a record of each of that person's messages. Leave out column, separator and template."
+        )
+    if speaker is None:
+        corpus = read_quietly(source, template or column, separator, encoding, sheet)
+        hints = _unread_export(corpus)
+    else:
+        corpus = _messages_of(source, str(speaker), encoding, sheet)
+        hints = []
+    announce(corpus._facts["notes"] + hints + unknown_markers(corpus._blocks(), [END_OF_TEXT], corpus.name))
+    options = {
+        "column": column,
+        "separator": separator,
+        "encoding": encoding,
+        "template": template,
+        "sheet": sheet,
+        "speaker": speaker,
+    }
     corpus.reading = {name: value for name, value in options.items() if value is not None}
     return corpus
+
+
+def python_manual() -> Corpus:
+    """Return the prose of the manual that comes with Python: a text to try things on, with no file of your own."""
+    from pydoc_data.topics import topics
+
+    paragraphs = [" ".join(each.split()) for topic in topics.values() for each in topic.split("\n\n")]
+    prose = [each for each in dict.fromkeys(paragraphs) if each[:1].isupper() and each.endswith(".")]
+    manual = read(["\n".join(prose)])
+    manual.name = "python-manual"
+    return manual
+
+
+def _messages_of(source: Any, speaker: str, encoding: str | None, sheet: str | None) -> Corpus:
+    """Read one person's messages, a record each."""
+    notes = Notes()
+    found = find(source, DIALOGUE_FORMATS, notes)
+    corpus = read_quietly(read_messages(found, speaker, encoding, sheet, notes))
+    corpus.name = f"{found.name or 'messages'}-{speaker}"
+    corpus._facts["notes"] = notes.lines()
+    return corpus
+
+
+def _unread_export(corpus: Corpus) -> list[str]:
+    """Return a note if the text is a chat export, with the time and the sender before each message."""
+    start = "\n".join(next(corpus._parts())).split("\n")[:FIRST_LINES]
+    people = people_in_export(start)
+    if len(people) < 2:
+        return []
+    return [
+        f"{corpus.name} is a chat export, so its times and names would be learned too. To learn just what one person "
+        f"wrote, name the speaker: {listed(people)}. Pass that as speaker=, or in a notebook as SPEAKER."
+    ]
 
 
 def read_quietly(

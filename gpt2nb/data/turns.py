@@ -86,6 +86,7 @@ class Reader:
     formats: dict[str, None] = field(default_factory=dict)
     speakers: dict[str, None] = field(default_factory=dict)
     columns: dict[str, str] = field(default_factory=dict)  # that it took for the prompt and the response
+    monologue: list[str] | None = None  # if it is a list, the bot's messages go there, and no dialogues are made
 
     def text(self, value: Any) -> str:
         """Return a value as the clean text of a turn."""
@@ -123,6 +124,9 @@ def are_people(messages: Sequence[Message]) -> bool:
 def make_dialogue(messages: list[Message], reader: Reader) -> list[Dialogue]:
     """Return the dialogue of these messages in a list, which is empty if there is no reply to learn."""
     reader.speakers |= {message.speaker: None for message in messages if message.text}
+    if reader.monologue is not None and reader.bot is not None:
+        reader.monologue += [each.text for each in messages if each.text and each.name == identity(reader.bot)]
+        return []
     names = [message.name for message in messages]
     roles = [] if are_people(messages) else names
     bots = _bots(roles, reader.bot)

@@ -31,8 +31,9 @@ def test_finetune_then_generate_in_any_locale():
         ("long,short\n" + "the heron waits for the newt,the fox é\n" * 30, ["--column=short"], {"column": "short"}),
         ("the owl sees ø\n" * 30, ["--encoding=cp850"], {"encoding": "cp850"}),
         ("the owl|" * 30, ["--separator=|"], {"separator": "|"}),
+        ("Ida: the owl sees fox\nOmar: no\n" * 30, ["--speaker=Ida"], {"speaker": "Ida"}),
     ],
-    ids=["column", "encoding", "separator"],
+    ids=["column", "encoding", "separator", "speaker"],
 )
 def test_reading_options_reach_the_validation_file(text, flags, options):
     name = "data.csv" if "column" in options else "data.txt"
@@ -89,4 +90,4 @@ def test_lab_copies_the_notebooks_and_overwrites_none():
     Path("class").mkdir()
     Path("class/01-quickstart.ipynb").write_text("my work", "utf-8")
     assert main(["lab", "class", "--copy-only"]) == 0
-    assert len(os.listdir("class")) == 9 and Path("class/01-quickstart.ipynb").read_text("utf-8") == "my work"
+    assert len(os.listdir("class")) == 10 and Path("class/01-quickstart.ipynb").read_text("utf-8") == "my work"

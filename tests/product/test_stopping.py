@@ -104,3 +104,14 @@ def test_in_a_kernel_there_is_no_traceback_and_a_notice_is_no_error():
         messages = notebook.run(endless, interrupt_at="busy", fails=True)
         (error,) = [each["content"]["traceback"] for each in messages if each["msg_type"] == "error"]
         assert len(error) == 1 and error[0].startswith("Stopped, and the text so far")
+
+        # A name that the stopped cell was to set is explained, until it is set. Any other is a plain NameError.
+        notebook.run("[each for each in 'a']\ntext = " + endless, interrupt_at="busy", fails=True)
+        assert shown(notebook.run("len(text)", fails=True)) == (
+            "There is no `text` yet, because the cell that makes it was stopped. "
+            "Run that cell again, and then this one."
+        )
+        assert "name 'each' is not defined" in shown(notebook.run("each", fails=True))
+        notebook.run("text = 'set'")
+        assert "name 'text' is not defined" in shown(notebook.run("del text\ntext", fails=True))
+        assert shown(notebook.run("get_ipython().custom_exceptions")) == "()"

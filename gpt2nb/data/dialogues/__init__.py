@@ -1,6 +1,7 @@
 """`read_dialogues`, the `Dialogues` that it gives, and how to tell that a source holds some."""
 
 import os
+import random
 import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence, Set
 from contextlib import suppress
@@ -17,7 +18,7 @@ from ..notes import Notes, Preview, announce, example_rows, learned, listed
 from ..read.columns import SAMPLE_ROWS, TEXT_NAMES, Row, flattened, is_mapping, json_text, text_column
 from ..read.decoding import END, NotData, cleaned, lines
 from ..read.formats import DIALOGUE_FORMATS, Part, Wanted, parts
-from ..read.sources import find
+from ..read.sources import Source, find
 from ..read.tables import Headings
 from ..turns import Dialogue, Reader, identity, make_dialogue
 from . import exports
@@ -63,10 +64,33 @@ class Dialogues(Shown):
     def __getitem__(self, index: slice) -> "Dialogues": ...
     def __getitem__(self, index: int | slice) -> "Dialogue | Dialogues":
         if isinstance(index, slice):
-            part = Dialogues(self._dialogues[index], self.name, self._formats)
-            part.reading = self.reading
-            return part
+            return self._part(self._dialogues[index], self.name)
         return self._dialogues[index]
+
+    def split(self, test: float = 0.2, seed: int = 0) -> tuple["Dialogues", "Dialogues"]:
+        """Return a part to train on, and a test that repeats none of its questions.
+
+        `test` is a share of the different questions, or their number. Mending a reply moves no row.
+        """
+        questions = sorted({_question(each) for each in self})
+        is_share = isinstance(test, float) and 0 < test < 1
+        count = max(1, round(test * len(questions))) if is_share else test
+        if type(count) is not int or count < 1:
+            raise Error(f"test takes a share such as 0.2, or a number of questions such as 50, not {test!r}.")
+        if count >= len(questions):
+            raise Error(
+                f"{self.name} has {counted(len(questions), 'different question')}, so a test of {count:,} leaves "
+                "none to train on. Add more, or pass a smaller test."
+            )
+        chosen = set(random.Random(seed).sample(questions, count))
+        to_train = [each for each in self if _question(each) not in chosen]
+        to_test = [each for each in self if _question(each) in chosen]
+        return self._part(to_train, self.name), self._part(to_test, f"the test of {self.name}")
+
+    def _part(self, dialogues: Iterable[Dialogue], name: str) -> "Dialogues":
+        part = Dialogues(dialogues, name, self._formats)
+        part.reading = self.reading
+        return part
 
     def copied(self, text: str, min_words: int = MIN_WORDS) -> Copying:
         """Find what of `text` stands here verbatim: runs of `min_words` words or more, and whole shorter turns."""
@@ -84,6 +108,12 @@ class Dialogues(Shown):
         if self._formats:
             rows.append(("format", ", ".join(self._formats)))
         return Preview(f"Dialogues: {self.name}", rows + example_rows(map(_as_seen, self[:2])), self._notes)
+
+
+def _question(dialogue: Dialogue) -> str:
+    """Return all that is said before the last reply, without regard to case and spacing."""
+    turns = dialogue.turns[: max(dialogue.replies, default=len(dialogue.turns))]
+    return " ".join(" ".join(turns).casefold().split())
 
 
 def _as_seen(dialogue: Dialogue) -> str:
@@ -126,13 +156,8 @@ def read_dialogues(
     notes = Notes()
     found = find(source, DIALOGUE_FORMATS, notes)
     reader = Reader(notes, None if bot is None else str(bot), exports.people_of(found, encoding))
-    headings = Headings(HEADER_NAMES if prompt is None else (), asked, pairs=not asked)
-    all_parts = parts(found, Wanted(headings, _is_record, encoding, sheet), notes)
-    dialogues = _from_parts(exports.days_joined(all_parts) if reader.people else all_parts, prompt, response, reader)
-    if reader.bot is not None and identity(reader.bot) not in map(identity, reader.speakers):
-        known = f"Its speakers are {listed(reader.speakers)}" if reader.speakers else "It names none"
-        hint = did_you_mean(reader.bot, reader.speakers)
-        raise Error(f"{found.label} has no speaker {bot!r}.{hint} {known}. For the usual replies, leave out bot=.")
+    dialogues = _from_source(found, reader, encoding, sheet, prompt, response)
+    _require_bot(found, reader, "For the usual replies, leave out bot=.")
     if not dialogues:
         problem = f"{found.label} is empty: it has no dialogue with a turn and a reply to it."
         raise Error(" ".join([problem, *notes.lines()]))
@@ -153,6 +178,42 @@ def read_dialogues(
     given = {name: value for name, value in options.items() if value is not None}
     result.reading = {**(source.reading if isinstance(source, Dialogues) else reader.columns), **given}
     return result
+
+
+def read_messages(found: Source, speaker: str, encoding: str | None, sheet: str | None, notes: Notes) -> list[str]:
+    """Return every message that one person wrote in a chat export or a transcript."""
+    messages: list[str] = []
+    reader = Reader(notes, speaker, exports.people_of(found, encoding), monologue=messages)
+    try:
+        _from_source(found, reader, encoding, sheet)
+    except NotData:
+        raise Error(
+            f"{found.label} is no chat export or transcript, so it has no speaker {speaker!r}. Leave out speaker=."
+        ) from None
+    _require_bot(found, reader, "For all of its text, leave out speaker=.")
+    return messages
+
+
+def _from_source(
+    found: Source,
+    reader: Reader,
+    encoding: str | None,
+    sheet: str | None,
+    prompt: str | int | None = None,
+    response: str | int | None = None,
+) -> list[Dialogue]:
+    asked = [column for column in (prompt, response) if column is not None]
+    headings = Headings(HEADER_NAMES if prompt is None else (), asked, pairs=not asked)
+    all_parts = parts(found, Wanted(headings, _is_record, encoding, sheet), reader.notes)
+    return _from_parts(exports.days_joined(all_parts) if reader.people else all_parts, prompt, response, reader)
+
+
+def _require_bot(found: Source, reader: Reader, remedy: str) -> None:
+    """Raise an error if the speaker that the user named never speaks."""
+    if reader.bot is not None and identity(reader.bot) not in map(identity, reader.speakers):
+        known = f"Its speakers are {listed(reader.speakers)}" if reader.speakers else "It names none"
+        hint = did_you_mean(reader.bot, reader.speakers)
+        raise Error(f"{found.label} has no speaker {reader.bot!r}.{hint} {known}. {remedy}")
 
 
 def _from_parts(

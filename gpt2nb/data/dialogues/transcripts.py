@@ -37,6 +37,7 @@ _STAMPED = re.compile(
     rf"\W{{0,4}}?(?P<time>{_STAMP})(?:(?: {_WORD}){{1,3}}(?= - ))?[])]?[-–—:|,\s]*"
     rf"(?:(?:<(?P<nick>[^<>\s]+)>|(?P<name>{_SENDER}) ?(?::(?=\s|$)|：|\t))(?P<text>.*))?"
 )
+_AROUND_A_NAME = " ~\u202a\u202c\u202f"
 _LOG_LEVEL = re.compile(r"\W*(debug|info|notice|warn|error|critical|fatal)")
 
 
@@ -72,14 +73,20 @@ def role_messages(text: str) -> list[dict[str, str]] | str:
 
 def is_chat(lines: Sequence[str]) -> bool:
     """Return True for a chat that can be no play or interview: an export, a user and a bot, or just two voices."""
-    if senders := _senders(lines):
-        return len(senders) > 1 and not any(map(_LOG_LEVEL.match, senders))
+    if _senders(lines):
+        return len(people_in_export(lines)) > 1
     speakers = Counter(plain(label[1]) for label in _labels(lines).values() if label.string[label.end() :].strip())
     if has_roles(speakers):
         return speakers.keys() <= ROLES and speakers.total() >= len(_spoken(lines)) / 2
     if len(speakers) != 2 or HEADER_NAMES & speakers.keys():  # "Title: ..." is nobody's turn
         return False
     return min(speakers.values()) >= 2 and speakers.total() == len(_spoken(lines))
+
+
+def people_in_export(lines: Sequence[str]) -> list[str]:
+    """Return who writes in a chat export. Any other text, a program's log too, has nobody."""
+    senders = _senders(lines)
+    return [] if any(map(_LOG_LEVEL.match, senders)) else list(senders.values())
 
 
 def starts_turn(line: str) -> bool:
@@ -114,7 +121,7 @@ def _exported_turn(lines: Sequence[str], reader: Reader) -> list[Message]:
         if file := placeholder["file"]:  # its name may come again, in the place of a caption
             rest = [line for line in rest if line.strip() not in (file, file.rpartition(".")[0] or file)]
     text = EDIT_MARK.sub("", "\n".join([first, *rest]).strip()).rstrip("\u200e")
-    message = Message(name.strip(" ~\u202a\u202c\u202f"), reader.text(text), stamped["time"])
+    message = Message(name.strip(_AROUND_A_NAME), reader.text(text), stamped["time"])
     return [message] if message.text else []
 
 
@@ -128,12 +135,13 @@ def _spoken(lines: Sequence[str]) -> list[str]:
     return [line for line in lines if line.strip() and not _RULE.fullmatch(line)]
 
 
-def _senders(lines: Sequence[str]) -> set[str]:
-    """Return who speaks, if the messages of these lines start with a date and time."""
+def _senders(lines: Sequence[str]) -> dict[str, str]:
+    """Return who speaks, by their plain names, if the messages of these lines start with a date and time."""
     stamped = [found for found in map(_STAMPED.match, lines) if found]
-    names = [plain(name) for found in stamped if (name := found["name"] or found["nick"])]
+    names = [name.strip(_AROUND_A_NAME) for found in stamped if (name := found["name"] or found["nick"])]
     are_enough = len(names) >= max(2, len(stamped) / 3, len(lines) / _MOST_LINES_A_MESSAGE)
-    return set(names) if are_enough and any(map(_STAMPED.match, lines[:_MOST_LINES_A_TURN])) else set()
+    start_early = any(map(_STAMPED.match, lines[:_MOST_LINES_A_TURN]))
+    return {plain(name): name for name in names} if are_enough and start_early else {}
 
 
 def _speakers(lines: Sequence[str]) -> Counter[str]:

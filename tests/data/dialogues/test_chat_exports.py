@@ -5,6 +5,7 @@ from datetime import datetime, timedelta, timezone
 
 import pytest
 
+from gpt2nb.data.corpus import read
 from gpt2nb.data.dialogues import holds_dialogues, read_dialogues
 from gpt2nb.errors import Error
 
@@ -175,3 +176,39 @@ def test_whole_blocks_of_a_message_stay_on_lines_of_their_own():
 )
 def test_other_dated_files_stay_text(save, name, content):
     assert not holds_dialogues(save(name, content))
+
+
+@pytest.mark.parametrize("speaker", ["Ida", "Omar K"])
+@pytest.mark.parametrize("name", ["chat.txt", "chat.json"])
+def test_a_speakers_text_has_the_messages_that_open_a_conversation_or_get_no_reply(save, told, name, speaker):
+    content = {
+        "chat.txt": export(LINES[0]) + f"09/03/2024, 08:00 - {speaker}: anyone?\n",
+        "chat.json": json.dumps(
+            [*messages(), {"sender_name": speaker, "content": "anyone?", "date": "2024-03-09T08:00Z"}]
+        ),
+    }
+    corpus, notice = told(read, save(name, content[name]), speaker=speaker.lower())
+    assert list(corpus) == [*(text for _, who, text in SAID if who == speaker), "anyone?"]
+    assert corpus.records and notice == ""
+
+
+@pytest.mark.parametrize("separator", [None, "\n"])
+def test_an_export_that_is_read_as_text_points_to_its_speakers(save, told, separator):
+    _, notice = told(read, save("chat.txt", export(LINES[0])), separator=separator)
+    assert "times and names" in notice and "'Ida', 'Omar K'" in notice and "speaker=" in notice and "SPEAKER" in notice
+    log = export(LINES[0]).replace("Ida", "INFO").replace("Omar K", "ERROR")
+    assert "speaker" not in told(read, save("log.txt", log), separator=separator)[1]
+
+
+@pytest.mark.parametrize(
+    ("content", "options", "message"),
+    [
+        (export(LINES[0]), {}, "no speaker 'Omar'.*Its speakers are 'Ida', 'Omar K'.*leave out speaker="),
+        ("The owl waits for the rain to end.", {}, "no chat export or transcript.*Leave out speaker="),
+        (export(LINES[0]), {"separator": "\n"}, "Leave out column, separator and template"),
+    ],
+    ids=["unknown", "prose", "separator"],
+)
+def test_a_speaker_that_cannot_be_found_is_refused(save, content, options, message):
+    with pytest.raises(Error, match=message):
+        read(save("chat.txt", content), speaker="Omar", **options)
