@@ -81,10 +81,10 @@ def notebooks(*chosen: str) -> None:
 def pictures() -> None:
     """Retake the pictures of the planner and the dashboard."""
     planner = "import gpt2nb\ngpt2nb.widgets.planner('gpt2-medium', machine='colab-t4', batch_size=4)"
-    text = next(cell.source for cell in nbformat.read(NOTEBOOKS[0], 4).cells if cell.source.startswith("MY_TEXT"))
-    call = "run = gpt2nb.finetune('distilgpt2', corpus, steps=60, batch_size=4, context=64, prompt='When a')"
+    call = "corpus = gpt2nb.python_manual()\n"
+    call += "run = gpt2nb.finetune('distilgpt2', corpus, steps=60, batch_size=4, context=64, prompt='When a')"
     with tempfile.TemporaryDirectory() as name, jupyterlab(Path(name)) as lab:
-        lab.open("pictures.ipynb", planner, f"from pathlib import Path\n{text}\n{call}")
+        lab.open("pictures.ipynb", planner, call)
         output = lab.run(0)
         output.get_by_text("Fits").wait_for()
         (ROOT / "docs/planner.png").write_bytes(photograph(output))

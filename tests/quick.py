@@ -11,7 +11,7 @@ _AT_MOST = {"batch_size": 4, "context": 32}
 def finetune(*arguments, **settings):
     """Call `finetune` for a few small steps, which are large enough to show in the loss, and with no samples."""
     settings["prompt"] = False
-    has_own_folder = len(arguments) > 2
+    has_own_folder = len(arguments) > 2 and arguments[2] is not None
     if settings.get("head") == "double" or has_own_folder:  # ranking, and learning by heart, take all their steps
         return full_finetune(*arguments, **settings)
     for name, most in _AT_MOST.items():
@@ -24,5 +24,6 @@ def finetune(*arguments, **settings):
             settings |= {"eval_every": None, "samples": 2, "max_new_tokens": 8}
         two_validations = 2 * (settings.get("eval_every") or 0)
         settings |= {"steps": max(_STEPS, two_validations), "minutes": None, "epochs": None}
-    settings.setdefault("validation", _VALIDATION)
+    if not settings.get("memorize"):
+        settings.setdefault("validation", _VALIDATION)
     return full_finetune(*arguments, **settings)

@@ -5,7 +5,7 @@ import tiny
 from live_kernel import left_on_screen
 
 assert min(run.validation_losses.values()) < run.validation_losses[0]
-assert gpt2nb.load(folder).perplexity(PROMPT + " day") == run.model.perplexity(PROMPT + " day")
+assert gpt2nb.load(folder).perplexity(other) == run.model.perplexity(other)
 assert (len(set(timid)), len(set(bold))) == (1, 3)
 assert judged.after["loss"] < judged.before["loss"]
 

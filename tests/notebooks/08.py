@@ -1,5 +1,8 @@
-assert first_result.before["exact_match"] < 0.3 and len(first_result.examples) == 40
-assert abs(second_result.before["loss"] - first_result.before["loss"]) < 1e-3
-assert second_result.after["loss"] < second_result.before["loss"]
-assert sum(old != new for old, new in zip(training_rows, mended_rows)) == 18
-assert set(picked) <= set(labels) and len(lenient.examples) == 4
+"""Run as the last cell of notebook 8, after its solutions."""
+
+assert first.model.labels == sorted(TOPICS) and len(first_result.examples) == 40 and not first_result.seen
+assert first_result.after["loss"] < first_result.before["loss"] and not second_result.before
+assert changed == 18 and second is not first
+assert {each.turns for each in mended} == {each.turns for each in read_table(messages(PATTERNS[:6], {}))}
+assert set(shares) == set(TOPICS) and set(picked) <= set(TOPICS) and mistakes.total() == len(first_result.misses)
+assert learned.settings["memorize"] and learned.settings["replay"]

@@ -6,14 +6,20 @@ must still be free at the end.
 
 import os
 import re
+import shlex
 import subprocess
 import sys
+from contextlib import nullcontext
 from importlib.util import find_spec
 from pathlib import Path
+from types import SimpleNamespace
 
+import families
 import nbformat
 import pytest
 import tiny
+from IPython.core.inputtransformer2 import TransformerManager
+from IPython.utils.text import DollarFormatter
 
 import gpt2nb
 from gpt2nb.model.hub import fetch
@@ -36,17 +42,39 @@ EXPORT = "\n".join(
     f"{13 + index // 6}/01/2024, 09:{index:02} - {('Анна', 'Лев')[index % 2]}: {words} номер {index}"
     for index, words in enumerate(["где же наш кот", "он спит на тёплой печке"] * 9)
 )
-OWN_FILES = [  # model-written: for the notebooks that take text, and for the one that takes dialogues
-    {
-        "note.txt": ("", "The owl waits for the rain to end."),
-        "猫.txt": ("", "".join(f"猫は{day}日の朝、窓の外の雨を見ていた。" for day in range(30))),
-        "export.txt": ("Лев", EXPORT),
-    },
-    {
-        "short.txt": ("", "Ann: Tea?\nBot: Yes.\nAnn: Milk?\nBot: No milk for me today, thanks."),
-        "export.txt": ("Лев", EXPORT),
-    },
-]
+TICKETS = "message,desk\n" + "".join(
+    f"Room {n % 10} is {state}.,{desk}\n"
+    for n in range(30)
+    for state, desk in (("cold", "repairs"), ("dear", "billing"))
+)
+# Model-written files, each with its SPEAKER and with what must hold after the notebook.
+TEXTS = {
+    "note.txt": (
+        "",
+        "==========\nThe owl waits for the rain to end.",
+        "len(run.prompt.split()) == 4 and f' {run.prompt} ' in ' The owl waits for the rain to end. '",
+    ),
+    "猫.txt": ("", "".join(f"猫は{day}日の朝、窓の外の雨を見ていた。" for day in range(30)), "run.prompt"),
+    "export.txt": ("Анна", EXPORT, "list(corpus) == [f'где же наш кот номер {n}' for n in range(0, 18, 2)]"),
+}
+CHATS = {
+    "short.txt": (
+        "",
+        "Ann: Tea?\nBot: Yes.\nAnn: Milk?\nBot: No milk today.",
+        "dialogues[0].turns[3] == 'No milk today.'",
+    ),
+    "export.txt": ("Лев", EXPORT, "sum(len(each.replies) for each in dialogues) == 9"),
+}
+NO_OVERLAP = "len(test) == 12 and not {each.turns for each in test} & {each.turns for each in training}"
+OWN_FILES = {
+    "01": TEXTS,
+    "04": CHATS,
+    "05": TEXTS,
+    "07": TEXTS,
+    "08": {"tickets.csv": ("", TICKETS, f"{NO_OVERLAP} and not first_result.seen and second is first")},
+}
+INSTRUCT = "HuggingFaceTB/SmolLM2-135M-Instruct"
+WITH_A_TINY_MODEL = ("08", "10")  # notebook 9 runs the real one
 FEW_STEPS_IN_THE_KERNEL = """
 import gpt2nb
 whole = gpt2nb.finetune
@@ -61,6 +89,15 @@ def code_of(path):
     cells = nbformat.read(path, 4).cells
     solutions = [code for cell in cells for code in re.findall(r"(?s)<details>.*?```python\n(.*?)```", cell.source)]
     return [cell.source for cell in cells if cell.cell_type == "code"], solutions
+
+
+def with_tiny_models(sources):
+    """Save tiny models, and return the sources with those in the place of the published ones."""
+    tiny.model(n_positions=256).save("tiny")
+    if any(INSTRUCT in source for source in sources):
+        families.folder("llama", families.TEMPLATE, "tiny-instruct", max_position_embeddings=1024, num_hidden_layers=1)
+    sources = [re.sub(r'"(distilgpt2|microsoft/DialoGPT-small)"', '"tiny"', source) for source in sources]
+    return [re.sub(rf"{INSTRUCT}|Qwen/Qwen3-4B", "tiny-instruct", source) for source in sources]
 
 
 def run_under_nbval(path, sources, device=None):
@@ -82,7 +119,6 @@ def run_under_nbval(path, sources, device=None):
     [pytest.param(each, id=each.stem, marks=[pytest.mark.on_tpu] * each.name.startswith(ON_TPU)) for each in NOTEBOOKS],
 )
 def test_it_runs_with_its_solutions(path, request):
-    fetch("HuggingFaceTB/SmolLM2-135M-Instruct" if path.name.startswith(("08", "09")) else "distilgpt2")
     tpu = next((each for each in TPU_RUNTIMES if find_spec(each)), None) if path.name.startswith(ON_TPU) else None
     if path.name.startswith("01"):
         request.getfixturevalue("optimised_xla")
@@ -91,6 +127,10 @@ def test_it_runs_with_its_solutions(path, request):
     assert 2 <= len(solutions) <= 3
     checks = [each.read_text("utf-8") for each in CHECKS.glob(f"{path.name[:2]}.py")]
     sources = [FIRST_CELL, *(source for source in lesson for _ in range(times)), *solutions, *checks, LAST_CELL]
+    if path.name.startswith(WITH_A_TINY_MODEL):
+        sources = with_tiny_models(sources)
+    else:
+        fetch(INSTRUCT if path.name.startswith("09") else "distilgpt2")
     device, device_type = TPU_RUNTIMES[tpu] if tpu else (None, None)
     run_under_nbval(path, sources, device)
     if tpu:
@@ -98,21 +138,28 @@ def test_it_runs_with_its_solutions(path, request):
 
 
 @pytest.mark.notebook
-@pytest.mark.parametrize("number", ["01", "04", "05", "07"])
+@pytest.mark.parametrize("number", OWN_FILES)
 def test_it_runs_on_a_students_own_files(number):
-    """One after another in one folder, as a student would try them. A tiny model stands in for distilgpt2."""
+    """One after another in one folder, as a student would try them. Tiny models stand in for the real ones."""
     (path,) = (each for each in NOTEBOOKS if each.name.startswith(number))
-    tiny.model(n_positions=256).save("tiny")
     lesson, solutions = code_of(path)
     sources = [FEW_STEPS_IN_THE_KERNEL]
-    for name, (speaker, content) in OWN_FILES[number == "04"].items():
+    for name, (speaker, content, check) in OWN_FILES[number].items():
         Path(name).write_text(content, "utf-8")
         for source in (*lesson, *solutions):
             source = re.sub(r'(?m)^(MY_\w+ = )""', rf'\1"{name}"', source)
-            source = source.replace('SPEAKER = ""', f'SPEAKER = "{speaker}"')
-            sources.append(re.sub(r'"(distilgpt2|microsoft/DialoGPT-small)"', '"tiny"', source))
-        sources.append(f"assert {'dialogues' if number == '04' else 'corpus'}.copied({content[-22:]!r}, 2).spans")
-    run_under_nbval(path, sources)
+            sources.append(source.replace('SPEAKER = ""', f'SPEAKER = "{speaker}"'))
+        sources.append(f"assert {check}")
+    run_under_nbval(path, with_tiny_models(sources))
+
+
+def test_mending_lists_each_row_that_it_changes_and_matches_whole_words(capsys):
+    lesson, _ = code_of(NOTEBOOKS[7])
+    table = [["Where is the Bus?", "billing"], ["A bill for my business", "billing"], ["The taxi", "travel"]]
+    names = {"training": gpt2nb.read_dialogues(table), "first_result": SimpleNamespace(misses=[])}
+    for marker in ("MY_TABLE = ", "def likeness", "CORRECTIONS = "):
+        exec(next(source for source in lesson if marker in source), names)
+    assert capsys.readouterr().out == "billing -> travel: Where is the Bus?\n1 of 3 rows changed.\n"
 
 
 @each_notebook
@@ -130,18 +177,37 @@ def test_it_is_stored_small_with_outputs_and_no_local_paths(path):
     assert not re.search(r"/(tmp|home|root|Users)/|widget-view|\"output_type\": \"error\"", text)
 
 
-@pytest.mark.parametrize("uploaded", [False, True])
-def test_the_first_cell_installs_only_what_is_missing(uploaded, monkeypatch):
-    cell, commands = nbformat.read(NOTEBOOKS[0], 4).cells[1].source, []
-    cell = re.sub('SOURCE = ".*"', 'SOURCE = ""', cell)
-    monkeypatch.setattr(subprocess, "run", lambda command, check: commands.append(command))
-    exec(cell, {})
-    assert commands == []
-    monkeypatch.setattr("importlib.util.find_spec", lambda name: name != "gpt2nb")
-    if not uploaded:
-        with pytest.raises(RuntimeError, match="Upload its wheel"):
-            exec(cell, {})
-        return
-    Path("gpt2nb-0.1.0-py3-none-any.whl").touch()
-    exec(cell, {})
-    assert commands[0][-2] == "gpt2nb-0.1.0-py3-none-any.whl" and commands[0][-1].startswith("torch==2.")
+@pytest.mark.parametrize(
+    ("missing", "source", "files", "installed"),
+    [
+        (False, "", ["gpt2nb-0.1.0.whl"], []),
+        (True, "", [], None),
+        (True, "", ["gpt2nb-0.1.0.whl", "gpt2nb-0.2.0.whl"], ["gpt2nb-0.2.0.whl"]),
+        (True, "", ["kaggle/input/data sets/ours/gpt2nb-0.1.0.whl"], ["kaggle/input/data sets/ours/gpt2nb-0.1.0.whl"]),
+        (True, "a folder", ["gpt2nb-0.1.0.whl"], ["a folder"]),
+    ],
+    ids=["installed", "no wheel", "colab", "kaggle", "source"],
+)
+def test_the_first_cell_installs_only_what_is_missing(missing, source, files, installed, monkeypatch):
+    cell = nbformat.read(NOTEBOOKS[0], 4).cells[1].source
+    assert len(cell.splitlines()) < 10
+    cell = re.sub('SOURCE = ".*"', f'SOURCE = "{source}"', cell).replace('"/kaggle', '"kaggle')
+    for file in map(Path, files):
+        file.parent.mkdir(parents=True, exist_ok=True)
+        file.touch()
+    commands, names = [], {}
+
+    def run_line_magic(magic, line):
+        commands.append([magic, *shlex.split(DollarFormatter().format(line, **names))])
+
+    names["get_ipython"] = lambda: SimpleNamespace(run_line_magic=run_line_magic)
+    monkeypatch.setattr("importlib.util.find_spec", lambda name: not missing)
+    with pytest.raises(AssertionError, match="Upload its wheel") if installed is None else nullcontext():
+        exec(TransformerManager().transform_cell(cell), names)
+    assert commands == [["pip", "install", "-q", each] for each in installed or ()]
+
+
+def test_the_wheel_has_every_notebook():
+    assert re.findall(r'= "gpt2nb/notebooks/(.*)"', (tiny.ROOT / "pyproject.toml").read_text("utf-8")) == [
+        path.name for path in NOTEBOOKS
+    ]
