@@ -89,26 +89,42 @@ def loading_in_memory() -> Iterator[None]:
 
 @contextmanager
 def _finishing_imports() -> Iterator[None]:
-    """Put an interrupt off while a module is being imported. Half an import of torch lasts until Python restarts."""
+    """Put an interrupt off while a module is being imported. Half an import of torch lasts until Python restarts.
+
+    Python ignores an interrupt that lands in a finalizer, of which tensors have many. Such a one is sent again.
+    """
     is_main_thread = threading.current_thread() is threading.main_thread()
     if not is_main_thread or signal.getsignal(signal.SIGINT) is not signal.default_int_handler:
         yield
         return
     imports_before = _imports_under_way(sys._getframe())
     timers: list[threading.Timer] = []
+    usual_hook = sys.unraisablehook
+
+    def interrupt_later() -> None:
+        timers.append(threading.Timer(_SECONDS_TO_LOOK_AGAIN, _thread.interrupt_main))
+        timers[-1].start()
+
+    def on_ignored(ignored: "sys.UnraisableHookArgs") -> None:
+        if ignored.exc_type is KeyboardInterrupt:
+            interrupt_later()
+        else:
+            usual_hook(ignored)
 
     def interrupt(_: int, frame: FrameType | None) -> None:
         while timers:
             timers.pop().cancel()
         if _imports_under_way(frame) <= imports_before:
             raise KeyboardInterrupt
-        timers.append(threading.Timer(_SECONDS_TO_LOOK_AGAIN, _thread.interrupt_main))
-        timers[0].start()
+        interrupt_later()
 
     signal.signal(signal.SIGINT, interrupt)
+    sys.unraisablehook = on_ignored
     try:
         yield
     finally:
+        if sys.unraisablehook is on_ignored:
+            sys.unraisablehook = usual_hook
         if signal.getsignal(signal.SIGINT) is interrupt and threading.current_thread() is threading.main_thread():
             signal.signal(signal.SIGINT, signal.default_int_handler)
         if timers:

@@ -3,6 +3,7 @@
 import signal
 import sys
 import time
+import weakref
 from pathlib import Path
 
 import pytest
@@ -85,6 +86,20 @@ def test_an_import_is_finished_first(seconds_after, monkeypatch, request):
             rounds += 1
     assert sys.modules.pop("slow_module").whole and rounds < 600
     assert signal.getsignal(signal.SIGINT) is signal.default_int_handler
+
+
+@pytest.mark.parametrize("seconds_after", [0, 60])
+def test_an_interrupt_that_lands_in_a_finalizer_is_not_lost(seconds_after, request):
+    usual = signal.signal(signal.SIGINT, signal.default_int_handler)
+    request.addfinalizer(lambda: signal.signal(signal.SIGINT, usual))
+    hook = sys.unraisablehook
+    rounds = 0
+    with pytest.raises(Interrupted), stoppable():
+        weakref.finalize(torch.ones(1), signal.raise_signal, signal.SIGINT)
+        while rounds < 10 * seconds_after:
+            time.sleep(0.1)
+            rounds += 1
+    assert rounds < 600 and sys.unraisablehook is hook
 
 
 def test_a_view_says_that_it_was_stopped(monkeypatch):
