@@ -156,10 +156,11 @@ def test_it_runs_on_a_students_own_files(number):
 def test_mending_lists_each_row_that_it_changes_and_matches_whole_words(capsys):
     lesson, _ = code_of(NOTEBOOKS[7])
     table = [["Where is the Bus?", "billing"], ["A bill for my business", "billing"], ["The taxi", "travel"]]
-    names = {"training": gpt2nb.read_dialogues(table), "first_result": SimpleNamespace(misses=[])}
-    for marker in ("MY_TABLE = ", "def likeness", "CORRECTIONS = "):
+    names = {"gpt2nb": gpt2nb, "first_result": SimpleNamespace(misses=[])}
+    names["training"] = names["test"] = gpt2nb.read_dialogues(table)
+    for marker in ("MY_TABLE = ", "def read_table", "def likeness", "CORRECTIONS = "):
         exec(next(source for source in lesson if marker in source), names)
-    assert capsys.readouterr().out == "billing -> travel: Where is the Bus?\n1 of 3 rows changed.\n"
+    assert capsys.readouterr().out == 2 * "billing -> travel: Where is the Bus?\nIn dialogues, 1 of 3 rows changed.\n"
 
 
 @each_notebook
