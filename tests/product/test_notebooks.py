@@ -164,6 +164,14 @@ def test_mending_lists_each_row_that_it_changes_and_matches_whole_words(capsys):
 
 
 @each_notebook
+def test_gpt2nb_imports_torch_before_a_cell_does(path):
+    """Stop waits for gpt2nb's imports. In a cell's own import of torch, it would break the kernel."""
+    lesson, _ = code_of(path)
+    first = re.search(r"(?:import|from) torch|gpt2nb\.(detect|load|plan|new|finetune)\(", "\n".join(lesson))
+    assert first[0].startswith("gpt2nb.")
+
+
+@each_notebook
 def test_its_cells_hold_only_the_lesson(path):
     lesson = [cell.source for cell in nbformat.read(path, 4).cells[2:]]
     assert [source for source in lesson if re.search(r"(?m)^\s*assert ", source)] == []

@@ -55,6 +55,12 @@ def test_tracking_keeps_what_it_measured():
     assert measured.peak >= 4000
 
 
+def test_tracking_while_it_sums_up(monkeypatch):
+    monkeypatch.setattr("gpt2nb.memory.measure.tracking.CodeTracker.ending", interrupt)
+    with pytest.raises(Interrupted, match="Run the cell again"), gpt2nb.track():
+        pass
+
+
 @pytest.mark.parametrize("call", [gpt2nb.load, lambda name: tiny.finetune(start=name)])
 def test_downloading(call, monkeypatch):
     monkeypatch.setattr("huggingface_hub.hf_hub_download", interrupt)

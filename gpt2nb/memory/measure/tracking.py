@@ -77,10 +77,11 @@ def tracked(title: str, start: Place | None, memory: int | str | None) -> Iterat
         if not (budget and budget.overrun) or _is_out_of_memory(error) or not isinstance(error, Exception):
             raise
     finally:
-        ending = tracker.ending(failure, start)
-        failure = None  # or this frame and the error's traceback would keep each other alive
-        tracker.report(profile)
-        profile.explain(start, ending)
+        with stoppable():  # finding out who holds the tensors can take seconds
+            ending = tracker.ending(failure, start)
+            failure = None  # or this frame and the error's traceback would keep each other alive
+            tracker.report(profile)
+            profile.explain(start, ending)
         if budget and budget.overrun and profile.peak > budget.limit:
             profile.notes.append(_WENT_ON)
         _add_device_figures(profile, tracker.storages.devices)
