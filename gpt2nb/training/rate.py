@@ -2,8 +2,9 @@
 
 import math
 from pathlib import Path
-from statistics import median
 from typing import NamedTuple
+
+import numpy as np
 
 from ..model.base import CausalModel
 from ..model.config import Config
@@ -12,10 +13,11 @@ from ..model.meta import shapes_of
 from ..model.weight_files import sampled_matrices
 from ..settings import Resolved
 
-_PER_UNIT = {"adamw-0.5": 0.026, "adamw": 0.022, "deflated": 0.04, "adafactor": 0.026}
-_LORA_PER_UNIT = 0.6
+_PER_UNIT = {"adamw-0.5": 0.028, "adamw": 0.024, "deflated": 0.044, "adafactor": 0.028}
+_LORA_PER_UNIT = 0.65
 """Rates as multiples of the weights' size over the square root of the width, as measured in docs/training.md."""
 _USUAL_RANK = 16
+_LEAST_SIZE_FOR_LORA = 0.027  # an adapter starts at a size of its own, and must move however small the weights are
 
 _LARGE_MODEL = 3.5e9  # weights
 _LARGE_MODELS_LORA_RATES = (3e-4, 1.2e-3)
@@ -53,11 +55,12 @@ class RateRule(NamedTuple):
 def full_rate(model: Path | CausalModel, config: Config, settings: Resolved) -> float:
     """Return the rate that suits a model. Adam moves each weight by about the rate, so it follows their size."""
     sizes = [float(rows.square().mean().sqrt()) for rows in sampled_matrices(model)]
-    weight_size = median([size for size in sizes if 0 < size < math.inf] or [INITIAL_STD])
-    unit = weight_size / math.sqrt(config.n_embd)
-    if settings.lora:  # each rank adds its own step to a matrix
-        return unit * _LORA_PER_UNIT * math.sqrt(_USUAL_RANK / settings.lora)
-    return unit * _PER_UNIT[settings.optimizer]
+    sizes = [size for size in sizes if 0 < size < math.inf] or [INITIAL_STD]
+    weight_size = float(np.quantile(sizes, 0.25))  # a rate that is too high harms the smaller matrices first
+    if not settings.lora:
+        return _PER_UNIT[settings.optimizer] * weight_size / math.sqrt(config.n_embd)
+    unit = max(weight_size, _LEAST_SIZE_FOR_LORA) / math.sqrt(config.n_embd)
+    return _LORA_PER_UNIT * unit * math.sqrt(_USUAL_RANK / settings.lora)  # each rank adds its own step to a matrix
 
 
 def rate_limits(config: Config, settings: Resolved) -> tuple[float, float]:

@@ -2,6 +2,7 @@
 
 import json
 from dataclasses import replace
+from itertools import cycle
 from types import SimpleNamespace
 
 import families
@@ -29,18 +30,31 @@ def peak(run, after=0):
     return max(tiny.field(run, "lr")[after:])
 
 
+def with_weights_of(*sizes):
+    """Return a model whose matrices have these sizes, in turn."""
+    model = tiny.model()
+    for layer, size in zip(matrices(model.module).values(), cycle(sizes)):
+        layer.weight.data.fill_(size)
+    return model
+
+
 @pytest.mark.parametrize("settings", [{}, {"optimizer": "adafactor"}, {"optimizer": "deflated"}, {"lora": 4}], ids=str)
 def test_smaller_weights_get_a_smaller_rate(settings):
-    small = tiny.model()
-    for layer in matrices(small.module).values():
-        layer.weight.data /= 10
-    assert rate(small, **settings) == pytest.approx(rate(**settings) / 10)
+    assert rate(with_weights_of(0.03), **settings) == pytest.approx(rate(with_weights_of(0.3), **settings) / 10)
+
+
+def test_the_smaller_matrices_decide():
+    assert rate(with_weights_of(0.03, 0.3)) == rate(with_weights_of(0.03))
+
+
+def test_an_adapters_rate_does_not_fall_with_the_very_smallest_weights():
+    assert rate(with_weights_of(0.002), lora=4) == rate(with_weights_of(0.02), lora=4)
 
 
 def test_it_is_the_same_from_a_folder_from_memory_and_in_few_bits():
     folder = families.folder("llama", dtype=torch.bfloat16)
     starts = folder, gpt2nb.load(folder), gpt2nb.load(folder, quantize="nf4")
-    wanted = 0.6 * 0.2 / 32**0.5  # its weights have a size of 0.2
+    wanted = 0.65 * 0.2 / 32**0.5  # its weights have a size of 0.2
     assert [rate(start, lora=16) for start in starts] == pytest.approx([wanted] * 3, rel=0.06)
     assert rate(folder, lora=4) == pytest.approx(2 * wanted, rel=0.06)
 
