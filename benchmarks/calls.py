@@ -186,7 +186,7 @@ def in_a_kernel(model: str) -> None:
 
 if __name__ == "__main__":
     usual = {"models": "distilgpt2,HuggingFaceTB/SmolLM2-135M-Instruct", "only": ";".join([*CALLS, "kernel"])}
-    options = arguments(__doc__, rounds=3, text=corpus("alice.txt"), validation=2048, **usual)
+    options = arguments(__doc__, rounds=3, text=corpus("alice.txt"), validation=4096, **usual)
     introduce("transformers", "peft")
     chosen = options.only.split(";")
     header("Model", "Call", "Input", "First sign", "Seconds", "MiB", "The peer's seconds", "MiB", "Ratio", "Estimate")

@@ -109,10 +109,10 @@ def waiting(label: str, shown: bool = True) -> Iterator[None]:
     layout = "{desc}: {elapsed}"
     stream = stream_for_bars()
     done = threading.Event()
-    with tqdm(desc=label, bar_format=layout, delay=QUIET_SECONDS, leave=False, file=stream) as clock:
+    with tqdm(desc=label, bar_format=layout, delay=QUIET_SECONDS, mininterval=1, leave=False, file=stream) as clock:
 
         def tick() -> None:
-            while shown and not done.wait(1):
+            while shown and not done.wait(0.5):
                 clock.update(0)
 
         ticker = threading.Thread(target=tick, daemon=True)

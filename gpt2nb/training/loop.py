@@ -6,6 +6,7 @@ from collections import deque
 from collections.abc import Sequence
 from contextlib import closing
 from dataclasses import replace
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -17,7 +18,7 @@ from ..runs.checkpoints import Checkpoint, Score
 from ..runs.folder import RunFolder
 from ..runs.saving import Saver, Snapshot
 from ..runs.state import TrainState
-from ..runtime.hardware.host import return_holes_above, returning_freed_memory
+from ..runtime.hardware.host import keep_freed_memory, return_holes_above, returning_freed_memory
 from ..runtime.placement import copy_on_cpu
 from ..runtime.worker import Worker
 from .checkpointer import Checkpointer
@@ -210,8 +211,10 @@ class Loop:
 
     def validate(self) -> Score | None:
         """Validate, show a sample, and stop the run if patience has run out. Return the score of the weights."""
-        with returning_freed_memory(then_keep=self.job.memory.keep_freed):
-            figures = self.stepper.evaluate(self.job.validation) if self.job.validation else {}
+        # A validation's tensors do not fit the holes that a step or another micro-batch has left in the heap.
+        return_holes = partial(keep_freed_memory, self.job.memory.keep_freed)
+        return_holes()
+        figures = self.stepper.evaluate(self.job.validation, return_holes) if self.job.validation else {}
         self.remark(figures.pop("remark", ""))
         score = self.job.score_of(Event("validation", self.state.step, **figures)) if figures else None
         if figures:

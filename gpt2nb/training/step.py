@@ -134,8 +134,11 @@ class Stepper:
         return StepResult(packed)
 
     @torch.no_grad()
-    def evaluate(self, examples: Examples) -> dict[str, Any]:
-        """Return the loss over all of `examples`, each counted once, and whatever else the objective reports."""
+    def evaluate(self, examples: Examples, after_each: Callable[[], None] = lambda: None) -> dict[str, Any]:
+        """Return the loss over all of `examples`, each counted once, and whatever else the objective reports.
+
+        `after_each` is called after each micro-batch.
+        """
         worker = self.worker
         self.objective.module.eval()
         rows = list(range(len(examples)))
@@ -148,6 +151,7 @@ class Stepper:
             if batch is not None:
                 measured.append(self._forward(batch).stacked())
                 worker.sync()
+                after_each()
         own = [dict(zip(names, values.cpu().tolist())) for names, values in measured]
         sums: dict[str, float] = defaultdict(float)
         for figures in chain.from_iterable(worker.gather(own)):

@@ -18,6 +18,7 @@ from ..errors import Error
 from ..files import Content, Name
 from ..generation.asker import Asker
 from ..generation.chat import Conversation, answer
+from ..generation.cpu_kernels import decoding
 from ..generation.decode import Prompt, joined, write
 from ..generation.own_text import EXCHANGE_TOKENS, chat_format
 from ..generation.sampling import Sampling
@@ -224,12 +225,13 @@ class TextJob(Job):
         options = {"max_new_tokens": SAMPLE_TOKENS, "seed": self.settings.seed}
         sync = worker.sync if worker.compiles else None
         write_new_rows(module.eval())
-        if self.chats:
-            asker = Asker.of(module.config, self.tokenizer, options)
-            reply = answer(module, asker, Conversation(), prompt, sync=sync)
-            return Sample(prompt + "\n", "".join(reply))
-        pieces = write(module, self.tokenizer, [Prompt.of(prompt, self.tokenizer)], Sampling.of(options), sync=sync)
-        return Sample(prompt, joined(pieces, 1)[0])
+        with decoding(module, rows=1, tokens=SAMPLE_TOKENS, spare=0) as writer:  # with no room for a copy
+            if self.chats:
+                asker = Asker.of(module.config, self.tokenizer, options)
+                reply = answer(writer, asker, Conversation(), prompt, sync=sync)
+                return Sample(prompt + "\n", "".join(reply))
+            pieces = write(writer, self.tokenizer, [Prompt.of(prompt, self.tokenizer)], Sampling.of(options), sync=sync)
+            return Sample(prompt, joined(pieces, 1)[0])
 
 
 def _copy_to_train(module: CausalModel) -> CausalModel:

@@ -13,6 +13,7 @@ from gpt2nb.batching.batches import Order
 from gpt2nb.batching.rows import make_rows
 from gpt2nb.batching.split import choose_held_out, the_rest
 from gpt2nb.batching.tokens import tokenize
+from gpt2nb.generation import cpu_kernels
 from gpt2nb.runs.state import TrainState
 from gpt2nb.training import updates
 from gpt2nb.training.optimizers import Adafactor
@@ -129,6 +130,18 @@ def test_the_prompt_for_samples_has_whole_words(seed):
     Path("sea.txt").write_text(" ".join(words * 40), "utf-8")
     run = tiny.finetune(data="sea.txt", prompt=True, steps=1, seed=seed, context=64)
     assert tiny.field(run, "prompt", "sample")[0].split()[0] in words
+
+
+@pytest.mark.parametrize("settings", [{}, {"lora": 2}, {"shortlist": True, "recompute": 1}], ids=str)
+@pytest.mark.parametrize("data", [tiny.TEXT, tiny.DIALOGUES], ids=["text", "dialogues"])
+def test_samples_from_the_faster_kernels_are_the_plain_ones(monkeypatch, data, settings):
+    options = {"data": data, "prompt": "the", "steps": 2, "validation": 0, **settings}
+    plain = tiny.finetune("plain", **options)
+    monkeypatch.setattr(cpu_kernels, "_SMALL_MATRIX", 0)
+    faster = tiny.finetune("faster", **options)
+    assert len(tiny.field(plain, "text", "sample")) == 2
+    assert tiny.field(faster, "text", "sample") == tiny.field(plain, "text", "sample")
+    assert tiny.field(faster, "loss") == tiny.field(plain, "loss")
 
 
 def test_samples_do_not_change_training():

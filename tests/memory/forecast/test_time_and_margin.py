@@ -1,4 +1,5 @@
 import os
+from itertools import pairwise
 
 import psutil
 import pytest
@@ -115,21 +116,22 @@ def test_the_naive_recipe_at_a_short_context_peaks_on_the_embeddings_gradients()
 @pytest.mark.skipif(not tunable_allocator(), reason="only glibc's allocator is tuned")
 def test_steps_keep_freed_memory_and_validation_gives_it_back(tmp_path, monkeypatch):
     monkeypatch.setattr(planner, "MemoryUse", lambda limit: MemoryUse(limit, limit, True))
-    log = tmp_path / "returned"
+    log = tmp_path / "resident"
 
     def loss(net, batch):
         if batch.device.type == "cpu" and os.getpid() != caller:
-            large = torch.ones(2**24)
             before = psutil.Process().memory_info().rss
-            del large
+            torch.ones(2**24)
             with log.open("a") as file:
-                print(net.training, before - psutil.Process().memory_info().rss > 2**25, file=file)
+                print(before, psutil.Process().memory_info().rss, file=file)
         return net(batch).square().mean()
 
     caller, items = os.getpid(), list(torch.ones(8, 2))
-    settings = {"steps": 2, "batch_size": 4, "validation": items[:4], "eval_every": 1, "device": "cpu", "workers": 1}
+    settings = {"steps": 2, "batch_size": 4, "validation": items, "device": "cpu", "workers": 1}
     gpt2nb.train(torch.nn.Linear(2, 1), items, loss, tmp_path / "run", progress=False, **settings)
-    assert set(log.read_text("utf-8").splitlines()) == {"True False", "False True"}
+    passes = [list(map(int, line.split())) for line in log.read_text("utf-8").splitlines()]
+    given_back = [after - before > 2**25 for (_, after), (before, _) in pairwise(passes)]
+    assert given_back == [True, True, False, True, True]  # two passes to validate, two steps, and two more passes
 
 
 def test_what_16_bits_make_no_faster_is_priced_apart():
