@@ -23,10 +23,10 @@ _PART_OF_THE_LOSS = (
     "speakers",
     "candidates",
     "choice_weight",
-    "objective",
     "beta",
     "anchor",
 )
+_OBJECTIVES = {"": "Next-token loss", "dpo": "Preferences (DPO)", "grpo": "Rewards (GRPO)"}
 
 
 @dataclass(frozen=True)
@@ -60,6 +60,13 @@ class ComparedRun:
         if self.is_damaged:
             return "damaged"
         return self.history.ending if self.history.ending in ("finished", "stopped early") else "unfinished"
+
+    @property
+    def objective(self) -> str:
+        """What the run optimises, in words. Losses of different objectives are not on one scale."""
+        if self.description.identity.kind == "train":
+            return "Your own loss"
+        return _OBJECTIVES[self.description.settings["objective"] or ""]
 
     @property
     def settings(self) -> dict[str, object]:
@@ -116,11 +123,8 @@ def differing_settings(runs: Sequence[ComparedRun]) -> dict[str, list[str]]:
 
 
 def why_incomparable(runs: Sequence[ComparedRun]) -> list[str]:
-    """Return the reasons why, among these runs, a lower loss need not mean a better model."""
-    identities = [run.description.identity for run in runs]
+    """Return the reasons why, among runs of one objective, a lower loss need not mean a better model."""
     reasons = []
-    if _differ(each.kind for each in identities):
-        reasons.append("the runs have different loss functions")
     if _differ(run.vocabulary for run in runs if run.vocabulary):
         reasons.append("the tokenizers differ, and a loss is counted by the token")
     for name in _PART_OF_THE_LOSS:

@@ -33,6 +33,8 @@ class Series:
     x: Sequence[float]
     y: Sequence[float]
     dots: bool = False
+    stroke: str = "solid"
+    """A line style of matplotlib."""
 
 
 @dataclass

@@ -43,7 +43,8 @@ def draw(chart: Chart, axes: Axes) -> None:
     _draw_layers(chart.layers, axes)
     for line in chart.lines:
         marker = "o" if line.dots else ""
-        axes.plot(line.x, line.y, color=line.colour, label=line.name, linewidth=2, marker=marker, clip_on=False)
+        (drawn,) = axes.plot(line.x, line.y, label=line.name, marker=marker, clip_on=False)
+        drawn.set(color=line.colour, linestyle=line.stroke, linewidth=2)
     _draw_axes(chart, axes)
     _draw_bands(chart.bands, axes)
     if chart.limit is not None:
