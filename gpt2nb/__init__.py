@@ -98,7 +98,7 @@ def load_ipython_extension(shell: Any) -> None:
 
     shell.register_magic_function(memory, "cell")
     if getattr(shell, "kernel", None):
-        show_notices_as_notes()
+        show_notices_as_notes(shell)
 
 
 keep_torch_importable()

@@ -5,7 +5,7 @@ import sys
 import threading
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from html import escape
 from typing import NamedTuple, TextIO
 
@@ -16,6 +16,9 @@ GiB = 2**30
 _MOST_DIGITS = 6
 QUIET_SECONDS = 1.5
 """The longest wait that goes without a sign of progress."""
+
+notes_of_this_cell: set[str] = set()
+"""The lines of the notices that a notebook's running cell has shown. A card below them does not repeat them."""
 
 # Styles of a table's cells
 PROSE = "white-space:pre-wrap;overflow-wrap:anywhere"
@@ -165,8 +168,12 @@ class Shown:
     def _card(self) -> Card:
         raise NotImplementedError
 
+    def _card_to_show(self) -> Card:
+        card = self._card()
+        return replace(card, notes=[note for note in card.notes if note not in notes_of_this_cell])
+
     def __repr__(self) -> str:
-        return self._card().text()
+        return self._card_to_show().text()
 
     def _repr_html_(self) -> str:
-        return self._card().html()
+        return self._card_to_show().html()

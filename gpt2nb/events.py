@@ -13,6 +13,7 @@ from .display import counted, duration, percent
 from .files import MALFORMED, Content
 
 _STEPS_FOR_SPEED = 200
+_IN_A_NEW_RUN = "with a new `out` if you gave one"  # a run's folder refuses other settings
 
 # The metrics of `finetune`'s objectives
 PREFERRED_WINS = "preferred wins"
@@ -216,7 +217,9 @@ class History:
             speed = round(self.tokens_per_second(latest=_STEPS_FOR_SPEED))
             rows.append(("speed", f"{counted(speed, 'token' if self.of_text else 'item')} a second"))
         if self.ending == "interrupted":
-            rows.append(("to carry on", "make the same call again"))
+            learns_from_a_function = self.is_rewarded or not self._is_finetune
+            how = ", with this run's folder as `out` and resume=True" if learns_from_a_function else ""
+            rows.append(("to carry on", f"make the same call again{how}"))
         return rows
 
     def _validation_rows(self) -> list[tuple[str, str]]:
@@ -267,9 +270,10 @@ class History:
         lowest = min(losses, key=losses.__getitem__)
         if losses[lowest] >= before:
             what = "held-out reward" if self.is_rewarded else "validation loss"
-            rows.append(("no gain", f"no step beat the starting model's {what}. Try a lower lr, or more data"))
+            advice = f"Try a lower lr, or more data, {_IN_A_NEW_RUN}"
+            rows.append(("no gain", f"no step beat the starting model's {what}. {advice}"))
         turned_early = lowest <= max(losses) / 2 or losses[lowest] >= before
         if self.could_memorize and turned_early:
-            advice = "validation turned upward early. If each reply is to be learned by heart, pass memorize=True"
-            rows.append(("to teach facts", advice))
+            advice = f"If each reply is to be learned by heart, pass memorize=True, {_IN_A_NEW_RUN}"
+            rows.append(("to teach facts", f"validation turned upward early. {advice}"))
         return rows

@@ -83,7 +83,7 @@ def show(card: object) -> None:
 
 def show_finished(title: str, history: History) -> None:
     """Show what the dashboard left, for a call that finds its run complete."""
-    note = "This run was already finished, so nothing was trained. Change a setting or `out` for another."
+    note = "This run was already finished, so nothing was trained. For another run, pass a new `out`."
     card = Card(title, [("training", history.overview()), *history.summary()], [note])
     if not in_notebook():
         show(card.text())

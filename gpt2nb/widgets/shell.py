@@ -6,7 +6,7 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any
 
-from ..display import note_html
+from ..display import note_html, notes_of_this_cell
 from ..errors import Error, Notice, stoppable
 
 
@@ -65,16 +65,18 @@ def _split_off_last_expression(code: str, filename: str) -> tuple[ast.Module, as
     return statements, ast.Expression(last.value)
 
 
-def show_notices_as_notes() -> None:
+def show_notices_as_notes(shell: Any) -> None:
     """Change only how a `Notice` looks. It stays a warning, which the usual filters can hide or raise."""
     if getattr(warnings.showwarning, "func", None) is not _show:
         warnings.showwarning = partial(_show, warnings.showwarning)
+        shell.events.register("post_execute", notes_of_this_cell.clear)
 
 
 def _show(usual: Callable[..., None], message: Any, category: type[Warning], *rest: Any, **options: Any) -> None:
     from IPython.display import display
 
     if issubclass(category, Notice):
+        notes_of_this_cell.update(str(message).splitlines())
         display({"text/plain": f"Note: {message}", "text/html": note_html(str(message))}, raw=True)
     else:
         usual(message, category, *rest, **options)
