@@ -21,6 +21,7 @@ from ..generation.chat import Conversation, answer
 from ..generation.decode import Prompt, joined, require_feasible, write
 from ..generation.device import last_read, placed
 from ..generation.sampling import PLAIN, Sampling
+from ..generation.window import visible_part
 from ..model.adapters import MergedAdapter
 from ..model.base import CausalModel
 from ..model.folder import model_files, save_folder
@@ -77,6 +78,7 @@ class LanguageModel(Shown):
         prompts = []
         for text in given:
             prompts += [Prompt.of(text, self.tokenizer)] * count
+        self._report_cut([prompt.ids for prompt in prompts[::count]])
         work = partial(_continuations, tokenizer=self.tokenizer, prompts=prompts, sampling=sampling)
         rows = len(prompts)
         texts = computed(
@@ -89,6 +91,7 @@ class LanguageModel(Shown):
         """Return what `generate` would, as pieces that arrive while it is written."""
         sampling = Sampling.of(options)
         prompts = [Prompt.of(prompt, self.tokenizer)]
+        self._report_cut([prompts[0].ids])
 
         def pieces() -> Iterator[str]:  # apart, so that a bad option fails at the call and not at the first piece
             with (
@@ -230,6 +233,7 @@ class LanguageModel(Shown):
         sampling = Sampling.of(options) if options else PLAIN
         count = checked("k", k, whole)
         ids = self.tokenizer.opened(self.tokenizer.encode(prompt)) or [self.tokenizer.start_id]
+        self._report_cut([ids])
         with placed(self.module, device) as module:
             logits = inside.next_logits(module, self.tokenizer, ids)
         return inside.likeliest(logits, self.tokenizer, ids, sampling, count)
@@ -300,6 +304,16 @@ class LanguageModel(Shown):
             prefix = last_read(self.module, sampling.precision) if module.device.type == "cpu" else None
             is_answer = yield from answer(module, asker, conversation, message, best_of, prefix=prefix)
         report_unfinished(not is_answer)
+
+    def _report_cut(self, prompts: Sequence[list[int]]) -> None:
+        """Say so if the model cannot see the start of a prompt."""
+        seen = [len(visible_part(ids, self.module.window, self.tokenizer)) for ids in prompts]
+        cut = [count for count, ids in zip(seen, prompts) if count < len(ids)]
+        if cut:
+            notice(
+                f"The start of {counted(len(cut), 'prompt')} is left out: of a text that fills its window, "
+                f"the model reads only the last {cut[0]:,} tokens."
+            )
 
     def _ids_to_score(self, source: object) -> np.ndarray:
         """Return the ids of a text or of data: after a BOS if the model expects one, and with no EOS at the end."""

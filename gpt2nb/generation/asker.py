@@ -24,6 +24,7 @@ from ..tokenizer import Tokenizer
 from ..tokenizer.reasoning import AnswerStream, answer_in
 from .decode import Prompt
 from .sampling import Sampling
+from .window import longest_exchange
 
 Tools = tuple[dict[str, Any], ...]
 
@@ -161,7 +162,8 @@ class Asker:
     def prompts(self, histories: Sequence[ChatHistory]) -> list[Prompt]:
         """Lay out as much of each history as fits. The reply's room is set aside first, so it is always the same."""
         starts = [TokenSpan(self.given_start(each), BOT) for each in histories]
-        room = self.window - self.sampling.max_new_tokens - max((len(each.ids) for each in starts), default=0)
+        longest_start = max((len(each.ids) for each in starts), default=0)
+        room = longest_exchange(self.window) - self.sampling.max_new_tokens - longest_start
         fitted = self.fitted(histories, max(1, room))
         return [Prompt(*self.turns.flatten([*parts, start])) for parts, start in zip(fitted, starts)]
 

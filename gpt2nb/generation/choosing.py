@@ -18,6 +18,7 @@ from ..tokenizer import shared_length
 from .asker import Asker
 from .decode import Prompt
 from .token_tree import Branch, TokenTree
+from .window import longest_exchange
 
 _PROMPT_TOKENS_AT_ONCE = 384
 _CHOICE_TOKENS_AT_ONCE = 256
@@ -84,7 +85,7 @@ def questions(
     most = asker.window // 2 + (asker.window // 4 if any(blocks) else 0)
     if longest > most:
         raise Error(f"A choice has {longest:,} tokens, and the most is {most:,}. Shorten it.")
-    fitted = asker.fitted(histories, asker.window - longest)
+    fitted = asker.fitted(histories, longest_exchange(asker.window) - longest)
     starts = [TokenSpan(tries[block].ids, BOT) for block in blocks]
     prompts = [Prompt(*turns.flatten([*parts, start])) for parts, start in zip(fitted, starts)]
     return [Question(prompt, tries[block]) for prompt, block in zip(prompts, blocks)]

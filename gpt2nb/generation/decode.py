@@ -13,13 +13,13 @@ from ..model.base import CausalModel
 from ..tokenizer import CUT, Tokenizer
 from .kv_cache import Feed, KVCache, OwnCaches, Prefix, cache_for
 from .sampling import Sampling
+from .window import longest_exchange, visible_part
 
 ROWS_AT_ONCE = 16
 _BATCH_BYTES = 512 * MiB
 """The memory that one batch may take beside the weights. A large model's batch may take half as much as its weights."""
 _ROOM_AT_ONCE = 1024
 """The new tokens that one cache has room for, unless the prompt is longer. After those, a new cache reads it all."""
-_KEPT_OF_WINDOW = 0.75
 _MOST_TEXTS = 10**6  # in one call
 _MOST_TOKENS = 10**8
 
@@ -101,19 +101,18 @@ class _Draft:
         self._sampling = sampling
         self._owes_space = prompt.owes_space
         self._generator = torch.Generator().manual_seed(seed)
-        self._start = 0  # of the part that the model sees
+        self._visible = list(self.ids)
         self._written = 0
 
     def slide(self, window: int) -> int:
         """Move the window on if it is full, and return how many tokens the model sees."""
-        length = len(visible_part(self.ids[self._start :], window))
-        self._start = len(self.ids) - length
-        return length
+        self._visible = visible_part(self._visible, window, self._tokenizer)
+        return len(self._visible)
 
     def unread(self, whole: bool) -> Feed:
         """Return all that the model sees, or the newest token alone."""
-        first = self._start if whole else -1
-        return Feed(tuple(self.ids[first:]), tuple(self.segments[first:]))
+        count = len(self._visible) if whole else 1
+        return Feed(tuple(self._visible[-count:]), tuple(self.segments[-count:]))
 
     def add(self, logits: torch.Tensor, segment: int | None) -> str:
         """Draw the next token, and return the text that is now certain."""
@@ -122,6 +121,7 @@ class _Draft:
             logits = torch.full_like(logits, -torch.inf).index_copy_(0, spaced, logits[spaced])
         token = self._sampling.choose(logits, self.ids, self._written, self._tokenizer.end_ids, self._generator)
         self.ids.append(token)
+        self._visible.append(token)
         self._written += 1
         if self.segments and segment is not None:
             self.segments.append(segment)
@@ -178,7 +178,7 @@ def write(
         left = sampling.max_new_tokens
         while left and rows:  # once for each filling of the window
             lengths = [row.slide(module.window) for row in rows]
-            steps = min(left, module.window + 1 - max(lengths), max(_ROOM_AT_ONCE, *lengths))
+            steps = min(left, longest_exchange(module.window) - max(lengths), max(_ROOM_AT_ONCE, *lengths))
             with closing(cache_for(module, lengths, steps - 1, fixed)) as cache:
                 yield from fill(cache, rows, steps)
             left -= steps
@@ -226,11 +226,6 @@ def joined(pieces: Iterator[tuple[int, str]], count: int) -> list[str]:
     for index, piece in pieces:
         texts[index] += piece
     return texts
-
-
-def visible_part(ids: Sequence[int], window: int) -> Sequence[int]:
-    """Return the ids that the model sees. A full window drops its oldest quarter, so that it is seldom read anew."""
-    return ids if len(ids) <= window else ids[-max(1, int(window * _KEPT_OF_WINDOW)) :]
 
 
 def allowed(logits: torch.Tensor, module: CausalModel, tokenizer: Tokenizer) -> torch.Tensor:

@@ -9,9 +9,10 @@ from torch import Tensor
 from ..errors import Error
 from ..model.base import CausalModel
 from ..tokenizer import CUT, Tokenizer
-from .decode import allowed, visible_part
+from .decode import allowed
 from .sampling import Sampling
 from .scoring import token_losses
+from .window import visible_part
 
 # The inspector shows attention, and each layer's guesses, for so many of the last tokens.
 _LAST_QUERIES = 16
@@ -23,7 +24,7 @@ _LONGEST_CHARACTER = 4  # tokens
 @torch.no_grad()
 def next_logits(module: CausalModel, tokenizer: Tokenizer, ids: Sequence[int]) -> Tensor:
     """Return the logits from which `generate` draws the token after `ids`, on the CPU."""
-    hidden = module.hidden_states(_row(module, visible_part(ids, module.window)))
+    hidden = module.hidden_states(_row(module, visible_part(ids, module.window, tokenizer)))
     return allowed(module.logits(hidden[:, -1]), module, tokenizer)[0]
 
 
@@ -55,14 +56,16 @@ class Inspection:
     losses: dict[int, float]
     """The loss of each predicted token, by its index."""
     logits: Tensor
-    """The logits of the next token."""
+    """The logits of the next token, as `generate` has them after the whole text."""
 
     attention: Tensor
     """(layers, heads, the last few tokens, the tokens that the model sees)."""
     guesses: list[list[tuple[str, float]]]
     """By layer: the likeliest piece after each of the last few tokens, and its probability."""
-    unread: int
-    """How many tokens at the start of the text were left out."""
+    length: int
+    """How many tokens the whole text has. Of a long one, `ids` has only the last."""
+    is_read_further_back: bool
+    """Whether `logits` come from more tokens than `ids`, as in a model with a long window."""
 
 
 def piece_after(tokenizer: Tokenizer, ids: Sequence[int], token: int) -> str:
@@ -73,11 +76,14 @@ def piece_after(tokenizer: Tokenizer, ids: Sequence[int], token: int) -> str:
 
 
 @torch.no_grad()
-def inspect(module: CausalModel, tokenizer: Tokenizer, ids: list[int]) -> Inspection:
-    """Read `ids`, and collect each layer's attention and guesses on the way."""
-    unread = max(0, len(ids) - min(module.window, _MOST_INSPECTED))
-    pieces = tokenizer.pieces(ids)[unread:]
-    ids = ids[unread:]
+def inspect(module: CausalModel, tokenizer: Tokenizer, text_ids: list[int]) -> Inspection:
+    """Read what the model sees of a text, and collect each layer's attention and guesses on the way."""
+    visible = visible_part(text_ids, module.window, tokenizer)
+    ids = visible_part(visible, _MOST_INSPECTED, tokenizer)
+    all_pieces = tokenizer.pieces(text_ids)
+    pieces = all_pieces[-len(ids) :]
+    if ids[0] == tokenizer.bos_id:  # which a cut text keeps
+        pieces[0] = all_pieces[0]
     looks: list[Tensor] = []
     guesses: list[list[tuple[str, float]]] = []
 
@@ -91,8 +97,8 @@ def inspect(module: CausalModel, tokenizer: Tokenizer, ids: list[int]) -> Inspec
 
     module.watch_layers(_row(module, ids), watch)
     losses = token_losses(module, ids)
-    logits = next_logits(module, tokenizer, ids)
-    return Inspection(ids, pieces, losses, logits, torch.stack(looks), guesses, unread)
+    logits = next_logits(module, tokenizer, visible)
+    return Inspection(ids, pieces, losses, logits, torch.stack(looks), guesses, len(text_ids), len(ids) < len(visible))
 
 
 def _row(module: CausalModel, ids: Sequence[int]) -> Tensor:

@@ -17,6 +17,7 @@ from ..errors import Error
 from ..model.base import CausalModel
 from ..model.loss import chunked_loss
 from ..tokenizer import IGNORED
+from .window import longest_exchange
 
 _CHUNK = 512  # positions whose logits exist at once
 _SMALL_CHUNK = 128  # the same where a cross-entropy copies them
@@ -64,7 +65,10 @@ def token_losses(module: CausalModel, ids: Sequence[int]) -> dict[int, float]:
 
 @torch.no_grad()
 def perplexity(module: CausalModel, ids: np.ndarray, stride: int | None) -> float:
-    """Return the perplexity of `ids`, read in windows that start `stride` tokens apart."""
+    """Return the perplexity of `ids`, read in windows that start `stride` tokens apart.
+
+    They are whole, with the last positions that `longest_input` avoids, since published figures are measured so.
+    """
     if stride is not None and not (isinstance(stride, Integral) and 1 <= stride <= module.window):
         raise Error(f"stride must be a whole number from 1 to the model's window of {module.window:,}, not {stride!r}.")
     window = min(module.window, max(stride or 0, _LONGEST_WINDOW))
@@ -152,7 +156,8 @@ def reply_score(module: CausalModel, turns: TurnFormat, history: ChatHistory, re
     last_turn = history.since(turns.oldest_kept(history, 0))
     answer = turns.reply(last_turn, Reply({"role": "assistant", "content": reply})).ids
     answer = answer[: int(module.window * _LONGEST_REPLY)]
-    ids, segments = turns.flatten([*turns.fitted(history, module.window - len(answer)), TokenSpan(answer, BOT)])
+    prompt = turns.fitted(history, longest_exchange(module.window) - len(answer))
+    ids, segments = turns.flatten([*prompt, TokenSpan(answer, BOT)])
     if module.ranking_head is None:
         return -_summed_loss(module, ids, len(answer), segments) / len(answer)
     return float(module.ranking_head(_hidden(module, ids, segments)[-1]))

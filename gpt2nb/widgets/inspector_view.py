@@ -13,7 +13,7 @@ from ..generation.inside import Inspection, piece_after
 from ..generation.sampling import Sampling
 from ..tokenizer import CUT
 from . import shading
-from .pieces import Panel, Writer, busy, column, control, language_model, wrapping_row
+from .pieces import Panel, Writer, busy, column, control, headings, language_model, table_column, wrapping_row
 
 _CANDIDATES = 10
 
@@ -25,18 +25,18 @@ def inspector(*models: object, text: str = "") -> Panel:
         raise Error("The inspector needs one or more models or runs. Pass gpt2nb.load(name).")
     if not isinstance(text, str):
         raise Error(f"text must be one string, not {type(text).__name__}.")
-    return InspectorPanel([language_model(each) for each in models], text)
+    return InspectorPanel([language_model(each) for each in models], headings(models), text)
 
 
 class InspectorPanel(Panel):
     label = "inspector"
 
-    def __init__(self, models: list[Writer], text: str) -> None:
+    def __init__(self, models: list[Writer], names: list[str], text: str) -> None:
         layout = ipywidgets.Layout(flex="1 1 300px")
         self.text = ipywidgets.Textarea(text, placeholder="Any text", rows=2, continuous_update=False, layout=layout)
         self.button = ipywidgets.Button(description="Inspect", button_style="primary")
         self.messages = ipywidgets.HTML()
-        self.columns = [_ModelColumn(model, self._write_on) for model in models]
+        self.columns = [_ModelColumn(model, name, self._write_on) for model, name in zip(models, names)]
         self._inspected: str | None = None
         self.sampling = {
             "temperature": control(FloatSlider, "temperature", value=1, max=2, step=0.05),
@@ -106,16 +106,16 @@ class InspectorPanel(Panel):
 class _ModelColumn:
     """One model's part of each section."""
 
-    def __init__(self, model: Writer, write_on: Callable[["_ModelColumn", int], None]) -> None:
+    def __init__(self, model: Writer, name: str, write_on: Callable[["_ModelColumn", int], None]) -> None:
         self.model = model
         self._write_on = write_on
         self.ids: list[int] = []
         self.found: Inspection | None = None
         self._candidates: list[int] = []
-        self._name = f"<div><b>{html_text(model.name)}</b></div>"
+        self._name = f"<div><b>{html_text(name)}</b></div>"
         self.surprise = ipywidgets.HTML(layout=column())
-        self.attention = ipywidgets.HTML(layout=column())
-        self.guesses = ipywidgets.HTML(layout=column())
+        self.attention = ipywidgets.HTML(layout=table_column())
+        self.guesses = ipywidgets.HTML(layout=table_column())
         size = ipywidgets.Layout(width="130px", height=f"{shading.ROW_HEIGHT - 2}px", margin="1px", padding="0")
         size.display = "flex"
         size.align_items = size.justify_content = "center"
@@ -133,8 +133,7 @@ class _ModelColumn:
         self.ids = ids
         self.found = found
         self._candidates = found.logits.topk(min(_CANDIDATES, len(found.logits))).indices.tolist()
-        cut = shading.caption(f"Only the last {len(found.ids):,} tokens were read.") if found.unread else ""
-        self.surprise.value = self._name + cut + shading.surprise_text(found.pieces, found.losses)
+        self.surprise.value = self._name + _what_is_left_out(found) + shading.surprise_text(found.pieces, found.losses)
         self.guesses.value = self._name + shading.guess_table(found.pieces, found.guesses)
         for button, token in zip(self.buttons, self._candidates):
             piece = piece_after(tokenizer, found.ids, token)
@@ -162,6 +161,16 @@ class _ModelColumn:
     def _pick(self, rank: int, _button: object) -> None:
         if rank < len(self._candidates):
             self._write_on(self, self._candidates[rank])
+
+
+def _what_is_left_out(found: Inspection) -> str:
+    """Return a caption for a text that is too long to inspect whole."""
+    shown = f"the last {len(found.ids):,} of {found.length:,} tokens"
+    if found.is_read_further_back:
+        return shading.caption(f"Only {shown} are inspected. For the next token, the model reads further back.")
+    if len(found.ids) < found.length:
+        return shading.caption(f"Only {shown} were read, as in generate.")
+    return ""
 
 
 def _heading(title: str, hint: str) -> ipywidgets.HTML:

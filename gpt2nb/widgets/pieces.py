@@ -2,7 +2,7 @@
 
 import time
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any, Protocol, runtime_checkable
 
@@ -45,16 +45,32 @@ def language_model(given: object) -> Writer:
     return model
 
 
-def text_box(text: str, prompt: str = "", copying: Copying | None = None) -> str:
-    """Return HTML of what a model wrote after its prompt, with what it copied marked."""
+def headings(given: Sequence[object]) -> list[str]:
+    """Return a different heading for each model or run. Namesakes get their place in the call, and a run its folder."""
+    names = [language_model(each).name for each in given]
+    if len(set(names)) == len(names):
+        return names
+    found = []
+    for number, (name, source) in enumerate(zip(names, given), 1):
+        folder = getattr(source, "out", None)
+        found.append(f"{number}. {name} ({folder.name})" if folder else f"{number}. {name}")
+    return found
+
+
+def scrolled_to_end(html: str, style: str) -> str:
+    """Return a box that shows the end of its content. A reversed column does that with no script."""
+    box = "display:flex;flex-direction:column-reverse;overflow-y:auto"
+    text = "white-space:pre-wrap;overflow-wrap:anywhere"
+    return f'<div style="{box};{style}"><div dir="auto" style="{text}">{html}</div></div>'
+
+
+def text_box(text: str, prompt: str = "", copying: Copying | None = None, remark: str = "") -> str:
+    """Return HTML of what a model wrote after its prompt, with what it copied marked, or else with a remark."""
     before = f'<span style="opacity:.6">{html_text(prompt)}</span>'
     body = copying.marked() if copying else html_text(text)
-    note = f'<div style="opacity:.7;font-size:.9em">{copying.headline()}</div>' if copying else ""
-    style = (
-        "white-space:pre-wrap;overflow-wrap:anywhere;padding:8px 10px;background:#8881;border-radius:6px;"
-        "max-height:260px;overflow-y:auto"
-    )
-    return f'<div style="line-height:1.45"><div dir="auto" style="{style}">{before}{body}</div>{note}</div>'
+    box = scrolled_to_end(before + body, "padding:8px 10px;background:#8881;border-radius:6px;max-height:260px")
+    below = copying.headline() if copying else html_text(remark)
+    return f'<div style="line-height:1.45">{box}<div style="opacity:.7;font-size:.9em">{below}</div></div>'
 
 
 def problem(error: BaseException) -> str:
@@ -80,16 +96,18 @@ def busy(button: ipywidgets.Button, messages: ipywidgets.HTML) -> Iterator[None]
         button.disabled = False
 
 
-def streamed(pieces: Iterator[str], show: Callable[[str], None]) -> str:
-    """Show the text as it grows, though not faster than a browser can follow. Return all of it."""
+def streamed(pieces: Iterator[str], show: Callable[[str], None]) -> None:
+    """Show the text as it grows, though not faster than a browser can follow. However it ends, all of it is shown."""
     text = ""
     shown_at = 0.0
-    for piece in pieces:
-        text += piece
-        if time.monotonic() - shown_at > _SECONDS_BETWEEN_PIECES:
-            show(text)
-            shown_at = time.monotonic()
-    return text
+    try:
+        for piece in pieces:
+            text += piece
+            if time.monotonic() - shown_at > _SECONDS_BETWEEN_PIECES:
+                show(text)
+                shown_at = time.monotonic()
+    finally:
+        show(text)
 
 
 def control(kind: type, label: str, **options: object) -> ipywidgets.Widget:
@@ -105,6 +123,14 @@ def wrapping_row(*children: ipywidgets.Widget) -> ipywidgets.Box:
 def column(least_pixels: int = 320) -> ipywidgets.Layout:
     """Return the layout for one of several things that stand side by side where there is room."""
     return ipywidgets.Layout(flex=f"1 1 {least_pixels}px", margin="2px 10px 2px 2px", min_width="0")
+
+
+def table_column() -> ipywidgets.Layout:
+    """Return that layout for a table, which takes the width that it needs. It scrolls if a whole row is too narrow."""
+    layout = column()
+    layout.flex = "1 1 auto"
+    layout.overflow = "auto"
+    return layout
 
 
 def hint(text: str) -> dict[str, str]:

@@ -7,30 +7,36 @@ from typing import Any
 import ipywidgets
 from ipywidgets import FloatSlider, IntSlider
 
+from ..data.copying import Copying
 from ..data.corpus import read
 from ..data.loading import Data
 from ..display import html_text
 from ..generation.sampling import Sampling
-from .pieces import Panel, Writer, busy, column, control, language_model, streamed, text_box, wrapping_row
+from .pieces import Panel, Writer, busy, column, control, headings, language_model, streamed, text_box, wrapping_row
+
+_NOT_CHECKED = "Not checked for copied text. To check, pass the training data as data=."
 
 
 def playground(model: object, *others: object, prompt: str = "", data: Any = None) -> Panel:
     """Stream text from models or runs, side by side, such as playground(base, run).
 
-    What they copy from `data` is marked. A model fresh from `finetune` knows its own data.
+    What they copy from `data` is marked. A model fresh from `finetune` knows its own data, and others do not.
     """
-    models = [language_model(each) for each in (model, *others)]
+    given = [model, *others]
+    models = [language_model(each) for each in given]
     if data is not None and not isinstance(data, Data):
         data = read(data)
-    return PlaygroundPanel(models, prompt, data)
+    return PlaygroundPanel(models, headings(given), prompt, data)
 
 
 class PlaygroundPanel(Panel):
     label = "playground"
 
-    def __init__(self, models: list[Writer], prompt: str, data: Data | None) -> None:
+    def __init__(self, models: list[Writer], names: list[str], prompt: str, data: Data | None) -> None:
         self._models = models
+        self._names = names
         self._data = data
+        self._texts = [""] * len(models)
         layout = ipywidgets.Layout(width="auto", max_width="980px")
         self.prompt = ipywidgets.Textarea(prompt, placeholder="The start of a text, or nothing", rows=2, layout=layout)
         self.prompt.continuous_update = False  # or on a slow connection, a click overtakes the last keys
@@ -55,14 +61,23 @@ class PlaygroundPanel(Panel):
         for index in range(len(self._models)):
             self._show(index, "")
 
-    def _show(self, index: int, text: str, data: Data | None = None) -> None:
-        """Show one model's text, and mark what it copied from `data`."""
+    def _show(self, index: int, text: str, copying: Copying | None = None, remark: str = "") -> None:
+        """Show one model's text after the prompt."""
+        self._texts[index] = text
         prompt = self.prompt.value
         if not prompt and not text:
             prompt = " "  # so that an empty box keeps its height
-        copying = None if data is None else data.copied(text)
-        box = text_box(text, prompt, copying)
-        self.outputs[index].value = f"<b>{html_text(self._models[index].name)}</b>{box}"
+        box = text_box(text, prompt, copying, remark)
+        self.outputs[index].value = f"<b>{html_text(self._names[index])}</b>{box}"
+
+    def _mark_copies(self, index: int) -> None:
+        """Mark what one model's text copies from the data, or say that there is no data to look in."""
+        text = self._texts[index]
+        data = self._models[index].trained_on if self._data is None else self._data
+        if data is None:
+            self._show(index, text, remark=_NOT_CHECKED)
+        else:
+            self._show(index, text, data.copied(text))
 
     def _write(self, _button: object) -> None:
         options = {name: each.value for name, each in self.controls.items()}
@@ -71,5 +86,7 @@ class PlaygroundPanel(Panel):
             self._clear()
             for index, model in enumerate(self._models):
                 pieces = model.stream(self.prompt.value, precision="fp16", **options)
-                text = streamed(pieces, partial(self._show, index))
-                self._show(index, text, model.trained_on if self._data is None else self._data)
+                try:
+                    streamed(pieces, partial(self._show, index))
+                finally:  # a stopped text stays, so it is checked too
+                    self._mark_copies(index)

@@ -6,6 +6,7 @@ from torch import Tensor
 
 from ..display import Cell, counted, html_table, html_text, shortened
 from .charts import FIRST
+from .pieces import scrolled_to_end
 
 ROW_HEIGHT = 24
 """The height of a bar, and of the button beside it, in pixels."""
@@ -44,8 +45,7 @@ def surprise_text(pieces: Sequence[str], losses: dict[int, float]) -> str:
         style = f"{_shade(share)};border-bottom:{round(_THICKEST_UNDERLINE * share)}px solid;margin-right:1px"
         spans.append(f'<span title="{hint}" style="{style}">{html_text(piece or "…")}</span>')
         first = index + 1
-    style = "white-space:pre-wrap;overflow-wrap:anywhere;line-height:1.9;max-height:220px;overflow-y:auto"
-    return f'<div dir="auto" style="{style}">{"".join(spans)}</div>{caption(_mean_losses(pieces, losses))}'
+    return scrolled_to_end("".join(spans), "line-height:1.9;max-height:220px") + caption(_mean_losses(pieces, losses))
 
 
 def _mean_losses(pieces: Sequence[str], losses: dict[int, float]) -> str:

@@ -47,8 +47,8 @@ def test_old_turns_drop_whole_and_the_reply_keeps_its_budget():
     seen = prompts_seen(model)
     for turn in range(50):
         model.conversation.turns += [f"q{turn}", f"a{turn}"]
-    model.chat("last", persona="me", max_new_tokens=20, temperature=0)
-    assert len(seen) == 20
+    model.chat("last", persona="me", max_new_tokens=19, temperature=0)
+    assert len(seen) == 19
     assert model.tokenizer.decode(seen[0]).split(EOS) == ["me", *model.conversation.turns[-11:-1], ""]
 
 

@@ -96,10 +96,10 @@ def test_the_window_slides_and_stays_cheap():
     model.module.transformer.register_forward_pre_hook(lambda _, inputs: lengths.append(inputs[0].shape[1]))
     prompt = tiny.TEXT[0][:100]
     text = model.generate(prompt, temperature=0, max_new_tokens=200, repetition_penalty=1.0)
-    assert len(lengths) == 200 and max(lengths) <= 64 and sum(lengths) < 200 * 5
+    assert len(lengths) == 200 and max(lengths) <= 62 and sum(lengths) < 200 * 5
     ids = model.tokenizer.encode(prompt)[-48:]
     for _ in range(30):
-        ids = ids[-48:] if len(ids) > 64 else ids
+        ids = ids[-48:] if len(ids) > 62 else ids
         ids.append(int(model.module(torch.tensor([ids])).logits[0, -1].argmax()))
     assert model.tokenizer.decode(ids[-30:]) in text[:30]
 

@@ -21,6 +21,22 @@ run = tiny.finetune(steps=10**6, eval_every=20, workers=1, progress=True, prompt
     "gpt2nb.widgets.profiler(gpt2nb.profile(tiny.model(), workers=0))",
     f"gpt2nb.widgets.inspector(tiny.model(), run, text={NASTY!r})",
     "gpt2nb.errors.notice('A guess.')\ngpt2nb.widgets.compare(run, tiny.finetune(steps=2))",
+    """import time
+class Endless(gpt2nb.LanguageModel):
+    def stream_reply(self, conversation, message, **options):
+        yield f'Re: {message}'
+        while message == 'first':
+            time.sleep(0.05)
+gpt2nb.widgets.chat(Endless(tiny.module(), tiny.tokenizer()))""",
+    """wordy = tiny.model()
+wordy.add_tokens(['Incomprehensibilities'])
+gpt2nb.widgets.inspector(wordy, wordy, text='Incomprehensibilities' * 20)""",
+    "gpt2nb.widgets.playground(tiny.model(), prompt='a line\\n' * 80)",
+    """import shutil
+for number in range(15):
+    shutil.copytree(run.out, f'many/a_long_name_for_the_folder_of_a_run_that_is_one_of_many_{number}')
+varied = {'lr': 1e-3, 'batch_size': 2, 'weight_decay': 0.2, 'context': 16, 'seed': 1, 'lora': 2, 'dropout': 0.2}
+gpt2nb.widgets.compare('many', tiny.finetune(start=tiny.model(n_layer=1, n_embd=16), steps=2, **varied))""",
 ]
 SLOW_CONNECTION = """() => {
     const send = WebSocket.prototype.send;
@@ -28,6 +44,18 @@ SLOW_CONNECTION = """() => {
 }"""
 WIDER_THAN_ITS_CELL = """output => [...output.querySelectorAll('.jp-OutputArea-output')].some(
     each => each.scrollWidth > each.clientWidth + 1)"""
+TABLES_OVERLAP = """output => {
+    const boxes = [...output.querySelectorAll('table')].map(each => each.getBoundingClientRect());
+    return boxes.some(a => boxes.some(
+        b => a !== b && a.left < b.right && b.left < a.right && a.top < b.bottom && b.top < a.bottom));
+}"""
+HIDES_A_PART = """output => [...output.querySelectorAll('table')].some(
+    each => each.getBoundingClientRect().right > output.getBoundingClientRect().right + 1)"""
+SHOWS_ITS_END = """text => {
+    const box = text.parentElement;
+    const is_too_long = box.scrollHeight > box.clientHeight;
+    return is_too_long && text.getBoundingClientRect().bottom <= box.getBoundingClientRect().bottom + 1;
+}"""
 
 
 @pytest.fixture
@@ -125,6 +153,29 @@ def test_the_widgets_in_jupyterlab(expect, tmp_path):
         expect((comparison := lab.run(7)).get_by_role("note").first).to_have_text("A guess.")
         expect(comparison).to_contain_text("unfinished")
         assert not comparison.locator("[data-mime-type$='stderr']").count()
+
+        box = (endless := lab.run(8)).get_by_label("Message")
+        box.fill("first")
+        box.press("Enter")
+        expect(endless).to_contain_text("Re: first")
+        box.fill(NASTY)
+        box.press("Enter")
+        expect(waiting := endless.locator("[data-waiting] > div")).to_have_text([NASTY])
+        lab.command("notebook:interrupt-kernel")
+        expect(endless.locator("[style*='align-self']")).to_have_text(["first", "Re: first", NASTY, f"Re: {NASTY}"])
+        expect(endless).to_contain_text("cut short")
+        expect(waiting).to_have_count(0)
+
+        lab.page.set_viewport_size({"width": 1280, "height": 1400})
+        expect((wide := lab.run(9)).locator("table")).to_have_count(4)
+        assert not wide.evaluate(TABLES_OVERLAP)
+
+        (long := lab.run(10)).get_by_role("button", name="Write").click()
+        expect(long).to_contain_text("Not checked")
+        assert long.locator("[dir=auto]").evaluate(SHOWS_ITS_END)
+
+        expect(many := lab.run(11)).to_contain_text("weight_decay")
+        assert not many.evaluate(HIDES_A_PART)
 
         lab.page.set_viewport_size({"width": 700, "height": 1400})
         lab.page.wait_for_timeout(1000)

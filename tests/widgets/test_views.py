@@ -96,6 +96,12 @@ def test_the_playground_writes_side_by_side_and_marks_copies():
     panel.write.click()
     assert ">red fox</mark>" in panel.outputs[1].value and "<mark" not in panel.outputs[0].value
     assert gpt2nb.display.html_text(base.generate(temperature=0, max_new_tokens=60)) in panel.outputs[0].value
+    for data in (None, ["red fox", "owl"]):
+        reopened = widgets.playground(gpt2nb.open_run(run.out), data=data)
+        reopened.controls["temperature"].value = 0
+        reopened.write.click()
+        html = reopened.outputs[0].value
+        assert ("Not checked" in html, ">red fox</mark>" in html) == (data is None, data is not None)
 
 
 def test_the_chat_streams_keeps_turns_and_resets():
@@ -113,7 +119,8 @@ def test_the_chat_streams_keeps_turns_and_resets():
 def test_a_failure_shows_in_the_view_and_keeps_the_message():
     panel = widgets.chat(tiny.model(), best_of=0)
     tiny.say(panel, "hello", "again")
-    assert re.search("best_of must be.*Not answered: hello.*Not answered: again", panel.messages.value)
+    assert "best_of must be" in panel.messages.value and panel.conversation.turns == []
+    assert re.search(">hello<.*Not answered.*>again<.*Not answered", panel.bubbles.value)
     assert not panel.reset_button.disabled
 
 
@@ -195,3 +202,7 @@ def test_in_a_kernel_a_picture_stays_and_the_magic_measures():
         assert shown(notebook.run("run.plot()"), "image/png").startswith("iVBOR")
         assert "peak at 8 MiB" in shown(notebook.run("%%memory found\nx = torch.ones(2**20) * torch.ones(1)[0].item()"))
         notebook.run("assert found.peak >= 2 * x.nbytes")
+        for call in ("read(['owl', '', 'fox'])", "read_dialogues([['owl?', 'yes'], ['fox?']])"):
+            for cell in (f"data = gpt2nb.{call}\ndata", "data"):  # a note is told once, and stays on a later card
+                messages = notebook.run(cell)
+                assert shown(messages).count("skipped 1") == shown(messages, "text/html").count("skipped 1") == 1

@@ -10,6 +10,7 @@ from test_views import NASTY, assert_shown_as_typed, html_of, within
 
 import gpt2nb
 from gpt2nb import widgets
+from gpt2nb.events import Event, History
 from gpt2nb.generation.inside import piece_after
 from gpt2nb.widgets.shading import label
 
@@ -107,8 +108,8 @@ def test_the_chat_answers_each_message_once_and_in_order():
 
 def test_the_inspector_says_what_it_leaves_out_and_keeps_characters_whole():
     column = widgets.inspector(tiny.model(), text="сова " * 40).columns[0]
-    assert "Only the last 64 tokens were read" in column.surprise.value
-    assert "The last 16 of 64 tokens" in column.attention.value and "The last 6 of 64" in column.guesses.value
+    assert "Only the last 48 of 360 tokens were read" in column.surprise.value
+    assert "The last 16 of 48 tokens" in column.attention.value and "The last 6 of 48" in column.guesses.value
     assert "in 2 tokens" in column.surprise.value and "…" not in column.surprise.value
     labels = [each.description for each in column.buttons]
     assert len(set(labels)) == len(labels) and not any("\ufffd" in each for each in labels)
@@ -138,6 +139,87 @@ def test_ten_runs_with_one_unfinished_and_two_damaged():
     assert len(set(re.findall(r'color:(#\w+)">■', panel.chart.value))) == 10
 
 
+def test_many_runs_all_look_different():
+    whole = tiny.finetune("runs/0", steps=2)
+    for number in range(1, 15):
+        shutil.copytree(whole.out, f"runs/{number}")
+    chart = widgets.compare("runs").chart.value
+    assert len(set(re.findall(r'color:(#\w+)">■', chart))) == 15
+    assert chart.count("stroke-dasharray") == chart.count("(dashed)") == 4
+
+
+def test_many_differing_settings_share_one_column():
+    usual = tiny.finetune("a", steps=1)
+    other = tiny.finetune("b", steps=2, lr=1e-3, batch_size=2, seed=1, weight_decay=0.2)
+    table = widgets.compare(usual, usual, other).table.value
+    assert re.findall(r">([^<>]+)</th>", table) == ["run", "best loss", "settings", "time", "memory"]
+    assert re.search(r"(>the usual<.*){2}lr=0\.001.*The usual settings.*lr=0\.003", table)
+
+
+def test_each_objective_has_its_own_chart_and_table(capsys):
+    pairs = [{"prompt": f"a {animal}?", "chosen": "yes", "rejected": "no"} for animal in tiny.ANIMALS]
+    short = {"steps": 2, "context": 64, "validation": 0.3}
+    rewards = {"reward": lambda answer, expected: len(answer), "samples": 2, "max_new_tokens": 4}
+    runs = [
+        tiny.finetune("a", steps=2),
+        tiny.finetune("b", pairs, objective="dpo", **short),
+        tiny.finetune("c", [each["prompt"] for each in pairs], **rewards, **short),
+        tiny.finetune("d", steps=2, lr=1e-3),
+    ]
+    panel = widgets.compare(runs)
+    for html, tag in ((panel.chart.value, "<svg"), (panel.table.value, "<table")):
+        names = [re.findall(r"\d\. [a-d]\b", part) for part in html.split(tag)[1:]]
+        assert names == [["1. a", "4. d"], ["2. b"], ["3. c"]]
+    assert "validation reward" in panel.chart.value and "best reward" in panel.table.value
+    assert f"{tiny.field(runs[2], 'metrics', 'validation')[-1]['reward']:.3f} at step 2" in panel.table.value
+    assert "different objectives" in panel.messages.value and "differs" not in panel.messages.value
+    assert re.search(r"(?s)4\. d.*DPO.*2\. b.*GRPO.*3\. c", capsys.readouterr().out)
+
+
+def test_namesakes_get_different_headings():
+    runs = [tiny.finetune(out, steps=1) for out in ("first", "second")]
+    for view in (widgets.inspector, widgets.playground):
+        found = dict.fromkeys(re.findall(r"<b>([^<]*tiny[^<]*)</b>", html_of(view(*runs, runs[0].model))))
+        assert list(found) == ["1. tiny on text (first)", "2. tiny on text (second)", "3. tiny on text"]
+        assert "<b>tiny on text</b>" in html_of(view(tiny.model(), runs[0]))
+
+
+class Stopped(gpt2nb.LanguageModel):
+    """The user presses Stop just after it has begun to answer "stop"."""
+
+    def stream(self, prompt, **options):
+        yield from ["red", " fox"]
+        raise KeyboardInterrupt
+
+    def stream_reply(self, conversation, message, **options):
+        return self.stream("") if message == "stop" else super().stream_reply(conversation, message, **options)
+
+
+def test_stop_keeps_every_message_and_the_reply_so_far():
+    panel = widgets.chat(Stopped(tiny.module(), tiny.tokenizer()), seed=0, max_new_tokens=2)
+    tiny.say(panel, "stop", "waiting")
+    assert "What is shown is kept" in panel.messages.value and panel.conversation.turns == ["stop", "red fox"]
+    tiny.say(panel, "later")  # which the browser held back while the kernel was busy
+    assert re.search(">stop<.*>red fox<.*cut short.*>waiting<.*Not answered.*>later<", panel.bubbles.value)
+    assert panel.conversation.turns[:3] == ["stop", "red fox", "later"] and len(panel.conversation.turns) == 4
+    panel.reset_button.click()
+    assert "stop" not in panel.bubbles.value
+
+
+def test_a_stopped_text_is_kept_and_checked_for_copies():
+    panel = widgets.playground(Stopped(tiny.module(), tiny.tokenizer()), data=["red fox", "owl"])
+    panel.write.click()
+    assert "What is shown is kept" in panel.messages.value and ">red fox</mark>" in panel.outputs[0].value
+
+
+@pytest.mark.parametrize(
+    ("kind", "objective", "must_be_told"), [("finetune", "", False), ("finetune", "grpo", True), ("train", "", True)]
+)
+def test_a_stopped_run_says_how_to_carry_on(kind, objective, must_be_told):
+    history = History([Event("end", 1, text="interrupted")], kind, objective=objective)
+    assert ("resume=True" in dict(history.summary())["to carry on"]) == must_be_told
+
+
 def test_a_preview_gives_each_turn_a_line():
     html = gpt2nb.read_dialogues([["a fox?", "yes", "an owl?", "no"]])._repr_html_()
     lines = [re.sub("<.*?>|&lt;.*?&gt;", "", line) for line in html.partition("example")[2].split("<br>")]
@@ -150,6 +232,8 @@ def test_a_run_says_that_it_resumed_and_that_it_was_finished(capsys):
     run = tiny.finetune(progress=True)
     assert "resumed from step 3" in capsys.readouterr().err
     tiny.finetune(progress=True)
-    assert re.search(f"(?s){run.validation_losses[6]:.3f} after.*already finished", capsys.readouterr().err)
+    assert re.search(
+        f"(?s){run.validation_losses[6]:.3f} after.*already finished.*a new `out`", capsys.readouterr().err
+    )
     tiny.finetune()
     assert not capsys.readouterr().err
