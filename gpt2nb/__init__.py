@@ -31,7 +31,7 @@ if TYPE_CHECKING:
     from .runtime.hardware.detect import detect
     from .runtime.launch import launch
 
-__version__ = "0.1.0"
+__version__ = "0.4.0"
 
 __all__ = [
     "Error",

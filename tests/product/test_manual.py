@@ -1,4 +1,5 @@
 import dataclasses
+import json
 import re
 import runpy
 import shutil
@@ -10,29 +11,55 @@ import tiny
 import gpt2nb
 from gpt2nb.settings import Settings
 
-PAGES = [tiny.ROOT / "README.md", *sorted((tiny.ROOT / "docs").glob("*.md"))]
+README = tiny.ROOT / "README.md"
+GUIDE = tiny.ROOT / "docs/guide.md"
+PAGES = [README, *sorted((tiny.ROOT / "docs").glob("*.md"))]
 
 
 def examples(page):
     return re.findall(r"(?s)```python\n(.*?)```", page.read_text("utf-8"))
 
 
+def sample_files(page):
+    """A block that follows a file's name and a colon is that file."""
+    return re.findall(r"(?s)`(\w+\.\w+)`:\n\n```\w+\n(.*?)```", page.read_text("utf-8"))
+
+
+def qwen3_8b():
+    """Return a folder whose config has that model's published sizes."""
+    config = {"model_type": "qwen3", "vocab_size": 151936, "max_position_embeddings": 40960, "torch_dtype": "bfloat16"}
+    config |= {"hidden_size": 4096, "intermediate_size": 12288, "num_hidden_layers": 36}
+    config |= {"num_attention_heads": 32, "num_key_value_heads": 8, "head_dim": 128}
+    Path("8B").mkdir(exist_ok=True)
+    Path("8B/config.json").write_text(json.dumps(config), "utf-8")
+    return "8B"
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize("page", [page for page in PAGES if examples(page)], ids=lambda page: page.name)
 def test_the_examples_run(page, monkeypatch):
     """The README's runs on its real model, for one step. In the others a tiny model stands in for training."""
-    finetune = gpt2nb.finetune
+    finetune, plan = gpt2nb.finetune, gpt2nb.plan
 
     def brief(model, *args, minutes=None, **settings):
-        if minutes:
+        if page == README:
             return finetune(model, *args, steps=1, batch_size=1, prompt=False, **settings)
+        if page == GUIDE:
+            return finetune(tiny.model(n_positions=128), *args, workers=0, **{"steps": 2, **settings})
         start = model if isinstance(model, gpt2nb.Run) else tiny.model()
         return finetune(start, *args, workers=0, **settings)
 
+    def plan_offline(model, *args, **settings):
+        return plan(qwen3_8b() if model == "Qwen/Qwen3-8B" else model, *args, **settings)
+
     monkeypatch.setattr(gpt2nb, "finetune", brief)
+    monkeypatch.setattr(gpt2nb, "plan", plan_offline)
     Path("poems.txt").write_text("\n".join(tiny.RECORDS), "utf-8")
-    for example in examples(page):
-        exec(example, {"__name__": "__main__"})
+    for name, content in sample_files(page):
+        Path(name).write_text(content, "utf-8")
+    names = {"__name__": "__main__"}
+    for example in examples(page):  # the guide's are cells of one notebook, and each of the others stands alone
+        exec(example, names if page == GUIDE else dict(names))
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
