@@ -3,6 +3,7 @@ import json
 import re
 import runpy
 import shutil
+from functools import partial
 from pathlib import Path
 
 import pytest
@@ -54,6 +55,8 @@ def test_the_examples_run(page, monkeypatch):
 
     monkeypatch.setattr(gpt2nb, "finetune", brief)
     monkeypatch.setattr(gpt2nb, "plan", plan_offline)
+    if page == GUIDE:
+        monkeypatch.setattr(gpt2nb, "train", partial(gpt2nb.train, workers=0))
     Path("poems.txt").write_text("\n".join(tiny.RECORDS), "utf-8")
     for name, content in sample_files(page):
         Path(name).write_text(content, "utf-8")
