@@ -3,6 +3,7 @@
 import signal
 import sys
 import time
+import weakref
 from pathlib import Path
 
 import pytest
@@ -87,6 +88,20 @@ def test_an_import_is_finished_first(seconds_after, monkeypatch, request):
     assert signal.getsignal(signal.SIGINT) is signal.default_int_handler
 
 
+@pytest.mark.parametrize("seconds_after", [0, 60])
+def test_an_interrupt_that_lands_in_a_finalizer_is_not_lost(seconds_after, request):
+    usual = signal.signal(signal.SIGINT, signal.default_int_handler)
+    request.addfinalizer(lambda: signal.signal(signal.SIGINT, usual))
+    hook = sys.unraisablehook
+    rounds = 0
+    with pytest.raises(Interrupted), stoppable():
+        weakref.finalize(torch.ones(1), signal.raise_signal, signal.SIGINT)
+        while rounds < 10 * seconds_after:
+            time.sleep(0.1)
+            rounds += 1
+    assert rounds < 600 and sys.unraisablehook is hook
+
+
 def test_a_view_says_that_it_was_stopped(monkeypatch):
     chat = gpt2nb.widgets.chat(tiny.model())
     monkeypatch.setattr("gpt2nb.model.gpt2.Transformer.forward", interrupt)
@@ -104,3 +119,14 @@ def test_in_a_kernel_there_is_no_traceback_and_a_notice_is_no_error():
         messages = notebook.run(endless, interrupt_at="busy", fails=True)
         (error,) = [each["content"]["traceback"] for each in messages if each["msg_type"] == "error"]
         assert len(error) == 1 and error[0].startswith("Stopped, and the text so far")
+
+        # A name that the stopped cell was to set is explained, until it is set. Any other is a plain NameError.
+        notebook.run("[each for each in 'a']\ntext = " + endless, interrupt_at="busy", fails=True)
+        assert shown(notebook.run("len(text)", fails=True)) == (
+            "There is no `text` yet, because the cell that makes it was stopped. "
+            "Run that cell again, and then this one."
+        )
+        assert "name 'each' is not defined" in shown(notebook.run("each", fails=True))
+        notebook.run("text = 'set'")
+        assert "name 'text' is not defined" in shown(notebook.run("del text\ntext", fails=True))
+        assert shown(notebook.run("get_ipython().custom_exceptions")) == "()"
