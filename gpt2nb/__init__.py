@@ -1,4 +1,4 @@
-"""Fine-tune GPT-2 from a notebook cell, on a TPU, a GPU or a laptop.
+"""Fine-tune an open language model from a notebook cell, on a TPU, a GPU or a laptop.
 
     run = gpt2nb.finetune("gpt2", "poems.txt", minutes=5)
     print(run.model.generate("Tonight"))

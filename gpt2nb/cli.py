@@ -253,7 +253,7 @@ def lab(folder: str, copy_only: bool = False, jupyter: Sequence[str] = ()) -> in
 
 
 def _parser() -> argparse.ArgumentParser:
-    parser = argparse.ArgumentParser(prog="gpt2nb", description="Fine-tune GPT-2 on a TPU, a GPU or a laptop.")
+    parser = argparse.ArgumentParser(prog="gpt2nb", description="Fine-tune a model on a TPU, a GPU or a laptop.")
     parser.add_argument("--version", action="version", version=gpt2nb.__version__)
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
 

@@ -287,7 +287,8 @@ def test_the_planner_suggests_quantising_with_its_cost_and_never_chooses_it():
     options = {"lora": 16, "context": 2048, "machine": "kaggle-t4x2"}
     plan = gpt2nb.plan(config_alone("8B"), **options)
     assert not plan.fits and "quantize" not in plan.settings and plan.backend.workers == 2
-    assert {"quantize": "int8"} in plan.alternatives and "perplexity" in plan.advice()
+    assert plan.alternatives[0] == {"quantize": "int8"} and "perplexity" in plan.advice()
+    assert [each for each in plan.alternatives if each.get("quantize") == "nf4"] == [{"quantize": "nf4"}]
     panel = gpt2nb.widgets.planner("8B", **options)
     panel.make_it_fit.click()
     assert panel.controls["quantize"].value == "int8" and "perplexity" in panel.messages.value

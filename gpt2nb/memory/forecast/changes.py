@@ -60,7 +60,7 @@ def leaner_changes(job: Job) -> Iterator[list[Change]]:
         powers_of_two = [2**power for power in reversed(range(sizes.width.bit_length()))]
         shorter = [{"context": each} for each in powers_of_two if _SHORTEST_CONTEXT <= each < sizes.width]
         ladders += [[{"freeze": "embeddings"}], [lora], quantized, shorter]
-        ladders += [[base | change for change in shorter] for base in (lora, quantized[-1])]
+        ladders += [[base | change for change in ({}, *shorter)] for base in (lora, quantized[-1])]
 
     replanned = dict.fromkeys(PLANNED)
     for ladder in ladders:
