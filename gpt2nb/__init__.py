@@ -1,4 +1,4 @@
-"""Fine-tune GPT-2 from a notebook cell, on a TPU, a GPU or a laptop.
+"""Fine-tune an open language model from a notebook cell, on a TPU, a GPU or a laptop.
 
     run = gpt2nb.finetune("gpt2", "poems.txt", minutes=5)
     print(run.model.generate("Tonight"))
@@ -31,7 +31,7 @@ if TYPE_CHECKING:
     from .runtime.hardware.detect import detect
     from .runtime.launch import launch
 
-__version__ = "0.1.0"
+__version__ = "0.4.0"
 
 __all__ = [
     "Error",
@@ -102,7 +102,7 @@ def load_ipython_extension(shell: Any) -> None:
     shell.register_magic_function(memory, "cell")
     explain_unset_names(shell)
     if getattr(shell, "kernel", None):
-        show_notices_as_notes()
+        show_notices_as_notes(shell)
 
 
 keep_torch_importable()
