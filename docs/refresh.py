@@ -74,6 +74,9 @@ def notebooks(*chosen: str) -> None:
                         }
                     elif output.output_type == "stream":  # a warning starts with the path of the cell's temporary file
                         output.text = re.sub(r"(?m)^\S+\.py:\d+: ", "", output.text).replace(name + "/", "")
+                        output.text = re.sub(r"(?m) +$", "", output.text)  # what is left of a progress bar
+                if cell.cell_type == "code":
+                    cell.outputs = [each for each in cell.outputs if each.get("text") != ""]
         nbformat.write(stored, path)
         print(f"refreshed {path.name}, which ran for {minutes:.1f} minutes", flush=True)
 
