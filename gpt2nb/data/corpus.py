@@ -145,6 +145,7 @@ def python_manual() -> Corpus:
     prose = [each for each in dict.fromkeys(paragraphs) if each[:1].isupper() and each.endswith(".")]
     manual = read(["\n".join(prose)])
     manual.name = "python-manual"
+    manual.records = False  # it is one continuous text
     return manual
 
 

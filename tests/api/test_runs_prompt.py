@@ -38,6 +38,13 @@ def test_other_prompts(data, given, prompt):
     assert tiny.finetune(data=data, prompt=given, steps=1).prompt == prompt
 
 
+def test_pythons_manual_is_a_continuous_text_with_a_prompt():
+    manual = gpt2nb.python_manual()
+    assert "one continuous text" in repr(manual)
+    prompt = tiny.finetune(data=manual, prompt=True, steps=1, context=64, validation=0.002).prompt
+    assert len(prompt.split()) > 1 and prompt in next(iter(manual))
+
+
 def test_the_best_step_is_that_of_the_model():
     run = tiny.finetune(data=["a" * 200], validation=["zq" * 40], lr=0.03, steps=8, eval_every=2)
     trained = {step: loss for step, loss in run.validation_losses.items() if step}
