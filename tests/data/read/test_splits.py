@@ -56,7 +56,8 @@ def test_only_train_is_learned_and_validation_validates(folder_of, told, tmp_pat
 
 
 def test_the_command_line_reads_both_splits_with_its_options(folder_of):
-    data, validation = load_data(*cli._read(str(folder_of("train.jsonl", "dev.jsonl")), {"template": "> {text}"}))
+    given = cli._read(str(folder_of("train.jsonl", "dev.jsonl")), {"template": "> {text}"})
+    data, validation = load_data(*given, dialogues=False)
     assert (list(data), list(validation)) == (["> train.jsonl"], ["> dev.jsonl"])
 
 
