@@ -3,11 +3,11 @@
 import os
 import sys
 import threading
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from html import escape
-from typing import NamedTuple, TextIO
+from typing import Any, NamedTuple, TextIO
 
 KiB = 2**10
 MiB = 2**20
@@ -105,14 +105,14 @@ def in_notebook() -> bool:
 
 
 @contextmanager
-def waiting(label: str, shown: bool = True) -> Iterator[None]:
-    """Show `label` with a running clock, if this block takes a while."""
+def waiting(label: str, shown: bool = True, total: int | None = None) -> Iterator[Callable[[], object]]:
+    """Show `label` with a running clock, if this block takes a while. Yield what counts one of a `total` as done."""
     from tqdm import tqdm
 
-    layout = "{desc}: {elapsed}"
-    stream = stream_for_bars()
+    layout = "{desc}: {elapsed}" if total is None else None
+    pace: dict[str, Any] = {"delay": QUIET_SECONDS, "mininterval": 1, "miniters": 0, "smoothing": 0}
     done = threading.Event()
-    with tqdm(desc=label, bar_format=layout, delay=QUIET_SECONDS, mininterval=1, leave=False, file=stream) as clock:
+    with tqdm(desc=label, total=total, bar_format=layout, leave=False, file=stream_for_bars(), **pace) as clock:
 
         def tick() -> None:
             while shown and not done.wait(0.5):
@@ -121,7 +121,7 @@ def waiting(label: str, shown: bool = True) -> Iterator[None]:
         ticker = threading.Thread(target=tick, daemon=True)
         ticker.start()
         try:
-            yield
+            yield clock.update
         finally:
             done.set()
             ticker.join()

@@ -19,8 +19,6 @@ from ..training.job import MemoryUse
 from ..training.text_job import TextJob
 from ..widgets.progress import counting
 
-_MOST_ROWS = 128  # after which they come round again
-_MOST_TOKENS = 2**15
 _MOST_AT_ONCE = 64  # rows
 _CACHE_COPIES = 3  # a cache is copied as rows leave it, and attention repeats its heads
 _LOGIT_COPIES = 4
@@ -56,8 +54,7 @@ def _write(worker: Worker, job: TextJob, memory: MemoryUse) -> OwnRows:
     settings = job.settings
     width = job.architecture.width
     length = job.replayed_length()
-    needed = settings.steps * settings.replayed_rows or _MOST_ROWS
-    count = min(needed, _MOST_ROWS, max(_MOST_TOKENS // length, settings.replayed_rows))
+    count = job.replayed_count()
 
     with returning_freed_memory(then_keep=None if memory.keep_freed is None else False):
         module = job.starting_model(worker)

@@ -48,6 +48,8 @@ from .optimizers import OPTIMIZERS
 
 StartingWeights = Name | HubModel | CausalModel
 
+_MOST_REPLAYED_ROWS = 128  # after which they come round again
+_MOST_REPLAYED_TOKENS = 2**15
 SAMPLE_TOKENS = 40
 _FLOAT_BYTES = 4
 
@@ -101,6 +103,17 @@ class TextJob(Job):
         settings = self.settings
         length = replayed_length(self.training, settings.replay, settings.replayed_rows, settings.batch_size)
         return max(length, EXCHANGE_TOKENS // 2) if self.replays_exchanges else length  # a few words would be no answer
+
+    def replayed_count(self) -> int:
+        """Return how many rows the starting model writes."""
+        a_step = self.settings.replayed_rows
+        needed = self.settings.steps * a_step or _MOST_REPLAYED_ROWS
+        return min(needed, _MOST_REPLAYED_ROWS, max(_MOST_REPLAYED_TOKENS // self.replayed_length(), a_step))
+
+    def replayed_width(self) -> int:
+        """Return about how long such a row is. In an exchange, the answer follows a template and a question."""
+        before = EXCHANGE_TOKENS // 2 if self.replays_exchanges else 0
+        return min(before + self.replayed_length(), self.architecture.width)
 
     @cached_property
     def _with_replay(self) -> WithReplay:

@@ -7,7 +7,7 @@ from typing import TypeVar
 
 from tqdm import tqdm
 
-from ..display import Card, in_notebook, stream_for_bars
+from ..display import Card, in_notebook, stream_for_bars, waiting
 from ..events import Event, History
 from .view import Subject, View
 
@@ -110,5 +110,7 @@ def tokenizing() -> Iterator[Callable[[int, int], None]]:
 
 def counting(items: Iterator[T], total: int, label: str) -> Iterator[T]:
     """Yield the items under a bar, which appears only if they take a while."""
-    with tqdm(items, desc=label, total=total, delay=2, leave=False, file=stream_for_bars()) as bar:
-        yield from bar
+    with waiting(label, total=total) as count_one:
+        for item in items:
+            yield item
+            count_one()

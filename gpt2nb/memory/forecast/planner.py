@@ -19,6 +19,7 @@ from ...training.defaults import SHORTEST_CONTEXT, least_batch_size
 from ...training.job import Job, MemoryUse
 from ...training.module_job import module_job
 from ...training.objectives import Loss
+from ...training.text_job import TextJob
 from .forecast import Forecaster, passing
 from .machines import named_machine
 from .naive import parse_naive
@@ -172,4 +173,6 @@ def step_seconds(job: Job) -> float | None:
     width = job.architecture.width
     if lengths is not None and not job.backend.compiles:  # rows are batched with others of like length
         width = math.ceil(np.mean(lengths))
+        if isinstance(job, TextJob) and job.settings.replay:  # and padded to the replayed ones
+            width = max(width, job.replayed_width())
     return Plan(with_width(job, width), Forecaster.of(job)).step_seconds

@@ -6,14 +6,15 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from ...display import MiB, counted
+from ...model.meta import shapes_of
 from ...runs.state import TrainState
 from ...runtime.spares import seconds_ahead
 from ...training.job import Job
 from ...training.schedule import validation_due
-from ...training.text_job import SAMPLE_TOKENS
+from ...training.text_job import SAMPLE_TOKENS, TextJob
 from .costs import Cost
 from .planner import step_seconds
-from .timing import about, rates_of
+from .timing import Rates, about, rates_of
 
 # As measured by benchmarks/calls.py.
 _SECONDS_TO_IMPORT = 2.0
@@ -21,6 +22,7 @@ _SECONDS_TO_IMPORT_TRANSFORMERS = 2.5
 _LOADED_A_SECOND = 1000 * MiB
 _SAVED_A_SECOND = 700 * MiB
 _OPERATORS_A_BLOCK = 60  # while a sample is written
+_DECODING_OVERHEAD = 1.5  # times its products, in a large batch
 
 _PASSES_A_STEP = 3  # times the forward pass's work. Frozen weights need no gradient, which saves one
 _MOST_STEPS_FOLLOWED = 5000
@@ -32,10 +34,12 @@ class Expectation:
 
     steps: int
     seconds: float
+    may_end_sooner: bool = False
 
     def __repr__(self) -> str:
         steps = counted(self.steps, "step")
-        return f"Expect about {about(self.seconds)} for {steps}, with loading, validating and saving."
+        text = f"Expect about {about(self.seconds)} for {steps}, with loading, validating and saving."
+        return f"{text} It stops early once every reply is learned." if self.may_end_sooner else text
 
 
 def expected(job: Job, state: TrainState, began: float, has_opening: bool) -> Expectation | None:
@@ -59,8 +63,19 @@ def expected(job: Job, state: TrainState, began: float, has_opening: bool) -> Ex
     looks = _validations(job, state) + (state.step == 0 and not has_opening)
 
     steps = state.steps - state.step
-    ahead = starting + loading + steps * step + looks * (validating + sampling) + saving
-    return Expectation(steps, time.monotonic() - began + ahead)
+    writing = 0 if state.step else _seconds_to_write_replay(job, rates)
+    ahead = starting + loading + writing + steps * step + looks * (validating + sampling) + saving
+    return Expectation(steps, time.monotonic() - began + ahead, may_end_sooner=bool(job.settings.memorize))
+
+
+def _seconds_to_write_replay(job: Job, rates: Rates) -> float:
+    if not isinstance(job, TextJob) or not job.settings.replay:
+        return 0
+    config = job.architecture.config
+    tokens = job.replayed_count() * job.replayed_width()
+    products = Cost(products=2 * shapes_of(config).total * tokens)
+    on_a_gpu = rates.launch is not None
+    return _DECODING_OVERHEAD * rates.seconds(products, job.settings.precision if on_a_gpu else "fp32")
 
 
 def _mean_length(examples: object) -> float:
