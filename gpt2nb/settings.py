@@ -131,7 +131,7 @@ def _memory(value: Any) -> int:
         count = float(size["number"]) * base ** _POWERS[size["prefix"]]
     if _LEAST_MEMORY <= count < math.inf:
         return int(count)
-    raise _Wanted("a number of bytes, or a size such as '6GiB'")
+    raise _Wanted("a size of 1 MiB or more, such as '6GiB' or a number of bytes")
 
 
 def _setting(check: Check, tags: str = "", default: object = None, off: object = 0) -> Any:

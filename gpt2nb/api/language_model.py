@@ -150,7 +150,7 @@ class LanguageModel(Shown):
         if choices is None:
             found = many.answers(self.module, asker, histories, device)
         else:
-            allowed = many.checked_choices(choices, asker, options)
+            allowed = many.checked_choices(choices, asker, options, self.labels)
             found = list(map(many.likeliest, many.probabilities(self.module, asker, histories, allowed, device, None)))
         return found[0] if isinstance(questions, str) else found
 
@@ -176,7 +176,7 @@ class LanguageModel(Shown):
         if choices is None and not self.labels:
             raise Error("This model has no labels, as it was not tuned as a classifier. Pass choices=['yes', 'no'].")
         asker = self.asker(options, greedy=True)
-        allowed = many.checked_choices(self.labels if choices is None else choices, asker, options)
+        allowed = many.checked_choices(self.labels if choices is None else choices, asker, options, self.labels)
         found = many.probabilities(self.module, asker, self._histories(asker, questions, persona), allowed, device)
         return found[0] if isinstance(questions, str) else found
 

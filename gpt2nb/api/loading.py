@@ -25,6 +25,8 @@ from .language_model import LanguageModel
 from .run import Run, model_in
 from .sharing import Provenance
 
+_MOST_RUNS_NAMED = 10
+
 
 @stoppable()
 @loading_in_memory()
@@ -131,5 +133,9 @@ def open_run(out: Name, module: nn.Module | type | None = None) -> Run:
     folder = RunFolder.at(out)
     description = folder.description() if folder.looks_like_run() else None
     if description is None:
-        raise Error(f"There is no run in {folder.path}. Pass the `out` of a run; for a saved model, use gpt2nb.load.")
+        others = [f"\n  {os.path.relpath(each.path)}" for each in RunFolder.defaults()[:_MOST_RUNS_NAMED]]
+        raise Error(
+            f"There is no run in {folder.path}. Pass the `out` of a run; for a saved model, use gpt2nb.load."
+            + ("".join([" Runs that had no `out` include:", *others]) if others else "")
+        )
     return Run(folder, description, folder.history(), load, module)

@@ -4,8 +4,10 @@ import json
 import math
 import re
 from collections import Counter
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from datetime import date
+from itertools import pairwise
 from typing import Any
 
 import numpy as np
@@ -268,7 +270,14 @@ def _for_dialogues(config: Config, tokenizer: Tokenizer, data: Dialogues, wanted
         taught = replace(taught, labels=config.labels)
     if wanted.objective == "grpo":  # the replies are the model's own, in the form that they had
         taught = replace(taught, thinking=config.thinking, answers_at_once=config.answers_at_once)
+    _warn_of_labels_alike(taught.labels)
     return taught, tokenizer
+
+
+def _warn_of_labels_alike(labels: Sequence[str]) -> None:
+    for first, second in pairwise(sorted(labels, key=str.casefold)):
+        if first.casefold() == second.casefold():
+            notice(f"{first!r} and {second!r} are learned as two labels. If they are one, spell them alike.")
 
 
 def _untrained_tokens(source: ModelSource, prepared: Prepared) -> range:

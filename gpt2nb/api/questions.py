@@ -3,6 +3,7 @@
 import math
 from collections.abc import Mapping, Sequence
 from functools import partial
+from itertools import product
 from typing import Any
 
 from ..batching.turn_format import ChatHistory
@@ -53,7 +54,9 @@ def likeliest(shares: Mapping[str, float]) -> str:
     return max(shares, key=shares.__getitem__)
 
 
-def checked_choices(choices: Sequence[str], asker: Asker, options: Mapping[str, Any]) -> list[str]:
+def checked_choices(
+    choices: Sequence[str], asker: Asker, options: Mapping[str, Any], labels: Sequence[str]
+) -> list[str]:
     """Return the different choices, and refuse an option that they would leave without effect."""
     found = sentences(choices, "choices")
     if isinstance(choices, str) or not found:
@@ -61,6 +64,11 @@ def checked_choices(choices: Sequence[str], asker: Asker, options: Mapping[str, 
     idle = [name for name, value in options.items() if value is not None and name not in _WITH_CHOICES]
     if idle and not asker.reasons:
         raise Error(f"With choices nothing is sampled, so {idle[0]} would have no effect. Leave it out.")
+    untaught = [choice for choice in found if choice not in labels]
+    for choice, label in product(untaught, labels):
+        if choice.casefold() == label.casefold():
+            notice(f"The model learned {label!r}, and {choice!r} is another text to it. Pass choices=model.labels.")
+            break
     return list(dict.fromkeys(found))
 
 

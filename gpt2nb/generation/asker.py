@@ -60,8 +60,15 @@ def sentences(value: str | Sequence[str] | None, name: str) -> list[str]:
             "Pass the part that holds the text, such as table['text']."
         )
     items = list(value) if isinstance(value, Iterable) and not isinstance(value, str) else [value]
-    if not all(isinstance(each, str) for each in items):
-        raise Error(f"{name} must be a string or a list of strings, not {value!r:.80}.")
+    for index, item in enumerate(items):
+        if not isinstance(item, str):
+            place = "" if item is value else f" at index {index}"
+            remedy = (
+                " That is an empty cell: drop those, as with .dropna()."
+                if isinstance(item, float) and math.isnan(item)
+                else ""
+            )
+            raise Error(f"{name} must be a string or a list of strings, not {item!r:.80}{place}.{remedy}")
     return items
 
 

@@ -216,6 +216,10 @@ class Loop:
         return_holes()
         figures = self.stepper.evaluate(self.job.validation, return_holes) if self.job.validation else {}
         self.remark(figures.pop("remark", ""))
+        if self.state.step == 0 and not math.isfinite(figures.get("loss", 0)):
+            self.remark(
+                "The validation loss is not finite, so it picks no best model. Check the held-out data for NaN."
+            )
         score = self.job.score_of(Event("validation", self.state.step, **figures)) if figures else None
         if figures:
             self.validations.append(self.emit("validation", **figures, best=self.is_best(score)))

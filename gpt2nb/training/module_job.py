@@ -233,6 +233,10 @@ def _examples(dataset: Any, collate: Collate) -> DatasetExamples:
     """Return all the items of a dataset, or say why it cannot be used."""
     if isinstance(dataset, DataLoader):
         raise Error("train makes its own batches. Pass loader.dataset, with batch_size= and collate=.")
+    if hasattr(dataset, "iloc") and hasattr(dataset, "columns"):
+        raise Error("A DataFrame gives columns, and train needs rows. Pass a TensorDataset of its values.")
+    if isinstance(dataset, tuple) and _are_inputs_and_targets(dataset):
+        raise Error("A tuple of inputs and targets would be two items. Pass TensorDataset(inputs, targets).")
     is_indexed = isinstance(dataset, Sized) and hasattr(dataset, "__getitem__")
     if isinstance(dataset, IterableDataset | str) or not is_indexed:
         kind = type(dataset).__name__
@@ -240,6 +244,14 @@ def _examples(dataset: Any, collate: Collate) -> DatasetExamples:
     if len(dataset) == 0:
         raise Error("The dataset is empty, so there is nothing to train on.")
     return DatasetExamples(dataset, np.arange(len(dataset)), collate)
+
+
+def _are_inputs_and_targets(items: tuple[Any, ...]) -> bool:
+    """Return True for two arrays of one length, which differ too much to be two items."""
+    if len(items) != 2 or not all(isinstance(each, torch.Tensor | np.ndarray) for each in items):
+        return False
+    inputs, targets = items
+    return inputs.shape[:1] == targets.shape[:1] and (inputs.shape, inputs.dtype) != (targets.shape, targets.dtype)
 
 
 def _check_first_batch(examples: DatasetExamples) -> None:
@@ -251,6 +263,8 @@ def _check_first_batch(examples: DatasetExamples) -> None:
 
 
 def _check_module(module: nn.Module, own_optimizer: TorchOptimizerOf | None) -> None:
+    if isinstance(module, type):
+        raise Error(f"train needs a module, and {module.__name__} is a class. Make one: {module.__name__}(...).")
     if not isinstance(module, nn.Module):
         raise Error(f"train needs a torch.nn.Module, not {type(module).__name__}. For GPT-2 on text, use finetune.")
     if any(is_lazy(tensor) for tensor in (*module.parameters(), *module.buffers())):
@@ -264,6 +278,11 @@ def _check_module(module: nn.Module, own_optimizer: TorchOptimizerOf | None) -> 
 def _check_functions(loss: object, metrics: object, schedule: Schedule | None) -> None:
     if not callable(loss):
         raise Error(f"loss must be a function of (module, batch), not {type(loss).__name__}.")
+    if getattr(loss, "__module__", None) in (nn.MSELoss.__module__, nn.functional.__name__):
+        raise Error(
+            "loss must be a function of (module, batch), and torch's losses take (outputs, targets). "
+            "Pass lambda module, batch: criterion(module(batch[0]), batch[1])."
+        )
     if metrics is not None and not callable(metrics):
         raise Error(f"metrics must be a function of (module, batch), not {type(metrics).__name__}.")
     if schedule is not None and not callable(schedule):

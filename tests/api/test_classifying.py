@@ -204,3 +204,24 @@ def test_saving_in_16_bits_keeps_changes_too_small_for_them(name, dtype):
     saved = TensorFile(model.save("half", dtype=name) / "model.safetensors")["transformer.wte.weight"].float()
     assert float(((saved - before) * change).sum() / change.square().sum()) == pytest.approx(1, abs=0.2)
     assert Path("half/model.safetensors").read_bytes() == (model.save("again", name) / "model.safetensors").read_bytes()
+
+
+def test_a_score_that_says_right_or_wrong_decides_the_misses(run):
+    rows = [["Sort: 1w", "no such label"], ["Sort: 2x", "nor this"]]
+    marked = run.evaluate(rows, base=False, score=lambda answer, expected: expected == "nor this")
+    assert [each["expected"] for each in marked.misses] == ["no such label"]
+    assert marked._repr_html_().count("✓") == 1
+    assert len(run.evaluate(rows, base=False, score=lambda answer, expected: 0.5).misses) == 2
+
+
+def test_slips_of_letter_case_and_empty_cells_are_named(run):
+    with pytest.warns(gpt2nb.Notice, match="learned 'a_cat', and 'A_Cat' is another text"):
+        run.model.ask("1w", choices=["A_Cat", "a_bird"])
+    with pytest.raises(gpt2nb.Error, match="nan at index 1. That is an empty cell"):
+        run.model.ask(["1w", float("nan")])
+    data = [[f"row {index}", ["yes", "Yes", "no"][index % 3]] for index in range(12)]
+    with pytest.warns(gpt2nb.Notice, match="'Yes' and 'yes' are learned as two labels"):
+        small = tiny.finetune(data=data, steps=1)
+    assert "not calibrated" in repr(small.evaluate(base=False))
+    with pytest.raises(gpt2nb.Error, match=f"(?s)had no `out`.*{small.out.name}"):
+        gpt2nb.open_run("labels")

@@ -1,5 +1,6 @@
 import json
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 import tiny
@@ -118,6 +119,11 @@ def test_t5_small_on_two_workers_ignores_padding():
         ({"dataset": iter([1])}, "Pass a list"),
         ({"dataset": torch.utils.data.DataLoader([1])}, "loader.dataset"),
         ({"dataset": []}, "empty"),
+        ({"dataset": (torch.ones(8, 2), torch.ones(8))}, "TensorDataset"),
+        ({"dataset": SimpleNamespace(iloc=None, columns=[])}, "DataFrame gives columns"),
+        ({"module": torch.nn.Linear}, "Linear is a class"),
+        ({"loss": torch.nn.CrossEntropyLoss()}, r"take \(outputs, targets\)"),
+        ({"loss": torch.nn.functional.mse_loss}, r"take \(outputs, targets\)"),
         ({"dataset": [object()]}, "collate="),
         ({"loss": lambda net, batch: net(batch[0])}, "one number"),
         ({"loss": lambda net, batch: error(net, batch).detach()}, "does not depend"),
@@ -127,3 +133,11 @@ def test_t5_small_on_two_workers_ignores_padding():
 def test_bad_input(change, message):
     with pytest.raises(gpt2nb.Error, match=message):
         gpt2nb.train(**{"module": line(), "dataset": points(), "loss": error, "workers": 0, **QUIET, **change})
+
+
+def test_a_validation_loss_that_is_not_finite_is_reported():
+    items = [(torch.ones(1), torch.ones(1))] * 4
+    spoiled = [(torch.tensor([float("nan")]), torch.ones(1))]
+    options = {"steps": 2, "validation": spoiled, "workers": 0, "device": "cpu", "progress": False}
+    with pytest.warns(gpt2nb.Notice, match="held-out data for NaN"):
+        gpt2nb.train(torch.nn.Linear(1, 1), items, lambda net, batch: net(batch[0]).mean(), **options)

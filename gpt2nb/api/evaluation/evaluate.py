@@ -88,7 +88,9 @@ class Judge:
         persona = options.pop("persona", None)
         choices = options.pop("choices", None)
         asker = self._asker(options)
-        choices = None if choices is None else many.checked_choices(choices, asker, options)
+        choices = (
+            None if choices is None else many.checked_choices(choices, asker, options, self.models["after"].labels)
+        )
         overrides: dict[str, Any] = {"tools": ()} if "tools" in options else {}
         if persona is not None:
             overrides["persona"] = tuple(sentences(persona, "persona"))
@@ -161,6 +163,8 @@ class Judge:
         indices = _spread(total, total if is_forced else max(_ROWS_WITH_CONFIDENCE, total // 4))
         histories = [histories[index] for index in indices]
         module = self.models["after"].module
+        if not module.config.label_temperature:
+            found.notes.append("The confidence is not calibrated, so expect it to be too high.")
         shares = many.probabilities(module, asker, histories, found.labels, self.device, _CONFIDENCE_TOLERANCE)
         for index, own in zip(indices, shares):
             example = found.examples[index]

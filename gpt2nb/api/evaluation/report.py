@@ -2,7 +2,7 @@
 
 import math
 import statistics
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from itertools import zip_longest
 from typing import Any
@@ -78,10 +78,17 @@ class Evaluation(Shown):
 
     @property
     def misses(self) -> list[dict[str, Any]]:
-        """The examples whose expected reply the run's model did not give."""
+        """The examples that the run's model did not get right."""
         if "exact_match" not in self.after:
             return []
-        return [each for each in self.examples if not is_exact(each["after"], each["expected"])]
+        is_right = self._judge()
+        return [each for each in self.examples if not is_right(each)]
+
+    def _judge(self) -> Callable[[dict[str, Any]], bool]:
+        """Return what says if an example is right: a `score` that gives only 0 and 1, or else an exact match."""
+        if all(each.get("score") in (0, 1) for each in self.examples):
+            return lambda example: example["score"] == 1
+        return lambda example: is_exact(example["after"], example["expected"])
 
     @property
     def confusion(self) -> by.Confusion:
@@ -94,7 +101,8 @@ class Evaluation(Shown):
         return by.by_label(self.confusion, self.labels)
 
     def misses_first(self) -> list[dict[str, Any]]:
-        return sorted(self.examples, key=lambda each: (is_exact(each["after"], each["expected"]), each.get("score", 0)))
+        is_right = self._judge()
+        return sorted(self.examples, key=lambda each: (is_right(each), each.get("score", 0)))
 
     @property
     def _models(self) -> tuple[str, ...]:
@@ -194,8 +202,9 @@ class Evaluation(Shown):
         columns = self._columns()
         is_text = "history" not in self.examples[0]
         rows = [["", "prompt", *("the text" if is_text and name == "expected" else name for name in columns)]]
+        is_right = self._judge()
         for example in self.misses_first()[:MOST_SHOWN]:
-            mark = "✓" if is_exact(example["after"], example["expected"]) else "✗"
+            mark = "✓" if is_right(example) else "✗"
             texts = [shortened(example[name], _LONGEST_TEXT) for name in columns]
             rows.append([mark if has_replies else "", _end_of(example["prompt"]), *texts])
         heading = "Samples"
