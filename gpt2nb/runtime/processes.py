@@ -17,6 +17,8 @@ import psutil
 from . import child, watchdog
 from .backends import Backend
 
+Surroundings = tuple[list[dict[str, str]], str, list[str]]
+
 POLL_SECONDS = 0.01
 _SECONDS_TO_EXIT = 10
 _SECONDS_TO_BE_TAKEN = child.SECONDS_TO_WAIT - 60
@@ -59,7 +61,7 @@ class WorkerProcesses:
     def suit(self, backend: Backend) -> bool:
         """Return True if they still wait, and are what would be started for `backend` now."""
         are_waiting = self.age < _SECONDS_TO_BE_TAKEN and all(each.poll() is None for each in self.running)
-        return are_waiting and self.folder.is_dir() and self._surroundings == _surroundings(backend)
+        return are_waiting and self.folder.is_dir() and _alike(self._surroundings, _surroundings(backend))
 
     def load(self, modules: Iterable[str]) -> None:
         """Have them import these modules while they wait."""
@@ -108,10 +110,16 @@ class WorkerProcesses:
         wait_while(lambda: any(map(watchdog.is_alive, killed)))
 
 
-def _surroundings(backend: Backend) -> tuple[list[dict[str, str]], str, list[str]]:
+def _surroundings(backend: Backend) -> Surroundings:
     """Return what a new process would inherit: its variables, the working folder and the search path for modules."""
     environments = [_worker_environment(each, backend) for each in backend.environments(os.environ)]
     return environments, os.getcwd(), list(map(str, sys.path))
+
+
+def _alike(first: Surroundings, second: Surroundings) -> bool:
+    """Compare them without the one variable that torch sets by itself, when the planner traces a step."""
+    variables = [[each | {"TORCHINDUCTOR_CACHE_DIR": ""} for each in side[0]] for side in (first, second)]
+    return variables[0] == variables[1] and first[1:] == second[1:]
 
 
 def start_python(function: Callable[..., None], *arguments: object, **options: Any) -> subprocess.Popen[bytes]:

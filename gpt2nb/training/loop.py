@@ -6,7 +6,6 @@ from collections import deque
 from collections.abc import Sequence
 from contextlib import closing
 from dataclasses import replace
-from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -146,6 +145,9 @@ class Loop:
         self.read_results(keep_pending=self.worker.lag)
         if self.save_due() or self.skipped_in_a_row or self.is_time_to_validate(before):
             self.read_results(keep_pending=0)
+        self.limit_holes()
+
+    def limit_holes(self) -> None:
         if self.job.memory.keep_freed:
             return_holes_above(self.job.memory.peak)
 
@@ -211,10 +213,8 @@ class Loop:
 
     def validate(self) -> Score | None:
         """Validate, show a sample, and stop the run if patience has run out. Return the score of the weights."""
-        # A validation's tensors do not fit the holes that a step or another micro-batch has left in the heap.
-        return_holes = partial(keep_freed_memory, self.job.memory.keep_freed)
-        return_holes()
-        figures = self.stepper.evaluate(self.job.validation, return_holes) if self.job.validation else {}
+        keep_freed_memory(self.job.memory.keep_freed)  # a validation's tensors do not fit the holes that steps leave
+        figures = self.stepper.evaluate(self.job.validation, self.limit_holes) if self.job.validation else {}
         self.remark(figures.pop("remark", ""))
         if self.state.step == 0 and not math.isfinite(figures.get("loss", 0)):
             self.remark(

@@ -1,6 +1,9 @@
 """What a call does not write, does not compute twice and does not wait for."""
 
+import os
 import shutil
+import subprocess
+import sys
 import time
 
 import families
@@ -94,6 +97,23 @@ def test_a_worker_that_started_early_is_used_once_and_only_as_it_would_be_starte
     with starting_early(backend):
         pass
     assert set(psutil.Process().children()) <= before
+
+
+def test_the_first_call_of_a_process_trains_in_the_worker_that_it_started_early():
+    script = """
+import gpt2nb
+from gpt2nb.runtime.processes import WorkerProcesses
+
+start = WorkerProcesses._start
+WorkerProcesses._start = lambda self: (print("a worker starts"), start(self))
+gpt2nb.finetune("model", ["the owl " * 99], steps=1, context=16, precision="bf16", device="cpu", progress=False)
+"""
+    tiny.model().save("model")
+    fresh = {
+        name: value for name, value in os.environ.items() if "CACHE_CAPACITY" not in name and "INDUCTOR" not in name
+    }
+    done = subprocess.run([sys.executable, "-c", script], env=fresh, capture_output=True, text=True, check=True)
+    assert done.stdout.count("a worker starts") == 1
 
 
 def test_a_silence_shows_a_clock(monkeypatch, capsys):

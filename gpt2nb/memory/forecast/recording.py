@@ -159,6 +159,9 @@ class FakeWorker(Worker):
         super().__init__(0, 1, torch.device("cpu"))
         self._as_on_device = as_on_device or nullcontext()
 
+    def set_precision(self, precision: str) -> None:
+        """Leave the caller's process as it is, since nothing is computed."""
+
     def move(self, obj: Any) -> Any:
         return obj  # all is on the CPU already, and torch cannot move a module of fake tensors
 

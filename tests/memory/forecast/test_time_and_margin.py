@@ -114,7 +114,7 @@ def test_the_naive_recipe_at_a_short_context_peaks_on_the_embeddings_gradients()
 
 
 @pytest.mark.skipif(not tunable_allocator(), reason="only glibc's allocator is tuned")
-def test_steps_keep_freed_memory_and_validation_gives_it_back(tmp_path, monkeypatch):
+def test_freed_memory_is_kept_but_for_the_holes_that_steps_leave_before_a_validation(tmp_path, monkeypatch):
     monkeypatch.setattr(planner, "MemoryUse", lambda limit: MemoryUse(limit, limit, True))
     log = tmp_path / "resident"
 
@@ -131,7 +131,7 @@ def test_steps_keep_freed_memory_and_validation_gives_it_back(tmp_path, monkeypa
     gpt2nb.train(torch.nn.Linear(2, 1), items, loss, tmp_path / "run", progress=False, **settings)
     passes = [list(map(int, line.split())) for line in log.read_text("utf-8").splitlines()]
     given_back = [after - before > 2**25 for (_, after), (before, _) in pairwise(passes)]
-    assert given_back == [True, True, False, True, True]  # two passes to validate, two steps, and two more passes
+    assert given_back == [False, False, False, True, False]  # two passes to validate, two steps, and two more passes
 
 
 def test_what_16_bits_make_no_faster_is_priced_apart():
