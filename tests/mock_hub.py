@@ -4,6 +4,7 @@ import base64
 import hashlib
 import json
 import re
+import uuid
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 from urllib.parse import unquote, urlsplit
@@ -25,7 +26,7 @@ class MockHub(ThreadingHTTPServer):
         if not isinstance(files, dict):
             found = (each for each in Path(files).rglob("*") if each.is_file())
             files = {each.relative_to(files).as_posix(): each.read_bytes() for each in found}
-        commit = hashlib.sha1(f"{name} {len(self.commits)}".encode()).hexdigest()
+        commit = hashlib.sha1(uuid.uuid4().bytes).hexdigest()
         self.commits[commit] = files
         self.revisions.setdefault(name, {}).update({branch: commit, commit: commit})
         return commit

@@ -162,6 +162,10 @@ def _fetch_weights(model: HubModel, folder: Path, formats: Iterable[str]) -> Non
     raise _not_found(model, "weights")
 
 
+_missing: set[tuple[str, HubModel, str]] = set()
+"""Files that were asked for in vain. The Hub's cache notes them too, but not behind every mirror."""
+
+
 @stoppable("Stopped while downloading. Whole files are kept. Run the cell again to fetch the rest.")
 def _download(model: HubModel, file: str) -> Path | None:
     """Return a file's place in the cache, or None if there is no such file. Any other failure is an error."""
@@ -170,7 +174,8 @@ def _download(model: HubModel, file: str) -> Path | None:
     name = model.name
     revision = model.revision
     is_commit = re.fullmatch("[0-9a-f]{40}", revision or "")
-    is_known_missing = not isinstance(_in_cache(model, file), str | None)
+    address = constants.ENDPOINT, model, file
+    is_known_missing = address in _missing or not isinstance(_in_cache(model, file), str | None)
     if is_commit and is_known_missing:  # a commit never gains a file
         return None
     try:
@@ -197,6 +202,8 @@ def _download(model: HubModel, file: str) -> Path | None:
                 f"{did_you_mean(name, PUBLISHED.keys() - {name})} Check the name. If the model is private, log in to "
                 f"an account that may read it, with `hf auth login`.{_in_its_words(cause)}"
             ) from error
+        if status == 404:
+            _missing.add(address)
         if status == 404 or constants.HF_HUB_OFFLINE:
             return None
         raise Error(

@@ -20,8 +20,10 @@ from .timing import Rates, about, rates_of
 _SECONDS_TO_IMPORT = 2.0
 _SECONDS_TO_IMPORT_TRANSFORMERS = 2.5
 _LOADED_A_SECOND = 1000 * MiB
-_SAVED_A_SECOND = 700 * MiB
+_SAVED_A_SECOND = 450 * MiB
+_SECONDS_TO_SET_UP = 1.0  # the tokenizer, the kernels and the folder
 _OPERATORS_A_BLOCK = 60  # while a sample is written
+_FRESH_MEMORY = 1.3  # how much slower a validation is for its page faults
 _DECODING_OVERHEAD = 1.5  # times its products, in a large batch
 
 _PASSES_A_STEP = 3  # times the forward pass's work. Frozen weights need no gradient, which saves one
@@ -53,11 +55,11 @@ def expected(job: Job, state: TrainState, began: float, has_opening: bool) -> Ex
 
     importing = _SECONDS_TO_IMPORT + _SECONDS_TO_IMPORT_TRANSFORMERS * bool(config.modules)
     starting = 0 if job.backend.inline else max(0, importing - seconds_ahead())
-    loading = (sizes.weights + sizes.optimizer) / _LOADED_A_SECOND
+    loading = _SECONDS_TO_SET_UP + (sizes.weights + sizes.optimizer) / _LOADED_A_SECOND
     saving = (sizes.base + sizes.trained + sizes.optimizer) / _SAVED_A_SECOND
 
     rows = len(job.validation or ()) * _mean_length(job.validation) / _mean_length(job.training)
-    validating = step * rows / job.settings.batch_size / (_PASSES_A_STEP - bool(job.settings.lora))
+    validating = _FRESH_MEMORY * step * rows / job.settings.batch_size / (_PASSES_A_STEP - bool(job.settings.lora))
     a_token = Cost(moved=sizes.weights, operators=_OPERATORS_A_BLOCK * config.n_layer)
     sampling = 0 if job.settings.prompt is False else SAMPLE_TOKENS * rates.seconds(a_token, "fp32")
     looks = _validations(job, state) + (state.step == 0 and not has_opening)
