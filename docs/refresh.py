@@ -39,11 +39,12 @@ def photograph(output) -> bytes:
     """Take a picture of a widget. A playground or a chat is first given something to show."""
     write = output.get_by_role("button", name="Write")
     if write.count():
+        output.locator("textarea").fill("When a")
         seed = output.get_by_label("seed")
         seed.fill("1")
         seed.press("Enter")
         write.click()
-        output.get_by_text("copied from the training data").wait_for()
+        output.get_by_text("copied from the training data").nth(1).wait_for()
     box = output.get_by_label("Message")
     if box.count():
         for turn, message in enumerate(["He perdido mi maleta.", "En el de Toledo, el lunes."]):
