@@ -62,8 +62,9 @@ def _forward(layer: Frozen, product: Product, most_rows: int, x: Tensor) -> Tens
     if len(rows) > most_rows:
         return Frozen.forward(layer, x)
     y = product(rows).float()
-    if layer.merged_a is not None and layer.merged_b is not None:
-        y.addmm_(rows @ layer.merged_a, layer.merged_b)
+    if pair := layer.low_rank():
+        a, b = pair
+        y.addmm_(rows @ a, b)
     if layer.bias is not None:
         y += layer.bias
     return y.view(*x.shape[:-1], -1)

@@ -63,11 +63,11 @@ class Frozen(nn.Module):
 
     def forward(self, x: Tensor) -> Tensor:
         rows = narrowed(x).reshape(-1, x.shape[-1])
-        a, b = self._low_rank() or (None, None)
+        a, b = self.low_rank() or (None, None)
         y = frozen_product(rows, self.matrix, a, b, self.bias)
         return y.view(*x.shape[:-1], y.shape[1])
 
-    def _low_rank(self) -> tuple[Tensor, ...]:
+    def low_rank(self) -> tuple[Tensor, ...]:
         """Return the merged and the learning pair as one, or nothing if it has neither."""
         pairs = [(a, b) for a, b in ((self.merged_a, self.merged_b), (self.lora_a, self.lora_b)) if a is not None]
         if len(pairs) < 2:

@@ -3,6 +3,7 @@
 import math
 from pathlib import Path
 
+import families
 import pytest
 import tiny
 import torch
@@ -142,6 +143,14 @@ def test_samples_from_the_faster_kernels_are_the_plain_ones(monkeypatch, data, s
     assert len(tiny.field(plain, "text", "sample")) == 2
     assert tiny.field(faster, "text", "sample") == tiny.field(plain, "text", "sample")
     assert tiny.field(faster, "loss") == tiny.field(plain, "loss")
+
+
+def test_the_faster_kernels_for_16_bits_write_samples_with_the_adapter(monkeypatch):
+    start = families.folder("llama", dtype=torch.bfloat16)
+    options = {"start": start, "lora": 4, "lr": 0.03, "prompt": "the", "validation": 0}
+    monkeypatch.setattr(cpu_kernels, "_SMALL_MATRIX", 0)
+    before, after = tiny.field(tiny.finetune(**options), "text", "sample")
+    assert after != before  # with one seed, the base model would write the same again
 
 
 def test_samples_do_not_change_training():
