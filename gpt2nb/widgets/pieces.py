@@ -68,6 +68,7 @@ def text_box(text: str, prompt: str = "", copying: Copying | None = None, remark
     """Return HTML of what a model wrote after its prompt, with what it copied marked, or else with a remark."""
     before = f'<span style="opacity:.6">{html_text(prompt)}</span>'
     body = copying.marked() if copying else html_text(text)
+    body = body.rstrip("\n")  # or the end that is shown might be empty lines alone
     box = scrolled_to_end(before + body, "padding:8px 10px;background:#8881;border-radius:6px;max-height:260px")
     below = copying.headline() if copying else html_text(remark)
     return f'<div style="line-height:1.45">{box}<div style="opacity:.7;font-size:.9em">{below}</div></div>'

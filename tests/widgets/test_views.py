@@ -15,6 +15,7 @@ from gpt2nb import widgets
 from gpt2nb.events import Event, History
 from gpt2nb.memory.parts import COLOURS
 from gpt2nb.widgets import dashboard
+from gpt2nb.widgets.pieces import text_box
 from gpt2nb.widgets.view import Subject
 
 pytestmark = pytest.mark.widgets
@@ -206,3 +207,7 @@ def test_in_a_kernel_a_picture_stays_and_the_magic_measures():
             for cell in (f"data = gpt2nb.{call}\ndata", "data"):  # a note is told once, and stays on a later card
                 messages = notebook.run(cell)
                 assert shown(messages).count("skipped 1") == shown(messages, "text/html").count("skipped 1") == 1
+
+
+def test_empty_lines_at_a_samples_end_do_not_push_it_out_of_sight():
+    assert text_box("An\n\nowl" + "\n" * 30) == text_box("An\n\nowl") != text_box("An\nowl")
