@@ -1,5 +1,6 @@
 """Pressing Stop gives one plain line, whatever was running."""
 
+import re
 import signal
 import sys
 import time
@@ -112,7 +113,7 @@ def test_a_view_says_that_it_was_stopped(monkeypatch):
     chat = gpt2nb.widgets.chat(tiny.model())
     monkeypatch.setattr("gpt2nb.model.gpt2.Transformer.forward", interrupt)
     tiny.say(chat, "hello")
-    assert "Stopped." in chat.messages.value and "Not answered: hello" in chat.messages.value
+    assert "Stopped." in chat.messages.value and re.search(">hello<.*Not answered", chat.bubbles.value)
 
 
 @pytest.mark.slow

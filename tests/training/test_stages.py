@@ -16,7 +16,7 @@ import gpt2nb
 
 pytestmark = pytest.mark.filterwarnings("ignore::gpt2nb.Notice")
 
-FIRST = [[f"{each}?", "hoot"] for each in tiny.RECORDS[:24]]
+FIRST = [[f"{each[:20]}?", "bird"] for each in tiny.RECORDS[:24]]
 SECOND = [[f"{number} + 1", "sum"] for number in range(24)]
 IDS = torch.arange(30)[None]
 
@@ -83,7 +83,7 @@ def test_another_rank_or_a_changed_model_is_merged_and_that_is_said():
 
 
 def test_replay_keeps_what_the_first_stage_taught_and_evaluate_shows_it():
-    base = tiny.finetune(data=["hoot", "sum"] * 20, steps=60, lr=0.01, validation=0)
+    base = tiny.finetune(data=["bird", "sum"] * 20, steps=60, lr=0.01, validation=0)
     settings = {"lora": 8, "lr": 0.01, "context": 64, "steps": 60, "batch_size": 8}
     first = tiny.finetune("first", FIRST, base, validation=0, **settings)
     plain, kept = (tiny.finetune(None, SECOND, "first", replay=share, **settings) for share in (0, 0.5))
