@@ -60,6 +60,19 @@ class Stored(NamedTuple):
         """Return the tensor in its own type, on the disk if it can be, and safe from any later change to its file."""
         return self.file.kept(self.key) if isinstance(self.file, TensorFile) else self.copied()
 
+    def equals(self, tensor: Tensor) -> bool:
+        """Return True if it has the values of `tensor`. Only a few megabytes of it are in memory at a time."""
+        if not isinstance(self.file, TensorFile):
+            return are_equal(tensor, self.copied())
+        if self.mapped().shape != tensor.shape:
+            return False
+        rest = tensor.reshape(-1)
+        for piece in self.file.pieces(self.key):
+            if not torch.equal(rest[: piece.numel()].float(), piece.reshape(-1).float()):
+                return False
+            rest = rest[piece.numel() :]
+        return True
+
     def checked(self, tensor: Tensor) -> Tensor:
         """Return the tensor's values in 16 or 32 bits, or raise an error if they are no floats."""
         if tensor.dtype not in _FLOATS:

@@ -12,7 +12,7 @@ from ..model.frozen import matrices
 from ..model.hub import HubModel, fetch
 from ..model.lora import frozen_weights
 from ..model.quantize import Matrix
-from ..model.weight_files import Stored, are_equal, stored_weights
+from ..model.weight_files import Stored, stored_weights
 from ..tensorfile import Deferred, tensor_content
 from ..tokenizer import Tokenizer
 
@@ -36,4 +36,4 @@ def named_base_files(module: CausalModel, tokenizer: Tokenizer, published: HubMo
 def _is_as_published(weight: Tensor | Deferred, published: Stored | None) -> bool:
     pieces = weight.pieces() if isinstance(weight, Deferred) else [weight]
     whole, *rest = (piece.detach().cpu() for piece in pieces)
-    return published is not None and are_equal(torch.cat([whole, *rest]) if rest else whole, published.mapped())
+    return published is not None and published.equals(torch.cat([whole, *rest]) if rest else whole)

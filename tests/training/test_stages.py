@@ -61,11 +61,11 @@ def test_an_adapter_of_peft_goes_on_with_its_scale():
 @pytest.mark.parametrize("saved", [False, True])
 def test_added_tokens_go_on_too(saved):
     base = tiny.model()
-    base.add_tokens(["hoot"])
+    base.add_tokens(["bird"])
     first = tiny.finetune("first", FIRST, base, lora=2, lr=0.05, context=64)
     start = first.save_adapter("one") if saved else first
-    second = tiny.finetune("second", FIRST[::-1], start, lora=2, lr=0.05, context=64, validation=[["a?", "hoot"]])
-    wanted = first.evaluate([["a?", "hoot"]], max_new_tokens=1).after["loss"]
+    second = tiny.finetune("second", FIRST[::-1], start, lora=2, lr=0.05, context=64, validation=[["a?", "bird"]])
+    wanted = first.evaluate([["a?", "bird"]], max_new_tokens=1).after["loss"]
     assert second.validation_losses[0] == pytest.approx(wanted, rel=1e-4)
     assert second.evaluate(max_new_tokens=1).before["loss"] == pytest.approx(wanted, rel=1e-4)
     assert Path("second/base/start.safetensors").exists()

@@ -18,7 +18,7 @@ from .trace import Trace, Values
 
 # Resident in a worker before its first tensor.
 _CPU_TORCH = 350 * MiB
-_CUDA_TORCH = 660 * MiB
+_CUDA_TORCH = 680 * MiB
 _CUDA_ON_HOST = 1500 * MiB  # more, once a GPU or TPU is in use
 _TRANSFORMERS = 100 * MiB
 _XLA = 500 * MiB

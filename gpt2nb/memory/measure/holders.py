@@ -7,6 +7,7 @@ import sys
 import traceback
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from types import FrameType
 from typing import Any, NamedTuple
@@ -232,5 +233,6 @@ def _storages_of(tensor: Tensor) -> Iterator[tuple[object, int]]:
     for dense in dense_parts(tensor):
         if dense.layout == torch.strided and torch._C._has_storage(dense):
             storage = dense.untyped_storage()
-            if storage.device.type != "meta" and storage.nbytes():
-                yield (storage.device, storage.data_ptr()), storage.nbytes()
+            with suppress(RuntimeError):  # a wrapper, such as torch.compile leaves behind, has no memory of its own
+                if storage.device.type != "meta" and storage.nbytes():
+                    yield (storage.device, storage.data_ptr()), storage.nbytes()

@@ -8,6 +8,7 @@ import pytest
 import torch
 from live_kernel import kernel, shown
 from torch import nn
+from torch._subclasses.functional_tensor import FunctionalTensor, FunctionalTensorMode
 from torch.utils.checkpoint import checkpoint
 
 import gpt2nb
@@ -201,6 +202,8 @@ def test_a_failing_cell_shows_its_card_and_held_shows_what_frees_the_rest():
 
 def test_odd_variables_disturb_neither_tracking_nor_held():
     odd = [nn.LazyLinear(4), torch.ones(4, device="meta"), torch.eye(4).to_sparse(), weakref.proxy(torch.ones(1))]
+    with FunctionalTensorMode():  # as within torch.compile
+        odd.append(FunctionalTensor.to_functional(torch.ones(4)))
     with gpt2nb.track() as measured:
         torch.ones(MiB).sum()
     assert measured.peak == 4 * MiB + 4 and "odd" in held_by_name(gpt2nb.held()) and odd
