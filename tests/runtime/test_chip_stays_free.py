@@ -56,6 +56,7 @@ def test_no_public_call_claims_the_chip_and_a_user_who_did_is_told():
 
         untraceable = "gpt2nb.plan(net, rows, lambda net, x: net(x).sum() * net(x).sum().item(), machine='colab-t4')"
         assert ".item()" in shown(notebook.run(untraceable, fails=True)).partition("cannot be traced")[2]
+        notebook.run("from gpt2nb.runtime import spares\nspares.discard()")  # the next call's worker
         (tracing,) = notebook.process.children()
         assert not [each for each in tracing.memory_maps() if "torch_tpu" in each.path]
         tracing.kill()
