@@ -7,14 +7,17 @@ tokens, and save weights and optimizer. gpt2nb has its defaults, and so also wri
 gpt2nb chooses that. Sides alternate, and ratios are medians. `--only kernel` times two calls in a Jupyter kernel.
 """
 
+import fcntl
 import os
 import pty
 import re
 import select
 import shutil
+import struct
 import subprocess
 import sys
 import tempfile
+import termios
 import time
 from pathlib import Path
 from statistics import median
@@ -122,6 +125,7 @@ def waits(prelude: str, code: str, sizes: list[int]) -> list[Wait]:
     script = prelude + "".join(f"\nn = {n}\n{code}\nprint({MARK!r}, flush=True)\ninput()" for n in sizes)
     found = []
     screen, terminal = pty.openpty()
+    fcntl.ioctl(terminal, termios.TIOCSWINSZ, struct.pack("4H", 24, 120, 0, 0))  # without a size, it shows no bars
     with tempfile.TemporaryDirectory() as folder:
         streams = {"stdin": subprocess.PIPE, "stdout": terminal, "stderr": terminal}
         began = time.perf_counter()
