@@ -40,7 +40,8 @@ from ..training.reinforcement import RewardJob
 from ..training.text_job import TextJob
 from .language_model import LanguageModel
 from .model_source import ModelSource, begun_runs, find_model
-from .prepare import Prepared, is_small, prepare, preview
+from .prepare import Prepared, is_small, prepare
+from .previews import preview
 from .recorder import OnEvent
 from .replaying import rows_to_replay
 from .run import Inputs, Run

@@ -2,8 +2,6 @@
 
 import json
 import math
-import re
-from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from datetime import date
@@ -13,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from ..batching.distractors import Distractors
-from ..batching.groups import Groups, preference_groups
+from ..batching.groups import preference_groups
 from ..batching.rows import Rows, make_rows, next_power_of_two
 from ..batching.split import Span, choose_held_out, dialogues_in, the_rest
 from ..batching.tokens import Tokens, tokenize
@@ -21,9 +19,9 @@ from ..batching.turn_format import SEGMENT_TOKENS
 from ..data.corpus import Corpus
 from ..data.dialogues import Dialogues
 from ..data.loading import Data, instruction_of, report_markers, size_in_bytes
-from ..data.notes import Preview, announce, example_rows, learned
+from ..data.notes import announce
 from ..data.turns import Dialogue
-from ..display import counted, shortened
+from ..display import counted
 from ..errors import Error, notice
 from ..generation.asker import Asker, as_taught
 from ..model.config import Config
@@ -38,24 +36,13 @@ from ..training.defaults import CONTEXT, SHORTEST_CONTEXT
 from ..training.reinforcement import Tasks
 from ..widgets.progress import tokenizing
 from .model_source import ModelSource
+from .previews import first_words, report_of
 
 _LONGEST_BY_CHOICE = 2048
 """A longer document or dialogue is spread over several rows. Only a prompt and its reply make the context longer."""
 _ROWS_OF_SMALL_DATA = 64
 _CONTEXT_MULTIPLE = 64
 _SMALL_TEXT_BYTES = 10**5
-_SHOWN_PARTS = 16
-_SHOWN_CHARACTERS = 400
-_PROMPT_WORDS = 4
-_PROMPT_CHARACTERS = 40
-_LOSSES = {
-    "prompt": "context={context} is too short for {prompts}, whose middles are left out. {remedy}",
-    "ending": "context={context} is too short for {replies}, whose ends are not learned. {remedy}",
-    "history": "context={context} is too short for the oldest turns before {replies}, so those are left out there.",
-    "tools": "Did not learn {replies} with tool use, as this model's turn format has no place for the call.",
-    "rejected": "Left out {replies} with no different rejected reply to be preferred to.",
-    "reasoning": "Left out the reasoning of {replies}, since this model's turn format has no place for it.",
-}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -166,7 +153,7 @@ def _prepare_text(
         config=config,
         tokenizer=tokenizer,
         # Samples start from nothing where the model sees many beginnings, and else from a passage of the text.
-        prompt=True if data.records else _first_words([held, training], tokenizer),
+        prompt=True if data.records else first_words([held, training], tokenizer),
         prose_tokens=len(tokens.ids) if is_prose else 0,
         first_date=_first_date(recorded),
     )
@@ -220,7 +207,7 @@ def _prepare_dialogues(
 
     if held_out and held and not training:  # all that can be learned was held out, so hold nothing out
         return _prepare_dialogues(data, 0.0, config, tokenizer, settings, None)
-    lines = _report(training.lost + held.lost, context, window)
+    lines = report_of(training.lost + held.lost, context, window)
     if not training and settings.objective == "dpo":
         raise Error(
             f"objective='dpo' learns from pairs of replies, and {data.name} has none. Give each record a 'prompt', "
@@ -295,36 +282,6 @@ def _first_date(recorded: dict[str, str] | None) -> date:
     return date.today()
 
 
-def preview(data: Data, rows: Rows | Groups | Tasks, tokenizer: Tokenizer) -> Preview:
-    """Show the first example as the model will see it, with the part that is learned marked."""
-    parts = rows.first_row()
-    last_ids, _ = parts[-1]
-    if isinstance(data, Corpus) and tokenizer.eos_id in last_ids:  # the row's other records are left out
-        first_end = last_ids.index(tokenizer.eos_id)
-        parts[-1] = last_ids[: first_end + 1], True
-    text = ""
-    for ids, is_learned in parts[:_SHOWN_PARTS]:
-        piece = shortened(tokenizer.continuation(ids) if text else tokenizer.decode(ids), _SHOWN_CHARACTERS)
-        text += learned(piece) if is_learned else piece
-    more = "..." if len(parts) > _SHOWN_PARTS else ""
-    if isinstance(rows, Tasks):
-        more = learned("the model's own reply")
-    return Preview(f"What the model sees of {data.name}", example_rows([text + more]))
-
-
-def _report(lost: Counter[str], context: int, window: int) -> list[str]:
-    """Return a sentence for each kind of thing that the rows could not keep."""
-    remedy = f"Raise it, up to {window:,}." if context < window else "The model reads no more, so shorten them."
-    lines = []
-    for kind, sentence in _LOSSES.items():
-        if count := lost[kind]:
-            replies = "1 reply" if count == 1 else f"{count:,} replies"
-            lines.append(
-                sentence.format(prompts=counted(count, "prompt"), replies=replies, context=context, remedy=remedy)
-            )
-    return lines
-
-
 def _held_out(
     examples: Tokens | list[Dialogue], validation: Data | float | None, seed: int, stored: dict[str, str] | None
 ) -> list[Span]:
@@ -354,26 +311,3 @@ def _text_context(tokens: Tokens) -> int:
     usual = int(np.percentile(lengths[lengths <= _LONGEST_BY_CHOICE], 99, method="higher"))
     for_several_steps = min(math.ceil(len(tokens.ids) / _ROWS_OF_SMALL_DATA), CONTEXT)
     return next_power_of_two(max(usual, for_several_steps, SHORTEST_CONTEXT))
-
-
-def _first_words(parts: list[Rows], tokenizer: Tokenizer) -> str:
-    """Return a prompt for samples: the first words of a line in a part's first row. A rule such as === has none."""
-    lines = [line for rows in parts if rows for line in _lines_of_first_row(rows, tokenizer)]
-    starts = [line.split()[:_PROMPT_WORDS] for line in lines if any(map(str.isalpha, line))]
-    words = max(starts, key=len, default=" ".join(lines).split()[:_PROMPT_WORDS])
-    while len(words) > 1 and len(" ".join(words)) > _PROMPT_CHARACTERS:
-        words.pop()
-    return " ".join(words)[:_PROMPT_CHARACTERS]  # which cuts only a text without spaces
-
-
-def _lines_of_first_row(rows: Rows, tokenizer: Tokenizer) -> list[str]:
-    """Return the row's lines, without a word that its start or end may cut. One that began earlier comes last."""
-    ids = rows.ids_of(0)
-    text = tokenizer.decode([each for each in ids if each not in (tokenizer.start_id, tokenizer.eos_id)])
-    text = text.strip("\ufffd")  # half a character
-    if ids[-1] != tokenizer.eos_id:
-        text = re.sub(r"\s\S*\Z", "", text)
-    if ids[0] == tokenizer.start_id:
-        return text.split("\n")
-    first, *others = text.split("\n")
-    return [*others, first.partition(" ")[2] or first]

@@ -82,11 +82,19 @@ class Reader:
     notes: Notes
     bot: str | None
     people: Mapping[str, Row]  # of an export, by their ids
-    where: str = ""  # the record being read
+    record: int = 0  # the number of the one being read
     formats: dict[str, None] = field(default_factory=dict)
     speakers: dict[str, None] = field(default_factory=dict)
     columns: dict[str, str] = field(default_factory=dict)  # that it took for the prompt and the response
     monologue: list[str] | None = None  # if it is a list, the bot's messages go there, and no dialogues are made
+
+    @property
+    def where(self) -> str:
+        return f"Record {self.record:,} of {self.notes.place}" if self.record else ""
+
+    def skip(self, noun: str, reason: str) -> None:
+        """Count something in this record that is left out. The note names the first such record."""
+        self.notes.add("skipped {} " + reason, noun, detail=f", first in record {self.record:,}" if self.record else "")
 
     def text(self, value: Any) -> str:
         """Return a value as the clean text of a turn."""

@@ -5,7 +5,7 @@ import re
 
 import pytest
 
-from gpt2nb.api.prepare import preview
+from gpt2nb.api.previews import preview
 from gpt2nb.batching.rows import make_rows
 from gpt2nb.batching.split import choose_held_out
 from gpt2nb.batching.tokens import tokenize

@@ -149,7 +149,7 @@ def _exchange(prompt: list[Message], reply: list[Message], reader: Reader) -> li
         prompt = system + reply[: asks[-1] + 1]
         reply = reply[asks[-1] + 1 :]
     if not any(message.text for message in prompt) or not any(message.text or message.steps for message in reply):
-        reader.notes.add("skipped {} without a reply or a prompt", "dialogue")
+        reader.skip("dialogue", "without a reply or a prompt")
         return []
     for message in prompt:
         message.is_history = True

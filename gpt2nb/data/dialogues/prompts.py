@@ -67,7 +67,7 @@ def _dialogues(record: Any, reader: Reader) -> Iterator[Dialogue]:
     setting = take_setting(row, reader)
     for messages in prompts:
         if not any(message.text for message in messages):
-            reader.notes.add("skipped {} without text", "prompt")
+            reader.skip("prompt", "without text")
             continue
         if messages[-1].name not in BOTS:
             for message in messages:

@@ -99,13 +99,13 @@ def from_records(records: Iterable[Any], reader: Reader) -> Iterator[Dialogue]:
             if _take_verdict(row, kind):
                 yield from _dialogues(kind, row, reader)
             else:
-                reader.notes.add("skipped {} that it marks as unwanted", "record")
+                reader.skip("record", "that it marks as unwanted")
 
 
 def numbered(records: Iterable[Any], reader: Reader) -> Iterator[Any]:
     """Yield the records, and tell the reader which one it is at."""
     for number, record in enumerate(records, 1):
-        reader.where = f"Record {number:,} of {reader.notes.place}"
+        reader.record = number
         yield record
 
 
@@ -131,9 +131,9 @@ def _skip_or_refuse(record: Any, follows_dialogues: bool, reader: Reader) -> Non
     has_no_turns = row.key(LISTS) and not any(has_content(row.get(key)) for key in LISTS)
     has_empty_list = any(is_list(value) and not has_content(value) for value in row.values())
     if record is None or (is_mapping(record) and not any(map(has_content, row.values()))):
-        reader.notes.add("skipped {} without text", "record")
+        reader.skip("record", "without text")
     elif has_no_turns or (follows_dialogues and has_empty_list):
-        reader.notes.add("skipped {} that lacked turns", "record")
+        reader.skip("record", "that lacked turns")
     else:
         has = f"has {listed(record)}" if row else f"is of type {type(record).__name__}"
         raise (Error if follows_dialogues else NotData)(
@@ -233,7 +233,7 @@ def _read_persona_chat(record: Row, reader: Reader) -> list[list[Message]]:
         *wrong, reply = [reader.text(candidate) for candidate in as_list(row.take("candidates"))] or [""]
         leave_out([row.rest], reader.notes)
         if not (history and all(history) and reply):
-            reader.notes.add("skipped {} with a missing or empty history, turn or reply", "utterance")
+            reader.skip("utterance", "with a missing or empty history, turn or reply")
             continue
         so_far = [message.text for message in conversations[-1]] if conversations else []
         if not so_far or history[: len(so_far)] != so_far:

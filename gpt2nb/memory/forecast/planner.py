@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 from torch import nn
 
+from ...batching.batches import Examples
 from ...display import waiting
 from ...errors import Error, OutOfMemory, notice, stoppable
 from ...model.config import Config
@@ -169,10 +170,18 @@ def step_seconds(job: Job) -> float | None:
     """Return the expected time of a planned job's step. A user's module is not traced just for that."""
     if job.architecture is None:
         return None
-    lengths = job.training.lengths
-    width = job.architecture.width
-    if lengths is not None and not job.backend.compiles:  # rows are batched with others of like length
-        width = math.ceil(np.mean(lengths))
-        if isinstance(job, TextJob) and job.settings.replay:  # and padded to the replayed ones
-            width = max(width, job.replayed_width())
-    return Plan(with_width(job, width), Forecaster.of(job)).step_seconds
+    return Plan(with_width(job, step_width(job)), Forecaster.of(job)).step_seconds
+
+
+def step_width(job: Job) -> int:
+    """Return the mean width of a language model's steps. The data's rows are padded to any replayed ones."""
+    width = usual_width(job, job.training)
+    return max(width, job.replayed_width()) if isinstance(job, TextJob) and job.settings.replay else width
+
+
+def usual_width(job: Job, rows: Examples) -> int:
+    """Return the mean width of a language model's batches of these rows."""
+    assert job.architecture
+    if rows.lengths is None or job.backend.compiles:
+        return job.architecture.width
+    return math.ceil(np.mean(rows.lengths))  # rows are batched with others of like length

@@ -13,7 +13,7 @@ from ...training.job import Job
 from ...training.schedule import validation_due
 from ...training.text_job import SAMPLE_TOKENS, TextJob
 from .costs import Cost
-from .planner import step_seconds
+from .planner import step_seconds, step_width, usual_width
 from .timing import Rates, about, rates_of
 
 # As measured by benchmarks/calls.py.
@@ -58,8 +58,7 @@ def expected(job: Job, state: TrainState, began: float, has_opening: bool) -> Ex
     loading = _SECONDS_TO_SET_UP + (sizes.weights + sizes.optimizer) / _LOADED_A_SECOND
     saving = (sizes.base + sizes.trained + sizes.optimizer) / _SAVED_A_SECOND
 
-    rows = len(job.validation or ()) * _mean_length(job.validation) / _mean_length(job.training)
-    validating = _FRESH_MEMORY * step * rows / job.settings.batch_size / (_PASSES_A_STEP - bool(job.settings.lora))
+    validating = _seconds_to_validate(job, step)
     a_token = Cost(moved=sizes.weights, operators=_OPERATORS_A_BLOCK * config.n_layer)
     sampling = 0 if job.settings.prompt is False else SAMPLE_TOKENS * rates.seconds(a_token, "fp32")
     looks = _validations(job, state) + (state.step == 0 and not has_opening)
@@ -80,9 +79,14 @@ def _seconds_to_write_replay(job: Job, rates: Rates) -> float:
     return _DECODING_OVERHEAD * rates.seconds(products, job.settings.precision if on_a_gpu else "fp32")
 
 
-def _mean_length(examples: object) -> float:
-    lengths = getattr(examples, "lengths", None)
-    return 1.0 if lengths is None or not len(lengths) else float(np.mean(lengths))
+def _seconds_to_validate(job: Job, step: float) -> float:
+    """Price a validation by its tokens, from the seconds of a `step`."""
+    if not job.validation:
+        return 0
+    tokens = len(job.validation) * usual_width(job, job.validation)
+    tokens_a_step = job.settings.batch_size * step_width(job)
+    passes = _PASSES_A_STEP - bool(job.settings.lora)
+    return _FRESH_MEMORY * step / passes * tokens / tokens_a_step
 
 
 def _validations(job: Job, state: TrainState) -> float:

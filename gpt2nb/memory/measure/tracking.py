@@ -12,7 +12,7 @@ from torch import nn
 from torch.utils._python_dispatch import _disable_current_modes
 
 from ...display import MiB
-from ...errors import is_the_users, stoppable
+from ...errors import OutOfMemory, is_the_users, stoppable
 from ...runtime.backends import LAZY_DEVICE_TYPES, Backend
 from ...runtime.hardware.host import resident_peak
 from ...runtime.launch import refusing_workers, run_on, worker_peaks
@@ -51,7 +51,7 @@ def track(*, memory: int | str | None = None) -> AbstractContextManager[Profile]
     With a budget such as `memory="200MiB"`, code that takes the tensors past it raises `OutOfMemory`. Within a `try`
     it does so at once. Otherwise it first goes on for a few steps, so that the advice knows what else it needs.
     """
-    return tracked("Tracked code", current_place(), memory)
+    return _advising(tracked("Tracked code", current_place(), memory))
 
 
 @contextmanager
@@ -87,6 +87,18 @@ def tracked(title: str, start: Place | None, memory: int | str | None) -> Iterat
         _add_device_figures(profile, tracker.storages.devices)
     if budget and budget.overrun:
         raise budget.error(budget.overrun.bytes, budget.overrun.place)
+
+
+@contextmanager
+def _advising(measuring: AbstractContextManager[Profile]) -> Iterator[Profile]:
+    """Add the best advice to a budget's error, since that keeps a script from reaching its `print(profile)`."""
+    try:
+        with measuring as profile:
+            yield profile
+    except OutOfMemory as error:
+        if profile.advice:
+            error.args = (f"{error}\n{profile.advice[0]}",)
+        raise
 
 
 def _is_out_of_memory(error: BaseException) -> bool:

@@ -74,6 +74,13 @@ def test_an_answer_in_json_is_learned_as_it_was_typed(answer):
     assert read_dialogues([{"question": "Which trees?", "answer": answer}])[0].turns == ("Which trees?", answer)
 
 
+@pytest.mark.parametrize("columns", [{}, {"prompt": "question", "response": "answer"}])
+def test_the_first_skipped_record_is_named(told, columns):
+    rows = [{"question": f"Why {number}?", "answer": "" if number in (7, 9) else "So."} for number in range(1, 13)]
+    found, notice = told(read_dialogues, rows, **columns)
+    assert len(found) == 10 and "skipped 2 dialogues without a reply or a prompt, first in record 7." in notice
+
+
 def test_an_unused_field_is_named_however_late_or_deep_it_comes(told):
     rows = [{"question": "Why?", "answer": "So.", "id": "q-1"}] * 300
     rows += [rows[0] | {"why": "a longer reason", "extra": {"tips": ["read it twice"]}}]

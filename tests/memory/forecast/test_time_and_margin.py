@@ -8,7 +8,7 @@ import torch
 
 import gpt2nb
 from gpt2nb.files import cache_folder
-from gpt2nb.memory.forecast import planner, timing
+from gpt2nb.memory.forecast import planner, timing, whole_call
 from gpt2nb.memory.forecast.costs import Cost
 from gpt2nb.runtime.hardware.host import tunable_allocator
 from gpt2nb.training.job import MemoryUse
@@ -91,6 +91,21 @@ def test_finetune_says_how_long_before_its_first_step(capsys):
     assert "Expect about" in said[0] and "for 6 steps" in said[0]
     tiny.finetune("run", progress=True, steps=8)
     assert "for 2 steps" in capsys.readouterr().err
+
+
+def test_a_validation_is_not_priced_by_the_wider_rows_that_are_replayed(monkeypatch):
+    seconds = []
+
+    def note(job, *_, **__):
+        a_second_a_token = job.settings.batch_size * planner.step_width(job)
+        seconds.append((a_second_a_token, whole_call._seconds_to_validate(job, a_second_a_token)))
+
+    monkeypatch.setattr("gpt2nb.api.trainer.expected", note)
+    monkeypatch.setattr("gpt2nb.training.text_job.TextJob.replayed_width", lambda job: 100)
+    for replay in (0, 0.25):
+        tiny.finetune(f"run-{replay}", steps=1, batch_size=4, replay=replay, progress=True)
+    (plain_step, plain), (replaying_step, replaying) = seconds
+    assert replaying_step > plain_step and replaying == pytest.approx(plain) and plain > 0
 
 
 @pytest.mark.parametrize(("name", "more"), [("gpt2-medium", {}), ("gpt2-xl", {"optimizer": "adafactor"})])

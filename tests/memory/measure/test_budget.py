@@ -32,6 +32,16 @@ def test_a_result_whose_size_depends_on_values_is_held_to_it_too():
                 mask.nonzero()
 
 
+def test_the_error_has_the_advice_since_a_script_ends_with_it():
+    net = nn.Sequential(nn.Linear(64, 2048), nn.ReLU(), nn.Linear(2048, 10))
+    predictions = []
+    with pytest.raises(gpt2nb.OutOfMemory, match="no_grad") as caught:  # noqa: SIM117
+        with gpt2nb.track(memory="10MiB") as measured:
+            for batch in torch.randn(20, 256, 64):
+                predictions.append(net(batch))
+    assert str(caught.value).endswith(str(measured.advice[0]))
+
+
 def test_a_tensor_far_past_it_is_never_made():
     with pytest.raises(gpt2nb.OutOfMemory, match="take 1.00 GiB at test_budget.py, line"):  # noqa: SIM117
         with gpt2nb.track(memory="10MiB") as measured:
