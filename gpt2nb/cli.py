@@ -17,7 +17,7 @@ from typing import Any
 import gpt2nb
 
 from .errors import Error, Notice
-from .settings import NAMES, SWITCHES, as_arguments
+from .settings import NAMES, SWITCHES
 
 _SAMPLING = (
     "max_new_tokens",
@@ -38,7 +38,6 @@ _FOR_FILES = ("encoding", "sheet")
 _FOR_TEXT = ("column", "separator", "template", "speaker")
 _FOR_DIALOGUES = ("response", "bot", "system")
 _MODEL = "distilgpt2"
-_QUICKER: dict[str, object] = {"shortlist": True, "freeze": "embeddings"}
 _WORKSHOP_MODELS = (_MODEL, "gpt2", "HuggingFaceTB/SmolLM2-135M-Instruct")
 _DEMO_MINUTES = 3
 _EXIT_INTERRUPTED = 130  # as shells report Ctrl-C
@@ -75,10 +74,6 @@ def demo(**settings: Any) -> None:
     print(gpt2nb.detect(), end="\n\n", flush=True)
     if "steps" not in settings:
         settings.setdefault("minutes", _DEMO_MINUTES)
-    quicker = _quicker(settings.get("device"), settings.get("out"))
-    if quicker:
-        settings |= quicker
-        print(f"On a CPU the demo passes {as_arguments(quicker)}, to take more steps in its time.", flush=True)
     run = gpt2nb.finetune(_MODEL, gpt2nb.python_manual(), batch_size=4, context=128, prompt="When a", **settings)
     history = run._history
     losses = run.validation_losses
@@ -87,16 +82,6 @@ def demo(**settings: Any) -> None:
         score = f", validation loss {losses[sample.step]:.3f}" if sample.step in losses else ""
         print(f"\n{when}{score}:\n{sample.prompt or ''}{sample.text}")
     _say_where(run)
-
-
-def _quicker(device: str | None, out: str | None) -> dict[str, object]:
-    """Return the settings that save a CPU's time. A run that has already begun keeps those that it had."""
-    from .runtime.hardware.choice import choose_runtime
-
-    if out is not None:
-        with suppress(Error):  # there is no run yet
-            return {name: value for name, value in gpt2nb.open_run(out).settings.items() if name in _QUICKER}
-    return _QUICKER if choose_runtime(device, gpt2nb.detect()).kind == "cpu" else {}
 
 
 def finetune(file: str, model: str, **settings: Any) -> None:
