@@ -1,7 +1,7 @@
-"""Measure gpt2's greedy tokens a second on the CPU, beside transformers' `generate` and llama.cpp, taking turns.
+"""Measure a model's greedy tokens a second on the CPU, beside transformers' `generate` and llama.cpp, taking turns.
 
-Every row has a prompt of its own. `--llama` is the folder of llama.cpp's programs, and `--gguf` one with
-gpt2-f16.gguf and gpt2-q8_0.gguf, which docs/models.md shows how to make. Build llama.cpp with `-DGGML_NATIVE=ON`,
+Every row has a prompt of its own. `--llama` is the folder of llama.cpp's programs, and `--gguf` one with the
+model as f16.gguf and q8_0.gguf, which docs/models.md shows how to make. Build llama.cpp with `-DGGML_NATIVE=ON`,
 since a packaged one may use none of the processor's vector instructions. It is timed by its own llama-batched-bench,
 which neither loads nor samples in that time. The first round is left out, and with it our packing.
 """
@@ -17,18 +17,19 @@ from statistics import median
 
 import torch
 from common import arguments, corpus, header, introduce, row, spread, verdict
-from transformers import GPT2LMHeadModel
+from transformers import AutoModelForCausalLM
 
 import gpt2nb
 from gpt2nb.generation.device import placed
 
-CLIMBERS = "checkpointer", "doctor", "girl", "sailor", "king", "cook", "judge", "thief"
+CLIMBERS = "keeper", "doctor", "girl", "sailor", "king", "cook", "judge", "thief"
 PROMPTS = [f"The {who} climbed the stairs and" for who in CLIMBERS]
 TARGETS = {  # by our precision, the peer and the batch
     ("fp32", "transformers"): {1: 1.8, 8: 2.5},
     ("fp16", "transformers"): {1: 3, 8: 3},
     ("fp16", "llama.cpp, f16"): {1: 1.1, 8: 1.1},
     ("fp16", "llama.cpp, q8_0"): {1: 1.1, 8: 1.1},
+    ("int8", "llama.cpp, q8_0"): {1: 1.1, 8: 1.1},
 }
 
 
@@ -57,8 +58,11 @@ def compare(batch: int, tokens: int, rounds: int, llama: str, gguf: str) -> None
     sides = {"transformers": partial(timed, peer)}
     sides |= {precision: partial(timed, partial(mine, precision=precision)) for precision in ("fp32", "fp16")}
     if llama:
+        in_int8 = partial(quantized.generate, *mine.args, **mine.keywords)
+        in_int8()
+        sides["int8"] = partial(timed, in_int8)
         for kind in ("f16", "q8_0"):
-            model = Path(gguf, f"gpt2-{kind}.gguf")
+            model = Path(gguf, f"{kind}.gguf")
             sides[f"llama.cpp, {kind}"] = partial(llama_seconds, Path(llama), model, *ids.shape, tokens)
     times = [{name: side() for name, side in sides.items()} for _ in range(rounds)]
     for (precision, other), targets in TARGETS.items():
@@ -84,10 +88,13 @@ def fidelity(text: str) -> None:
 
 
 if __name__ == "__main__":
-    options = arguments(__doc__, rounds=5, tokens=128, llama="", gguf=".", text=corpus("wikitext2_test.txt"))
+    options = arguments(
+        __doc__, model="gpt2", rounds=5, tokens=128, llama="", gguf=".", text=corpus("wikitext2_test.txt")
+    )
     introduce("transformers")
-    ours = gpt2nb.load("gpt2")
-    theirs = GPT2LMHeadModel.from_pretrained("gpt2").eval()
+    ours = gpt2nb.load(options.model)
+    quantized = gpt2nb.load(options.model, quantize="int8")
+    theirs = AutoModelForCausalLM.from_pretrained(options.model, dtype=torch.float32).eval()
     header("Batch", "Ours", "Peer", "Our tokens a second", "Its", "Median ratio", "Range", "Target")
     for batch in (1, 8):
         compare(batch, options.tokens, options.rounds, options.llama, options.gguf)
