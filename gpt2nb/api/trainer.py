@@ -275,7 +275,8 @@ class Trainer:
         if self.backend.workers > 1:
             where += f", {self.backend.workers} workers"
         title = f"{self.description.identity.title} ({where})"
-        data = self.inputs.data if self.inputs else None
+        has_text_to_copy = job.settings.objective != "grpo"  # a reward's data is only prompts
+        data = self.inputs.data if self.inputs and has_text_to_copy else None
         return Subject(title, job.memory.limit, data, self.backend.compiles)
 
     def announce(self, job: Job, checkpoint: Checkpoint | None) -> None:

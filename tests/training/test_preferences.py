@@ -13,6 +13,7 @@ import torch
 import torch.nn.functional as F
 
 import gpt2nb
+from gpt2nb.api import trainer
 from gpt2nb.batching.replay import OwnRows
 from gpt2nb.batching.turn_format import Reply
 from gpt2nb.data.dialogues.prompts import read_prompts
@@ -195,6 +196,20 @@ def test_a_run_that_was_stopped_equals_an_undisturbed_one(train, settings):
     train("parts", on_event=tiny.stop_at(2), **usual)
     resumed = train("parts", **usual)
     assert resumed.resumed_from == 2 and resumed.losses == pytest.approx(whole.losses, abs=1e-5)
+
+
+@pytest.mark.parametrize(("train", "is_searched"), [(dpo, True), (rewarded, False)])
+def test_samples_are_searched_for_copies_only_if_the_data_has_replies(train, is_searched, monkeypatch):
+    subjects = []
+    watching = trainer.watching
+
+    def noting(shown, subject, history):
+        subjects.append(subject)
+        return watching(shown, subject, history)
+
+    monkeypatch.setattr(trainer, "watching", noting)
+    train(steps=1)
+    assert [each.data is not None for each in subjects] == [is_searched]
 
 
 def test_under_lora_the_reference_is_the_model_without_its_adapter():
