@@ -1,4 +1,7 @@
-"""The forecast beside measurements: within 5% of the tensors' peak and 15% of the resident peak, and under budget."""
+"""The forecast beside measurements: within 5% of the tensors' peak and 15% of the resident peak, and under budget.
+
+The budgets are for torch's CPU build, whose runtime is smaller.
+"""
 
 from common import MiB, arguments, header, introduce, row, verdict
 

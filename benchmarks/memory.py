@@ -1,7 +1,7 @@
 """Peak resident memory of the training process: fp32 on the CPU, context 1,024, two steps, each case a fresh process.
 
 gpt2nb's figure covers loading and saving too. Sizes above gpt2 have random weights. It needs 20 GiB of memory and
-25 GiB of disk.
+25 GiB of disk. The budgets are for torch's CPU build, whose runtime is smaller.
 """
 
 import tempfile

@@ -148,7 +148,8 @@ def test_a_dialogue_without_replies_learns_nothing():
 @pytest.mark.parametrize(("good", "bad"), [("TRUE", "FALSE"), ("1", "0"), ("1.0", "0.0")])
 def test_an_unpaired_preference_with_a_false_label_is_skipped(save, told, good, bad):
     path = save("a.csv", f"prompt,completion,label\nTea?,Gladly.,{good}\nCake?,Go away.,{bad}\n")
-    assert told(learned, path) == (["Gladly."], "a.csv: skipped 1 record that it marks as unwanted.")
+    notice = "a.csv: skipped 1 record that it marks as unwanted, first in record 2."
+    assert told(learned, path) == (["Gladly."], notice)
     assert learned(path, prompt="prompt", response="completion") == ["Gladly.", "Go away."]
 
 
